@@ -1,0 +1,1 @@
+"""A graph optimizer for .tflite and .circle files."""

@@ -1,0 +1,146 @@
+"""Records to flatbuffer bytes, front to back, so that the weights can be streamed after them."""
+
+from __future__ import annotations
+
+import struct
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from circlepass.errors import ModelError
+from circlepass.formats.layout import DTYPES, SIZES, Field, Kind, Record, Schema
+from circlepass.graph import Buffer
+
+ALIGNMENT = 16
+
+_U32 = struct.Struct("<I")
+
+
+class _Plan(NamedTuple):
+    vtable: int
+    alignment: int
+    packer: struct.Struct
+    fields: list[tuple[Field, bool]]
+    """In the order of the packer's items. True marks a union's tag."""
+    pointers: list[tuple[Field, int]]
+
+
+class Encoder:
+    """A vector that is given as a Buffer is left out, and noted in `postponed`."""
+
+    def __init__(self, schema: Schema) -> None:
+        self.head = bytearray(8)
+        self.postponed: list[tuple[int, Buffer]] = []
+        """Where an offset waits to be set, and the bytes that it is to point at."""
+        self._schema = schema
+        self._plans: dict[tuple[str, ...], _Plan] = {}
+        self._vtables: dict[bytes, int] = {}
+        self._tags: dict[str, dict[str, int]] = {}
+
+    def root(self, name: str, record: Record, identifier: bytes = bytes(4)) -> bytearray:
+        self.head[4:8] = identifier
+        self.point(0, self._table(name, record))
+        return self.head
+
+    def point(self, position: int, target: int) -> None:
+        _U32.pack_into(self.head, position, target - position)
+
+    def _pad(self, alignment: int, ahead: int = 0) -> int:
+        """Pad so that what comes `ahead` bytes on is aligned."""
+        head = self.head
+        head += bytes(-(len(head) + ahead) % alignment)
+        return len(head)
+
+    def _table(self, name: str, record: Record) -> int:
+        key = (name, *record)
+        plan = self._plans.get(key) or self._plans.setdefault(key, self._plan(name, record))
+        head = self.head
+        start = self._pad(plan.alignment, 4)
+        items = [
+            self._tag(field, record[field.name][0])
+            if is_tag
+            else record[field.name]
+            if field.kind is Kind.SCALAR
+            else 0
+            for field, is_tag in plan.fields
+        ]
+        head += plan.packer.pack(start - plan.vtable, *items)
+        for field, offset in plan.pointers:
+            item = record[field.name]
+            if isinstance(item, Buffer):
+                self.postponed.append((start + offset, item))
+            else:
+                _U32.pack_into(head, start + offset, self._child(field, item) - start - offset)
+        return start
+
+    def _plan(self, name: str, record: Record) -> _Plan:
+        layout = self._schema.table(name)
+        members = []
+        for key in record:
+            field = layout.fields.get(key)
+            if field is None:
+                raise ModelError(f"this format has no field {key} in table {name}")
+            members.append((field.code if field.kind is Kind.SCALAR else "I", field, False))
+            if field.kind is Kind.UNION:
+                members.append(("B", field, True))
+        members.sort(key=lambda member: (-SIZES[member[0]], member[1].slot))
+        offsets = [0] * max((field.slot + 1 for _, field, _ in members), default=0)
+        size, pointers = 4, []
+        for code, field, is_tag in members:
+            offsets[field.slot - is_tag] = size
+            if field.kind is not Kind.SCALAR and not is_tag:
+                pointers.append((field, size))
+            size += SIZES[code]
+        vtable = struct.pack(f"<{len(offsets) + 2}H", 4 + 2 * len(offsets), size, *offsets)
+        if vtable not in self._vtables:
+            self._vtables[vtable] = self._pad(2)
+            self.head += vtable
+        return _Plan(
+            self._vtables[vtable],
+            max(4, SIZES[members[0][0]]) if members else 4,
+            struct.Struct("<i" + "".join(code for code, _, _ in members)),
+            [(field, is_tag) for _, field, is_tag in members],
+            pointers,
+        )
+
+    def _tag(self, field: Field, name: str) -> int:
+        if field.target not in self._tags:
+            self._tags[field.target] = {
+                n: tag for tag, n in self._schema.enum(field.target).items()
+            }
+        if name not in self._tags[field.target]:
+            raise ModelError(f"this format has no {name}")
+        return self._tags[field.target][name]
+
+    def _child(self, field: Field, item: Any) -> int:
+        kind = field.kind
+        if kind is Kind.VECTOR:
+            return self._vector(field.code, item)
+        if kind is Kind.STRING:
+            return self._string(item)
+        if kind is Kind.TABLE:
+            return self._table(field.target, item)
+        if kind is Kind.UNION:
+            self._tag(field, item[0])
+            return self._table(item[0], item[1])
+        start = self._pad(4)
+        self.head += _U32.pack(len(item)) + bytes(4 * len(item))
+        for place, each in enumerate(item, 1):
+            child = self._table(field.target, each) if kind is Kind.TABLES else self._string(each)
+            self.point(start + 4 * place, child)
+        return start
+
+    def _string(self, text: str) -> int:
+        data = text.encode("utf-8", "surrogateescape")
+        start = self._pad(4)
+        self.head += _U32.pack(len(data)) + data + b"\0"
+        return start
+
+    def _vector(self, code: str, items: Any) -> int:
+        start = self._pad(ALIGNMENT if code == "B" else max(4, SIZES[code]), 4)
+        if isinstance(items, tuple | list):
+            self.head += struct.pack(f"<I{len(items)}{code}", len(items), *items)
+        else:
+            data = items if isinstance(items, bytes) else np.asarray(items, DTYPES[code]).tobytes()
+            self.head += _U32.pack(len(items)) + data
+        return start

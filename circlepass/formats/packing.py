@@ -1,0 +1,154 @@
+"""Lays out the output file: the tables, the weights inside or after the flatbuffer, the tail."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from circlepass import limits
+from circlepass.errors import ModelError
+from circlepass.formats import tail
+from circlepass.formats.dialects import DIALECTS
+from circlepass.formats.encoder import ALIGNMENT, Encoder
+from circlepass.formats.layout import Record
+from circlepass.formats.writer import Writer
+from circlepass.graph import Buffer, Model
+
+_OUTSIDE_MARK = "buffer_location", b"outside flatbuffers"
+_SMALL_BYTES = 1024
+"""Smaller buffers, which include all shapes and axes, always stay inside the flatbuffer."""
+
+
+@dataclass
+class Packed:
+    """A file that is not yet written. Its weights are still views into the input."""
+
+    pieces: list[bytes | bytearray | Buffer] = field(default_factory=list)
+    size: int = 0
+
+    def append(self, piece: bytes | bytearray | Buffer, alignment: int = 1, ahead: int = 0) -> int:
+        """Add `piece` so that what lies `ahead` bytes into it is aligned. Return its offset."""
+        padding = bytes(-(self.size + ahead) % alignment)
+        self.pieces += (padding, piece)
+        self.size += len(padding) + len(piece)
+        return self.size - len(piece)
+
+    def chunks(self) -> Iterator[bytes | bytearray | memoryview]:
+        for piece in self.pieces:
+            if isinstance(piece, Buffer):
+                yield from (chunk.data for chunk in piece.chunks())
+            else:
+                yield piece
+
+    def to_bytes(self) -> bytes:
+        return b"".join(self.chunks())
+
+
+def pack(model: Model) -> Packed:
+    if "source" in model.carried:
+        model.carried["source"].check_unchanged()
+    return _Packer(model).packed()
+
+
+class _Packer:
+    def __init__(self, model: Model) -> None:
+        self._model, self._writer = model, Writer(model)
+        self._tail: tail.Tail = model.carried.get("tail", tail.Tail({}))
+        self._offsets: dict[Buffer, int] = {}
+        self._all_outside = any(b.carried and b.carried.outside for b in self._writer.buffers)
+
+    def packed(self) -> Packed:
+        packed = self._attempt()
+        if packed is None:
+            self._all_outside = True
+            self._announce_outside()
+            packed = self._attempt(everything=True)
+        if packed is None:
+            raise ModelError("the model's tables alone are too large for a flatbuffer")
+        return packed
+
+    def _attempt(self, everything: bool = False) -> Packed | None:
+        """None if the flatbuffer would be too large."""
+        writer = self._writer
+        self._outside = {b: None for b in writer.buffers[1:] if self._goes_outside(b, everything)}
+        after = dict.fromkeys(self._outside, ALIGNMENT)
+        for node, _ in writer.operators:
+            if "large_options" in node.carried:
+                after[node.carried["large_options"]] = ALIGNMENT
+        for offset, bytecode in self._tail.bytecode.items():
+            after[bytecode] = tail.alignment_of(offset)
+        # Offsets have a fixed width, so a first layout with stand-ins gives the real ones.
+        self._offsets = dict.fromkeys(after, ALIGNMENT)
+        packed = self._flatbuffer()
+        if packed is not None and after:
+            self._offsets = self._place(packed, after)
+            packed = self._flatbuffer()
+        if packed is None:
+            return None
+        self._place(packed, after)
+        if self._tail.trailer is not None:
+            packed.append(self._tail.trailer)
+        if self._tail.archive is not None:
+            packed.append(self._tail.archive.moved_to(packed.size))
+        return packed
+
+    def _goes_outside(self, buffer: Buffer, everything: bool) -> bool:
+        if buffer.carried and buffer.carried.outside:
+            return True
+        movable = everything or (self._all_outside and buffer.carried is None)
+        is_metadata = any(entry.buffer is buffer for entry in self._writer.entries)
+        return movable and len(buffer) >= _SMALL_BYTES and not is_metadata
+
+    def _announce_outside(self) -> None:
+        name, text = _OUTSIDE_MARK
+        entries = self._writer.root.setdefault("metadata", [])
+        if all(entry.get("name") != name for entry in entries):
+            entries.append({"name": name, "buffer": len(self._writer.buffers)})
+            self._writer.buffers.append(Buffer.of(text))
+
+    def _place(self, packed: Packed, buffers: dict[Buffer, int]) -> dict[Buffer, int]:
+        by_range: dict[tuple[int, int], int] = {}
+        offsets = {}
+        for buffer, alignment in buffers.items():
+            # Two buffers can name one range of the input, and then go on sharing it.
+            key = buffer.raw.ctypes.data, len(buffer)
+            if key not in by_range:
+                by_range[key] = packed.append(buffer, alignment)
+            offsets[buffer] = by_range[key]
+        return offsets
+
+    def _flatbuffer(self) -> Packed | None:
+        self._point_at_tail()
+        dialect, writer = DIALECTS[self._model.format], self._writer
+        root = writer.root | {"buffers": [self._buffer_table(b) for b in writer.buffers]}
+        encoder, packed = Encoder(dialect.schema), Packed()
+        packed.append(encoder.root("Model", root, dialect.identifier))
+        for position, buffer in encoder.postponed:
+            if packed.size + len(buffer) + 2 * ALIGNMENT > limits.MAX_FLATBUFFER_BYTES:
+                return None
+            encoder.point(position, packed.append(struct.pack("<I", len(buffer)), ALIGNMENT, 4))
+            packed.append(buffer)
+        return packed
+
+    def _buffer_table(self, buffer: Buffer) -> Record:
+        if buffer in self._outside:
+            return {"offset": self._offsets[buffer], "size": len(buffer)}
+        had_vector = buffer.carried and buffer.carried.has_vector and not self._writer.converting
+        return {"data": buffer} if len(buffer) or had_vector else {}
+
+    def _point_at_tail(self) -> None:
+        bytecode = self._tail.bytecode
+        for node, record in self._writer.operators:
+            if "large_options" in node.carried:
+                options = node.carried["large_options"]
+                record["large_custom_options_offset"] = self._offsets[options]
+                record["large_custom_options_size"] = len(options)
+            if node.op == tail.DISPATCH and (found := tail.dispatch_range(node.custom_options)):
+                moved = self._offsets[bytecode[found[0]]]
+                record["custom_options"] = tail.dispatch_moved(node.custom_options or b"", moved)
+        for entry in self._writer.entries:
+            text = entry.buffer.raw.tobytes() if entry.name == tail.BYTECODE_METADATA else b""
+            if found := tail.text_range(text):
+                moved = self._offsets[bytecode[found[0]]]
+                self._writer.set_metadata(entry.buffer, tail.text_moved(text, moved))

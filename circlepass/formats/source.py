@@ -1,0 +1,73 @@
+"""The bytes of an input file."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import stat
+import weakref
+from pathlib import Path
+
+from circlepass.errors import ModelError
+
+_MAP_FROM_BYTES = 1 << 20
+_RESIDENT_BYTES = 16 << 20
+_FAULT_BYTES = 64 << 10
+"""Reading one byte of a mapping brings in at least about this many."""
+
+
+class Source:
+    """Bytes in memory."""
+
+    def __init__(self, data: bytes | mmap.mmap, path: Path | None = None) -> None:
+        self.data = memoryview(data)
+        self.path = path
+
+    def touched(self, size: int) -> None:
+        """Take note that about `size` bytes were read."""
+
+    def check_unchanged(self) -> None:
+        """Raise if the bytes are no longer those that were loaded."""
+
+
+class MappedSource(Source):
+    """A file that stays on disk. Pages that were read are given back, to keep memory flat."""
+
+    def __init__(self, descriptor: int, path: Path) -> None:
+        self._mapping = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+        super().__init__(self._mapping, path)
+        self._descriptor = os.dup(descriptor)
+        weakref.finalize(self, os.close, self._descriptor)
+        self._stamp = self._current_stamp()
+        self._resident = 0
+
+    def touched(self, size: int) -> None:
+        self._resident += max(size, min(16 * size, _FAULT_BYTES))
+        if self._resident > _RESIDENT_BYTES and hasattr(mmap, "MADV_DONTNEED"):
+            self._mapping.madvise(mmap.MADV_DONTNEED)
+            self._resident = 0
+
+    def check_unchanged(self) -> None:
+        # Reading past the end of a mapped file that has shrunk kills the process.
+        if self._current_stamp() != self._stamp:
+            raise ModelError(
+                f"{self.path} was overwritten while its weights were still needed: "
+                "use save(path), which can replace its own input"
+            )
+
+    def _current_stamp(self) -> tuple[int, int]:
+        status = os.fstat(self._descriptor)
+        return status.st_size, status.st_mtime_ns
+
+
+def open_source(path: Path) -> Source:
+    try:
+        with path.open("rb") as file:
+            status = os.fstat(file.fileno())
+            if stat.S_ISCHR(status.st_mode) or stat.S_ISBLK(status.st_mode):
+                raise ModelError(f"cannot read {path}: it is a device")
+            if stat.S_ISREG(status.st_mode) and status.st_size >= _MAP_FROM_BYTES:
+                return MappedSource(file.fileno(), path)
+            return Source(file.read(), path)
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}") from None

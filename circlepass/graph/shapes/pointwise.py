@@ -1,0 +1,72 @@
+"""Shape rules for elementwise operators and reductions."""
+
+from __future__ import annotations
+
+from functools import reduce
+
+from circlepass.graph.dtypes import DYNAMIC, DType, Shape
+from circlepass.graph.node import Node
+from circlepass.graph.operators import BINARY, COMPARISONS, REDUCTIONS, UNARY
+from circlepass.graph.shapes.inference import broadcast, dims, normal_axis, shape_rule, unknown
+
+
+def _cast_type(node: Node) -> DType:
+    return node.output.dtype if node.outputs else DType(node.option("out_data_type"))
+
+
+@shape_rule(*UNARY, "CUMSUM", "FAKE_QUANT", "L2_NORMALIZATION", "LOCAL_RESPONSE_NORMALIZATION")
+@shape_rule("DENSIFY", "DYNAMIC_UPDATE_SLICE", "LOG_SOFTMAX", "REVERSE_V2", "SOFTMAX", "ZEROS_LIKE")
+@shape_rule("INSTANCE_NORM", "RMS_NORM", "ROPE", "QUANTIZE", "REVERSE_SEQUENCE")
+@shape_rule("DEQUANTIZE", dtype=lambda _: DType.FLOAT32)
+@shape_rule("CAST", dtype=_cast_type)
+def _same(node: Node) -> Shape:
+    return dims(node.inputs[0])
+
+
+@shape_rule(*BINARY, "PRELU", "CUSTOM:AddV2")
+@shape_rule(*COMPARISONS, dtype=lambda _: DType.BOOL)
+def _binary(node: Node) -> Shape:
+    first, second = node.inputs
+    return broadcast(dims(first), dims(second))
+
+
+@shape_rule("ADD_N", "SELECT_V2")
+def _many(node: Node) -> Shape:
+    return reduce(broadcast, map(dims, node.inputs), ())
+
+
+@shape_rule("SELECT")
+def _select(node: Node) -> Shape:
+    _, first, second = node.inputs
+    return broadcast(dims(first), dims(second))
+
+
+@shape_rule(*REDUCTIONS)
+@shape_rule("ARG_MAX", "ARG_MIN", dtype=lambda node: DType(node.option("output_type")))
+def _reduction(node: Node) -> Shape:
+    shape, listed, keep = dims(node.inputs[0]), node.inputs[1].ints, node.option("keep_dims")
+    if listed is None:
+        return unknown(len(shape) if keep else None)
+    axes = {normal_axis(axis, len(shape)) for axis in listed} if shape else set()
+    return tuple(1 if a in axes else n for a, n in enumerate(shape) if keep or a not in axes)
+
+
+@shape_rule("SHAPE", dtype=lambda node: DType(node.option("out_type")))
+def _shape(node: Node) -> Shape:
+    rank = node.inputs[0].rank
+    return (DYNAMIC if rank is None else rank,)
+
+
+@shape_rule("RANK", dtype=lambda _: DType.INT32)
+def _rank(_: Node) -> Shape:
+    return ()
+
+
+@shape_rule("WHERE", dtype=lambda _: DType.INT64)
+def _where(node: Node) -> Shape:
+    return DYNAMIC, len(dims(node.inputs[0]))
+
+
+@shape_rule("UNIQUE")
+def _unique(node: Node) -> list[Shape]:
+    return [(DYNAMIC,), dims(node.inputs[0])]

@@ -1,0 +1,99 @@
+"""Reconciles the shapes that a file declares with those that inference finds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from circlepass.graph.dtypes import DYNAMIC, Shape
+from circlepass.graph.model import Graph
+from circlepass.graph.node import Node
+from circlepass.graph.shapes.inference import ShapeError, infer
+from circlepass.graph.value import Value
+
+
+def settle_shapes(graph: Graph) -> None:
+    """Make each `Value.shape` one that passes can rely on. What is written stays the same.
+
+    Runtimes work shapes out again, so a file can declare stale ones and still run.
+    """
+    for node in graph.nodes:
+        try:
+            shapes = _inferred(node)
+        except ShapeError as error:
+            name = node.output.name if node.outputs else None
+            raise ShapeError(f"at {node.kind} {name!r}, {error}") from None
+        for value, shape in zip(node.outputs, shapes, strict=True):
+            declared = value.shape
+            tracked = declared is not None and DYNAMIC in declared
+            if shape is not None:
+                value.shape = completed(shape, declared) if tracked else shape
+            elif declared and not tracked and any(DYNAMIC in (v.shape or ()) for v in node.inputs):
+                value.shape = (DYNAMIC,) * len(declared)
+
+
+def refine(node: Node) -> bool:
+    """Fill in dimensions of the node's results that have become known. Tell if there were any."""
+    if all(value.static_shape is not None for value in node.outputs):
+        return False
+    changed = False
+    for value, shape in zip(node.outputs, _inferred(node), strict=True):
+        better = completed(value.shape, shape)
+        if value and better != value.shape:
+            changed, value.shape = True, better
+            if not value.is_output:
+                value.resize(better)
+    return changed
+
+
+def commit_shapes(graph: Graph) -> None:
+    """Have the file declare the shapes that passes see, those of the outputs included."""
+    for node in graph.nodes:
+        for value in node.outputs:
+            if value.shape is not None:
+                value.resize(value.shape)
+    graph.changed = True
+
+
+def completed(shape: Shape | None, hint: Shape | None) -> Shape | None:
+    """`shape`, with what it leaves open taken from `hint`."""
+    if shape is None:
+        return hint
+    if hint is None or len(hint) != len(shape):
+        return shape
+    return tuple(
+        other if size == DYNAMIC else size for size, other in zip(shape, hint, strict=True)
+    )
+
+
+def placeholder_shapes(graph: Graph, stored: Callable[[Value], Shape | None]) -> dict[Value, Shape]:
+    """Sizes for dynamic values that have none `stored`, which fit the stored ones around them.
+
+    A runtime that never resizes, as on a microcontroller, takes these for the real sizes.
+    """
+    found: dict[Value, Shape] = {}
+
+    def stand_in(value: Value) -> Value:
+        if value.static_shape is not None or not value:
+            return value
+        return replace(value, shape=found.get(value) or stored(value) or value.shape)
+
+    for node in graph.nodes:
+        if any(value.static_shape is None and stored(value) is None for value in node.outputs):
+            try:
+                shapes = _inferred(replace(node, inputs=[stand_in(v) for v in node.inputs]))
+            except ShapeError:
+                continue  # The stored sizes contradict each other, so none can be right.
+            for value, shape in zip(node.outputs, shapes, strict=True):
+                if sizes := completed(value.shape, shape):
+                    found[value] = sizes
+    return found
+
+
+def _inferred(node: Node) -> list[Shape | None]:
+    types = infer(node)
+    if types is None:
+        return [None] * len(node.outputs)
+    if len(types) != len(node.outputs) or not all(node.outputs):
+        raise ShapeError(f"{node.kind} should have {len(types)} results")
+    return [each.shape for each in types]
