@@ -1,0 +1,81 @@
+"""GELU, however it is spelt. A formula of one value matches any chain that computes it."""
+
+from math import pi
+
+from circlepass.graph import Value
+from circlepass.match import Expr, erf, sqrt, tanh
+from circlepass.rewrite import Pass, Patch, Pattern
+from circlepass.rewrite.weights import scale_next_layer
+
+SLOPE = (2 / pi) ** 0.5
+BEND = 0.044715
+
+
+class ExactGelu(Pattern):
+    label = "GELU"
+
+    def pattern(self, x: Expr) -> Expr:
+        return 0.5 * x * (1 + erf(x / sqrt(2)))
+
+    def replacement(self, op: Patch, x: Value) -> Value:
+        return op.GELU(x, approximate=False)
+
+
+class TanhGelu(Pattern):
+    label = "GELU"
+
+    def pattern(self, x: Expr) -> Expr:
+        return 0.5 * x * (1 + tanh(SLOPE * (x + BEND * x**3)))
+
+    def replacement(self, op: Patch, x: Value) -> Value:
+        return op.GELU(x, approximate=True)
+
+
+class DoubledGelu(Pattern):
+    """What is left when an exporter folds the 0.5 into the next layer."""
+
+    label = "GELU"
+
+    def __init__(self, gelu: ExactGelu | TanhGelu) -> None:
+        self.gelu = gelu
+
+    def pattern(self, x: Expr) -> Expr:
+        return 2 * self.gelu.pattern(x)
+
+    def replacement(self, op: Patch, x: Value) -> Value | None:
+        doubled, gelu = op.root.output, self.gelu.replacement(op, x)
+        scalings = [user for user in doubled.users if user.op in ("MUL", "DIV")]
+        if any(value.is_const for user in scalings for value in user.inputs):
+            return None  # The chain goes on, and is judged where it ends.
+        return None if scale_next_layer(op, doubled, gelu, 2) else op.MUL(gelu, 2)
+
+
+class QuadraticLookalike(Pattern):
+    """With x² for x³ it is no GELU, but 0.5 * (1 + tanh(u)) is still sigmoid(2u)."""
+
+    label = "the x² variant of GELU"
+    shrinks = True
+
+    def pattern(self, x: Expr) -> Expr:
+        return 0.5 * x * (1 + tanh(SLOPE * (x + BEND * x**2)))
+
+    def replacement(self, op: Patch, x: Value) -> Value:
+        return op.MUL(x, op.LOGISTIC(op.MUL(x, op.ADD(op.MUL(x, 2 * SLOPE * BEND), 2 * SLOPE))))
+
+
+EXACT, TANH = ExactGelu(), TanhGelu()
+DOUBLED = DoubledGelu(EXACT), DoubledGelu(TANH)
+
+PASSES = [
+    Pass(
+        "fuse_gelu",
+        "Turn each chain that computes GELU, in any spelling, into one GELU.",
+        *(EXACT, TANH, *DOUBLED, QuadraticLookalike),
+    ),
+    Pass(
+        "replace_with_fc_gelu_fc",
+        "Recover a GELU whose constants were folded into the layers on both sides.",
+        *DOUBLED,
+        default=False,
+    ),
+]

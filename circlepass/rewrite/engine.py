@@ -1,0 +1,217 @@
+"""Runs passes over a model until none has anything left to do."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from circlepass.errors import CirclepassError, PassError
+from circlepass.graph import Graph, Model, Node
+from circlepass.graph.copying import reachable_graphs
+from circlepass.graph.shapes import ShapeError, settle_shapes
+from circlepass.graph.targets import Target
+from circlepass.rewrite import guards, surgery
+from circlepass.rewrite.outcome import NearMiss, Outcome, Rewrite, Site, closest
+from circlepass.rewrite.patch import Miss, Patch, Scene
+from circlepass.rewrite.region import Region
+from circlepass.rewrite.rule import Edit, Pass, Rule, Stage
+from circlepass.rewrite.snapshot import snapshots
+from circlepass.rewrite.worklist import RuleIndex, Worklist
+
+_REWRITES_PER_NODE = 200
+"""More than this means that rules undo each other."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    target: Target
+    beyond_target: bool = False
+    """Emit Circle's own operators even where the target lacks them."""
+    stop_after: int | None = None
+    explain: bool = False
+    wants_graphs: Callable[[Rewrite], bool] = field(default=lambda _: False)
+    on_rewrite: Callable[[Rewrite], None] = field(default=lambda _: None)
+
+
+class _Stopped(Exception):
+    """`stop_after` is reached."""
+
+
+def rewrite(model: Model, passes: Sequence[Pass], settings: Settings) -> Outcome:
+    """Change `model` in place. The same model, passes and settings give the same rewrites."""
+    if not passes:
+        return Outcome()
+    if model.frozen:
+        return Outcome(notes=[f"The model was left as it is: {model.frozen}."])
+    return _Engine(model, passes, settings).run()
+
+
+class _Engine:
+    def __init__(self, model: Model, passes: Sequence[Pass], settings: Settings) -> None:
+        self._model, self._settings, self._outcome = model, settings, Outcome()
+        owners = {step: owner for owner in reversed(passes) for step in owner.steps}
+        steps = dict.fromkeys(step for owner in passes for step in owner.steps)
+        self._rules = [(owners[step], step) for step in steps if isinstance(step, Rule)]
+        self._edits = [(owners[step], step) for step in steps if isinstance(step, Edit)]
+        self._permits = guards.Permits((), settings.beyond_target)
+        self._budget = 1000 + _REWRITES_PER_NODE * sum(map(len, model.graphs))
+        self._usable: dict[Graph, bool] = {}
+        self._misses: dict[Graph, list[NearMiss]] = {}
+        self._sites: dict[Node, dict[str, Site]] = {}
+        called = set(reachable_graphs(model.entry_graphs))
+        self._root_graphs = [graph for graph in model.graphs if graph not in called]
+        self._root_graphs += model.entry_graphs
+
+    def run(self) -> Outcome:
+        lowering = [rule for _, rule in self._rules if rule.stage is Stage.LOWER]
+        with suppress(_Stopped):
+            self._settle(RuleIndex([each for each in self._rules if each[1] not in lowering]))
+            removed = {op for rule in lowering for op in rule.removes}
+            self._permits = guards.Permits(removed, self._settings.beyond_target)
+            index = RuleIndex(self._rules)
+            if any(Stage.LOWER in index[node.op] for node in self._model.nodes()):
+                self._settle(index)
+        self._update_graphs()
+        misses = [each for graph in self._model.graphs for each in self._misses.get(graph, ())]
+        self._outcome.misses = closest([each for each in misses if each.node.graph is not None])
+        return self._outcome
+
+    def _settle(self, index: RuleIndex) -> None:
+        # A long pattern can be completed by a change far from its root, so sweeps repeat until
+        # one finds nothing. That last sweep is also what makes a second run change nothing.
+        rewrites = self._outcome.rewrites
+        self._edit()
+        while True:
+            swept: set[Graph] = set()
+            while (
+                graph := next((g for g in self._model.graphs if g not in swept), None)
+            ) is not None:
+                swept.add(graph)
+                count = -1
+                while count < len(rewrites) and self._is_usable(graph):
+                    count = len(rewrites)
+                    self._sweep(graph, index)
+            if not self._edit():
+                return
+
+    def _is_usable(self, graph: Graph) -> bool:
+        if graph not in self._usable:
+            self._usable[graph] = True
+            try:
+                settle_shapes(graph)
+            except ShapeError as error:
+                number = self._model.graphs.index(graph)
+                self._outcome.notes.append(f"Subgraph {number} was left as it is: {error}.")
+                self._usable[graph] = False
+        return self._usable[graph]
+
+    def _edit(self) -> bool:
+        changed = False
+        for owner, edit in self._edits:
+            self._check_count()
+            if edit.apply(self._model):
+                changed = True
+                self._record(self._describe(owner, edit))
+        self._update_graphs()
+        return changed
+
+    def _sweep(self, graph: Graph, index: RuleIndex) -> None:
+        self._scene = Scene(self._model, graph, self._settings.target, self._settings.explain)
+        self._number = self._model.graphs.index(graph)
+        self._namer: surgery.Namer | None = None
+        self._misses[graph] = []
+        self._calls_changed = False
+        worklist = Worklist(index, graph.nodes)
+        for node, rules in worklist:
+            self._scene.scratch.clear()
+            for owner, rule in rules:
+                region = self._propose(owner, rule, node)
+                if region is not None:
+                    worklist.push(self._apply(owner, rule, region))
+                    break
+        if self._calls_changed:
+            self._update_graphs()
+
+    def _propose(self, owner: Pass, rule: Rule, node: Node) -> Region | None:
+        """The rule's first proposal that passes the guards."""
+        site = None
+        try:
+            for proposal in rule.patches(self._scene, node):
+                try:
+                    if isinstance(proposal, Miss):
+                        raise proposal
+                    site = self._site(proposal)
+                    if proposal.replacements:
+                        region = Region(proposal)
+                        if guards.is_worthwhile(region, rule, self._permits):
+                            guards.check(region, rule, self._permits)
+                            return region
+                except Miss as miss:
+                    miss.__traceback__ = None
+                    self._misses[self._scene.graph].append(
+                        NearMiss(owner.name, self._number, node, miss)
+                    )
+                    if site is not None and site.state != "rewritten":
+                        site.state, site.reason = "left", miss.reason
+        except CirclepassError:
+            raise
+        except Exception as error:
+            raise PassError(
+                f"pass {owner.name} failed at {node.kind} {node.output.name!r}: "
+                f"{type(error).__name__}: {error}"
+            ) from error
+        return None
+
+    def _site(self, patch: Patch) -> Site | None:
+        if patch.site is None:
+            return None
+        sites = self._sites.setdefault(patch.root, {})
+        if patch.site not in sites:
+            sites[patch.site] = Site(patch.site, self._number, patch.root.output.name)
+            self._outcome.sites.append(sites[patch.site])
+        site = sites[patch.site]
+        if site.state == "left":
+            site.state, site.reason = "already_best", None
+        return site
+
+    def _apply(self, owner: Pass, rule: Rule, region: Region) -> list[Node]:
+        self._check_count()
+        record = self._describe(owner, rule)
+        record.subgraph, record.tensor = self._number, next(iter(region.patch.replacements)).name
+        if self._settings.wants_graphs(record):
+            record.graphs = snapshots(region)
+        if site := self._site(region.patch):
+            site.state = "rewritten"
+        # A site stays one site through every rewrite of the operators that it is found by.
+        inherited = {k: s for node in region.nodes for k, s in self._sites.get(node, {}).items()}
+        if inherited:
+            self._sites.update({node: dict(inherited) for node in region.new_nodes})
+        self._calls_changed |= any(n.subgraphs for n in (*region.nodes, *region.new_nodes))
+        self._namer = self._namer or surgery.Namer(self._scene.graph)
+        around = surgery.apply(region, self._namer, owner.name)
+        self._record(record)
+        return around
+
+    def _describe(self, owner: Pass, step: Rule | Edit) -> Rewrite:
+        number = len(self._outcome.rewrites) + 1
+        return Rewrite(number, owner.name, type(step).__name__, lossy=step.lossy)
+
+    def _record(self, record: Rewrite) -> None:
+        self._outcome.rewrites.append(record)
+        self._settings.on_rewrite(record)
+
+    def _check_count(self) -> None:
+        rewrites = self._outcome.rewrites
+        if self._settings.stop_after is not None and len(rewrites) >= self._settings.stop_after:
+            raise _Stopped
+        if len(rewrites) >= self._budget:
+            names = ", ".join(sorted(Counter(each.pass_name for each in rewrites[-50:])))
+            raise PassError(f"rewriting does not end: these passes keep firing: {names}")
+
+    def _update_graphs(self) -> None:
+        """Take in the graphs that new nodes call, and drop those that lost their last caller."""
+        needed = dict.fromkeys(reachable_graphs(self._root_graphs))
+        kept = [graph for graph in self._model.graphs if graph in needed]
+        self._model.graphs = list(dict.fromkeys([*kept, *needed]))

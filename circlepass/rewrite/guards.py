@@ -1,0 +1,136 @@
+"""What must hold for any patch. The engine checks it for all rules, so that none can forget."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from circlepass.graph import Activation, DType, Node, Value
+from circlepass.graph.lowering import is_circle_only
+from circlepass.graph.operators import CIRCLE_ONLY, CLAMPS, MOVEMENT
+from circlepass.limits import MAX_FOLDED_BYTES
+from circlepass.rewrite.patch import Miss, Scene
+from circlepass.rewrite.region import Region
+from circlepass.rewrite.rule import Numbers, Rule
+
+_FREE_BYTES = 32 << 10
+"""What one rewrite may add to the file without saying that it grows it."""
+
+
+@dataclass(frozen=True)
+class Permits:
+    banned: Collection[str] = ()
+    """Operators that a pass of this run exists to remove."""
+    beyond_target: bool = False
+    """Circle's own operators are allowed, whatever the target says."""
+
+
+def is_worthwhile(region: Region, rule: Rule, permits: Permits) -> bool:
+    """Whether the patch is a step forward. One that is not is no near miss either."""
+    if any(node.op in permits.banned for node in region.new_nodes):
+        return False
+    return not rule.shrinks or len(region.new_nodes) < len(region.nodes)
+
+
+def check(region: Region, rule: Rule, permits: Permits) -> None:
+    """Raise a Miss unless the patch is safe."""
+    _check_numbers(region, rule)
+    _check_nodes(region, rule)
+    _check_users(region, rule)
+    for old, new in region.patch.replacements.items():
+        _check_replacement(region, old, new)
+    for node in region.new_nodes:
+        _check_support(region.patch.scene, node, permits)
+    if region.added_bytes() > (MAX_FOLDED_BYTES if rule.grows else _FREE_BYTES):
+        raise Miss(f"it would add {region.added_bytes():,} bytes to the file")
+
+
+def _is_quantized(value: Value) -> bool:
+    return value.quantization is not None and not value.dtype.is_float
+
+
+def _check_numbers(region: Region, rule: Rule) -> None:
+    if rule.numbers is Numbers.QUANTIZED:
+        return
+    for node in region.nodes:
+        computed = [value for value in node.inputs if value.buffer is None] + node.outputs
+        quantized = [value for value in computed if _is_quantized(value)]
+        only_moves = node.op in MOVEMENT and all(
+            each.quantization and each.quantization.per_tensor for each in quantized
+        )
+        if quantized and not (
+            rule.numbers is Numbers.EXACT
+            and only_moves
+            and len({value.quantization for value in quantized}) == 1
+        ):
+            raise Miss("this value is quantized, and the rewrite would round it anew", quantized[0])
+        for value in node.outputs:
+            if rule.numbers is Numbers.FLOAT and value.dtype not in (DType.FLOAT32, DType.BOOL):
+                raise Miss(f"this value is {value.dtype.name.lower()}, not float32", value)
+
+
+def _check_nodes(region: Region, rule: Rule) -> None:
+    for node in region.nodes:
+        if node.activation and node not in region.patch.honoured:
+            name = Activation(node.activation).name if node.activation in _KNOWN else "activation"
+            raise Miss(f"this {node.kind} has a fused {name}", node.output)
+        if not rule.stateful:
+            if node.is_stateful:
+                raise Miss(f"this {node.kind} has state or side effects", node.output)
+            # In a recurrent cell, which is stateful, the field means something else.
+            if node.activation and node.activation not in CLAMPS:
+                raise Miss("runtimes disagree on this operator's fused activation", node.output)
+        if node.option("weights_format") or node.option("quant_spec"):
+            raise Miss("the weights are stored in a special layout", node.output)
+        if opaque := [value for value in node.inputs if value.opaque]:
+            raise Miss("this constant is compressed or stored in another file", opaque[0])
+
+
+_KNOWN = frozenset(Activation)
+
+
+def _check_users(region: Region, rule: Rule) -> None:
+    if rule.shares:
+        return
+    excused = region.upstream([*region.patch.kept, *region.read])
+    for value in region.escaping():
+        if value.producer not in excused:
+            where = "a graph output" if value.is_visible else "used elsewhere"
+            raise Miss(f"this value is also {where}", value)
+
+
+def _check_replacement(region: Region, old: Value, new: Value) -> None:
+    if old in region.read:
+        raise Miss("the replacement reads the value that it replaces", old)
+    if new.dtype is not old.dtype:
+        raise Miss(f"the type would change from {old.dtype.name} to {new.dtype.name}", old)
+    if new.shape != old.shape:
+        before, after = ("unknown" if v.shape is None else list(v.shape) for v in (old, new))
+        raise Miss(f"the shape would change from {before} to {after}", old)
+    is_computed = new not in region.read
+    inherits = old.dtype.is_float or (is_computed and new.quantization is None)
+    if new.quantization != old.quantization and not inherits:
+        raise Miss("the quantization would change", old)
+    if not old.is_visible:
+        return
+    scene = region.patch.scene
+    if new.buffer is not None:
+        if scene.graph not in scene.model.entry_graphs:
+            raise Miss("this value is a subgraph's output, which an operator must compute", old)
+    elif (
+        new.producer is None
+        or new.is_visible
+        or sum(each is new for each in region.patch.replacements.values()) > 1
+    ):
+        raise Miss("this value is a graph output, and needs an operator of its own", old)
+
+
+def _check_support(scene: Scene, node: Node, permits: Permits) -> None:
+    is_circles = is_circle_only(node)
+    if is_circles and scene.model.format != "circle":
+        what = node.kind if node.op in CIRCLE_ONLY else "the shuffled weights format"
+        reason = f"{what} exists only in Circle: run `circlepass convert` first"
+        raise Miss(reason, is_unsupported=True)
+    objection = None if is_circles and permits.beyond_target else scene.target.objection(node)
+    if objection is not None:
+        raise Miss(objection, is_unsupported=True)

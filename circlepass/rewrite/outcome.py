@@ -1,0 +1,67 @@
+"""What a run of the engine did, and what it almost did."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from circlepass.graph import Graph, Node
+from circlepass.rewrite.patch import Miss
+
+
+@dataclass(slots=True)
+class Rewrite:
+    number: int
+    """Counted from 1, as `--stop-after` counts."""
+    pass_name: str
+    rule: str
+    subgraph: int = 0
+    tensor: str | None = None
+    lossy: str | None = None
+    graphs: tuple[Graph, Graph] | None = None
+    """The region before and after, where the caller asked for them."""
+
+
+@dataclass
+class Site:
+    """One LayerNorm, say, however often it is rewritten."""
+
+    kind: str
+    subgraph: int
+    tensor: str | None
+    state: Literal["rewritten", "already_best", "left"] = "already_best"
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
+class NearMiss:
+    pass_name: str
+    subgraph: int
+    node: Node
+    miss: Miss
+
+    @property
+    def tensor(self) -> str | None:
+        value = self.miss.value or (self.node.output if self.node.outputs else None)
+        return None if value is None else value.name
+
+
+@dataclass
+class Outcome:
+    rewrites: list[Rewrite] = field(default_factory=list)
+    sites: list[Site] = field(default_factory=list)
+    misses: list[NearMiss] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def closest(misses: list[NearMiss]) -> list[NearMiss]:
+    """One miss for each pass and subject, without repeats."""
+    best: dict[Hashable, NearMiss] = {}
+    for each in misses:
+        key = each.pass_name, each.miss.subject or each.node
+        if key not in best or each.miss.distance < best[key].miss.distance:
+            best[key] = each
+    return list(
+        {(m.pass_name, m.miss.value or m.node, m.miss.reason): m for m in best.values()}.values()
+    )

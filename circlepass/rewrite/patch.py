@@ -1,0 +1,115 @@
+"""A proposed rewrite. Building one changes nothing: the engine checks it, then applies it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from circlepass.graph import ACTIVATION, Builder, Graph, Model, Node, Operand, Value
+from circlepass.graph.operators import CIRCLE_ONLY
+from circlepass.graph.targets import Target
+
+_Checked = TypeVar("_Checked")
+
+
+class Miss(Exception):
+    """A pattern almost applied. `--explain` shows the reason."""
+
+    def __init__(
+        self,
+        reason: str,
+        value: Value | None = None,
+        *,
+        distance: float = 0.0,
+        subject: Hashable = None,
+        is_unsupported: bool = False,
+    ) -> None:
+        super().__init__(reason)
+        self.reason, self.value = reason, value
+        self.distance, self.subject = distance, subject
+        """Of a pass's misses with one subject, only the one at the least distance is shown."""
+        self.is_unsupported = is_unsupported
+        """The format or the target is in the way. Whoever named the pass is always told."""
+
+
+def require(condition: _Checked | None, reason: str, value: Value | None = None) -> _Checked:
+    """Give up on this match, with a reason for `--explain`, if `condition` is None or False."""
+    if condition is None or (getattr(condition, "ndim", 0) == 0 and not condition):
+        raise Miss(reason, value)
+    return condition
+
+
+@dataclass
+class Scene:
+    """Where a rule is being tried."""
+
+    model: Model
+    graph: Graph
+    target: Target
+    explain: bool = False
+    memory: dict[Hashable, Any] = field(default_factory=dict)
+    """For rules' own indexes. It lasts for one sweep of the graph, so entries can be stale."""
+    scratch: dict[Hashable, Any] = field(default_factory=dict)
+    """For work that several rules share. It is emptied before the next node."""
+
+    def has(self, op: str) -> bool:
+        """Whether the format and the target both have `op`, for a rule with a choice of forms."""
+        return self.target.has(op) and (self.model.format == "circle" or op not in CIRCLE_ONLY)
+
+
+class Patch(Builder):
+    """New nodes, and the values that they replace.
+
+    The patch's region is everything between the replaced values and the values that it reads.
+    The guards judge that region. Methods here tell them what the rule has taken care of.
+    """
+
+    def __init__(self, scene: Scene, root: Node) -> None:
+        self.nodes = []
+        self.scene, self.root = scene, root
+        self.replacements: dict[Value, Value] = {}
+        self.boundary: set[Value] = set()
+        self.kept: set[Value] = set()
+        self.honoured: set[Node] = set()
+        self.site: str | None = None
+
+    def replace(self, old: Value, new: Value) -> None:
+        self.replacements[old] = new
+
+    def clone(
+        self,
+        node: Node,
+        inputs: Sequence[Operand] | None = None,
+        like: Value | None = None,
+        **options: Any,
+    ) -> Value:
+        """`node` again, with other inputs or options. Its result is quantized as before.
+
+        The root's fused activation is taken along. That of any other node is only copied: the
+        rule must vouch for it with `take_activation`.
+        """
+        if node is self.root and ACTIVATION not in options:
+            self.honoured.add(node)
+        model = like or Value(node.output.dtype, None, None, node.output.quantization)
+        operands = node.inputs if inputs is None else inputs
+        twin = self.node(node.op, operands, node.options | options, [model])
+        twin.custom_options = node.custom_options
+        return twin.output
+
+    def take_activation(self, node: Node) -> int:
+        """The fused activation of `node`, which the rule promises to apply in the right place."""
+        self.honoured.add(node)
+        return node.activation
+
+    def stop_at(self, *values: Value) -> None:
+        """End the region at values that the new nodes rightly do not read."""
+        self.boundary.update(values)
+
+    def keep(self, *values: Value) -> None:
+        """Let these inner values, and what computes them, live on for their other users."""
+        self.kept.update(values)
+
+    def found(self, site: str) -> None:
+        """Count the root as one `site` in the report. Left as it is, it counts as already best."""
+        self.site = site

@@ -1,0 +1,100 @@
+"""The part of the graph that a patch stands in for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from circlepass.graph import Node, Value
+from circlepass.graph.operators import VIEWS
+from circlepass.rewrite.patch import Miss, Patch
+
+_MAX_NODES = 4096
+
+
+class Region:
+    def __init__(self, patch: Patch) -> None:
+        self.patch = patch
+        self.new_nodes = _needed(patch)
+        """The patch's nodes, without any that it built and did not use."""
+        made = {value for node in self.new_nodes for value in node.outputs}
+        read = [value for node in self.new_nodes for value in node.inputs]
+        read += patch.replacements.values()
+        self.read = [value for value in dict.fromkeys(read) if value and value not in made]
+        """The values that the new nodes take from the graph, and the new constants."""
+        self.nodes = self._walk()
+        self.surviving = self.upstream(self.escaping())
+        """The nodes that stay because something else needs them."""
+
+    def _walk(self) -> dict[Node, None]:
+        boundary = self.patch.boundary.union(self.read)
+        for value in self.read:
+            while (view := value.made_by(*VIEWS)) and view.inputs[0] not in boundary:
+                value = view.inputs[0]
+                boundary.add(value)
+        nodes: dict[Node, None] = {}
+        pending = list(self.patch.replacements)
+        while pending:
+            value = pending.pop()
+            node = value.producer
+            if node is None or len(nodes) > _MAX_NODES:
+                raise Miss("the replacement ignores this value, which the result depends on", value)
+            if node not in nodes:
+                nodes[node] = None
+                pending += [
+                    each
+                    for each in node.inputs
+                    if each and each not in boundary and not is_stored(each)
+                ]
+        return nodes
+
+    def escaping(self) -> list[Value]:
+        """The inner values that are not replaced, and are read from outside the region."""
+        return [
+            value
+            for node in self.nodes
+            for value in node.outputs
+            if value not in self.patch.replacements
+            and (
+                value.is_visible
+                or value in self.read
+                or any(user not in self.nodes for user in value.users)
+            )
+        ]
+
+    def upstream(self, values: Iterable[Value]) -> set[Node]:
+        """The nodes of the region that `values` need."""
+        found: set[Node] = set()
+        pending = list(values)
+        while pending:
+            node = pending.pop().producer
+            if node is not None and node in self.nodes and node not in found:
+                found.add(node)
+                pending += [each for each in node.inputs if each not in self.patch.replacements]
+        return found
+
+    def added_bytes(self) -> int:
+        """The bytes of the new constants, less those of the constants that lose their last user."""
+        dying = self.nodes.keys() - self.surviving
+        old = {each for node in self.nodes for each in node.inputs if is_stored(each)}
+        old_buffers = {(each.storage or each).buffer for each in old}
+        new_buffers = {each.buffer for each in self.read if not each.users}
+        freed = {
+            (each.storage or each).buffer
+            for each in old
+            if each not in self.read and all(user in dying for user in each.users)
+        }
+        added = sum(len(each) for each in new_buffers - old_buffers if each is not None)
+        return added - sum(len(each) for each in freed - new_buffers if each is not None)
+
+
+def is_stored(value: Value) -> bool:
+    return value.buffer is not None or value.opaque or value.is_const
+
+
+def _needed(patch: Patch) -> list[Node]:
+    wanted, needed = set(patch.replacements.values()), []
+    for node in reversed(patch.nodes):
+        if not wanted.isdisjoint(node.outputs):
+            needed.append(node)
+            wanted.update(node.inputs)
+    return needed[::-1]

@@ -1,0 +1,142 @@
+"""Rules, and the passes that they make up."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Collection, Iterator
+from enum import Enum, IntEnum, auto
+
+from circlepass.graph import Model, Node, Value
+from circlepass.graph.shapes import ShapeError
+from circlepass.rewrite.patch import Miss, Patch, Scene
+
+
+class Stage(IntEnum):
+    """While a rule of an earlier stage can fire anywhere in the graph, no later one is tried."""
+
+    PREPARE = 0
+    """Makes patterns visible: resolves custom operators, folds constants, merges equals."""
+    RECOGNISE = 1
+    """Large patterns, which must be seen before smaller rules take them apart."""
+    SIMPLIFY = 2
+    POLISH = 3
+    """Would hide a chance from the rules above, as a fused activation does."""
+    LOWER = 4
+    """Trades an operator for plainer ones. Joins in only when all else has settled."""
+
+
+class Numbers(Enum):
+    """The tensors for which a rule is right."""
+
+    FLOAT = auto()
+    """It relies on real arithmetic: float32 only, with weights stored in any way."""
+    EXACT = auto()
+    """Also integers. Quantized tensors only where they are moved and never rescaled."""
+    QUANTIZED = auto()
+    """The rule itself answers for types and quantization."""
+
+
+class Rule:
+    """Looks at one node and proposes a Patch. It changes nothing itself."""
+
+    roots: Collection[str] | None = None
+    """The operators to try it on. None for all."""
+    stage = Stage.SIMPLIFY
+    numbers = Numbers.FLOAT
+    lossy: str | None = None
+    """What it changes beyond float rounding. A lossy rule runs only when its pass is named."""
+    removes: Collection[str] = ()
+    """For Stage.LOWER: the operators that no rule may bring back."""
+
+    shrinks = False
+    """Apply it only where it leaves fewer operators."""
+    shares = False
+    """Inner values may have other users, for whom they live on."""
+    grows = False
+    """It may make the file larger."""
+    stateful = False
+    """It may replace operators that have state."""
+
+    def rewrite(self, op: Patch, node: Node) -> Value | None:
+        """Return what replaces the node's result, or call `op.replace`, or do neither.
+
+        Return None where the pattern is simply not there. Use `require` for a near miss.
+        """
+        raise NotImplementedError
+
+    def patches(self, scene: Scene, node: Node) -> Iterator[Patch | Miss]:
+        """The proposals, of which the engine applies the first that passes the guards."""
+        op = Patch(scene, node)
+        try:
+            result = self.rewrite(op, node)
+        except (Miss, ShapeError) as error:
+            op.replacements.clear()
+            yield op
+            yield as_miss(error)
+            return
+        if result is not None:
+            op.replace(node.output, result)
+        if op.replacements or op.site:
+            yield op
+
+
+def as_miss(error: Miss | ShapeError) -> Miss:
+    return error if isinstance(error, Miss) else Miss(f"the replacement does not fit: {error}")
+
+
+class Edit:
+    """A change to the whole model that no patch can express, such as one to its interface.
+
+    No guard checks it. It is repeated until it reports no change.
+    """
+
+    lossy: str | None = None
+
+    def apply(self, model: Model) -> bool:
+        raise NotImplementedError
+
+
+class Pass:
+    """Rules under one name. A module in `circlepass.passes` lists its passes in `PASSES`."""
+
+    def __init__(
+        self,
+        name: str,
+        summary: str,
+        *steps: Rule | Edit | type[Rule | Edit],
+        default: bool | Collection[str] = True,
+        changes_interface: bool = False,
+    ) -> None:
+        """`default` tells whether the default pipeline has it, or for which targets."""
+        self.name, self.summary = name, summary
+        self.steps = tuple(step() if isinstance(step, type) else step for step in steps)
+        self.changes_interface = changes_interface
+        self._default = default
+
+    def __repr__(self) -> str:
+        return f"<pass {self.name}>"
+
+    @staticmethod
+    def of(rule: Rule | type[Rule]) -> Pass:
+        """A user's rule as a pass, named after its class unless it has a `name`."""
+        kind = rule if isinstance(rule, type) else type(rule)
+        name = getattr(rule, "name", re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", kind.__name__).lower())
+        return Pass(name, inspect.cleandoc(kind.__doc__ or "").partition("\n")[0], rule)
+
+    @property
+    def losses(self) -> list[str]:
+        return list(dict.fromkeys(step.lossy for step in self.steps if step.lossy))
+
+    @property
+    def is_lossy(self) -> bool:
+        """Whether it has no form that keeps the values."""
+        return all(step.lossy for step in self.steps)
+
+    def is_default(self, target: str) -> bool:
+        wanted = self._default if isinstance(self._default, bool) else target in self._default
+        return wanted and not self.is_lossy and not self.changes_interface
+
+    def without_losses(self) -> Pass:
+        steps = [step for step in self.steps if not step.lossy]
+        return Pass(self.name, self.summary, *steps, default=self._default)

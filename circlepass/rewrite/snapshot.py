@@ -1,0 +1,63 @@
+"""A region and its replacement as two small graphs, to be drawn or to be run side by side."""
+
+from __future__ import annotations
+
+from circlepass.graph import Graph, Node, Value
+from circlepass.graph.copying import Copier
+from circlepass.graph.model import execution_order
+from circlepass.rewrite.region import Region, is_stored
+
+
+def snapshots(region: Region) -> tuple[Graph, Graph]:
+    """Before and after, with the same inputs."""
+    shared, replacements = _ties(region), region.patch.replacements
+    sides = [
+        (_with_sources(list(nodes), list(outputs), shared), list(outputs))
+        for nodes, outputs in (
+            (region.nodes, replacements),
+            (region.new_nodes, replacements.values()),
+        )
+    ]
+    inputs = dict.fromkeys(each for side in sides for each in _free_values(*side))
+    before, after = (Copier().part(inputs, outputs, nodes) for nodes, outputs in sides)
+    return before, after
+
+
+def _ties(region: Region) -> set[Node]:
+    """The nodes just above the region that relate its inputs to each other, as twin layers do."""
+    ends = dict.fromkeys([*(each for node in region.nodes for each in node.inputs), *region.read])
+    paths = [
+        _ancestry(v) for v in ends if v and v.producer not in region.nodes and not is_stored(v)
+    ]
+    ties = set(region.nodes)
+    for path in paths:
+        for depth, value in enumerate(path):
+            if any(value in other for other in paths if other is not path):
+                ties.update(each.producer for each in path[:depth] if each.producer)
+                break
+    return ties
+
+
+def _ancestry(value: Value) -> list[Value]:
+    path = [value]
+    while len(path) < 5 and (node := path[-1].producer) and node.is_pure and node.inputs:
+        path.append(node.inputs[0])
+    return path
+
+
+def _with_sources(nodes: list[Node], outputs: list[Value], shared: set[Node]) -> list[Node]:
+    found = dict.fromkeys(nodes)
+    pending = [*outputs, *(each for node in nodes for each in node.inputs)]
+    for value in pending:
+        node = value.producer
+        if node is not None and node not in found and (node in shared or value.is_const):
+            found[node] = None
+            pending += node.inputs
+    return execution_order(found)
+
+
+def _free_values(nodes: list[Node], outputs: list[Value]) -> list[Value]:
+    read = [*(each for node in nodes for each in node.inputs), *outputs]
+    return [
+        v for v in read if v and v.producer not in nodes and not (is_stored(v) or v.is_variable)
+    ]

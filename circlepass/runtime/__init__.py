@@ -1,0 +1,1 @@
+"""Interpreters in a child process: inputs, parity and timing. No rule is imported here."""
