@@ -1,0 +1,1 @@
+"""Masked softmax, and the matrix products around it."""
