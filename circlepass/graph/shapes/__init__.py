@@ -2,6 +2,7 @@
 
 from circlepass.graph.shapes import layers, movement, pointwise  # noqa: F401 (they add the rules)
 from circlepass.graph.shapes.inference import ShapeError, TensorType, broadcast, infer, normal_axis
+from circlepass.graph.shapes.movement import reshape_target
 from circlepass.graph.shapes.partial import partial_ints
 from circlepass.graph.shapes.propagation import (
     commit_shapes,
@@ -9,9 +10,11 @@ from circlepass.graph.shapes.propagation import (
     refine,
     settle_shapes,
 )
+from circlepass.graph.shapes.symbols import Symbols, plain_shape
 
 __all__ = [
     "ShapeError",
+    "Symbols",
     "TensorType",
     "broadcast",
     "commit_shapes",
@@ -19,6 +22,8 @@ __all__ = [
     "normal_axis",
     "partial_ints",
     "placeholder_shapes",
+    "plain_shape",
     "refine",
+    "reshape_target",
     "settle_shapes",
 ]

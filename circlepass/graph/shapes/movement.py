@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import reduce
 
 from circlepass.graph.dtypes import DYNAMIC, Shape
@@ -33,17 +34,25 @@ def _axis(value: Value, rank: int) -> int | None:
     return None if value.ints is None else normal_axis(value.ints[0], rank)
 
 
+def reshape_target(
+    node: Node, elements: Callable[[Value], Partial | None] = partial_ints
+) -> Partial | None:
+    """What a RESHAPE asks for, in its second input or else in its options."""
+    if node.input(1) and (node.inputs[1].rank in (1, None) or not node.option("new_shape")):
+        return elements(node.inputs[1]) if node.inputs[1].rank else None
+    target = tuple(node.option("new_shape") or ())
+    return () if target == (0,) else target  # How the oldest files spell a scalar.
+
+
 @shape_rule("RESHAPE")
 def _reshape(node: Node) -> Shape:
-    target: Partial | None
-    if node.input(1) and (node.inputs[1].rank in (1, None) or not node.option("new_shape")):
-        target = partial_ints(node.inputs[1]) if node.inputs[1].rank else None
-    else:
-        target = node.option("new_shape") or ()
-        target = () if target == (0,) else target  # How the oldest files spell a scalar.
+    target, count = reshape_target(node), node.inputs[0].size
     if target is None:
         return unknown(None)
-    count = node.inputs[0].size
+    if 0 in target and count != 0:
+        # Circle's tools read 0 as "keep this dimension". For LiteRT it can only mean "empty".
+        kept = dims(node.inputs[0]) if count else unknown(len(target))
+        target = tuple(kept[axis] if size == 0 else size for axis, size in enumerate(target))
     open_axes = [axis for axis, size in enumerate(target) if size is None or size < 0]
     shape = tuple(DYNAMIC if size is None or size < 0 else size for size in target)
     rest = product(size for size in shape if size != DYNAMIC)

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable
 from typing import TypeAlias
 
-from circlepass.graph.dtypes import DYNAMIC, DType
+from circlepass.graph.dtypes import DYNAMIC, DType, Shape
 from circlepass.graph.node import Node
 from circlepass.graph.operators import VIEWS
 from circlepass.graph.value import Value
@@ -29,12 +29,20 @@ _ARITHMETIC: dict[str, Callable[[int, int], int | None]] = {
 
 def partial_ints(value: Value) -> Partial | None:
     """The elements, flattened, with None for each that is unknown. None if their number is."""
-    return _Tracer().elements(value)
+    return Tracer().elements(value)
 
 
-class _Tracer:
+class Tracer:
+    """Follows shape arithmetic upwards, for a bounded number of steps."""
+
     def __init__(self) -> None:
         self._steps = 0
+
+    def shape(self, value: Value) -> Shape | None:
+        return value.shape
+
+    def combined(self, node: Node, parts: list[Partial]) -> Partial | None:
+        return _combined(node, parts)
 
     def elements(self, value: Value) -> Partial | None:
         size, node = value.size, value.producer
@@ -50,21 +58,21 @@ class _Tracer:
 
     def _computed(self, node: Node) -> Partial | None:
         if node.op == "SHAPE":
-            shape = node.inputs[0].shape
+            shape = self.shape(node.inputs[0])
             return None if shape is None else tuple(None if n == DYNAMIC else n for n in shape)
         if node.op in VIEWS or node.op == "CAST":
             return self.elements(node.inputs[0])
         if any(value.rank not in (0, 1) for value in node.inputs):
             return None
         parts = [part for part in map(self.elements, node.inputs) if part is not None]
-        return _combined(node, parts) if len(parts) == len(node.inputs) else None
+        return self.combined(node, parts) if len(parts) == len(node.inputs) else None
 
 
 def _combined(node: Node, parts: list[Partial]) -> Partial | None:
     if node.op in ("PACK", "CONCATENATION"):
         return sum(parts, ())
     if node.op in _ARITHMETIC:
-        size = max(map(len, parts))
+        size = max(map(len, parts)) if all(parts) else 0
         pairs = zip(*(part * size if len(part) == 1 else part for part in parts), strict=True)
         return tuple(None if None in pair else _ARITHMETIC[node.op](*pair) for pair in pairs)
     known = [[each for each in part if each is not None] for part in parts]
@@ -75,6 +83,8 @@ def _combined(node: Node, parts: list[Partial]) -> Partial | None:
         return (math.prod(known[0]),)
     if node.op == "GATHER" and all(0 <= index < len(data) for index in known[1]):
         return tuple(data[index] for index in known[1])
+    if node.op == "SLICE" and len(known[1]) == len(known[2]) == 1:
+        return data[known[1][0] :][: None if known[2][0] < 0 else known[2][0]]
     plain = not any(map(node.option, ("ellipsis_mask", "new_axis_mask", "offset")))
     if node.op == "STRIDED_SLICE" and plain and known[3] == [1]:
         begin = 0 if node.option("begin_mask") & 1 else known[1][0]

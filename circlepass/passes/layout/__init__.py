@@ -1,0 +1,1 @@
+"""Removes, merges and moves the operators that only rearrange elements."""

@@ -1,0 +1,45 @@
+"""Removes operators whose result is their input."""
+
+from __future__ import annotations
+
+from circlepass.graph import Node, Value
+from circlepass.passes.layout.views import can_stand_for, has_same_shape, passed_on, viewed
+from circlepass.rewrite import Numbers, Pass, Patch, Rule
+
+
+class RemoveIdentity(Rule):
+    numbers = Numbers.EXACT
+
+    def __init__(self, *kinds: str) -> None:
+        self.roots = kinds
+
+    def rewrite(self, op: Patch, node: Node) -> Value | None:
+        source, result = viewed(node), node.output
+        if source is None or source.shape is None or source.shape != result.shape:
+            return None
+        # These can also shift sizes from one dynamic axis to another.
+        shifts = node.op == "RESHAPE" or node.option("new_axis_mask")
+        if shifts and not (can_stand_for(source, result) and has_same_shape(source, result)):
+            return None
+        op.stop_at(*node.inputs)
+        return passed_on(op, source, result)
+
+
+PASSES = [
+    Pass(
+        "remove_unnecessary_reshape",
+        "Removes a RESHAPE that changes nothing, and those around elementwise operators.",
+        RemoveIdentity("RESHAPE"),
+    ),
+    Pass("remove_unnecessary_slice", "Removes a SLICE of everything.", RemoveIdentity("SLICE")),
+    Pass(
+        "remove_unnecessary_split",
+        "Removes a SPLIT or SPLIT_V into one part.",
+        RemoveIdentity("SPLIT", "SPLIT_V"),
+    ),
+    Pass(
+        "remove_unnecessary_strided_slice",
+        "Removes a STRIDED_SLICE of everything.",
+        RemoveIdentity("STRIDED_SLICE"),
+    ),
+]

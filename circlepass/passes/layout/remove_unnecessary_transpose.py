@@ -1,0 +1,109 @@
+"""Writes a chain of TRANSPOSEs and RESHAPEs with one TRANSPOSE, or with none."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from circlepass.graph import Node, Shape, Value
+from circlepass.graph.shapes import Symbols, plain_shape
+from circlepass.passes.layout.order import Loop, Order, by_axis, joined, loops_of, transposed
+from circlepass.passes.layout.views import is_spellable, passed_on, permutation, reshaped
+from circlepass.rewrite import Numbers, Pass, Patch, Rule
+
+_LONGEST_CHAIN = 6
+_FAST_RANK = 4
+"""Every runtime transposes up to this rank."""
+
+
+class ShortenChain(Rule):
+    roots = ("RESHAPE", "TRANSPOSE")
+    numbers = Numbers.EXACT
+
+    def rewrite(self, op: Patch, node: Node) -> Value | None:
+        chain = [node]
+        while len(chain) < _LONGEST_CHAIN:
+            value = chain[0].inputs[0]
+            if not value.sole_user or not (above := value.made_by(*self.roots)):
+                break
+            chain.insert(0, above)
+        while len({each.op for each in chain}) == 2:
+            if result := _shortened(op, chain):
+                op.stop_at(*(value for each in chain for value in each.inputs[1:]))
+                return result
+            del chain[0]
+        return None
+
+
+def _shortened(op: Patch, chain: list[Node]) -> Value | None:
+    source, old, symbols = chain[0].inputs[0], chain[-1].output, Symbols()
+    first = symbols.shape(source)
+    order = None if first is None or 0 in first else joined(loops_of(first))
+    transposes = [node for node in chain if node.op == "TRANSPOSE"]
+    for node in transposes:
+        shape, axes = symbols.shape(node.inputs[0]), permutation(node)
+        if order is None or shape is None or axes is None:
+            return None
+        order = transposed(order, shape, axes)
+    last = symbols.shape(old)
+    if first is None or order is None or last is None:
+        return None
+    if len(order) <= 1:
+        return passed_on(op, source, old) if first == last else reshaped(op, source, old)
+    highest_rank = max(_FAST_RANK, *(node.output.rank or 0 for node in transposes))
+    for shape, axes in _single_transposes(order, first, last):
+        before, after = shape != first, tuple(shape[axis] for axis in axes) != last
+        is_shorter = 1 + before + after < len(chain) + (len(transposes) > 1)
+        needed = [each for each, is_needed in ((shape, before), (last, after)) if is_needed]
+        if is_shorter and len(shape) <= highest_rank and all(map(_is_spellable, needed)):
+            value = op.RESHAPE(source, plain_shape(shape)) if before else source
+            if after:
+                return reshaped(op, op.TRANSPOSE(value, axes), old)
+            return op.TRANSPOSE(value, axes, like=old)
+    return None
+
+
+def _is_spellable(sizes: Shape) -> bool:
+    return is_spellable(plain_shape(sizes))
+
+
+def _single_transposes(order: Order, first: Shape, last: Shape) -> Iterator[tuple[Shape, Shape]]:
+    """Shapes with permutations that give `order`: those that save a RESHAPE come first."""
+    if (axes := _permutation_of(first, order, last)) is not None:
+        yield first, axes
+    groups = by_axis(order, last)
+    if groups is not None and all(len(group) <= 1 for group in groups):
+        yield _gathering([group[0] if group else Loop(1, 0) for group in groups])
+    yield _gathering(order)
+
+
+def _gathering(loops: Order) -> tuple[Shape, Shape]:
+    """The shape and permutation whose result has one axis for each of `loops`."""
+    stored = sorted(range(len(loops)), key=lambda i: (loops[i].size > 1, -loops[i].stride))
+    return tuple(loops[i].size for i in stored), tuple(map(stored.index, range(len(loops))))
+
+
+def _permutation_of(shape: Shape, order: Order, wanted: Shape) -> Shape | None:
+    """One that puts `shape` in `order`, with axes of size 1 where `wanted` has them."""
+    loops = loops_of(shape)
+    axes = [
+        axis
+        for size, stride in order
+        for axis, loop in enumerate(loops)
+        if loop.size > 1 and stride <= loop.stride < stride * size
+    ]
+    if joined(loops[axis] for axis in axes) != order:
+        return None
+    places = [place for place, size in enumerate(wanted) if size == 1]
+    for axis, size in enumerate(shape):
+        if size == 1:
+            axes.insert(places.pop(0) if places else 0, axis)
+    return tuple(axes)
+
+
+PASSES = [
+    Pass(
+        "remove_unnecessary_transpose",
+        "Writes a chain of TRANSPOSEs and RESHAPEs with one TRANSPOSE, or with none.",
+        ShortenChain,
+    )
+]

@@ -1,0 +1,34 @@
+"""Spells each operator that only changes a shape as RESHAPE, so that neighbours can merge."""
+
+from __future__ import annotations
+
+from circlepass.graph import Node, Value
+from circlepass.passes.layout.views import reshaped, viewed
+from circlepass.rewrite import Numbers, Pass, Patch, Rule
+
+
+class ToReshape(Rule):
+    numbers = Numbers.EXACT
+
+    def __init__(self, kind: str) -> None:
+        self.roots = (kind,)
+
+    def rewrite(self, op: Patch, node: Node) -> Value | None:
+        source = viewed(node)
+        if source is None:
+            return None
+        op.stop_at(*node.inputs)
+        return reshaped(op, source, node.output)
+
+
+PASSES = [
+    Pass(f"substitute_{kind.lower()}_to_reshape", f"Turns {which} into RESHAPE.", ToReshape(kind))
+    for kind, which in {
+        "EXPAND_DIMS": "EXPAND_DIMS",
+        "PACK": "a PACK of one tensor",
+        "SQUEEZE": "SQUEEZE",
+        "STRIDED_SLICE": "a STRIDED_SLICE that only adds or drops axes of size 1",
+        "TRANSPOSE": "a TRANSPOSE that only moves axes of size 1",
+        "UNPACK": "an UNPACK into one tensor",
+    }.items()
+]

@@ -1,0 +1,32 @@
+"""SPLIT_V into equal parts is SPLIT, which more runtimes and delegates have."""
+
+from __future__ import annotations
+
+from circlepass.graph import DYNAMIC, DType, Node
+from circlepass.rewrite import Numbers, Pass, Patch, Rule
+
+
+class SplitVToSplit(Rule):
+    roots = ("SPLIT_V",)
+    numbers = Numbers.EXACT
+
+    def rewrite(self, op: Patch, node: Node) -> None:
+        source, _, axis = node.inputs
+        # Older SPLIT kernels lack int64, which SPLIT_V always had.
+        if not axis.ints or not source.shape or source.dtype is DType.INT64:
+            return
+        along = axis.ints[0] % len(source.shape)
+        sizes = {result.shape[along] if result.shape else DYNAMIC for result in node.outputs}
+        if len(sizes) != 1 or min(sizes) <= 0:
+            return
+        op.stop_at(*node.inputs)
+        split = op.node("SPLIT", [along, source], {"num_splits": len(node.outputs)}, node.outputs)
+        for old, new in zip(node.outputs, split.outputs, strict=True):
+            op.replace(old, new)
+
+
+PASSES = [
+    Pass(
+        "substitute_splitv_to_split", "Turns a SPLIT_V into equal parts into SPLIT.", SplitVToSplit
+    )
+]

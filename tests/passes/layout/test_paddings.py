@@ -1,0 +1,74 @@
+import numpy as np
+import pytest
+
+from circlepass.formats import load
+from circlepass.graph import Activation, DType, Padding
+from tests.support import assert_fires, assert_stays, build, ops_of, tensor
+
+PASS = "substitute_padv2_to_pad"
+AROUND = [[0, 0], [1, 1], [1, 1], [0, 0]]
+INT8 = tensor((1, 3, 3, 2), DType.INT8, 0.1, -5)
+
+
+def pooled(pads=AROUND, filler=-9.0, padding=Padding.VALID, first=None, axes=None, stride=1):
+    def body(op, x):
+        y = op.PADV2(first(op, x) if first else op.RELU(x), pads, filler)
+        y = op.TRANSPOSE(y, axes) if axes else y
+        window = {"filter_height": 3, "filter_width": 3, "stride_h": stride, "stride_w": stride}
+        return op.MAX_POOL_2D(y, padding=padding, **window)
+
+    return build(body, (1, 4, 4, 4))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"filler": -np.inf, "stride": 2},
+        {"padding": Padding.SAME},
+        {"first": lambda op, x: op.ADD(x, x, fused_activation_function=Activation.RELU6)},
+        {"pads": [[0, 0], [0, 0], [2, 2], [2, 2]], "axes": [0, 2, 3, 1]},
+        {"filler": 0.0, "first": lambda op, x: x},
+    ],
+)
+def test_becomes_pad(options):
+    assert "PADV2" not in ops_of(assert_fires(pooled(**options), PASS))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"filler": 1.0},
+        {"filler": np.nan},
+        {"first": lambda op, x: x},
+        {"pads": [[0, 0], [3, 0], [0, 0], [0, 0]]},
+        {"pads": [[0, 0], [0, 0], [0, 0], [0, 1]]},
+        {"pads": [[1, 0], [0, 0], [0, 0], [0, 0]]},
+        {"pads": [[0, 0], [0, 2], [0, 0], [0, 0]], "padding": Padding.SAME},
+        {"axes": [0, 2, 3, 1]},
+    ],
+)
+def test_padding_that_shows_stays(options):
+    assert_stays(pooled(**options), PASS)
+
+
+def test_quantized_zero_is_the_zero_point():
+    def padded(code):
+        def body(op, x):
+            return op.PADV2(x, AROUND, op.constant(code, DType.INT8, x.quantization))
+
+        return build(body, INT8)
+
+    assert_fires(padded(-5), PASS, {"PAD": 1})
+    assert_stays(padded(0), PASS)
+
+
+def test_paddings_are_narrowed():
+    data = build(lambda op, x: op.PAD(x, np.array(AROUND, np.int64)), INT8)
+    (pad,) = load(assert_fires(data, "narrow_paddings")).nodes()
+    assert pad.inputs[1].dtype is DType.INT32
+
+
+def test_paddings_beyond_int32_stay():
+    data = build(lambda op, x: op.PAD(x, np.array([[0, 2**32]], np.int64)), (-1,))
+    assert_stays(data, "narrow_paddings")
