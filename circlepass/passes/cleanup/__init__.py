@@ -1,0 +1,1 @@
+"""Passes that remove what is repeated or has no effect."""

@@ -1,0 +1,1 @@
+"""Passes on the operators that quantize and dequantize."""
