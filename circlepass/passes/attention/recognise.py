@@ -177,14 +177,18 @@ def _read_arithmetic(node: Node) -> Step | None:
     return Step(Kind.GATE, node, scores, operand) if node.op == "MUL" else None
 
 
-def _likeness(value: Value) -> tuple[bool, bool, bool, int]:
+def _likeness(value: Value) -> tuple[bool, bool, int, bool]:
     """Of two operands, the scores have the higher one. A mask is broadcast, so it is smaller."""
     if value.is_const:
-        return False, False, False, 0
+        return False, False, 0, False
     origins = _origins(value)
     is_converted = any(each.dtype is not DType.FLOAT32 for each in origins)
-    spanned = sum(size != 1 for size in value.shape or ())
-    return True, any(each.made_by(*PRODUCTS) for each in origins), not is_converted, spanned
+    is_product = any(each.made_by(*PRODUCTS) for each in origins)
+    return True, is_product, spanned_axes(value), not is_converted
+
+
+def spanned_axes(value: Value) -> int:
+    return sum(size != 1 for size in value.shape or ())
 
 
 def comes_from_product(value: Value) -> bool:
