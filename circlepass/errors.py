@@ -21,5 +21,5 @@ class PassError(CirclepassError):
     """A pass failed, or several passes undo each other."""
 
 
-class MismatchError(CirclepassError):
+class MismatchError(CirclepassError, AssertionError):
     """Two models that should compute the same do not."""

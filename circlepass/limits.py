@@ -8,3 +8,11 @@ MAX_FOLDED_BYTES = 256 << 20
 """The largest constant that a pass computes."""
 MAX_FLATBUFFER_BYTES = (1 << 31) - 1
 """Past this, weights are stored after the flatbuffer."""
+MAX_INPUT_BYTES = 256 << 20
+"""The inputs that are generated, or read from an .npz file, for one run of a model."""
+MAX_TENSOR_BYTES = 2 << 30
+"""A model that declares a larger computed tensor is not run."""
+MAX_RUN_SECONDS = 300
+"""For one model to load and run all its trials."""
+MAX_RUN_MEMORY = 0.75
+"""The interpreter's share of the machine's memory."""

@@ -9,11 +9,25 @@ from typing import TypeAlias
 from circlepass.errors import ModelError, UsageError
 from circlepass.formats.files import write_file
 from circlepass.formats.packing import Packed, pack
-from circlepass.formats.reader import read
-from circlepass.formats.source import Source, open_source
+from circlepass.formats.reader import declared_shape, read
+from circlepass.formats.source import MappedSource, Source, open_source
+from circlepass.formats.writer import dropped_metadata, is_changed, tensor_numbers
 from circlepass.graph import Model
 
-__all__ = ["ModelSource", "Packed", "load", "pack", "save", "source_size", "write_file"]
+__all__ = [
+    "ModelSource",
+    "Packed",
+    "associated_files",
+    "declared_shape",
+    "dropped_metadata",
+    "load",
+    "pack",
+    "save",
+    "source_size",
+    "tensor_numbers",
+    "unchanged_file",
+    "write_file",
+]
 
 ModelSource: TypeAlias = bytes | bytearray | memoryview | str | os.PathLike[str]
 
@@ -40,3 +54,17 @@ def source_size(model: Model) -> int | None:
     """The size of the file that `model` was read from."""
     source = model.carried.get("source")
     return None if source is None else len(source.data)
+
+
+def unchanged_file(model: Model) -> Path | None:
+    """The file on disk that still holds just what `model` does, if there is one."""
+    source = model.carried.get("source")
+    if not isinstance(source, MappedSource) or model.format != model.carried["format"]:
+        return None
+    return None if is_changed(model) else source.current_path()
+
+
+def associated_files(model: Model) -> list[str]:
+    """The names in the zip at the end of the file."""
+    archive = model.carried["tail"].archive if "tail" in model.carried else None
+    return [] if archive is None else archive.names

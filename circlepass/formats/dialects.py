@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import importlib
+import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
+from importlib.machinery import PathFinder
 from types import ModuleType
 
 from circlepass.errors import ModelError
@@ -128,8 +129,17 @@ class Dialect:
         return self._options_tables.get(_OPTIONS_STEMS.get(op, op).replace("_", "").lower())
 
 
-def _tflite_module(_table: str) -> ModuleType:
-    return importlib.import_module("ai_edge_litert.schema_py_generated")
+@cache
+def _tflite_bindings() -> ModuleType:
+    """Loaded without their package, whose import puts LiteRT's native code in this process."""
+    package = importlib.util.find_spec("ai_edge_litert")
+    folders = package.submodule_search_locations if package else None
+    spec = PathFinder.find_spec("schema_py_generated", folders or [])
+    if spec is None or spec.loader is None:
+        raise ModuleNotFoundError("ai_edge_litert.schema_py_generated")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def _circle_module(table: str) -> ModuleType:
@@ -138,6 +148,6 @@ def _circle_module(table: str) -> ModuleType:
 
 
 DIALECTS: dict[Format, Dialect] = {
-    "tflite": Dialect("tflite", b"TFL3", 3, _tflite_module, _RETIRED),
+    "tflite": Dialect("tflite", b"TFL3", 3, lambda _: _tflite_bindings(), _RETIRED),
     "circle": Dialect("circle", b"CIR0", 0, _circle_module, _RETIRED | _RETIRED_IN_CIRCLE),
 }

@@ -12,6 +12,7 @@ from circlepass.formats import tail
 from circlepass.formats.dialects import DIALECTS
 from circlepass.formats.encoder import ALIGNMENT, Encoder
 from circlepass.formats.layout import Record
+from circlepass.formats.source import Source
 from circlepass.formats.writer import Writer
 from circlepass.graph import Buffer, Model
 
@@ -26,6 +27,7 @@ class Packed:
 
     pieces: list[bytes | bytearray | Buffer] = field(default_factory=list)
     size: int = 0
+    source: Source | None = None
 
     def append(self, piece: bytes | bytearray | Buffer, alignment: int = 1, ahead: int = 0) -> int:
         """Add `piece` so that what lies `ahead` bytes into it is aligned. Return its offset."""
@@ -35,6 +37,8 @@ class Packed:
         return self.size - len(piece)
 
     def chunks(self) -> Iterator[bytes | bytearray | memoryview]:
+        if self.source is not None:
+            self.source.check_unchanged()
         for piece in self.pieces:
             if isinstance(piece, Buffer):
                 yield from (chunk.data for chunk in piece.chunks())
@@ -122,7 +126,7 @@ class _Packer:
         self._point_at_tail()
         dialect, writer = DIALECTS[self._model.format], self._writer
         root = writer.root | {"buffers": [self._buffer_table(b) for b in writer.buffers]}
-        encoder, packed = Encoder(dialect.schema), Packed()
+        encoder, packed = Encoder(dialect.schema), Packed(source=self._model.carried.get("source"))
         packed.append(encoder.root("Model", root, dialect.identifier))
         for position, buffer in encoder.postponed:
             if packed.size + len(buffer) + 2 * ALIGNMENT > limits.MAX_FLATBUFFER_BYTES:

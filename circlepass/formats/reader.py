@@ -26,6 +26,7 @@ from circlepass.graph import (
     Model,
     Node,
     Quantization,
+    Shape,
     Signature,
     Value,
 )
@@ -156,14 +157,9 @@ class _Reader:
 
     def _tensor(self, number: int, record: Record) -> Value:
         stored = {key: record.pop(key) for key in ("shape", "shape_signature") if key in record}
-        shape = stored.get("shape", ())
-        signature = stored.get("shape_signature") or shape
-        if max(len(shape), len(signature)) > MAX_RANK:
+        if any(len(sizes) > MAX_RANK for sizes in stored.values()):
             raise ModelError(f"tensor {record.get('name')!r} has more than {MAX_RANK} dimensions")
-        if signature is not shape and len(signature) == len(shape):
-            shape = tuple(DYNAMIC if s < 0 else n for s, n in zip(signature, shape, strict=True))
-        else:
-            shape = signature
+        shape = _merged_shape(stored)
         if shape and min(shape) < DYNAMIC:
             raise damaged(f"tensor {record.get('name')!r} has the shape {list(shape)}")
         buffer = self._use_buffer(record.pop("buffer", 0))
@@ -259,6 +255,19 @@ class _Reader:
         for _, value in (*inputs, *outputs):
             value.pinned = value.pinned or not (value.is_input or value.is_output)
         return Signature(record.pop("signature_key", None), graph, inputs, outputs, record)
+
+
+def declared_shape(value: Value) -> Shape | None:
+    """The shape that will be written, which inference may know better."""
+    stored = value.carried.get("stored_shape")
+    return value.shape if stored is None else _merged_shape(stored)
+
+
+def _merged_shape(stored: dict[str, Shape]) -> Shape:
+    shape, signature = stored.get("shape", ()), stored.get("shape_signature")
+    if signature and len(signature) == len(shape):
+        return tuple(DYNAMIC if s < 0 else n for s, n in zip(signature, shape, strict=True))
+    return signature or shape
 
 
 def _values(tensors: list[Value], numbers: Sequence[int]) -> list[Value]:

@@ -6,6 +6,7 @@ import mmap
 import os
 import stat
 import weakref
+from contextlib import suppress
 from pathlib import Path
 
 from circlepass.errors import ModelError
@@ -19,9 +20,8 @@ _FAULT_BYTES = 64 << 10
 class Source:
     """Bytes in memory."""
 
-    def __init__(self, data: bytes | mmap.mmap, path: Path | None = None) -> None:
+    def __init__(self, data: bytes | mmap.mmap) -> None:
         self.data = memoryview(data)
-        self.path = path
 
     def touched(self, size: int) -> None:
         """Take note that about `size` bytes were read."""
@@ -35,7 +35,8 @@ class MappedSource(Source):
 
     def __init__(self, descriptor: int, path: Path) -> None:
         self._mapping = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
-        super().__init__(self._mapping, path)
+        super().__init__(self._mapping)
+        self.path = path.resolve()
         self._descriptor = os.dup(descriptor)
         weakref.finalize(self, os.close, self._descriptor)
         self._stamp = self._current_stamp()
@@ -55,6 +56,13 @@ class MappedSource(Source):
                 "use save(path), which can replace its own input"
             )
 
+    def current_path(self) -> Path | None:
+        """Its path, unless that has since been given to another file."""
+        with suppress(OSError):
+            if os.path.samestat(self.path.stat(), os.fstat(self._descriptor)):
+                return self.path
+        return None
+
     def _current_stamp(self) -> tuple[int, int]:
         status = os.fstat(self._descriptor)
         return status.st_size, status.st_mtime_ns
@@ -68,6 +76,6 @@ def open_source(path: Path) -> Source:
                 raise ModelError(f"cannot read {path}: it is a device")
             if stat.S_ISREG(status.st_mode) and status.st_size >= _MAP_FROM_BYTES:
                 return MappedSource(file.fileno(), path)
-            return Source(file.read(), path)
+            return Source(file.read())
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}") from None

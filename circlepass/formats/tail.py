@@ -33,6 +33,7 @@ class Archive:
     buffer: Buffer
     offsets: dict[int, int]
     """From the place in the archive to the offset there, counted from the archive's start."""
+    names: list[str]
 
     def moved_to(self, start: int) -> Buffer:
         if start + len(self.buffer) >= 1 << 32:
@@ -129,16 +130,18 @@ def _find_archive(rest: Array) -> Archive | None:
     _, count, directory_size, directory_offset, _ = _ZIP_END.unpack_from(rest.data, end)
     place = end - directory_size
     origin = place - directory_offset
-    offsets = {end + 16: origin + directory_offset}
+    offsets, names = {end + 16: origin + directory_offset}, []
     for _ in range(count):
         whole = 0 <= place <= end - _ZIP_ENTRY.size
         magic, *lengths, offset = _ZIP_ENTRY.unpack_from(rest.data, place) if whole else (b"", 0)
         if magic != b"PK\1\2":
             raise ModelError("the zip of associated files is damaged, or in the zip64 form")
         offsets[place + 42] = origin + offset
+        name = rest[place + _ZIP_ENTRY.size :][: lengths[0]]
+        names.append(name.tobytes().decode(errors="replace"))
         place += _ZIP_ENTRY.size + sum(lengths)
     start = min(offsets.values())
     if start < 0 or max(offsets.values()) > end:
         raise damaged("the zip of associated files points outside itself")
     relative = {place - start: offset - start for place, offset in offsets.items()}
-    return Archive(Buffer(rest[start:]), relative)
+    return Archive(Buffer(rest[start:]), relative, names)

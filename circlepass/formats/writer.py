@@ -35,6 +35,11 @@ def is_changed(model: Model) -> bool:
     return graph_count != len(model.graphs) or any(graph.changed for graph in model.graphs)
 
 
+def dropped_metadata(model: Model) -> list[str]:
+    has_plan = any(entry.name == metadata.EXECUTION_PLAN for entry in model.metadata)
+    return [metadata.EXECUTION_PLAN] if has_plan and is_changed(model) else []
+
+
 class Writer:
     """Builds `root`, the Model table, but for its buffers: `packing` decides where those go."""
 
@@ -42,20 +47,16 @@ class Writer:
         self._model, self._dialect = model, DIALECTS[model.format]
         self.converting = model.carried.get("format") != model.format
         self._graphs = {graph: number for number, graph in enumerate(model.graphs)}
-        self._tensors = {graph: _numbered(graph) for graph in model.graphs}
-        changed = is_changed(model)
-        self.entries = [
-            entry
-            for entry in model.metadata
-            if not (changed and entry.name == metadata.EXECUTION_PLAN)
-        ]
+        self._tensors = {graph: tensor_numbers(graph) for graph in model.graphs}
+        dropped = dropped_metadata(model)
+        self.entries = [entry for entry in model.metadata if entry.name not in dropped]
         self.buffers: list[Buffer] = []
         self.buffer_numbers: dict[Buffer, int] = {}
         self._number_buffers()
         self._number_codes()
         self.operators: list[tuple[Node, Record]] = []
         self.root = self._model_table()
-        if changed:
+        if is_changed(model):
             self._renumber_metadata()
 
     def _model_table(self) -> Record:
@@ -242,7 +243,7 @@ class Writer:
         return {key: item for key, item in record.items() if key in known or item}
 
 
-def _numbered(graph: Graph) -> dict[Value, int]:
+def tensor_numbers(graph: Graph) -> dict[Value, int]:
     values = sorted(graph.values, key=lambda value: value.carried.get("number", math.inf))
     return {value: number for number, value in enumerate(values)} | {ABSENT: -1}
 

@@ -32,6 +32,8 @@ class Settings:
     stop_after: int | None = None
     explain: bool = False
     wants_graphs: Callable[[Rewrite], bool] = field(default=lambda _: False)
+    context: int = 0
+    """How many operators above each region its graphs take in."""
     on_rewrite: Callable[[Rewrite], None] = field(default=lambda _: None)
 
 
@@ -111,15 +113,22 @@ class _Engine:
         changed = False
         for owner, edit in self._edits:
             self._check_count()
-            if edit.apply(self._model):
-                changed = True
-                self._record(self._describe(owner, edit))
+            try:
+                if edit.apply(self._model):
+                    changed = True
+                    if owner.changes_interface:
+                        self._usable.clear()  # The shapes have to be settled again.
+                    self._record(self._describe(owner, edit))
+            except Miss as miss:
+                note = f"{owner.name} did not apply: {miss.reason}."
+                self._outcome.notes += [note] * (note not in self._outcome.notes)
         self._update_graphs()
         return changed
 
     def _sweep(self, graph: Graph, index: RuleIndex) -> None:
         self._scene = Scene(self._model, graph, self._settings.target, self._settings.explain)
         self._number = self._model.graphs.index(graph)
+        self._is_entry = graph in self._model.entry_graphs
         self._namer: surgery.Namer | None = None
         self._misses[graph] = []
         self._calls_changed = False
@@ -180,8 +189,9 @@ class _Engine:
         self._check_count()
         record = self._describe(owner, rule)
         record.subgraph, record.tensor = self._number, next(iter(region.patch.replacements)).name
+        record.is_in_entry_graph = self._is_entry
         if self._settings.wants_graphs(record):
-            record.graphs = snapshots(region)
+            record.graphs = snapshots(region, self._settings.context)
         if site := self._site(region.patch):
             site.state = "rewritten"
         # A site stays one site through every rewrite of the operators that it is found by.

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from circlepass.formats import declared_shape
 from circlepass.graph import Activation, DType, Node, Value
 from circlepass.graph.lowering import is_circle_only
 from circlepass.graph.operators import CIRCLE_ONLY, CLAMPS, MOVEMENT
@@ -115,6 +116,8 @@ def _check_replacement(region: Region, old: Value, new: Value) -> None:
         return
     scene = region.patch.scene
     if new.buffer is not None:
+        if declared_shape(old) != old.shape:
+            raise Miss("this output is declared with another shape than the constant's", old)
         if scene.graph not in scene.model.entry_graphs:
             raise Miss("this value is a subgraph's output, which an operator must compute", old)
     elif (

@@ -10,6 +10,7 @@ from functools import cache
 from typing import TypeAlias
 
 from circlepass.errors import UsageError
+from circlepass.rewrite.plugins import installed_passes
 from circlepass.rewrite.rule import Pass, Rule
 
 PassLike: TypeAlias = str | Pass | Rule | type[Rule]
@@ -44,6 +45,8 @@ def find_pass(wanted: PassLike, known: dict[str, Pass]) -> Pass:
     if not isinstance(wanted, str):
         raise UsageError(f"a pass is a name or a Pattern class, not {wanted!r}")
     name = wanted.strip().lower().replace("-", "_")
+    if wanted not in known and name not in known:
+        known = {each.name: each for each in installed_passes()} | known
     if found := known.get(wanted) or known.get(name):
         return found
     similar = difflib.get_close_matches(name, known, n=1)
@@ -58,7 +61,10 @@ def select(
     plugins: Iterable[Pass] = (),
 ) -> list[Pass]:
     """The named passes, or else the target's default pipeline; in either case without `skip`."""
-    known = {each.name: each for each in plugins} | builtin_passes()
+    known = {each.name: each for each in plugins}
+    if taken := sorted(known.keys() & builtin_passes().keys()):
+        raise UsageError(f"a plugin's pass is named {taken[0]}, as a built-in one is: rename it")
+    known |= builtin_passes()
     if named is None:
         chosen = [each.without_losses() for each in known.values() if each.is_default(target)]
     else:

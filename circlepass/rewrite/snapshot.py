@@ -8,9 +8,9 @@ from circlepass.graph.model import execution_order
 from circlepass.rewrite.region import Region, is_stored
 
 
-def snapshots(region: Region) -> tuple[Graph, Graph]:
-    """Before and after, with the same inputs."""
-    shared, replacements = _ties(region), region.patch.replacements
+def snapshots(region: Region, context: int = 0) -> tuple[Graph, Graph]:
+    """Before and after, with the same inputs, which lie up to `context` operators further up."""
+    shared, replacements = _ties(region) | _above(region, context), region.patch.replacements
     sides = [
         (_with_sources(list(nodes), list(outputs), shared), list(outputs))
         for nodes, outputs in (
@@ -36,6 +36,18 @@ def _ties(region: Region) -> set[Node]:
                 ties.update(each.producer for each in path[:depth] if each.producer)
                 break
     return ties
+
+
+def _above(region: Region, depth: int) -> set[Node]:
+    """A rule may rely on what these guarantee: that a value is a mask, or is not negative."""
+    found: set[Node] = set()
+    values = [*(each for node in region.nodes for each in node.inputs), *region.read]
+    for _ in range(depth):
+        nodes = {value.producer for value in values if value.producer} - found
+        nodes = {n for n in nodes if n.is_pure and not any(v.quantization for v in n.inputs)}
+        found |= nodes
+        values = [value for node in nodes for value in node.inputs]
+    return found
 
 
 def _ancestry(value: Value) -> list[Value]:

@@ -35,11 +35,11 @@ def apply(region: Region, namer: Namer, pass_name: str) -> list[Node]:
         node.lineage = lineage
         graph.add(node, position)
     results = [*replacements.items()]
+    # Only these are revisited: the value that they move to may have thousands of other users.
+    users = [(list(old.users), new in region.read) for old, new in results]
     for index, (old, new) in enumerate(results):
         if _substitute(graph, old, new, new not in region.read) is old:
             results[index + 1 :] = [(a, old if b is new else b) for a, b in results[index + 1 :]]
-        else:
-            results[index] = new, new
     for node in region.new_nodes:
         for value in node.outputs:
             namer.name(value, f"{pass_name}/{node.kind.lower()}")
@@ -50,8 +50,8 @@ def apply(region: Region, namer: Namer, pass_name: str) -> list[Node]:
     for value in remove_dead(graph, region.nodes, also=region.nodes):
         if len(value.users) <= 2:  # Only then can a rule that wants a sole user newly match.
             around += [*([value.producer] if value.producer else []), *value.users]
-    for value, _ in results:
-        around += _refined_users(value, value in region.read or value.buffer is not None)
+    for moved, may_tell_more in users:
+        around += _with_refined(moved) if may_tell_more else moved
     return around
 
 
@@ -91,10 +91,9 @@ def remove_dead(graph: Graph, candidates: Iterable[Node], also: Iterable[Node] =
     return list(released)
 
 
-def _refined_users(value: Value, may_tell_more: bool) -> list[Node]:
-    """The users of `value`, and every node downstream whose shape it has just made known."""
-    users = list(value.users)
-    pending = list(users) if may_tell_more else []
+def _with_refined(users: list[Node]) -> list[Node]:
+    """`users`, and every node downstream whose shape their new input has just made known."""
+    pending = [node for node in users if node.graph is not None]
     while pending:
         node = pending.pop()
         try:

@@ -19,14 +19,16 @@ _SERIES_UP_TO = 0.5
 _STEEP = 1e30
 
 
-def runnable(model: Model, erf: Lowering | None = None) -> Model:
+def runnable(model: Model, erf: Lowering | None = None, keep_circle: bool = False) -> Model:
     """`model` as TFLite, with Erf and Circle's own operators spelt in builtins."""
-    if model.format == "tflite" and not has_erf(model):
+    if (model.format == "tflite" or keep_circle) and not has_erf(model):
         return model
     model = copy_model(model)
     errors = dict.fromkeys(ERF, erf or _erf) | dict.fromkeys(ERFC, erf or _erfc)
-    lower(model, CIRCLE_LOWERINGS | errors)
-    model.format, model.spare, model.metadata = "tflite", [], []
+    lower(model, errors if keep_circle else CIRCLE_LOWERINGS | errors)
+    model.spare, model.metadata = [], []
+    if not keep_circle:
+        model.format = "tflite"
     return model
 
 

@@ -1,0 +1,3 @@
+from circlepass.cli import main
+
+main(prog_name="circlepass")

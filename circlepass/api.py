@@ -1,0 +1,91 @@
+"""The Python interface. It raises subclasses of CirclepassError, and never prints or exits."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+
+from circlepass.errors import MismatchError, UsageError
+from circlepass.formats import ModelSource, Packed, load, save, write_file
+from circlepass.graph import Model
+from circlepass.pipeline import Job, run_job
+from circlepass.report import Report
+from circlepass.rewrite.registry import PassLike
+from circlepass.runtime.given import InputSource
+from circlepass.runtime.verification import verify_models
+
+__all__ = ["Model", "Report", "Result", "assert_parity", "load", "optimize", "save"]
+
+
+class Result:
+    """The rewritten model, and the report on it."""
+
+    def __init__(self, packed: Packed, report: Report) -> None:
+        self._packed = packed
+        self.report = report
+
+    @cached_property
+    def data(self) -> bytes:
+        """The new file's bytes, made on first use."""
+        return self._packed.to_bytes()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Stream the new file to `path`, where it appears whole or not at all."""
+        write_file(Path(path), self._packed.chunks())
+
+
+def optimize(
+    source: ModelSource | Model,
+    passes: Iterable[PassLike] | None = None,
+    verify: bool = True,
+    *,
+    skip: Iterable[PassLike] = (),
+    target: str | None = None,
+    inputs: InputSource | None = None,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    runtime: str = "litert",
+    explain: bool = False,
+    stop_after: int | None = None,
+) -> Result:
+    """Rewrite a model, and check in the interpreter that it still computes the same.
+
+    `source` is bytes, a path or a Model, and is left as it is. `passes` holds names and Pattern
+    classes; None stands for the default pipeline. The keywords are the options of
+    `circlepass run`. Raises MismatchError if the results differ.
+    """
+    job = Job(
+        passes=None if passes is None else _listed(passes),
+        skip=_listed(skip),
+        target=target,
+        verify=verify,
+        inputs=inputs,
+        input_shapes=input_shapes or {},
+        runtime=runtime,
+        explain=explain,
+        stop_after=stop_after,
+    )
+    return Result(*run_job(source, job))
+
+
+def assert_parity(
+    before: ModelSource | Model,
+    after: ModelSource | Model,
+    *,
+    inputs: InputSource | None = None,
+    runtime: str = "litert",
+) -> None:
+    """For test suites: raise an AssertionError unless both models run, and agree."""
+    first, second = (each if isinstance(each, Model) else load(each) for each in (before, after))
+    result = verify_models(first, second, runtime, inputs)
+    if result.status != "verified":
+        raise MismatchError(f"parity could not be shown. {' '.join(result.notes)}")
+
+
+def _listed(passes: Iterable[PassLike]) -> list[PassLike]:
+    if isinstance(passes, str | type):
+        return [passes]
+    if not isinstance(passes, Iterable):
+        raise UsageError(f"passes are given in a list, not as {passes!r}")
+    return list(passes)

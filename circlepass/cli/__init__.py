@@ -1,0 +1,61 @@
+"""The command line, one module a command.
+
+A command imports what it needs when it runs, so that `--help` and completion answer at once.
+"""
+
+from __future__ import annotations
+
+import signal
+import sys
+import threading
+from typing import Any
+
+import click
+
+from circlepass import __version__
+from circlepass.cli import bench, convert, extract, inspect, passes, run, verify
+from circlepass.cli.common import complain, status_of
+from circlepass.cli.luci import circle2circle, one_optimize
+from circlepass.errors import CirclepassError
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        if threading.current_thread() is threading.main_thread():
+            # Unwind as on Ctrl-C, so that the child process and temporary files go too.
+            previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+            ctx.call_on_close(lambda: signal.signal(signal.SIGTERM, previous))
+        try:
+            return super().invoke(ctx)
+        except CirclepassError as error:
+            complain(error)
+            ctx.exit(status_of(error))
+        except MemoryError:
+            complain("there is not enough memory for this model")
+            ctx.exit(2)
+        except KeyboardInterrupt:
+            complain("interrupted")
+            ctx.exit(128 + signal.SIGINT)
+
+
+@click.group(
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    commands=[
+        bench.command,
+        circle2circle.command,
+        convert.command,
+        extract.command,
+        inspect.command,
+        one_optimize.command,
+        passes.command,
+        run.command,
+        verify.command,
+    ],
+)
+@click.version_option(__version__, prog_name="circlepass")
+def main() -> None:
+    """Optimize .tflite and .circle models, and check that they still compute the same.
+
+    Exit status: 0 done, 1 the outputs differ, 2 bad input or usage.
+    """

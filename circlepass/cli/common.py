@@ -1,0 +1,117 @@
+"""What the commands share: options, standard streams, errors and progress."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from circlepass.errors import CirclepassError, MismatchError, OutputError, UsageError
+from circlepass.wording import printable
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+    from circlepass.formats import Packed
+    from circlepass.rewrite import Pass
+
+STREAM = "-"
+FILE = click.Path(allow_dash=True, readable=False)
+"""Only for completion: the reader says what is wrong with a path."""
+
+
+def completing(words: Callable[[], Iterable[str]]) -> Callable[[object, object, str], list[str]]:
+    return lambda _context, _parameter, start: [w for w in words() if w.startswith(start)]
+
+
+def pass_names() -> list[str]:
+    from circlepass.rewrite.registry import builtin_passes
+
+    return sorted(builtin_passes())
+
+
+inputs_option = click.option(
+    "--inputs", type=FILE, metavar="F.npz", help="Real inputs, by name, in place of generated ones."
+)
+runtime_option = click.option(
+    "--runtime",
+    type=click.Choice(["litert", "tensorflow", "onert"], case_sensitive=False),
+    default="litert",
+    show_default=True,
+    help="The interpreter that checks.",
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+plugin_option = click.option(
+    "--plugin", "plugins", multiple=True, type=FILE, metavar="FILE.py", help="Add a file's passes."
+)
+
+
+def plugin_passes(paths: Iterable[str]) -> list[Pass]:
+    from circlepass.rewrite.plugins import passes_in_file
+
+    return [each for path in paths for each in passes_in_file(Path(path))]
+
+
+def source_of(argument: str) -> bytes | str:
+    if argument != STREAM:
+        return argument
+    if sys.stdin.isatty():
+        raise UsageError("standard input is a terminal: pipe a model in, or name a file")
+    return sys.stdin.buffer.read()
+
+
+def deliver(packed: Packed, output: str) -> None:
+    from circlepass.formats import write_file
+
+    if output != STREAM:
+        write_file(Path(output), packed.chunks())
+        return
+    if sys.stdout.isatty():
+        raise UsageError("standard output is a terminal: redirect it, or name a file")
+    try:
+        sys.stdout.buffer.writelines(packed.chunks())
+        sys.stdout.buffer.flush()
+    except OSError as error:
+        raise OutputError(f"cannot write to standard output: {error.strerror}") from None
+
+
+def say(parts: Iterable[RenderableType], to_stderr: bool = False) -> None:
+    from rich.console import Console
+
+    from circlepass.report.text import show
+
+    stream = sys.stderr if to_stderr else sys.stdout
+    show(Console(stderr=to_stderr, width=None if stream.isatty() else 200), parts)
+
+
+def say_json(document: object) -> None:
+    import json
+
+    click.echo(json.dumps(document, indent=2))
+
+
+def complain(error: object, prefix: str = "circlepass") -> None:
+    click.echo(f"{prefix}: {printable(str(error))}", err=True)
+
+
+def status_of(error: CirclepassError) -> int:
+    return 1 if isinstance(error, MismatchError) else 2
+
+
+@contextmanager
+def progress(first: str) -> Iterator[Callable[[str], None]]:
+    """A spinner on a terminal, and nothing in a pipe."""
+    if not sys.stderr.isatty():
+        yield lambda _: None
+        return
+    from rich.console import Console
+    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+    columns = SpinnerColumn(), TextColumn("{task.description}"), TimeElapsedColumn()
+    with Progress(*columns, console=Console(stderr=True), transient=True) as display:
+        task = display.add_task(first)
+        yield lambda text: display.update(task, description=text)

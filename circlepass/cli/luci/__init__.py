@@ -1,0 +1,1 @@
+"""Stand-ins for the commands of Samsung ONE, with their flags and exit statuses."""

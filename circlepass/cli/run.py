@@ -1,0 +1,146 @@
+"""circlepass run"""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from circlepass.cli import common
+from circlepass.cli.common import FILE, STREAM
+from circlepass.errors import CirclepassError, OutputError, UsageError
+from circlepass.wording import counted, printable
+
+if TYPE_CHECKING:
+    from circlepass.pipeline import Job
+
+_NAMES: dict[str, Any] = {
+    "multiple": True,
+    "metavar": "NAME",
+    "shell_complete": common.completing(common.pass_names),
+}
+
+
+@click.command("run")
+@click.argument("models", nargs=-1, required=True, type=FILE, metavar="IN...")
+@click.option("-o", "--output", type=FILE, metavar="OUT", help="A file, a folder, or - for stdout.")
+@click.option("--pass", "passes", **_NAMES, help="Run this pass in place of the default pipeline.")
+@click.option("--skip", **_NAMES, help="Leave this pass out.")
+@click.option(
+    "--target",
+    type=click.Choice(["litert", "onert", "micro"], case_sensitive=False),
+    help="The runtime that is to run the result.  [default: litert, or onert for .circle]",
+)
+@click.option(
+    "--input-shape", "shapes", multiple=True, metavar="NAME=1,128", help="Fix a dynamic input."
+)
+@click.option("--verify/--no-verify", default=True, help="Compare before and after.  [default: on]")
+@common.inputs_option
+@common.runtime_option
+@click.option("--report", type=FILE, metavar="F.json|F.html", multiple=True, help="Write a report.")
+@click.option("--explain", is_flag=True, help="Say why each near miss was not rewritten.")
+@click.option("--stop-after", type=click.IntRange(0), metavar="N", help="Apply only N rewrites.")
+@common.plugin_option
+@click.option("--check", is_flag=True, help="Write nothing; exit with 1 if anything would change.")
+@click.pass_context
+def command(
+    context: click.Context,
+    models: tuple[str, ...],
+    output: str | None,
+    passes: tuple[str, ...],
+    shapes: tuple[str, ...],
+    report: tuple[str, ...],
+    plugins: tuple[str, ...],
+    check: bool,
+    **options: Any,
+) -> None:
+    """Optimize models, verify them, and write them."""
+    from circlepass.pipeline import Job
+    from circlepass.rewrite.registry import select
+
+    job = Job(
+        passes=_split(passes) if passes else None,
+        plugins=common.plugin_passes(plugins),
+        input_shapes=dict(map(_shape, shapes)),
+        **options | {"skip": _split(options["skip"]), "verify": options["verify"] and not check},
+    )
+    select(job.passes, "litert", job.skip, job.plugins)  # A wrong name is told once, and first.
+    _check_reports(report, models, output)
+    outputs = [None] * len(models) if check else _outputs(models, output)
+    statuses = []
+    for model, destination in zip(models, outputs, strict=True):
+        if len(models) > 1 and not check:
+            click.secho(printable(f"{model} -> {destination}"), bold=True)
+        try:
+            statuses.append(_optimize(model, destination, job, report))
+        except CirclepassError as error:
+            names_itself = len(models) == 1 or model in str(error)
+            common.complain(error if names_itself else f"{model}: {error}")
+            statuses.append(common.status_of(error))
+    context.exit(max(statuses))
+
+
+def _optimize(model: str, output: str | None, job: Job, reports: tuple[str, ...]) -> int:
+    from circlepass.pipeline import run_job
+    from circlepass.report.text import line, near_miss_text, report_text
+
+    with common.progress("Reading") as tell:
+        packed, report = run_job(common.source_of(model), replace(job, progress=tell))
+        if output is None:
+            total = counted(sum(report.rewrites_by_pass.values()), "rewrite")
+            verdict = f"would change: {total}" if report.changed else "would not change"
+            text = [*near_miss_text(report), line(f"{model} {verdict}")]
+        else:
+            tell("Writing")
+            common.deliver(packed, output)
+    for path in reports:
+        report.save(path)
+    common.say(text if output is None else report_text(report), to_stderr=output == STREAM)
+    return int(output is None and report.changed)
+
+
+def _split(names: tuple[str, ...]) -> list[str]:
+    return [name for group in names for name in group.split(",")]
+
+
+def _shape(argument: str) -> tuple[str, tuple[int, ...]]:
+    name, equals, sizes = argument.rpartition("=")
+    try:
+        if equals:
+            return name.strip(), tuple(map(int, sizes.strip(" []()").replace("x", ",").split(",")))
+    except ValueError:
+        pass
+    raise UsageError(f"--input-shape takes NAME=1,128, not {argument!r}")
+
+
+def _check_reports(reports: tuple[str, ...], models: tuple[str, ...], output: str | None) -> None:
+    if reports and len(models) > 1:
+        raise UsageError("--report takes one model at a time")
+    for report in map(Path, reports):
+        if report.suffix.lower() not in (".json", ".html", ".htm"):
+            raise UsageError(f"a report's name ends in .json or .html, and {report} does not")
+        if report.resolve() in [Path(each).resolve() for each in (*models, output) if each]:
+            raise UsageError(f"the report would overwrite the model {report}")
+        if not report.parent.is_dir():
+            raise OutputError(f"cannot write {report}: there is no folder {report.parent}")
+
+
+def _outputs(models: tuple[str, ...], output: str | None) -> list[str | None]:
+    if output is None:
+        raise UsageError("say where to write with -o OUT, or use --check")
+    if len(models) == 1 and not (output.endswith(("/", os.sep)) or os.path.isdir(output)):
+        return [output]
+    if STREAM in (*models, output):
+        raise UsageError("- stands for one model, and cannot go with a folder or several models")
+    name, count = Counter(Path(model).name for model in models).most_common(1)[0]
+    if count > 1:
+        raise UsageError(f"{count} models are named {name}, and would overwrite each other")
+    try:
+        Path(output).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise OutputError(f"cannot use {output} as a folder: {error.strerror}") from None
+    return [str(Path(output, Path(model).name)) for model in models]

@@ -1,0 +1,31 @@
+"""circlepass verify"""
+
+from __future__ import annotations
+
+import click
+
+from circlepass.cli import common
+from circlepass.errors import ModelError
+
+
+@click.command("verify")
+@click.argument("first", type=common.FILE, metavar="A")
+@click.argument("second", type=common.FILE, metavar="B")
+@common.inputs_option
+@common.runtime_option
+def command(first: str, second: str, inputs: str | None, runtime: str) -> None:
+    """Check that two models compute the same.
+
+    Exits with 1 if they do not, and says at which tensor they first part.
+    Exits with 2 if they cannot be run, since nothing is then shown.
+    """
+    from circlepass.formats import load
+    from circlepass.report.text import verification_text
+    from circlepass.runtime.verification import verify_models
+
+    a, b = load(common.source_of(first)), load(common.source_of(second))
+    with common.progress("Verifying"):
+        result = verify_models(a, b, runtime, inputs)
+    if result.status == "not_verified":
+        raise ModelError(f"not verified. {' '.join(result.notes)}")
+    common.say(verification_text(result))

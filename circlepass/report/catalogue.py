@@ -1,0 +1,45 @@
+"""The list of passes, for a terminal and for the manual."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from circlepass.graph.targets import TARGETS
+from circlepass.report.text import line, table
+from circlepass.rewrite import Pass
+
+
+def when_it_runs(entry: Pass) -> str:
+    targets = [name for name in TARGETS if entry.is_default(name)]
+    if not targets:
+        return "named, lossy" if entry.losses else "named"
+    return "default" if len(targets) == len(TARGETS) else ", ".join(targets)
+
+
+def loss(entry: Pass) -> str:
+    if not entry.losses:
+        return ""
+    return f"{'Lossy' if entry.is_lossy else 'When named, also a lossy form'}: {'; '.join(entry.losses)}."
+
+
+def catalogue_text(families: Mapping[str, Sequence[Pass]]) -> Iterator[RenderableType]:
+    for family, passes in families.items():
+        if passes:
+            rows = [(each.name, when_it_runs(each), each.summary) for each in passes]
+            listed = table([family, "runs", ""], rows, left=3)
+            listed.columns[0].no_wrap = True
+            yield from (listed, Text())
+
+
+def pass_text(entry: Pass) -> Iterator[Text]:
+    yield line(entry.name, "bold")
+    yield line(entry.summary)
+    targets = [name for name in TARGETS if entry.is_default(name)]
+    yield line(
+        f"In the default pipeline for {', '.join(targets)}." if targets else "Runs only when named."
+    )
+    if entry.losses:
+        yield line(loss(entry), "yellow")

@@ -1,0 +1,44 @@
+"""The report as one page that needs no network and runs no script."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import TYPE_CHECKING
+
+import jinja2
+
+from circlepass.graph import Graph
+from circlepass.report.drawing import drawing
+from circlepass.report.text import site_lines, verdict
+from circlepass.wording import counted, printable
+
+if TYPE_CHECKING:
+    from circlepass.report.report import Report
+
+_LISTED = 200
+"""Places and near misses past this many are left to the JSON report."""
+
+
+def page(report: Report, examples: list[tuple[Graph, Graph] | None]) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("circlepass.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda item: printable(item) if type(item) is str else item,
+    )
+    before, after = Counter(report.before.operators), Counter(report.after.operators)
+    return environment.get_template("report.html").render(
+        report=report,
+        verdict=verdict(report.verification),
+        sites=list(site_lines(report)),
+        chart=[(kind, before[kind], after[kind]) for kind, _ in (before | after).most_common()],
+        totals=(before.total(), after.total()),
+        kinds=[
+            (kind, example and [drawing(graph) for graph in example])
+            for kind, example in zip(report.rewrites, examples, strict=True)
+        ],
+        listed=_LISTED,
+        counted=counted,
+    )

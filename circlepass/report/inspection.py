@@ -1,0 +1,151 @@
+"""What a model holds, and what stands between it and each runtime."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from contextlib import suppress
+from typing import Any
+
+from circlepass.formats import associated_files, source_size
+from circlepass.graph import Buffer, DType, Model, Node, Value
+from circlepass.graph.copying import copy_model
+from circlepass.graph.operators import MOVEMENT
+from circlepass.graph.shapes import ShapeError, settle_shapes
+from circlepass.graph.targets import TARGETS, Target
+from circlepass.rewrite.engine import Settings, rewrite
+from circlepass.rewrite.registry import select
+
+FORMAT_VERSION = 1
+
+_LARGEST = 5
+
+
+def inspection(model: Model) -> dict[str, Any]:
+    """As schema/inspect.schema.json describes it."""
+    inputs, outputs = ([*map(_tensor, each)] for each in (model.main.inputs, model.main.outputs))
+    constants = {
+        v.buffer: v for graph in model.graphs for v in graph.values if v.buffer is not None
+    }
+    by_type: Counter[str] = Counter()
+    for buffer, value in constants.items():
+        by_type[value.dtype.name.lower()] += len(buffer)
+    largest = sorted(constants.items(), key=lambda pair: -len(pair[0]))[:_LARGEST]
+    return {
+        "format_version": FORMAT_VERSION,
+        "format": model.format,
+        "bytes": source_size(model),
+        "subgraphs": len(model.graphs),
+        "inputs": inputs,
+        "outputs": outputs,
+        "signatures": [
+            {
+                "key": each.key,
+                "inputs": [_tensor(value) | {"key": key} for key, value in each.inputs],
+                "outputs": [_tensor(value) | {"key": key} for key, value in each.outputs],
+            }
+            for each in model.signatures
+        ],
+        "operators": _operators(model),
+        "constant_bytes": dict(by_type.most_common()),
+        "largest_constants": [_tensor(v) | {"bytes": len(buffer)} for buffer, v in largest],
+        "quantization": _quantization(model, list(constants.values())),
+        "metadata": [{"name": each.name, "bytes": len(each.buffer)} for each in model.metadata],
+        "associated_files": associated_files(model),
+        "targets": {name: _readiness(model, target) for name, target in TARGETS.items()},
+    }
+
+
+def _tensor(value: Value) -> dict[str, Any]:
+    shape = None if value.shape is None else list(value.shape)
+    fields: dict[str, Any] = {"name": value.name, "type": value.dtype.name.lower(), "shape": shape}
+    quantization = value.quantization
+    if (
+        quantization is not None
+        and quantization.per_tensor
+        and math.isfinite(quantization.scale[0])
+    ):
+        fields["scale"] = float(quantization.scale[0])
+        fields["zero_point"] = int(quantization.zero_point[:1].sum())
+    return fields
+
+
+def _operators(model: Model) -> dict[str, dict[str, int]]:
+    for graph in model.graphs:
+        with suppress(ShapeError):
+            settle_shapes(graph)
+    kinds: dict[str, dict[str, int]] = {}
+    seen: set[Buffer] = set()
+    for node in model.nodes():
+        entry = kinds.setdefault(node.kind, {"count": 0, "weight_bytes": 0, "multiply_adds": 0})
+        entry["count"] += 1
+        entry["multiply_adds"] += _multiply_adds(node)
+        for value in node.inputs if node.op != "DEQUANTIZE" else ():
+            stored = value.made_by("DEQUANTIZE")
+            buffer = (value if stored is None else stored.input(0)).buffer
+            if buffer is not None and buffer not in seen:
+                seen.add(buffer)
+                entry["weight_bytes"] += len(buffer)
+    return dict(sorted(kinds.items(), key=lambda pair: (-pair[1]["count"], pair[0])))
+
+
+def _multiply_adds(node: Node) -> int:
+    """With dynamic dimensions at 1. An operator that is no product counts one for each element."""
+
+    def count(value: Value, axes: slice = slice(None)) -> int:
+        return abs(math.prod((value.shape or ())[axes]))
+
+    if node.op in MOVEMENT or not node.outputs or node.output.is_const:
+        return 0
+    results, weights = count(node.output), node.input(1)
+    match node.op:
+        case "FULLY_CONNECTED" | "CONV_2D":
+            return results * count(weights, slice(1, None))
+        case "DEPTHWISE_CONV_2D":
+            return results * count(weights, slice(1, 3))
+        case "TRANSPOSE_CONV":
+            return count(node.input(2)) * count(weights, slice(3))
+        case "BATCH_MATMUL":
+            return results * count(
+                weights, slice(-1, None) if node.option("adj_y") else slice(-2, -1)
+            )
+    return max(results, count(node.input(0)))
+
+
+def _quantization(model: Model, constants: list[Value]) -> str:
+    def quantized(values: list[Value]) -> list[str]:
+        return sorted(
+            {v.dtype.name.lower() for v in values if v.quantization and not v.dtype.is_float}
+        )
+
+    weights = [name for name in quantized(constants) if name not in ("int32", "int64")]
+    activations = quantized([value for node in model.nodes() for value in node.outputs])
+    weights += ["float16"] * any(value.dtype is DType.FLOAT16 for value in constants)
+    parts = [
+        f"{' and '.join(types)} {role}"
+        for role, types in (("weights", weights), ("activations", activations))
+        if types
+    ]
+    return ", ".join(parts) or "none"
+
+
+def _objections(model: Model, target: Target) -> list[dict[str, Any]]:
+    found = Counter((node.kind, target.objection(node)) for node in model.nodes())
+    return [
+        {"operator": kind, "count": count, "reason": reason}
+        for (kind, reason), count in found.items()
+        if reason is not None
+    ]
+
+
+def _readiness(model: Model, target: Target) -> dict[str, Any]:
+    optimized = copy_model(model)
+    outcome = rewrite(optimized, select(None, target.name), Settings(target))
+    return {
+        "cannot_run": _objections(model, target),
+        "after_default_pipeline": {
+            "operators": sum(map(len, optimized.graphs)),
+            "rewrites_by_pass": dict(Counter(each.pass_name for each in outcome.rewrites)),
+            "cannot_run": _objections(optimized, target),
+        },
+    }

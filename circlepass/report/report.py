@@ -1,0 +1,164 @@
+"""The report on one run. Its JSON form is described by schema/report.schema.json."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections import Counter
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from circlepass import __version__
+from circlepass.formats import dropped_metadata, write_file
+from circlepass.graph import Graph, Model
+from circlepass.graph.targets import Target
+from circlepass.rewrite.engine import Settings
+from circlepass.rewrite.outcome import Outcome, Site
+from circlepass.runtime.verification import Verification
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Summary:
+    bytes: int
+    operators: dict[str, int]
+
+    @staticmethod
+    def of(model: Model, size: int) -> Summary:
+        return Summary(size, dict(sorted(Counter(node.kind for node in model.nodes()).items())))
+
+
+@dataclass(frozen=True)
+class Place:
+    number: int
+    subgraph: int
+    tensor: str | None
+
+
+@dataclass
+class Rewrites:
+    """All that one rule of one pass did."""
+
+    pass_name: str
+    rule: str
+    lossy: str | None
+    places: list[Place] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Explanation:
+    pass_name: str
+    subgraph: int
+    tensor: str | None
+    reason: str
+
+
+@dataclass(repr=False)
+class Report:
+    """The attributes are the fields of the JSON report."""
+
+    format: str
+    target: str
+    passes: list[str]
+    before: Summary
+    after: Summary
+    rewrites: list[Rewrites]
+    sites: list[Site]
+    near_misses: list[Explanation]
+    notes: list[str]
+    verification: Verification
+    _examples: list[tuple[Graph, Graph] | None] = field(default_factory=list, compare=False)
+
+    @property
+    def changed(self) -> bool:
+        return bool(self.rewrites)
+
+    @property
+    def rewrites_by_pass(self) -> dict[str, int]:
+        counts: Counter[str] = Counter()
+        for each in self.rewrites:
+            counts[each.pass_name] += len(each.places)
+        return dict(counts)
+
+    def to_dict(self) -> dict[str, Any]:
+        checks = asdict(self.verification).items()
+        return {
+            "format_version": FORMAT_VERSION,
+            "circlepass": __version__,
+            "format": self.format,
+            "target": self.target,
+            "passes": list(self.passes),
+            "before": asdict(self.before),
+            "after": asdict(self.after),
+            "rewrites_by_pass": self.rewrites_by_pass,
+            "rewrites": [asdict(each) for each in self.rewrites],
+            "sites": [asdict(each) for each in self.sites],
+            "near_misses": [asdict(each) for each in self.near_misses],
+            "notes": list(self.notes),
+            "verification": {key: None if item == math.inf else item for key, item in checks},
+        }
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """As a page if `path` ends in .html, and else as JSON."""
+        if Path(path).suffix.lower() in (".html", ".htm"):
+            from circlepass.report.html import page  # Jinja is slow to import.
+
+            text = page(self, self._examples)
+        else:
+            text = json.dumps(self.to_dict(), indent=2) + "\n"
+        write_file(Path(path), [text.encode()])
+
+    def __repr__(self) -> str:
+        from circlepass.report.text import plain, report_text  # So is Rich.
+
+        return plain(report_text(self))
+
+
+def make_report(
+    model: Model,
+    settings: Settings,
+    passes: list[str],
+    summaries: tuple[Summary, Summary],
+    outcome: Outcome,
+    verification: Verification,
+    passes_were_named: bool,
+) -> Report:
+    kinds: dict[tuple[str, str], Rewrites] = {}
+    examples = []
+    for step in outcome.rewrites:
+        key = step.pass_name, step.rule
+        if key not in kinds:
+            kinds[key] = Rewrites(*key, step.lossy)
+            examples.append(step.graphs)
+        kinds[key].places.append(Place(step.number, step.subgraph, step.tensor))
+    misses = [Explanation(m.pass_name, m.subgraph, m.tensor, m.miss.reason) for m in outcome.misses]
+    notes = outcome.notes + [
+        f"{each.pass_name} did not apply: {each.miss.reason}."
+        for each in outcome.misses
+        if passes_were_named and each.miss.is_unsupported
+    ]
+    notes += [f"{each.pass_name} is lossy: {each.lossy}." for each in kinds.values() if each.lossy]
+    notes += [
+        f"Metadata {name} no longer fits, and was dropped." for name in dropped_metadata(model)
+    ]
+    notes += _unrunnable(model, settings.target) if passes else []
+    return Report(
+        model.format,
+        settings.target.name,
+        passes,
+        *summaries,
+        list(kinds.values()),
+        outcome.sites,
+        misses if settings.explain else [],
+        list(dict.fromkeys(notes)),
+        verification,
+        examples,
+    )
+
+
+def _unrunnable(model: Model, target: Target) -> list[str]:
+    missing = sorted({node.kind for node in model.nodes() if not target.has(node.op)})
+    return [f"{target.name} has no kernel for {', '.join(missing)}."] if missing else []

@@ -1,0 +1,135 @@
+"""Reports for a terminal. Text from a model is never read as markup or as an escape code."""
+
+from __future__ import annotations
+
+import io
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from rich import box
+from rich.console import Console, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from circlepass.wording import counted, printable
+
+if TYPE_CHECKING:
+    from circlepass.report.report import Report
+    from circlepass.runtime.timing import Benchmark
+    from circlepass.runtime.verification import Verification
+
+_STATES = {"rewritten": "rewritten", "already_best": "already in its best form", "left": "left"}
+
+
+def line(text: str, style: str = "") -> Text:
+    return Text(printable(text), style)
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1) -> Table:
+    """The first `left` columns hold words, and the others numbers."""
+    result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for place, header in enumerate(headers):
+        result.add_column(
+            line(header), justify="left" if place < left else "right", overflow="fold"
+        )
+    for row in rows:
+        result.add_row(*(cell if isinstance(cell, Text) else _cell(cell) for cell in row))
+    return result
+
+
+def _cell(item: object) -> Text:
+    return line(f"{item:,}" if isinstance(item, int) else "" if item is None else str(item))
+
+
+def show(console: Console, parts: Iterable[RenderableType]) -> None:
+    for part in parts:
+        console.print(part, soft_wrap=isinstance(part, Text))
+
+
+def plain(parts: Iterable[RenderableType]) -> str:
+    buffer = io.StringIO()
+    show(Console(file=buffer, color_system=None, width=100, force_jupyter=False), parts)
+    return buffer.getvalue()
+
+
+def report_text(report: Report) -> Iterator[RenderableType]:
+    before, after = Counter(report.before.operators), Counter(report.after.operators)
+    rows = [(kind, before[kind], after[kind]) for kind in sorted(before | after)]
+    rows = [row for row in rows if row[1] != row[2]]
+    rows += [("all operators", before.total(), after.total())]
+    rows += [("size in bytes", report.before.bytes, report.after.bytes)]
+    yield table(
+        ["", "before", "after"],
+        [(name, old, Text(f"{new:,}", "green" if new < old else "")) for name, old, new in rows],
+    )
+    yield Text()
+    if report.rewrites:
+        yield table(["pass", "rewrites"], report.rewrites_by_pass.items())
+        yield Text()
+    yield from map(line, site_lines(report))
+    yield from near_miss_text(report)
+    yield from (line(note, "yellow") for note in report.notes)
+    yield from verification_text(report.verification)
+
+
+def near_miss_text(report: Report) -> Iterator[Text]:
+    for miss in report.near_misses:
+        yield line(f"{miss.pass_name}: {miss.tensor}: {miss.reason}", "yellow")
+
+
+def site_lines(report: Report) -> Iterator[str]:
+    for kind, total in Counter(site.kind for site in report.sites).items():
+        states = Counter(site.state for site in report.sites if site.kind == kind)
+        parts = ", ".join(f"{count} {_STATES[state]}" for state, count in states.items())
+        yield f"{kind}: {counted(total, 'site')}, {parts}"
+
+
+def verdict(result: Verification) -> str:
+    if result.status == "unchanged":
+        return "Nothing changed, so there is nothing to verify."
+    if result.status == "skipped":
+        return "Not verified: the check was turned off."
+    if result.status == "not_verified":
+        return "Not verified."
+    extent = counted(result.trials, "run")
+    if result.method == "regions":
+        extent = counted(result.regions_checked, "region")
+    return (
+        f"{result.status.replace('_', ' ').capitalize()} in {result.runtime} "
+        f"({' and '.join(result.kernels)} kernels, {extent}): "
+        f"largest error {result.max_abs_error:.2g}"
+    )
+
+
+def verification_text(result: Verification) -> Iterator[Text]:
+    styles = {"verified": "green", "unchanged": ""}
+    yield line(verdict(result), styles.get(result.status, "yellow"))
+    yield from (line(f"  {note}") for note in result.notes)
+
+
+def benchmark_text(names: Sequence[str], result: Benchmark) -> Iterator[RenderableType]:
+    pairs = list(zip(names, result.models, strict=True))
+    yield table(
+        ["model", "median ms", "quartiles", "XNNPACK partitions"],
+        [
+            (name, f"{t.milliseconds:.4g}", "{:.4g} to {:.4g}".format(*t.spread), t.partitions)
+            for name, t in pairs
+            if t.spread
+        ],
+    )
+    yield Text()
+    for name, timing in pairs:
+        outside = ", ".join(f"{count} {kind}" for kind, count in timing.outside.items())
+        if timing.error is None:
+            yield line(f"{name}: outside XNNPACK: {outside or 'nothing'}")
+        else:
+            yield line(f"{name}: It cannot run as it is: {timing.error}", "yellow")
+        yield from (line(f"{name}: {note}", "yellow") for note in timing.notes if not timing.error)
+    if result.speedup is not None and result.speedup_spread is not None:
+        low, high = result.speedup_spread
+        yield line(
+            f"{names[1]} is {result.speedup:.2f} times as fast as {names[0]} (quartiles {low:.2f} to "
+            f"{high:.2f}, {result.rounds} rounds, {counted(result.threads, 'thread')})",
+            "bold",
+        )

@@ -1,0 +1,142 @@
+"""Seeded inputs that a model can take: ids within their table, masks that keep something."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from circlepass.graph import DYNAMIC, Array, DType, Graph, Model, Node, Shape, Value
+from circlepass.graph.operators import MOVEMENT, data_position
+from circlepass.limits import MAX_INPUT_BYTES
+from circlepass.runtime.child import RunFailure
+
+_SIZES = [(2, 7), (3, 4), (1, 5), (1, 16), (2, 2), (3, 3), (1, 32), (1, 64), (1, 1), (1, 224)]
+"""For a dynamic first dimension and for the others. Later pairs serve where earlier ones fail."""
+
+_WORDS = np.array([b"a graph", b"of", b"the same values", b"Hello, world!"], dtype=object)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One way to call a model."""
+
+    graph: Graph
+    number: int
+    signature: str | None
+    """None for the main graph, whose tensors go by position."""
+    inputs: dict[int | str, Value]
+    outputs: dict[int | str, Value]
+
+    @property
+    def is_dynamic(self) -> bool:
+        return any(value.static_shape is None for value in self.inputs.values())
+
+
+def entries(model: Model) -> list[Entry]:
+    main = model.main
+    found = [Entry(main, 0, None, dict(enumerate(main.inputs)), dict(enumerate(main.outputs)))]
+    for each in model.signatures:
+        if each.graph is not main:
+            inputs, outputs = (
+                {name or "": value for name, value in pairs}
+                for pairs in (each.inputs, each.outputs)
+            )
+            number = model.graphs.index(each.graph)
+            found.append(Entry(each.graph, number, each.key or "", {**inputs}, {**outputs}))
+    return found
+
+
+Inputs = dict[int | str, Array]
+
+
+def generated(entry: Entry) -> Iterator[Inputs]:
+    """Trials in turn: normal numbers, positive ones for roots and logarithms, then large ones."""
+    for trial, sizes in enumerate(_SIZES if entry.is_dynamic else _SIZES[:3]):
+        shapes = {key: _sized(value, *sizes) for key, value in entry.inputs.items()}
+        needed = sum(
+            math.prod(shapes[k]) * (v.dtype.bits or 64) // 8 for k, v in entry.inputs.items()
+        )
+        if needed > MAX_INPUT_BYTES:
+            raise RunFailure(f"its inputs need {needed:,} bytes; the limit is {MAX_INPUT_BYTES:,}")
+        rng = np.random.default_rng([entry.number, trial])
+        yield {
+            key: _filled(value, shapes[key], trial % 3, rng) for key, value in entry.inputs.items()
+        }
+
+
+def _sized(value: Value, first: int, other: int) -> Shape:
+    sizes = enumerate(value.shape or ())
+    return tuple(n if n != DYNAMIC else other if axis else first for axis, n in sizes)
+
+
+def _filled(value: Value, shape: Shape, kind: int, rng: np.random.Generator) -> Array:
+    dtype = value.dtype.numpy
+    if value.dtype is DType.STRING:
+        return np.asarray(rng.choice(_WORDS, shape), dtype=object)
+    if dtype is None:
+        raise RunFailure(f"no input of type {value.dtype.name} can be given to the interpreter")
+    rows, is_mask = _rows_indexed(value), "mask" in (value.name or "").lower()
+    numbers: Array
+    if rows is not None:
+        numbers = rng.integers(0, rows, shape)
+    elif dtype.kind == "b" and math.prod(shape) == 1:
+        numbers = np.full(shape, kind != 1)
+    elif dtype.kind == "b" or (is_mask and value.quantization is None):
+        numbers = _mask(shape, rng)
+    elif dtype.kind in "fc":
+        normal = rng.standard_normal(shape, np.float32)
+        numbers = (normal, 0.05 + 0.95 * rng.random(shape, np.float32), 4 * normal)[kind]
+    elif value.quantization is not None or dtype.itemsize <= 2:
+        numbers = rng.integers(
+            np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True
+        )
+    else:  # A mask under another name, a count or a size.
+        numbers = rng.integers(1, 4, shape) if kind == 2 else _mask(shape, rng)
+    return np.asarray(numbers).astype(dtype)
+
+
+def _mask(shape: Shape, rng: np.random.Generator) -> Array:
+    """Mostly ones, and always at the start of a row."""
+    mask = np.asarray(rng.random(shape) < 0.75)
+    mask[(..., slice(1)) if shape else ()] = True
+    return mask
+
+
+def _rows_indexed(value: Value) -> int | None:
+    """The size of the smallest table that `value` is looked up in."""
+    sizes, reached = [], {value: None}
+    pending = [value]
+    for each in pending:
+        for node in each.users:
+            if (size := _table_size(node, each)) is not None:
+                sizes.append(size)
+            following = [v for v in _carried_on(node, each) if v not in reached]
+            reached.update(dict.fromkeys(following))
+            pending += following
+    return min((size for size in sizes if size > 0), default=None)
+
+
+def _table_size(node: Node, indices: Value) -> int | None:
+    places = {"GATHER": (0, 1), "GATHER_ND": (0, 1), "EMBEDDING_LOOKUP": (1, 0)}.get(node.op)
+    if places is None or node.input(places[1]) is not indices:
+        return None
+    shape, axis = node.input(places[0]).shape or (), node.option("axis")
+    if node.op == "GATHER_ND":
+        return min(shape[: (indices.shape or (1,))[-1]], default=None)
+    return shape[axis] if -len(shape) <= axis < len(shape) else None
+
+
+def _carried_on(node: Node, value: Value) -> list[Value]:
+    """The values that may still hold the ids in `value`."""
+    if node.subgraphs:
+        places = [n - (node.op == "IF") for n, each in enumerate(node.inputs) if each is value]
+        return [g.inputs[n] for g in node.subgraphs for n in places if 0 <= n < len(g.inputs)]
+    moves = node.op in MOVEMENT and (
+        node.op in ("PACK", "CONCATENATION") or node.input(data_position(node.op)) is value
+    )
+    guards = node.op in ("ADD", "FLOOR_MOD", "MAXIMUM", "MINIMUM", "SELECT", "SELECT_V2")
+    keeps = node.op == "CAST" or (guards and not value.dtype.is_float)
+    return node.outputs if moves or keeps else []

@@ -1,0 +1,195 @@
+"""The child process. Some files abort the interpreter, so it never runs in the caller's.
+
+This file is run as a script and imports nothing from circlepass. It reads pickled requests from
+its parent on standard input, and answers each with a pair: an error message or None, and a result.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+import signal
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+_PROBE_ELEMENTS = 4096
+
+
+class Lite:
+    """A model in LiteRT's interpreter, or TensorFlow's."""
+
+    def __init__(
+        self, runtime: str, path: str, xnnpack: bool, threads: int = 1, keep_tensors: bool = False
+    ) -> None:
+        if runtime == "tensorflow":
+            import tensorflow as tf
+
+            make, resolvers = tf.lite.Interpreter, tf.lite.experimental.OpResolverType
+        else:
+            from ai_edge_litert import interpreter
+
+            make, resolvers = interpreter.Interpreter, interpreter.OpResolverType
+        resolver = resolvers.BUILTIN if xnnpack else resolvers.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+        self.interpreter = make(
+            model_path=path,
+            num_threads=threads,
+            experimental_op_resolver_type=resolver,
+            experimental_preserve_all_tensors=keep_tensors,
+        )
+
+    def feed(self, inputs: dict[Any, Any]) -> None:
+        interpreter, details = self.interpreter, self.interpreter.get_input_details()
+        for detail, array in zip(details, inputs.values(), strict=True):
+            if tuple(detail["shape"]) != array.shape:
+                interpreter.resize_tensor_input(detail["index"], array.shape)
+        interpreter.allocate_tensors()
+        for detail, array in zip(details, inputs.values(), strict=True):
+            if array.size:
+                interpreter.set_tensor(detail["index"], array)
+
+    def call(self, signature: str | None, inputs: dict[Any, Any]) -> dict[Any, Any]:
+        """The main graph's tensors go by position, a signature's by name."""
+        if signature is not None:
+            return dict(self.interpreter.get_signature_runner(signature)(**inputs))
+        self.feed(inputs)
+        self.interpreter.invoke()
+        details = enumerate(self.interpreter.get_output_details())
+        return {place: self.interpreter.get_tensor(each["index"]) for place, each in details}
+
+    def probe(self, subgraph: int, tensors: dict[str, int]) -> dict[str, Any]:
+        samples = {}
+        for name, index in tensors.items():
+            try:
+                flat = self.interpreter.get_tensor(index, subgraph).reshape(-1)
+            except ValueError:  # It has no memory, as an empty tensor has none.
+                continue
+            samples[name] = flat[:: flat.size // _PROBE_ELEMENTS | 1].copy()
+        return samples
+
+    def partitions(self) -> tuple[int, list[str]]:
+        """How many pieces XNNPACK runs, and the operators that it leaves to other kernels."""
+        nodes = self.interpreter._get_ops_details()
+        delegates = [node for node in nodes if node["op_name"] == "DELEGATE"]
+        outside = {node["index"]: node for node in nodes if node["op_name"] != "DELEGATE"}
+        producers = {int(t): index for index, node in outside.items() for t in node["outputs"]}
+        computed: set[int] = set()
+        for delegate in delegates:
+            computed.update(map(int, delegate["inputs"]))
+            entry, pending = set(map(int, delegate["inputs"])), list(map(int, delegate["outputs"]))
+            for tensor in pending:
+                if tensor not in entry and (node := outside.pop(producers.get(tensor, -1), None)):
+                    pending += map(int, node["inputs"])
+        # XNNPACK unpacks float16 and sparse weights once, when it loads them.
+        used = {int(tensor) for node in outside.values() for tensor in node["inputs"]}
+        variable = {*producers, *(each["index"] for each in self.interpreter.get_input_details())}
+        return len(delegates), [
+            node["op_name"]
+            for node in outside.values()
+            if node["op_name"] not in ("DEQUANTIZE", "DENSIFY")
+            or int(node["inputs"][0]) in variable
+            or int(node["outputs"][0]) in used
+        ]
+
+
+class Onert:
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    def call(self, signature: str | None, inputs: dict[Any, Any]) -> dict[Any, Any]:
+        from onert import infer
+
+        if signature is not None:
+            raise ValueError("onert runs only the main graph")
+        session = infer.session(self.path)  # A session keeps the first shapes that it sees.
+        return {
+            place: np.array(each) for place, each in enumerate(session.infer([*inputs.values()]))
+        }
+
+
+def attempt(action: Callable[..., Any], *args: Any, **keywords: Any) -> tuple[str | None, Any]:
+    try:
+        return None, action(*args, **keywords)
+    except Exception as error:
+        return " ".join(str(error).split()) or type(error).__name__, None
+
+
+def run(runtime: str, path: str, xnnpack: bool, calls: list[Any]) -> list[tuple[str | None, Any]]:
+    """Each call is a signature, its inputs, its subgraph, and the inner tensors to sample."""
+
+    def load() -> Lite | Onert:
+        if runtime == "onert":
+            return Onert(path)
+        return Lite(runtime, path, xnnpack, keep_tensors=any(call[3] for call in calls))
+
+    def call(model: Any, signature: Any, inputs: Any, subgraph: int, probes: Any) -> Any:
+        return model.call(signature, inputs), model.probe(subgraph, probes) if probes else {}
+
+    model, results = None, []
+    for each in calls:
+        model = model or load()
+        results.append(attempt(call, model, *each))
+        if results[-1][0] is not None:
+            model = None  # An interpreter that has failed once cannot be trusted again.
+    return results
+
+
+def measure(
+    runtime: str,
+    models: list[tuple[str, dict[Any, Any]]],
+    threads: int,
+    seconds: float,
+    rounds: int,
+) -> list[tuple[list[float], int, list[str]]]:
+    """For each model: the seconds of one run in each round, and its partitions."""
+    loaded = [Lite(runtime, path, True, threads) for path, _ in models]
+
+    def timed(place: int, repeats: int) -> float:
+        loaded[place].feed(models[place][1])
+        start = time.perf_counter()
+        for _ in range(repeats):
+            loaded[place].interpreter.invoke()
+        return (time.perf_counter() - start) / repeats
+
+    places = list(range(len(models)))
+    warm = sum(min(timed(place, 1) for _ in range(3)) for place in places)
+    repeats = max(1, round(0.005 * len(places) / warm))
+    times: list[list[float]] = [[] for _ in places]
+    deadline = time.monotonic() + seconds
+    while len(times[0]) < rounds or time.monotonic() < deadline:
+        for place in places:
+            times[place].append(timed(place, repeats))
+        places.reverse()  # So that neither always runs on the caches that the other left.
+    return [(spent, *model.partitions()) for spent, model in zip(times, loaded, strict=True)]
+
+
+def limit_memory(share: float) -> None:
+    if sys.platform == "linux":
+        import resource
+
+        wanted = int(share * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+        soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+        resource.setrlimit(resource.RLIMIT_DATA, (wanted if soft < 0 else min(soft, wanted), hard))
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+
+def main() -> None:
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # What a runtime prints must not mix with the answers.
+    limit_memory(float(sys.argv[1]))
+    while sys.stdin.buffer.peek(1):
+        action, seconds, arguments = pickle.load(sys.stdin.buffer)
+        if hasattr(signal, "alarm"):
+            signal.alarm(seconds + 5)  # Ends a hang even if the parent is gone.
+        answer = attempt({"run": run, "measure": measure}[action], **arguments)
+        if hasattr(signal, "alarm"):
+            signal.alarm(0)
+        pickle.dump(answer, answers, pickle.HIGHEST_PROTOCOL)
+        answers.flush()
+
+
+if __name__ == "__main__":
+    main()
