@@ -61,16 +61,9 @@ def run_job(source: ModelSource | Model, job: Job) -> tuple[Packed, Report]:
         verification = verify_rewrites(loaded, model, history, job.runtime, given)
     names = [each.name for each in history.passes]
     after = Summary.of(model, packed.size)
-    report = make_report(
-        model,
-        history.settings,
-        names,
-        (before, after),
-        outcome,
-        verification,
-        job.passes is not None,
+    return packed, make_report(
+        model, history.settings, names, (before, after), outcome, verification
     )
-    return packed, report
 
 
 class _History:
@@ -88,7 +81,9 @@ class _History:
         self.passes = select(named, target.name, job.skip, job.plugins)
         # Whoever names a pass for a Circle operator, and no target, wants that operator.
         beyond_target = named is not None and job.target is None
-        self.settings = Settings(target, beyond_target, job.stop_after, job.explain)
+        self.settings = Settings(
+            target, beyond_target, job.stop_after, job.explain, named is not None
+        )
 
     def start(self, is_last_use: bool = False) -> Model:
         model = self._original if is_last_use else copy_model(self._original)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -46,13 +47,13 @@ _NAMES: dict[str, Any] = {
 @click.option("--stop-after", type=click.IntRange(0), metavar="N", help="Apply only N rewrites.")
 @common.plugin_option
 @click.option("--check", is_flag=True, help="Write nothing; exit with 1 if anything would change.")
-@click.pass_context
 def command(
-    context: click.Context,
     models: tuple[str, ...],
     output: str | None,
     passes: tuple[str, ...],
+    skip: tuple[str, ...],
     shapes: tuple[str, ...],
+    verify: bool,
     report: tuple[str, ...],
     plugins: tuple[str, ...],
     check: bool,
@@ -66,7 +67,9 @@ def command(
         passes=_split(passes) if passes else None,
         plugins=common.plugin_passes(plugins),
         input_shapes=dict(map(_shape, shapes)),
-        **options | {"skip": _split(options["skip"]), "verify": options["verify"] and not check},
+        skip=_split(skip),
+        verify=verify and not check,
+        **options,
     )
     select(job.passes, "litert", job.skip, job.plugins)  # A wrong name is told once, and first.
     _check_reports(report, models, output)
@@ -81,7 +84,7 @@ def command(
             names_itself = len(models) == 1 or model in str(error)
             common.complain(error if names_itself else f"{model}: {error}")
             statuses.append(common.status_of(error))
-    context.exit(max(statuses))
+    sys.exit(max(statuses))
 
 
 def _optimize(model: str, output: str | None, job: Job, reports: tuple[str, ...]) -> int:

@@ -156,7 +156,9 @@ class _Reader:
         return validate.check_graph(graph)
 
     def _tensor(self, number: int, record: Record) -> Value:
-        stored = {key: record.pop(key) for key in ("shape", "shape_signature") if key in record}
+        stored: Record = {
+            key: record.pop(key) for key in ("shape", "shape_signature") if key in record
+        }
         if any(len(sizes) > MAX_RANK for sizes in stored.values()):
             raise ModelError(f"tensor {record.get('name')!r} has more than {MAX_RANK} dimensions")
         shape = _merged_shape(stored)

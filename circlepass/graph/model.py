@@ -123,6 +123,12 @@ class Graph:
         old.producer, new.producer = None, node
         self._touch()
 
+    def run_first(self, nodes: Iterable[Node]) -> None:
+        """Move pure nodes, with what they need, to the front of the execution order."""
+        for node in nodes:
+            node.position = -1
+        self._touch()
+
     def _touch(self) -> None:
         self.changed, self._sorted, self._pure = True, False, None
 

@@ -22,7 +22,8 @@ def when_it_runs(entry: Pass) -> str:
 def loss(entry: Pass) -> str:
     if not entry.losses:
         return ""
-    return f"{'Lossy' if entry.is_lossy else 'When named, also a lossy form'}: {'; '.join(entry.losses)}."
+    lead = "Lossy" if entry.is_lossy else "When named, also a lossy form"
+    return f"{lead}: {'; '.join(entry.losses)}."
 
 
 def catalogue_text(families: Mapping[str, Sequence[Pass]]) -> Iterator[RenderableType]:

@@ -73,10 +73,10 @@ def drawing(graph: Graph) -> Drawing:
     for value in graph.outputs if len(nodes) <= _MAX_NODES else ():
         source(value)
     width = max((sum(box.width + _GAP for box in row) for row in rows.values()), default=0)
-    for _, row in sorted(rows.items()):
-        row.sort(key=lambda box: fmean([each.x for each in box.sources] or [0]))
-        left = (width - sum(box.width + _GAP for box in row) + _GAP) / 2
-        for box in row:
+    for _, level in sorted(rows.items()):
+        level.sort(key=lambda box: fmean([each.x for each in box.sources] or [0]))
+        left = (width - sum(box.width + _GAP for box in level) + _GAP) / 2
+        for box in level:
             box.x = left + box.width / 2
             left += box.width + _GAP
     boxes = [box for row in rows.values() for box in row]

@@ -124,7 +124,6 @@ def make_report(
     summaries: tuple[Summary, Summary],
     outcome: Outcome,
     verification: Verification,
-    passes_were_named: bool,
 ) -> Report:
     kinds: dict[tuple[str, str], Rewrites] = {}
     examples = []
@@ -138,7 +137,7 @@ def make_report(
     notes = outcome.notes + [
         f"{each.pass_name} did not apply: {each.miss.reason}."
         for each in outcome.misses
-        if passes_were_named and each.miss.is_unsupported
+        if settings.passes_are_named and each.miss.is_unsupported
     ]
     notes += [f"{each.pass_name} is lossy: {each.lossy}." for each in kinds.values() if each.lossy]
     notes += [

@@ -129,7 +129,7 @@ def benchmark_text(names: Sequence[str], result: Benchmark) -> Iterator[Renderab
     if result.speedup is not None and result.speedup_spread is not None:
         low, high = result.speedup_spread
         yield line(
-            f"{names[1]} is {result.speedup:.2f} times as fast as {names[0]} (quartiles {low:.2f} to "
-            f"{high:.2f}, {result.rounds} rounds, {counted(result.threads, 'thread')})",
+            f"{names[1]} is {result.speedup:.2f} times as fast as {names[0]} "
+            f"(quartiles {low:.2f} to {high:.2f}, {result.rounds} rounds, {counted(result.threads, 'thread')})",
             "bold",
         )

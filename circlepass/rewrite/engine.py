@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from circlepass.errors import CirclepassError, PassError
 from circlepass.graph import Graph, Model, Node
@@ -28,9 +28,10 @@ _REWRITES_PER_NODE = 200
 class Settings:
     target: Target
     beyond_target: bool = False
-    """Emit Circle's own operators even where the target lacks them."""
+    """Give a Circle file operators even where the target has no kernel for them."""
     stop_after: int | None = None
     explain: bool = False
+    passes_are_named: bool = False
     wants_graphs: Callable[[Rewrite], bool] = field(default=lambda _: False)
     context: int = 0
     """How many operators above each region its graphs take in."""
@@ -57,7 +58,8 @@ class _Engine:
         steps = dict.fromkeys(step for owner in passes for step in owner.steps)
         self._rules = [(owners[step], step) for step in steps if isinstance(step, Rule)]
         self._edits = [(owners[step], step) for step in steps if isinstance(step, Edit)]
-        self._permits = guards.Permits((), settings.beyond_target)
+        sizes = {} if settings.passes_are_named else {graph: len(graph) for graph in model.graphs}
+        self._permits = guards.Permits((), settings.beyond_target, sizes)
         self._budget = 1000 + _REWRITES_PER_NODE * sum(map(len, model.graphs))
         self._usable: dict[Graph, bool] = {}
         self._misses: dict[Graph, list[NearMiss]] = {}
@@ -71,7 +73,7 @@ class _Engine:
         with suppress(_Stopped):
             self._settle(RuleIndex([each for each in self._rules if each[1] not in lowering]))
             removed = {op for rule in lowering for op in rule.removes}
-            self._permits = guards.Permits(removed, self._settings.beyond_target)
+            self._permits = replace(self._permits, banned=removed)
             index = RuleIndex(self._rules)
             if any(Stage.LOWER in index[node.op] for node in self._model.nodes()):
                 self._settle(index)
@@ -122,6 +124,7 @@ class _Engine:
             except Miss as miss:
                 note = f"{owner.name} did not apply: {miss.reason}."
                 self._outcome.notes += [note] * (note not in self._outcome.notes)
+        self._edits = [(owner, edit) for owner, edit in self._edits if not edit.once]
         self._update_graphs()
         return changed
 

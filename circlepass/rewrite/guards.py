@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 
 from circlepass.formats import declared_shape
-from circlepass.graph import Activation, DType, Node, Value
+from circlepass.graph import Activation, DType, Graph, Node, Value
 from circlepass.graph.lowering import is_circle_only
 from circlepass.graph.operators import CIRCLE_ONLY, CLAMPS, MOVEMENT
+from circlepass.graph.targets import ANY_TARGET
 from circlepass.limits import MAX_FOLDED_BYTES
-from circlepass.rewrite.patch import Miss, Scene
+from circlepass.rewrite.patch import Miss
 from circlepass.rewrite.region import Region
 from circlepass.rewrite.rule import Numbers, Rule
 
@@ -23,13 +24,20 @@ class Permits:
     banned: Collection[str] = ()
     """Operators that a pass of this run exists to remove."""
     beyond_target: bool = False
-    """Circle's own operators are allowed, whatever the target says."""
+    """A Circle file may get operators that the target has no kernel for."""
+    sizes: Mapping[Graph, int] = field(default_factory=dict)
+    """The number of operators that a rule which `spends` them may bring each graph up to."""
 
 
 def is_worthwhile(region: Region, rule: Rule, permits: Permits) -> bool:
     """Whether the patch is a step forward. One that is not is no near miss either."""
     if any(node.op in permits.banned for node in region.new_nodes):
         return False
+    graph = region.patch.scene.graph
+    if rule.spends and graph in permits.sizes:
+        added = len(region.new_nodes) - len(region.nodes) + len(region.surviving)
+        if added > 0 and len(graph) + added > permits.sizes[graph]:
+            return False
     return not rule.shrinks or len(region.new_nodes) < len(region.nodes)
 
 
@@ -41,7 +49,7 @@ def check(region: Region, rule: Rule, permits: Permits) -> None:
     for old, new in region.patch.replacements.items():
         _check_replacement(region, old, new)
     for node in region.new_nodes:
-        _check_support(region.patch.scene, node, permits)
+        _check_support(region, node, permits)
     if region.added_bytes() > (MAX_FOLDED_BYTES if rule.grows else _FREE_BYTES):
         raise Miss(f"it would add {region.added_bytes():,} bytes to the file")
 
@@ -128,12 +136,19 @@ def _check_replacement(region: Region, old: Value, new: Value) -> None:
         raise Miss("this value is a graph output, and needs an operator of its own", old)
 
 
-def _check_support(scene: Scene, node: Node, permits: Permits) -> None:
-    is_circles = is_circle_only(node)
-    if is_circles and scene.model.format != "circle":
+def _check_support(region: Region, node: Node, permits: Permits) -> None:
+    scene = region.patch.scene
+    is_circle, target = scene.model.format == "circle", scene.target
+    if is_circle_only(node) and not is_circle:
         what = node.kind if node.op in CIRCLE_ONLY else "the shuffled weights format"
         reason = f"{what} exists only in Circle: run `circlepass convert` first"
         raise Miss(reason, is_unsupported=True)
-    objection = None if is_circles and permits.beyond_target else scene.target.objection(node)
-    if objection is not None:
+    if is_circle and permits.beyond_target and (is_circle_only(node) or not target.has(node.op)):
+        target = ANY_TARGET
+    objection = target.objection(node)
+    if objection is None:
+        return
+    # What the target could not run before the rewrite is no reason to refuse it.
+    feeding = [each.producer for old in region.nodes for each in old.inputs if each.is_const]
+    if objection not in [target.objection(old) for old in (*region.nodes, *feeding) if old]:
         raise Miss(objection, is_unsupported=True)

@@ -66,7 +66,7 @@ def select(
         raise UsageError(f"a plugin's pass is named {taken[0]}, as a built-in one is: rename it")
     known |= builtin_passes()
     if named is None:
-        chosen = [each.without_losses() for each in known.values() if each.is_default(target)]
+        chosen = [each.as_default() for each in known.values() if each.is_default(target)]
     else:
         order = {each: place for place, each in enumerate(known.values())}
         found = dict.fromkeys(find_pass(each, known) for each in named)

@@ -49,6 +49,10 @@ class Rule:
     removes: Collection[str] = ()
     """For Stage.LOWER: the operators that no rule may bring back."""
 
+    only_when_named = False
+    """It keeps the values, but may make the model slower or larger."""
+    spends = False
+    """It adds operators. By default it may, while the graph stays no larger than it began."""
     shrinks = False
     """Apply it only where it leaves fewer operators."""
     shares = False
@@ -92,6 +96,9 @@ class Edit:
     """
 
     lossy: str | None = None
+    only_when_named = False
+    once = False
+    """Apply it a single time, before any rule."""
 
     def apply(self, model: Model) -> bool:
         raise NotImplementedError
@@ -137,6 +144,7 @@ class Pass:
         wanted = self._default if isinstance(self._default, bool) else target in self._default
         return wanted and not self.is_lossy and not self.changes_interface
 
-    def without_losses(self) -> Pass:
-        steps = [step for step in self.steps if not step.lossy]
+    def as_default(self) -> Pass:
+        """Without the forms that apply only when it is named."""
+        steps = [step for step in self.steps if not step.lossy and not step.only_when_named]
         return Pass(self.name, self.summary, *steps, default=self._default)

@@ -42,7 +42,7 @@ def check_runtime(runtime: str) -> None:
 
 
 class Child:
-    """Starts on first use, and again after a crash. Leaving `with` ends it and deletes the files."""
+    """Starts on first use, and again after a crash. Leaving `with` ends it, and its files."""
 
     def __init__(self, runtime: str = "litert") -> None:
         self.runtime = runtime

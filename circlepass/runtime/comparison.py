@@ -211,7 +211,7 @@ class Comparison:
         }
 
     def _results(self, model: Model, trials: dict[str, list[Trial]]) -> dict[Place, Array]:
-        results = {}
+        results: dict[Place, Array] = {}
         with self._child.file_of(model) as path:
             for kernels, each in trials.items():
                 answers = self._run(path, model, kernels, each)

@@ -45,7 +45,11 @@ def entries(model: Model) -> list[Entry]:
                 for pairs in (each.inputs, each.outputs)
             )
             number = model.graphs.index(each.graph)
-            found.append(Entry(each.graph, number, each.key or "", {**inputs}, {**outputs}))
+            found.append(
+                Entry(
+                    each.graph, number, each.key or "", dict(inputs.items()), dict(outputs.items())
+                )
+            )
     return found
 
 

@@ -180,11 +180,13 @@ def main() -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # What a runtime prints must not mix with the answers.
     limit_memory(float(sys.argv[1]))
-    while sys.stdin.buffer.peek(1):
-        action, seconds, arguments = pickle.load(sys.stdin.buffer)
+    requests = open(0, "rb")  # noqa: SIM115 (it lasts as long as the process)
+    actions: dict[str, Callable[..., Any]] = {"run": run, "measure": measure}
+    while requests.peek(1):
+        action, seconds, arguments = pickle.load(requests)
         if hasattr(signal, "alarm"):
             signal.alarm(seconds + 5)  # Ends a hang even if the parent is gone.
-        answer = attempt({"run": run, "measure": measure}[action], **arguments)
+        answer = attempt(actions[action], **arguments)
         if hasattr(signal, "alarm"):
             signal.alarm(0)
         pickle.dump(answer, answers, pickle.HIGHEST_PROTOCOL)

@@ -16,7 +16,8 @@ def run_passes(data, passes=None, target=None):
     model = load(data)
     runtime = find_target(target, model.format)
     chosen = select([passes] if isinstance(passes, str) else passes, runtime.name)
-    settings = Settings(runtime, passes is not None and target is None, explain=True)
+    named = passes is not None
+    settings = Settings(runtime, named and target is None, explain=True, passes_are_named=named)
     outcome = rewrite(model, chosen, settings)
     return pack(model).to_bytes(), outcome
 
