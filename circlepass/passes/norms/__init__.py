@@ -1,0 +1,1 @@
+"""LayerNorm, RMSNorm, instance norm and rotary embeddings."""

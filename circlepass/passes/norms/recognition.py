@@ -1,0 +1,198 @@
+"""Finds "normalise x over these axes" from its square root, whatever the spelling."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+from circlepass.graph import DType, Node, Value
+from circlepass.graph.operators import CLAMPS, names
+from circlepass.match.algebra import Polynomial
+from circlepass.passes.norms.layouts import Layout, flat, lies_within, moved, own_layout
+from circlepass.passes.norms.moments import (
+    AVERAGES,
+    CENTRED,
+    DEVIATION,
+    ELEMENTWISE,
+    INVERSE,
+    MOVES,
+    WIDE,
+    Formula,
+    Moments,
+    Parameter,
+    Term,
+    X,
+    spread,
+)
+from circlepass.rewrite.patch import Scene
+
+ROOTS = names("POW RSQRT SQRT")
+
+_STEPS = ELEMENTWISE | MOVES
+_MAX_STEPS = 12
+_MAX_MOVES = 4
+_MAX_TAIL = 32
+
+
+@dataclass(frozen=True)
+class Norm:
+    """`result` is (x - mean) / sqrt(variance + epsilon) * scale + bias, then its activation."""
+
+    moments: Moments
+    is_centred: bool
+    """Without it, there is no mean, and the power stands for the variance."""
+    epsilon: float
+    x: Value
+    layout: Layout
+    """That of x. The result has it too, but for leading dimensions of size 1."""
+    scale: Parameter | float
+    bias: Parameter | float
+    result: Value
+
+    @property
+    def dimensions(self) -> list[int]:
+        """The dimensions of x that are normalised."""
+        return [n for n, group in enumerate(self.layout) if not self.moments.axes.isdisjoint(group)]
+
+    @property
+    def is_trailing(self) -> bool:
+        return self.moments.axes == set(flat(self.layout[self.dimensions[0] :]))
+
+    @property
+    def site(self) -> str | None:
+        """Instance and group norms, which span the image and spare the channels, are neither."""
+        if self.moments.outer_epsilon or not (self.is_trailing or len(self.dimensions) == 1):
+            return None
+        return "layernorm" if self.is_centred else "rmsnorm"
+
+
+def norms_at(scene: Scene, root: Node) -> list[Norm]:
+    """The values that are norms through the square root `root`, the most complete first."""
+    if norms_at not in scene.scratch:
+        scene.scratch[norms_at] = _recognised(root)
+    found: list[Norm] = scene.scratch[norms_at]
+    return found
+
+
+def is_centred(value: Value) -> bool:
+    """Whether `value` is some tensor less its mean over the last dimension."""
+    for x in _uncentred(_source(value)):
+        moments = Moments(_source(x))
+        term = moments.term(value)
+        if term is not None and term.formula == CENTRED and moments.axes == set(term.layout[-1]):
+            return True
+    return False
+
+
+def _recognised(root: Node) -> list[Norm]:
+    exponent = root.inputs[1].scalar if root.op == "POW" else 0.5 if root.op == "SQRT" else -0.5
+    radicand = root.inputs[0]
+    if exponent not in (0.5, -0.5) or radicand.dtype not in WIDE:
+        return []
+    for x in _candidates(radicand):
+        moments = Moments(_source(x))
+        term = moments.term(radicand) if 0 not in moments.sizes else None
+        if term and (kind := spread(term.formula)) and root.output.shape == radicand.shape:
+            moments.terms[root.output] = Term(DEVIATION if exponent > 0 else INVERSE, term.layout)
+            return list(_results(moments, root, *kind))[::-1]
+    return []
+
+
+def _above(value: Value) -> Iterator[Node]:
+    """The nearest nodes that lead to `value`, as far as the first reductions."""
+    reached = [value]
+    for each in islice(reached, _MAX_STEPS):
+        node = each.producer
+        if node is not None and (node.op in _STEPS or node.op in AVERAGES):
+            yield node
+            if node.op in _STEPS:
+                operands = node.inputs if node.op in ELEMENTWISE else node.inputs[:1]
+                reached += [v for v in operands if v not in reached and not v.is_const]
+
+
+def _candidates(radicand: Value) -> Iterator[Value]:
+    """What x could be, judging by what is squared. A centred reading comes first."""
+    for average in (node for node in _above(radicand) if node.op in AVERAGES):
+        for node in islice(_above(average.inputs[0]), 3):
+            if node.op == "SQUARED_DIFFERENCE":
+                yield from node.inputs
+                break
+            is_product = node.op == "MUL" and not any(each.is_const for each in node.inputs)
+            if is_product or node.op in ("SQUARE", "POW"):
+                yield from _uncentred(_source(node.inputs[0]))
+                yield node.inputs[0]
+                break
+
+
+def _uncentred(value: Value) -> Iterator[Value]:
+    if node := value.made_by("SUB", "ADD"):
+        for x, mean in (node.inputs, node.inputs[::-1]):
+            if any(each.op in AVERAGES for each in islice(_above(mean), 4)):
+                yield x
+
+
+def _source(value: Value) -> Value:
+    """The earliest value of which `value` is a rearrangement that keeps each axis whole."""
+    source, steps = value, list[Node]()
+    while (node := source.made_by(*MOVES)) and len(steps) < _MAX_MOVES:
+        steps.insert(0, node)
+        sizes = node.inputs[0].shape
+        if sizes is None or node.inputs[0].dtype not in (*WIDE, DType.FLOAT16):
+            break
+        layout: Layout | None = own_layout(sizes)
+        for step in steps:
+            layout = None if layout is None else moved(step, layout, sizes)
+        if layout is None:
+            break
+        source = node.inputs[0]
+    return source
+
+
+def _results(moments: Moments, root: Node, centred: bool, epsilon: float) -> Iterator[Norm]:
+    unit = (CENTRED if centred else X) * INVERSE
+    reached = list(islice(root.output.users, _MAX_TAIL))
+    for node in islice(reached, _MAX_TAIL):
+        if node.op not in _STEPS:
+            continue
+        result, is_last = node.output, node.activation in CLAMPS
+        term = moments.before_activation(node) if is_last else moments.term(result)
+        if term is None:
+            continue
+        if affine := _affine(term.formula, unit):
+            if spelling := _spelling_of_x(moments, term.layout):
+                yield Norm(moments, centred, epsilon, *spelling, *affine, result)
+            is_last = is_last or result.sole_user is None
+        if not is_last:
+            reached += [user for user in islice(result.users, _MAX_TAIL) if user not in reached]
+
+
+def _affine(formula: Formula, unit: Formula) -> tuple[Parameter | float, Parameter | float] | None:
+    """The scale and the bias, if `formula` is `unit * scale + bias`."""
+    marks = {("x", 1), ("inverse", 1)}
+    terms = formula.terms.items()
+    scale = Polynomial({monomial - marks: c for monomial, c in terms if marks <= monomial})
+    if len(scale.terms) != 1 or len(terms) > len(unit.terms) + 1:
+        return None
+    factor, bias = _single(scale), _single(formula - unit * scale)
+    return None if factor is None or bias is None else (factor, bias)
+
+
+def _single(formula: Formula) -> Parameter | float | None:
+    atom = next(iter(formula.atoms), None)
+    if atom is None:
+        return formula.coefficient()
+    return atom if isinstance(atom, Parameter) and formula == Polynomial.atom(atom) else None
+
+
+def _spelling_of_x(moments: Moments, layout: Layout) -> tuple[Value, Layout] | None:
+    """The earliest float32 copy of x that is laid out like the result."""
+    if any(0 < len(moments.axes.intersection(group)) < len(group) for group in layout):
+        return None
+    copies = [
+        (value, term.layout)
+        for value, term in moments.terms.items()
+        if term and term.formula == X and value.dtype is DType.FLOAT32
+        if len(term.layout) <= len(layout) and lies_within(layout, term.layout)
+    ]
+    return max(copies, key=lambda copy: len(copy[1]), default=None)

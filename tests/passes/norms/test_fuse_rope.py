@@ -1,0 +1,102 @@
+import numpy as np
+import pytest
+
+from circlepass.formats import load
+from tests.passes.norms.spellings import RELU
+from tests.support import assert_fires, assert_stays, build, ops_of, weights
+
+PASS, SHAPE, ROW, ROWS = "fuse_rope", (2, 2, 4, 8), (1, 1, 1, 8), (1, 1, 4, 8)
+CHAIN = {"SPLIT": 1, "CONCATENATION": 1, "MUL": 2, "ADD": 1}
+
+
+def strided(op, x, begin, end, stride=1):
+    bounds = [0, 0, 0, begin], [0, 0, 0, end], [1, 1, 1, stride]
+    return op.STRIDED_SLICE(x, *bounds, begin_mask=7, end_mask=7)
+
+
+HALVES = {
+    "strided": lambda op, x: (strided(op, x, 0, 4), strided(op, x, -4, 99)),
+    "slice": lambda op, x: [op.SLICE(x, [0, 0, 0, n], [-1, -1, -1, 4]) for n in (0, 4)],
+    "split": lambda op, x: op.node("SPLIT", [3, x], {"num_splits": 2}).outputs,
+    "ellipsis": lambda op, x: [
+        op.STRIDED_SLICE(x, [0, n], [0, n + 4], [1, 1], ellipsis_mask=1) for n in (0, 4)
+    ],
+}
+
+
+def rope(op, x, table=ROW, halves=HALVES["strided"], tables=None, **options):
+    cos, sin = tables or (weights(*table), weights(*table, seed=1))
+    lower, upper = halves(op, x)
+    turned = op.CONCATENATION(op.MUL(upper, -1), lower, axis=-1)
+    return op.ADD(op.MUL(sin, turned), op.MUL(cos, x), **options)
+
+
+@pytest.mark.parametrize("halves", HALVES)
+@pytest.mark.parametrize("shape", [SHAPE, (-1, 2, 4, 8)])
+@pytest.mark.parametrize(
+    ("format", "table", "leaves"),
+    [
+        ("circle", ROW, {"ROPE": 1}),
+        ("circle", (8,), {"ROPE": 1}),
+        ("circle", ROWS, CHAIN),
+        ("tflite", ROW, CHAIN),
+    ],
+)
+def test_only_one_row_becomes_the_operator(format, table, leaves, shape, halves):
+    data = build(lambda op, x: rope(op, x, table, HALVES[halves]), shape, format=format)
+    assert_fires(data, PASS, leaves)
+
+
+@pytest.mark.parametrize(("table", "leaves"), [(ROW, {"ROPE": 1}), (ROWS, CHAIN | {"NEG": 1})])
+def test_computed_tables(table, leaves):
+    data = build(lambda op, x, *t: rope(op, x, tables=t), SHAPE, table, table, format="circle")
+    assert_fires(data, PASS, leaves)
+
+
+@pytest.mark.parametrize(("rows", "leaves"), [(1, {"ROPE": 1}), (4, CHAIN)])
+def test_halves_that_are_rotated_apart(rows, leaves):
+    def body(op, x):
+        cos, sin = (op.constant(weights(rows, 4, seed=seed)) for seed in (0, 1))
+        lower, upper = HALVES["slice"](op, x)
+        first = op.SUB(op.MUL(lower, cos), op.MUL(upper, sin))
+        return op.CONCATENATION(first, op.ADD(op.MUL(upper, cos), op.MUL(lower, sin)), axis=3)
+
+    assert_fires(build(body, SHAPE, format="circle"), PASS, leaves)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_layers_go_on_sharing_one_table_of_the_same_type(dtype):
+    def body(op, x):
+        tables = [op.constant(weights(9000, 8, seed=seed).astype(dtype)) for seed in (0, 1)]
+        tables = [op.DEQUANTIZE(each) for each in tables] if dtype is np.float16 else tables
+        return rope(op, rope(op, x, tables=tables), tables=tables)
+
+    after = assert_fires(build(body, (1, 1, 9000, 8)), PASS)
+    tables = [v for v in load(after).main.values if v.buffer is not None and v.size > 8]
+    assert [each.array.dtype for each in tables] == [dtype] * 2
+    assert ops_of(after)["MUL"] == 4
+
+
+@pytest.mark.parametrize("format", ["tflite", "circle"])
+def test_the_last_activation_is_kept(format):
+    assert_fires(build(lambda op, x: rope(op, x, **RELU), SHAPE, format=format), PASS)
+
+
+@pytest.mark.parametrize(
+    "halves",
+    [
+        lambda op, x: HALVES["slice"](op, x)[::-1],
+        lambda op, x: HALVES["slice"](op, op.ABS(x)),
+        lambda op, x: (strided(op, x, 0, 4), strided(op, op.ABS(x), 4, 8)),
+        lambda op, x: (strided(op, x, 0, 8, 2), strided(op, x, 1, 8, 2)),
+        lambda op, x: (strided(op, x, 0, 4), strided(op, x, 3, 7)),
+        lambda op, x: (strided(op, x, 0, 3), strided(op, x, 3, 8)),
+        lambda op, x: (op.MUL(strided(op, x, 0, 4), -1, **RELU), strided(op, x, 4, 8)),
+    ],
+)
+def test_other_slices_stay(halves):
+    assert_stays(build(lambda op, x: rope(op, x, halves=halves), SHAPE, format="circle"), PASS)
+
+
+def test_tables_that_enlarge_the_result_stay():
+    assert_stays(build(lambda op, x: rope(op, x, ROWS), (1, 2, 1, 8), format="circle"), PASS)
