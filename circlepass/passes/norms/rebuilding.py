@@ -9,6 +9,7 @@ from circlepass.graph import DType, Node, Value
 from circlepass.graph.operators import VIEWS
 from circlepass.graph.shapes import ShapeError
 from circlepass.passes.norms.forms import Statistics, Unfit, activated, elements, reshaped
+from circlepass.passes.norms.layouts import flat
 from circlepass.passes.norms.moments import (
     CENTRED,
     ELEMENTWISE,
