@@ -7,18 +7,22 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from circlepass.graph import Array, DType, Quantization, Value
+from circlepass.graph import Array, Buffer, DType, Quantization, Value
 from circlepass.graph.operators import VIEWS
 from circlepass.limits import MAX_FOLDED_BYTES
 from circlepass.match.twins import LINEAR_LAYERS
 from circlepass.rewrite.patch import Miss, Patch, require
 
-_WIDENED_ELEMENTS = 8192
-"""A float16 constant up to this size, such as a bias, may become float32."""
+_WIDENED_VECTOR = 8192
+_WIDENED_MATRIX = 1024
+"""Up to these sizes a float16 constant, such as a bias, may become float32."""
 
 
-def stored_like(op: Patch, numbers: Array, original: Value) -> Value:
-    """`numbers` as the constant that takes the place of the float constant `original`."""
+def stored_like(op: Patch, numbers: Array, original: Value, axis: int | None = None) -> Value:
+    """`numbers` as the constant that takes the place of the float constant `original`.
+
+    Each slice along `axis`, and each element of a vector, keeps its own precision.
+    """
     with np.errstate(over="ignore"):
         single, half = numbers.astype(np.float32, copy=False), None
         if original.producer is not None:
@@ -27,10 +31,14 @@ def stored_like(op: Patch, numbers: Array, original: Value) -> Value:
     if half is None:
         return op.constant(single)
     # Halving a float16 rounds only subnormals, by less than float32 rounds the large weights.
-    if np.abs(half - single).max(initial=0) <= 2**-22 * np.abs(single).max(initial=0):
+    is_vector = single.size in single.shape and single.size <= _WIDENED_VECTOR
+    own = range(single.ndim) if is_vector else [] if axis is None else [axis % single.ndim]
+    across = tuple(each for each in range(single.ndim) if each not in own)
+    error, size = (np.abs(each).max(across, initial=0) for each in (half - single, single))
+    if (error <= 2**-22 * size).all():
         return op.DEQUANTIZE(half)
     reason = "float16 cannot hold the new weights without rounding them again"
-    require(single.size <= _WIDENED_ELEMENTS, reason, original)
+    require(is_vector or single.size <= _WIDENED_MATRIX, reason, original)
     return op.constant(single)
 
 
@@ -41,28 +49,42 @@ def scaled(op: Patch, weights: Value, factor: ArrayLike, axis: int = 0) -> Value
     factors = np.asarray(factor, np.float32).reshape(-1)
     if (factors == factors[0]).all():
         factors = factors[:1]
-    if weights.quantization is not None and weights.buffer is not None and not weights.is_const:
-        return _rescaled(weights, weights.quantization, factors, axis)
+    dequantize = weights.made_by("DEQUANTIZE")
+    codes = dequantize.inputs[0] if dequantize else weights
+    if codes.quantization is not None and codes.buffer is not None and not codes.is_const:
+        codes = _rescaled(codes, codes.quantization, factors, axis)
+        return op.DEQUANTIZE(codes) if dequantize else codes
     require(weights.is_const, "the weights are not a dense constant", weights)
     require(4 * (weights.size or 0) <= MAX_FOLDED_BYTES, "the weights are too large", weights)
     numbers = np.asarray(weights.const)
-    shape = [-1 if each == axis % numbers.ndim else 1 for each in range(numbers.ndim)]
     with np.errstate(all="ignore"):
-        return stored_like(op, numbers * factors.reshape(shape), weights)
+        numbers = numbers * _along(factors, axis, numbers.ndim)
+    return stored_like(op, numbers, weights, axis if factors.size > 1 else None)
+
+
+def _along(factors: Array, axis: int, rank: int) -> Array:
+    return factors.reshape([-1 if each == axis % rank else 1 for each in range(rank)])
 
 
 def _rescaled(weights: Value, quantization: Quantization, factors: Array, axis: int) -> Value:
-    """Only the scales change: the codes stay in the file where they are."""
+    """Nothing is rounded again: the scales change, and for a negative factor the codes' signs."""
     along_scales = quantization.scale.size == factors.size and (
         quantization.axis == axis % (weights.rank or 1)
     )
-    scale = quantization.scale * factors if factors.size == 1 or along_scales else None
-    if scale is None or quantization.details or weights.opaque:
-        raise Miss("the weights are quantized along another axis than the factor's", weights)
+    if not (factors.size == 1 or along_scales) or quantization.details or weights.opaque:
+        raise Miss("the weights do not have one scale for each factor", weights)
+    with np.errstate(all="ignore"):
+        scale = quantization.scale * np.abs(factors)
     usable = (scale >= np.finfo(np.float32).tiny).all() and np.isfinite(scale).all()
-    require(usable, "quantized weights take only a positive factor", weights)
+    require(usable, "the weights' scales would be zero or not finite", weights)
+    buffer = weights.buffer
+    if (factors < 0).any():
+        codes = weights.array if weights.dtype is DType.INT8 else None
+        if codes is None or quantization.zero_point.any() or codes.min(initial=0) == -128:
+            raise Miss("these quantized weights take only a positive factor", weights)
+        buffer = Buffer.of(codes * _along(np.sign(factors).astype(np.int8), axis, codes.ndim))
     quantization = replace(quantization, scale=scale, carried={})
-    return Value(weights.dtype, weights.shape, None, quantization, weights.buffer, weights.sparsity)
+    return Value(weights.dtype, weights.shape, None, quantization, buffer, weights.sparsity)
 
 
 def scaled_result(op: Patch, value: Value, factor: float) -> Value:

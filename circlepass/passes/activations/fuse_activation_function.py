@@ -1,0 +1,82 @@
+"""A clamp becomes the fused activation of the operator before it."""
+
+from circlepass.graph import Activation, DType, Node, Value
+from circlepass.graph.operators import CLAMPS, names
+from circlepass.passes.layers.route import Route
+from circlepass.rewrite import Numbers, Pass, Patch, Rule, Stage
+
+_QUANTIZED_HOSTS = names(
+    "ADD AVERAGE_POOL_2D CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED MAX_POOL_2D MUL SUB"
+)
+HOSTS = _QUANTIZED_HOSTS | names("BCQ_FULLY_CONNECTED DIV INSTANCE_NORM L2_POOL_2D")
+"""Others have the field too. But LiteRT ignores or refuses it on CONCATENATION and
+L2_NORMALIZATION, older kernels ignore it on TRANSPOSE_CONV, and in an LSTM it is the cell's.
+"""
+_BY_RANGE = {limits: activation for activation, limits in CLAMPS.items()}
+
+
+def _combined(host: Node, clamp: Node) -> Activation | None:
+    outer = Activation[clamp.op]
+    if not host.activation:
+        return outer
+    if host.activation not in CLAMPS:
+        return None
+    lows, highs = zip(CLAMPS[Activation(host.activation)], CLAMPS[outer], strict=True)
+    return _BY_RANGE.get((max(lows), min(highs)))
+
+
+def _clamps_same_codes(values: list[Value], activation: Activation) -> bool:
+    """Whether nothing is rescaled, and all kernels round the limits to the same codes."""
+    quantization, dtype = values[0].quantization, values[0].dtype
+    if quantization is None or not quantization.per_tensor or not quantization.scale[0] > 0:
+        return False
+    if any(value.quantization != quantization or value.dtype is not dtype for value in values):
+        return False
+    highest = {DType.INT8: 127, DType.UINT8: 255, DType.INT16: 32767}.get(dtype)
+    scale, zero_point = float(quantization.scale[0]), int(quantization.zero_point[0])
+    is_tie = any(abs(limit / scale % 1 - 0.5) < 1e-3 for limit in CLAMPS[activation])
+    return highest is not None and zero_point < highest and scale < 1 and not is_tie
+
+
+class FuseClamp(Rule):
+    roots = tuple(activation.name for activation in CLAMPS)
+    stage = Stage.POLISH
+    numbers = Numbers.QUANTIZED
+
+    def rewrite(self, op: Patch, node: Node) -> Value | None:
+        route = Route.of_moves(node.inputs[0])
+        host = route.start.producer if route else None
+        if route is None or host is None or not self.can_host(host):
+            return None
+        activation = _combined(host, node)
+        if activation is None:
+            return None
+        if node.output.dtype is not DType.FLOAT32 and not (
+            host.op in _QUANTIZED_HOSTS
+            and _clamps_same_codes([*route.values, node.output], activation)
+        ):
+            return None
+        op.take_activation(host)
+        fused = op.clone(host, like=host.output, fused_activation_function=int(activation))
+        return route.followed(op, fused)
+
+    def can_host(self, node: Node) -> bool:
+        return node.op in HOSTS and not node.option("weights_format")
+
+
+class FuseClampIntoSvdf(FuseClamp):
+    stateful = True
+
+    def can_host(self, node: Node) -> bool:
+        """The new SVDF may run later than the old, so nothing else may see its state."""
+        return node.op == "SVDF" and node.input(4).sole_user is node
+
+
+PASSES = [
+    Pass(
+        "fuse_activation_function",
+        "Make a RELU, RELU6 or RELU_N1_TO_1 the fused activation of the operator before it.",
+        FuseClamp,
+        FuseClampIntoSvdf,
+    )
+]

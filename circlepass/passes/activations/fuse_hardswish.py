@@ -1,0 +1,24 @@
+"""Hard swish, however it is spelt."""
+
+from circlepass.graph import Value
+from circlepass.match import Expr, relu6
+from circlepass.rewrite import Pass, Patch, Pattern
+
+
+class HardSwish(Pattern):
+    label = "hard swish"
+
+    def pattern(self, x: Expr) -> Expr:
+        return x * relu6(x + 3) / 6
+
+    def replacement(self, op: Patch, x: Value) -> Value:
+        return op.HARD_SWISH(x)
+
+
+PASSES = [
+    Pass(
+        "fuse_hardswish",
+        "Turn each chain that computes x * relu6(x + 3) / 6, in any spelling, into HARD_SWISH.",
+        HardSwish,
+    )
+]

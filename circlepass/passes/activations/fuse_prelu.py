@@ -1,0 +1,88 @@
+"""max(x, 0) + alpha * min(x, 0), in the spellings that exporters give the two parts."""
+
+import numpy as np
+
+from circlepass.graph import Activation, DType, Node, Value
+from circlepass.graph.operators import CLAMPS
+from circlepass.match import anything, fill
+from circlepass.passes.arithmetic.affine import SHIFTS, Affine, Step, activated, chain
+from circlepass.rewrite import Pass, Patch, Rule, Stage, require
+from circlepass.rewrite.weights import stored_like
+
+_MAX_RANK = 4
+"""Of the kernel's broadcast."""
+
+
+def _limited(value: Value, extremum: str) -> Value | None:
+    """x, if `value` is `extremum`(x, 0)."""
+    node = value.made_by(extremum)
+    for x, _ in fill(anything, 0).with_commutative_args_of(node) if node else ():
+        return x
+    return None
+
+
+def _rectified(value: Value) -> Value | None:
+    relu = value.made_by("RELU")
+    return relu.inputs[0] if relu else _limited(value, "MAXIMUM")
+
+
+def _negative_part(op: Patch, value: Value, x: Value) -> float | None:
+    """k, if `value` is k * min(x, 0)."""
+    node = value.producer
+    if node is None:
+        return None
+    if _limited(value, "MINIMUM") is x:
+        return 1
+    if node.op == "SUB" and (absolute := node.inputs[1].made_by("ABS")):
+        return 2 if node.inputs[0] is x is absolute.inputs[0] else None
+    is_fused = node.activation == Activation.RELU  # As in one MUL by -1 with a fused RELU.
+    negated = value if is_fused else _rectified(value)
+    negation = negated.producer if negated else None
+    if negation is None or (negation.activation and not is_fused):
+        return None
+    if negation.op == "NEG":
+        return -1 if negation.inputs[0] is x else None
+    step = Step.of(negation)
+    if step is None or step.source is not x or step.is_shift != step.negates:
+        return None
+    if step.constant.scalar != (0 if step.negates else -1):
+        return None
+    op.take_activation(negation)
+    return -1
+
+
+class Prelu(Rule):
+    roots = SHIFTS
+    stage = Stage.RECOGNISE
+
+    def rewrite(self, op: Patch, node: Node) -> Value | None:
+        for positive, other in (node.inputs, node.inputs[::-1])[: 2 if node.op == "ADD" else 1]:
+            x = _rectified(positive)
+            if x is None or other.producer is None or x.dtype is not DType.FLOAT32:
+                continue
+            steps = chain(other.producer, 3)
+            while steps and not (factor := _negative_part(op, steps[0].source, x)):
+                del steps[0]
+            if steps and factor and not any(step.is_shift for step in steps):
+                return self._fused(op, x, steps, factor if node.op == "ADD" else -factor)
+        return None
+
+    def _fused(self, op: Patch, x: Value, steps: list[Step], factor: float) -> Value:
+        shape, result = x.shape, op.root.output
+        require(shape == result.shape, "a constant broadcasts the result to a larger shape", result)
+        require(shape and len(shape) <= _MAX_RANK, "PRELU takes ranks from 1 to 4", x)
+        slope = require(Affine.of(steps), "the slope is zero or extreme", result).scale * factor
+        largest = max((step.constant for step in steps), key=lambda each: each.size or 0)
+        prelu = op.PRELU(x, stored_like(op, np.atleast_1d(slope), largest))
+        if op.root.activation in CLAMPS:
+            return activated(op, prelu, op.take_activation(op.root))
+        return prelu
+
+
+PASSES = [
+    Pass(
+        "fuse_prelu",
+        "Turn max(x, 0) + alpha * min(x, 0), in its usual spellings, into PRELU.",
+        Prelu,
+    )
+]

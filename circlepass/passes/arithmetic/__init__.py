@@ -1,0 +1,1 @@
+"""Elementwise arithmetic: identities, chains of constants, and roots."""

@@ -1,0 +1,48 @@
+"""x + 0, x - 0, x * 1 and x / 1."""
+
+from circlepass.graph import DType, Node, Value
+from circlepass.graph.operators import CLAMPS, COMMUTATIVE
+from circlepass.passes.arithmetic.affine import activated
+from circlepass.passes.arithmetic.downstream import shows_sign_of_zero
+from circlepass.rewrite import Numbers, Pass, Patch, Rule
+
+
+class RemoveIdentity(Rule):
+    numbers = Numbers.EXACT
+
+    def __init__(self, neutral: float, *roots: str) -> None:
+        self.neutral, self.roots = neutral, roots
+
+    def rewrite(self, op: Patch, node: Node) -> Value | None:
+        x, constant = node.inputs
+        if node.op in COMMUTATIVE and constant.scalar != self.neutral:
+            x, constant = constant, x
+        result = node.output
+        if constant.scalar != self.neutral or x.shape != result.shape:
+            return None
+        if x.shape is None and constant.shape:
+            return None  # The constant may broadcast x.
+        if x.dtype.is_float and self.neutral == 0 and shows_sign_of_zero(result):
+            return None
+        if node.activation in CLAMPS and x.dtype is DType.FLOAT32:
+            return activated(op, x, op.take_activation(node))
+        return x
+
+
+PASSES = [
+    Pass(
+        "remove_unnecessary_add",
+        "Remove an ADD or SUB of zeros that do not broadcast the other operand.",
+        RemoveIdentity(0, "ADD", "SUB"),
+    ),
+    Pass(
+        "remove_unnecessary_mul",
+        "Remove a MUL by ones that do not broadcast the other operand.",
+        RemoveIdentity(1, "MUL"),
+    ),
+    Pass(
+        "remove_unnecessary_div",
+        "Remove a DIV by ones that do not broadcast the other operand.",
+        RemoveIdentity(1, "DIV"),
+    ),
+]

@@ -1,0 +1,1 @@
+"""Convolutions and fully connected layers take in the operators around them."""

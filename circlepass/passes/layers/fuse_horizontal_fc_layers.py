@@ -1,0 +1,50 @@
+"""Two layers on one input, whose results are added, are one layer."""
+
+import numpy as np
+
+from circlepass.graph import Node, Value
+from circlepass.limits import MAX_FOLDED_BYTES
+from circlepass.passes.arithmetic.affine import SHIFTS, adds_safely
+from circlepass.passes.layers.linear import Layer
+from circlepass.rewrite import Pass, Patch, Rule, require
+from circlepass.rewrite.weights import stored_like
+
+
+def _operand(value: Value) -> Layer | None:
+    layer = Layer.of(value.producer, ["FULLY_CONNECTED"]) if value.sole_user else None
+    return layer if layer and layer.weights.is_const and not layer.node.activation else None
+
+
+class SumOfLayers(Rule):
+    roots = SHIFTS
+
+    def rewrite(self, op: Patch, node: Node) -> Value | None:
+        left, right = node.inputs
+        first = _operand(left)
+        second = first and _operand(right)
+        if first is None or second is None or first.source is not second.source:
+            return None
+        if first.weights.shape != second.weights.shape or left.shape != right.shape:
+            return None
+        size = first.weights.size or 0
+        require(4 * size <= MAX_FOLDED_BYTES, "the weights are too large", first.weights)
+        sign = 1 if node.op == "ADD" else -1
+        biases = first.bias_numbers, sign * second.bias_numbers
+        require(adds_safely(*biases), "the biases are too large to be added first", node.output)
+        with np.errstate(all="ignore"):
+            weights = np.asarray(first.weights.const) + sign * np.asarray(second.weights.const)
+        return first.rebuilt(
+            op,
+            weights=stored_like(op, weights, first.weights),
+            bias=biases[0] + biases[1] if first.bias or second.bias else None,
+            fused_activation_function=op.take_activation(node),
+        )
+
+
+PASSES = [
+    Pass(
+        "fuse_horizontal_fc_layers",
+        "Turn the sum or difference of two FULLY_CONNECTED on one input into one.",
+        SumOfLayers,
+    )
+]

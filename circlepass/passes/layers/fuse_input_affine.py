@@ -1,0 +1,107 @@
+"""A scale or a shift of each input feature moves into the FULLY_CONNECTED layers that read it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+import numpy as np
+
+from circlepass.graph import Array, Node, Value
+from circlepass.passes.arithmetic.affine import MILD_SHIFT, SCALES, SHIFTS, Step, is_moderate
+from circlepass.passes.layers.linear import Layer
+from circlepass.passes.layers.route import by_channel
+from circlepass.rewrite import Miss, Pass, Patch, Rule
+from circlepass.rewrite.weights import scaled
+
+MAX_READERS = 8
+_MAX_DEFAULT_WEIGHTS = 1 << 20
+"""Beside more weights than this the step costs nothing, and new weights must stay in memory."""
+
+
+def reader(node: Node, value: Value, ops: Collection[str]) -> Layer | None:
+    """`node` as a layer whose input features are the last axis of `value`."""
+    layer = Layer.of(node, ops)
+    if layer is None or layer.source is not value or not value.shape:
+        return None
+    return layer if (layer.weights.shape or ())[-1] == value.shape[-1] else None
+
+
+class FuseIntoReaders(Rule):
+    def __init__(self, only_when_named: bool = False) -> None:
+        self.only_when_named = only_when_named
+
+    def rewrite(self, op: Patch, node: Node) -> Value | None:
+        result = node.output
+        if result.is_visible or node.activation or not 0 < len(result.users) <= MAX_READERS:
+            return None
+        layers = [each for n in result.users if (each := reader(n, result, ["FULLY_CONNECTED"]))]
+        step = Step.of(node) if len(layers) == len(result.users) else None
+        if step is None or step.negates or not result.shape:
+            return None
+        size = sum(layer.weights.size or 0 for layer in layers)
+        keeps_rank = any(layer.node.option("keep_num_dims") for layer in layers)
+        if (size > _MAX_DEFAULT_WEIGHTS and not self.only_when_named) or (
+            keeps_rank and step.source.shape != result.shape
+        ):
+            return None
+        numbers = by_channel(step, -1, result.shape[-1])
+        if numbers is None or not all(self.admits(layer, numbers) for layer in layers):
+            return None
+        try:
+            fused = [self.fused(op, layer, step.source, numbers) for layer in layers]
+        except Miss:
+            if self.only_when_named:
+                raise
+            return None  # Float16 weights after a norm's scale are nothing to remark on.
+        for layer, new in zip(layers, fused, strict=True):
+            op.replace(layer.node.output, new)
+        return None
+
+    def admits(self, layer: Layer, numbers: Array) -> bool:
+        raise NotImplementedError
+
+    def fused(self, op: Patch, layer: Layer, x: Value, numbers: Array) -> Value:
+        raise NotImplementedError
+
+
+class ScaleIntoWeights(FuseIntoReaders):
+    roots = SCALES
+
+    def admits(self, layer: Layer, numbers: Array) -> bool:
+        # A dynamic-range layer quantizes its input, and only a power of two leaves those codes be.
+        is_power_of_two = (numbers == numbers[0]).all() and np.frexp(numbers[0])[0] == 0.5
+        return is_moderate(numbers) and bool(layer.weights.is_const or is_power_of_two)
+
+    def fused(self, op: Patch, layer: Layer, x: Value, numbers: Array) -> Value:
+        return layer.rebuilt(op, x, scaled(op, layer.weights, numbers, -1))
+
+
+class ShiftIntoBias(FuseIntoReaders):
+    roots = SHIFTS
+
+    def admits(self, layer: Layer, numbers: Array) -> bool:
+        return layer.weights.is_const and bool(np.abs(numbers).max() <= MILD_SHIFT)
+
+    def fused(self, op: Patch, layer: Layer, x: Value, numbers: Array) -> Value:
+        if self.only_when_named and layer.weights.producer is None:
+            # As luci does, leave the product to fold_fully_connected.
+            bias = op.FULLY_CONNECTED(numbers, layer.weights, layer.bias, keep_num_dims=True)
+            return layer.rebuilt(op, x, bias=bias)
+        product = np.einsum("nk,k->n", np.asarray(layer.weights.const), numbers)
+        return layer.rebuilt(op, x, bias=layer.bias_numbers + product)
+
+
+PASSES = [
+    Pass(
+        "fuse_add_to_fullyconnected_bias",
+        "Fold a small shift of each input feature into the bias of the FULLY_CONNECTED after it.",
+        ShiftIntoBias(only_when_named=True),
+        ShiftIntoBias(),
+    ),
+    Pass(
+        "fuse_mul_to_fullyconnected_weights",
+        "Fold a scale of each input feature into the weights of the FULLY_CONNECTED after it.",
+        ScaleIntoWeights(only_when_named=True),
+        ScaleIntoWeights(),
+    ),
+]

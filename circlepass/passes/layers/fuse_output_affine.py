@@ -1,0 +1,96 @@
+"""A scale or a shift of each channel, after a linear layer, moves into its weights and bias."""
+
+from collections.abc import Iterator
+
+from circlepass.graph import DYNAMIC, Node, Value
+from circlepass.passes.arithmetic.affine import SCALES, SHIFTS, Affine, activated, chain
+from circlepass.passes.layers.int16_bias import FuseInt16Shift
+from circlepass.passes.layers.linear import Layer
+from circlepass.passes.layers.route import Route, by_channel
+from circlepass.rewrite import Miss, Pass, Patch, Rule, require
+from circlepass.rewrite.patch import Scene
+from circlepass.rewrite.weights import scaled
+
+_NEED_A_BIAS = ("CONV_2D", "DEPTHWISE_CONV_2D")
+_MAX_STEPS = 4
+"""An unfolded batch norm has that many: (x - mean) / deviation * gamma + beta."""
+
+
+class FuseAffine(Rule):
+    """Takes the steps right after a layer, if they are all of `kinds` and each kind occurs."""
+
+    def __init__(self, layer: str, *kinds: frozenset[str]) -> None:
+        self.layer, self.kinds = layer, set(kinds)
+        self.roots = frozenset().union(*kinds)
+
+    def patches(self, scene: Scene, node: Node) -> Iterator[Patch | Miss]:
+        # Eleven of these rules look at each operator, so they share the walk to the layer.
+        if FuseAffine not in scene.scratch:
+            steps = chain(node, _MAX_STEPS)
+            scene.scratch[FuseAffine] = steps, Route.of_moves(steps[0].source) if steps else None
+        _, route = scene.scratch[FuseAffine]
+        is_near = route is not None and route.start.made_by(self.layer)
+        return super().patches(scene, node) if is_near else iter(())
+
+    def rewrite(self, op: Patch, node: Node) -> Value | None:
+        steps, route = op.scene.scratch[FuseAffine]
+        layer = Layer.of(route.start.producer, [self.layer])
+        if layer is None or layer.node.activation:
+            return None
+        if {SHIFTS if step.is_shift else SCALES for step in steps} != self.kinds:
+            return None
+        found = [by_channel(step, route.channel_axis, layer.channels) for step in steps]
+        numbers = [each for each in found if each is not None]
+        shape = node.output.shape or ()
+        gains_rank = shape != steps[0].source.shape
+        if len(numbers) < len(steps) or (
+            gains_rank and (layer.is_transposed or shape.count(DYNAMIC) > 1)
+        ):
+            return None
+        affine = require(
+            Affine.of(steps, numbers, layer.bias_numbers),
+            "this constant is so large or small that the layer would round differently",
+            node.output,
+        )
+        weights = None
+        if (affine.scale != 1).any():
+            weights = scaled(op, layer.weights, affine.scale, layer.channel_axis)
+        needs_bias = layer.bias or SHIFTS in self.kinds or self.layer in _NEED_A_BIAS
+        bias = affine.shift if needs_bias else None
+        activation = op.take_activation(node)
+        if layer.is_transposed:  # Older kernels ignore its fused activation.
+            plain = layer.rebuilt(op, None, weights, bias)
+            return activated(op, route.followed(op, plain), activation)
+        fused = layer.rebuilt(op, None, weights, bias, fused_activation_function=activation)
+        result: Value = route.followed(op, fused)
+        return op.RESHAPE(result, shape, like=node.output) if gains_rank else result
+
+
+def _shift(name: str, layer: str, *more: Rule) -> Pass:
+    summary = f"Fold an ADD or SUB of one constant per channel into the {layer} before it."
+    return Pass(name, summary, FuseAffine(layer, SHIFTS), *more)
+
+
+def _scale(name: str, layer: str) -> Pass:
+    summary = f"Fold a MUL or DIV by one constant per channel into the {layer} before it."
+    return Pass(name, summary, FuseAffine(layer, SCALES))
+
+
+def _batchnorm(name: str, layer: str) -> Pass:
+    summary = f"Fold a scale and a shift of each channel into the {layer} before them."
+    return Pass(name, summary, FuseAffine(layer, SCALES, SHIFTS))
+
+
+PASSES = [
+    _shift("fuse_add_with_conv", "CONV_2D"),
+    _shift("fuse_add_with_dwconv", "DEPTHWISE_CONV_2D"),
+    _shift("fuse_add_with_tconv", "TRANSPOSE_CONV"),
+    _shift("fuse_add_with_fully_connected", "FULLY_CONNECTED", FuseInt16Shift()),
+    _scale("fuse_mul_with_conv", "CONV_2D"),
+    _scale("fuse_mul_with_dwconv", "DEPTHWISE_CONV_2D"),
+    _scale("fuse_mul_with_tconv", "TRANSPOSE_CONV"),
+    _scale("fuse_mul_with_fullyconnected", "FULLY_CONNECTED"),
+    _batchnorm("fuse_batchnorm_with_conv", "CONV_2D"),
+    _batchnorm("fuse_batchnorm_with_dwconv", "DEPTHWISE_CONV_2D"),
+    _batchnorm("fuse_batchnorm_with_tconv", "TRANSPOSE_CONV"),
+]

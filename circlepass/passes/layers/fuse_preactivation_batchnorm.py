@@ -1,0 +1,197 @@
+"""RELU(x * gamma + beta) is RELU(x + beta / gamma) * gamma, where gamma is positive.
+
+The shift can then move up into the bias of a convolution, and the scale down into the filters of
+those that follow.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from circlepass.graph import Activation, Array, Node, Value
+from circlepass.passes.arithmetic.affine import (
+    MAX_SHIFT,
+    MILD_SHIFT,
+    Affine,
+    Step,
+    adds_safely,
+    chain,
+)
+from circlepass.passes.layers.fuse_input_affine import MAX_READERS, reader
+from circlepass.passes.layers.linear import Layer
+from circlepass.passes.layers.route import Route, by_channel
+from circlepass.rewrite import Miss, Pass, Patch, Rule
+from circlepass.rewrite.weights import scaled, stored_like
+
+_CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D")
+_MAX_VISITS = 8
+_ALMOST_ZERO = 1e-10
+_NEGLIGIBLE = 2.0**-64
+"""Stands in for a gamma of 0: the channel is then RELU(beta), to within rounding."""
+
+
+def _pair(node: Node) -> tuple[Step, Step, Array, Array] | None:
+    """The MUL, the ADD, gamma and beta of a batch norm that ends in `node` and a RELU."""
+    steps = chain(node, 2) if node.activation == Activation.RELU else []
+    if len(steps) < 2 or steps[0].node.op != "MUL":
+        return None
+    shape = node.output.shape
+    if not shape or shape[-1] < 1 or steps[0].source.shape != shape:
+        return None
+    gamma, beta = (by_channel(step, -1, shape[-1]) for step in steps)
+    return None if gamma is None or beta is None else (steps[0], steps[1], gamma, beta)
+
+
+def _bias_above(end: Value, channels: int) -> tuple[Layer, Route] | None:
+    """A convolution whose bias shifts `end`, and nothing before it that is used elsewhere."""
+    routes: list[tuple[Value, ...]] = [(end,)]
+    for visit, values in enumerate(routes):
+        node = values[0].producer
+        if node is None or node.activation or visit > _MAX_VISITS:
+            continue
+        if (layer := Layer.of(node, _CONVOLUTIONS)) and layer.channels == channels:
+            return layer, Route(values)
+        if node.op in ("ADD", "MAX_POOL_2D") and node.inputs.count(node.inputs[0]) == 1:
+            routes += [(each, *values) for each in node.inputs if each.sole_user]
+    return None
+
+
+def _shifted(op: Patch, above: tuple[Layer, Route], shift: Array) -> Value:
+    layer, route = above
+    return route.followed(op, layer.rebuilt(op, bias=layer.bias_numbers + shift))
+
+
+def _residual(value: Value, user: Node) -> tuple[Route, Node, tuple[Layer, Route]] | None:
+    """The way through pools to an ADD whose other operand can take a shift of `value`."""
+    values, node = [value], user
+    while node.op == "MAX_POOL_2D" and not node.activation and len(values) < _MAX_VISITS:
+        if (following := node.output.sole_user) is None:
+            return None
+        values, node = [*values, node.output], following
+    others = [each for each in node.inputs if each is not values[-1] and each.sole_user]
+    if node.op != "ADD" or not others or not value.shape:
+        return None
+    above = _bias_above(others[0], value.shape[-1])
+    return above and (Route(tuple(values)), node, above)
+
+
+def _readers(result: Value) -> list[tuple[Layer, Route]] | None:
+    """The layers that read `result`, directly or through MEANs, if nothing else does."""
+    if result.is_visible or not 0 < len(result.users) <= MAX_READERS:
+        return None
+    found = []
+    for user in result.users:
+        values = [result]
+        while user.op == "MEAN" and (following := user.output.sole_user):
+            rank, axes = values[-1].rank or 1, user.inputs[1].ints
+            if axes is None or any(axis % rank == rank - 1 for axis in axes):
+                return None
+            values, user = [*values, user.output], following
+        layer = reader(user, values[-1], ["CONV_2D", "FULLY_CONNECTED"])
+        if layer is None or not layer.weights.is_const:
+            return None
+        found.append((layer, Route(tuple(values))))
+    return found
+
+
+class SplitBatchNorm(Rule):
+    roots = ("ADD",)
+
+    def __init__(self, only_when_named: bool = False) -> None:
+        """When named, it takes a gamma near 0 too. The huge shift would overflow in float16."""
+        self.only_when_named = only_when_named
+
+    def rewrite(self, op: Patch, node: Node) -> Value | None:
+        if (pair := _pair(node)) is None:
+            return None
+        scaling, shifting, gamma, beta = pair
+        x, readers = scaling.source, _readers(node.output)
+        others = (
+            [user for user in x.users if user is not scaling.node] if len(x.users) < 3 else None
+        )
+        above = None if others is None or x.is_visible else _bias_above(x, len(gamma))
+        if not (above or readers) or not (gamma >= 0).all():
+            return None
+        gamma = np.maximum(gamma, _NEGLIGIBLE)
+        shift = beta / gamma
+        if np.abs(beta if self.only_when_named else shift).max() > MAX_SHIFT:
+            return None
+        if above and Affine.of([scaling, shifting], [gamma, beta], above[0].bias_numbers) is None:
+            above = None
+        if others and not (above and _is_absorbed(x, others[0], shift)):
+            above = None
+        try:
+            filters = [scaled(op, layer.weights, gamma, -1) for layer, _ in readers or ()]
+        except Miss:
+            readers = None
+        relu = {"fused_activation_function": op.take_activation(node)}
+        if above is None:
+            if not readers:
+                return None
+            result = op.ADD(x, stored_like(op, shift, shifting.constant), **relu)
+        else:
+            result = _shifted(op, above, shift)
+            if others:
+                op.replace(x, op.SUB(result, shift))
+            result = op.RELU(result) if readers else op.MUL(result, gamma, **relu)
+        if not readers:
+            return result
+        for (layer, route), weights in zip(readers, filters, strict=True):
+            op.replace(layer.node.output, layer.rebuilt(op, route.followed(op, result), weights))
+        return None
+
+
+def _is_absorbed(x: Value, user: Node, shift: Array) -> bool:
+    """Whether ShiftIntoResidual will remove a SUB of `shift` between `x` and `user`."""
+    found = _residual(x, user) if np.abs(shift).max() <= MILD_SHIFT else None
+    return found is not None and adds_safely(found[2][0].bias_numbers, -shift)
+
+
+class ShiftIntoResidual(Rule):
+    """(x - shift) + convolution: the convolution's bias takes the shift."""
+
+    roots = ("SUB",)
+
+    def rewrite(self, op: Patch, node: Node) -> Value | None:
+        step, user, shape = Step.of(node), node.output.sole_user, node.output.shape
+        if step is None or user is None or step.negates or node.activation:
+            return None
+        found = _residual(node.output, user) if step.source.shape == shape else None
+        shift = by_channel(step, -1, shape[-1]) if found and shape else None
+        if found is None or shift is None or not _is_absorbed(node.output, user, -shift):
+            return None
+        route, total, above = found
+        operands = [route.followed(op, step.source), _shifted(op, above, shift)]
+        op.take_activation(total)
+        op.replace(total.output, op.clone(total, operands, like=total.output))
+        return None
+
+
+class PositiveGamma(Rule):
+    roots = ("ADD",)
+    lossy = "each channel whose gamma is negative becomes almost constant"
+
+    def rewrite(self, op: Patch, node: Node) -> Value | None:
+        pair = _pair(node)
+        if pair is None or not (pair[2] < 0).any():
+            return None
+        scaling, shifting = pair[:2]
+        gamma = np.where(scaling.numbers < 0, _ALMOST_ZERO, scaling.numbers)
+        return op.clone(node, [op.MUL(scaling.source, gamma), shifting.constant])
+
+
+PASSES = [
+    Pass(
+        "fuse_preactivation_batchnorm",
+        "Move the shift of a batch norm before a RELU into the convolution above, its scale below.",
+        SplitBatchNorm(only_when_named=True),
+        SplitBatchNorm(),
+        ShiftIntoResidual,
+    ),
+    Pass(
+        "make_batchnorm_gamma_positive",
+        "Set each negative gamma of a batch norm before a RELU to 1e-10.",
+        PositiveGamma,
+        default=False,
+    ),
+]

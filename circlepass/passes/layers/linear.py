@@ -1,0 +1,86 @@
+"""One view of the operators that have weights, output channels and a bias."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from circlepass.graph import Array, DType, Node, Value
+from circlepass.rewrite import Patch
+from circlepass.rewrite.region import is_stored
+from circlepass.rewrite.weights import stored_like
+
+
+def is_fixed(weights: Value) -> bool:
+    """Whether the file holds the weights, however they are packed."""
+    for _ in range(2):
+        if unpacking := weights.made_by("DENSIFY", "DEQUANTIZE"):
+            weights = unpacking.inputs[0]
+    return is_stored(weights)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A layer from float32 to float32, with fixed weights and a constant or absent bias."""
+
+    node: Node
+    channels: int
+
+    @staticmethod
+    def of(node: Node | None, ops: Collection[str]) -> Layer | None:
+        if node is None or node.op not in ops or node.output.dtype is not DType.FLOAT32:
+            return None
+        weights, unsized = node.inputs[1], Layer(node, 0)
+        if not is_fixed(weights) or not weights.size or node.option("weights_format"):
+            return None
+        channels, bias = (weights.shape or ())[unsized.channel_axis], unsized.bias
+        if bias and not (bias.is_const and bias.size == channels):
+            return None
+        return Layer(node, channels) if unsized.source.dtype is DType.FLOAT32 else None
+
+    @property
+    def source(self) -> Value:
+        return self.node.inputs[2 if self.is_transposed else 0]
+
+    @property
+    def weights(self) -> Value:
+        return self.node.inputs[1]
+
+    @property
+    def bias(self) -> Value:
+        return self.node.input(3 if self.is_transposed else 2)
+
+    @property
+    def bias_numbers(self) -> Array:
+        if not self.bias:
+            return np.zeros(self.channels)
+        return np.asarray(self.bias.const, np.float64).reshape(-1)
+
+    @property
+    def channel_axis(self) -> int:
+        """The axis of the weights that runs over the output channels."""
+        return 3 if self.node.op == "DEPTHWISE_CONV_2D" else 0
+
+    @property
+    def is_transposed(self) -> bool:
+        return self.node.op == "TRANSPOSE_CONV"
+
+    def rebuilt(
+        self,
+        op: Patch,
+        source: Value | None = None,
+        weights: Value | None = None,
+        bias: Value | Array | None = None,
+        **options: Any,
+    ) -> Value:
+        """The layer again, with whichever parts are given in place of its own."""
+        if bias is not None and not isinstance(bias, Value):
+            bias = stored_like(op, bias, self.bias)
+        source, weights = source or self.source, weights or self.weights
+        inputs = [self.node.inputs[0], weights, source] if self.is_transposed else [source, weights]
+        inputs += self.node.inputs[len(inputs) :] if bias is None else [bias]
+        op.take_activation(self.node)
+        return op.clone(self.node, inputs, like=self.node.output, **options)

@@ -1,0 +1,84 @@
+"""A FULLY_CONNECTED whose weights are computed is a plain matrix product."""
+
+import numpy as np
+
+from circlepass.graph import DYNAMIC, DType, Node, Value
+from circlepass.graph.operators import CLAMPS
+from circlepass.passes.arithmetic.affine import activated
+from circlepass.passes.layers.linear import is_fixed
+from circlepass.rewrite import Numbers, Pass, Patch, Rule, Stage, require
+
+_MIN_ROWS = 2
+"""XNNPACK packs the right operand on every run, which for a single row takes 3 times as long."""
+
+
+def _untransposed(op: Patch, value: Value) -> tuple[Value, bool]:
+    """The operand, from before a TRANSPOSE of its last two axes if that is how it was made."""
+    node, rank = value.made_by("TRANSPOSE"), value.rank or 0
+    if node is None or node.inputs[1].ints != (*range(rank - 2), rank - 1, rank - 2):
+        return value, False
+    if node.inputs[0].quantization != value.quantization:
+        return value, False
+    op.keep(value)
+    return node.inputs[0], True
+
+
+class AnyProduct(Rule):
+    roots = ("FULLY_CONNECTED",)
+    stage = Stage.LOWER  # The rules that roll up attention heads look for these layers.
+    numbers = Numbers.QUANTIZED
+    only_when_named = True
+
+    def rewrite(self, op: Patch, node: Node) -> Value | None:
+        x, weights, bias, result = node.inputs[0], node.inputs[1], node.input(2), node.output
+        transpose = weights.made_by("TRANSPOSE")
+        if is_fixed(transpose.inputs[0] if transpose else weights):
+            return None
+        if not (x.shape and weights.shape and result.shape) or not self.pays(node):
+            return None
+        has_bias = bool(bias) and not (bias.is_const and not np.any(np.asarray(bias.const)))
+        is_float = {x.dtype, weights.dtype, result.dtype} == {DType.FLOAT32}
+        require(is_float, "BATCH_MATMUL rounds quantized values another way", result)
+        depth = weights.shape[1]
+        if x.shape[-1] != depth or depth == DYNAMIC or not 2 <= len(x.shape) <= 4:
+            require(depth != DYNAMIC, "the depth of the weights is not known", weights)
+            x = op.RESHAPE(x, [-1, depth])
+        (left, adj_x), (right, is_plain) = _untransposed(op, x), _untransposed(op, weights)
+        product = op.BATCH_MATMUL(left, right, adj_x=adj_x, adj_y=not is_plain)
+        if product.rank != result.rank:
+            require(result.shape.count(DYNAMIC) <= 1, "the result's shape is not known", result)
+            product = op.RESHAPE(product, result.shape, like=result)
+        activation = op.take_activation(node) if node.activation in CLAMPS else 0
+        if not has_bias:
+            return activated(op, product, activation)
+        if bias.rank != 1:
+            bias = op.RESHAPE(bias, [-1])
+        return op.ADD(product, bias, fused_activation_function=activation)
+
+    def pays(self, node: Node) -> bool:
+        return True
+
+
+class FasterProduct(AnyProduct):
+    """Only where one BATCH_MATMUL does it all, and has enough rows to be the faster."""
+
+    only_when_named = False
+
+    def pays(self, node: Node) -> bool:
+        x, weights, result = node.inputs[0], node.inputs[1], node.output
+        if node.input(2) or node.activation or x.rank != result.rank or result.rank not in (2, 3):
+            return False
+        is_float = {x.dtype, weights.dtype, result.dtype} == {DType.FLOAT32}
+        rows, depth = (x.shape or ())[-2:]
+        return is_float and rows >= _MIN_ROWS and DYNAMIC != depth == (weights.shape or ())[1]
+
+
+PASSES = [
+    Pass(
+        "replace_non_const_fc_with_batch_matmul",
+        "Turn a FULLY_CONNECTED whose weights are computed into a BATCH_MATMUL.",
+        AnyProduct,
+        FasterProduct,
+        default=["litert"],
+    )
+]

@@ -1,0 +1,86 @@
+"""The operators between a layer and an elementwise operator that is to move into it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from circlepass.graph import DYNAMIC, Array, Node, Value
+from circlepass.graph.operators import VIEWS
+from circlepass.passes.arithmetic.affine import Step
+from circlepass.rewrite import Patch
+
+_MAX_MOVES = 4
+
+
+@dataclass(frozen=True)
+class Route:
+    """The values from `start` on. Each is an input of the operator that computes the next."""
+
+    values: tuple[Value, ...]
+
+    @staticmethod
+    def of_moves(end: Value) -> Route | None:
+        """Back from `end`, through reshapes and transposes. None if `end` is used elsewhere."""
+        values = [end]
+        while values[0].sole_user:
+            move = values[0].made_by("TRANSPOSE", *VIEWS)
+            if move is None or len(values) > _MAX_MOVES:
+                return Route(tuple(values))
+            values.insert(0, move.inputs[0])
+        return None
+
+    @property
+    def start(self) -> Value:
+        return self.values[0]
+
+    @property
+    def _hops(self) -> list[tuple[Value, Node]]:
+        return [(old, new.producer) for old, new in pairwise(self.values) if new.producer]
+
+    @property
+    def channel_axis(self) -> int | None:
+        """Where the last axis of `start` ends up, counted from the back, if it stays one axis."""
+        axis: int | None = -1
+        for value, move in self._hops:
+            axis = None if axis is None else _moved_axis(value, move, axis)
+        return axis
+
+    def followed(self, op: Patch, new: Value) -> Value:
+        """The same operators, on `new` in place of `start`."""
+        for old, node in self._hops:
+            inputs = [new if each is old else each for each in node.inputs]
+            new = op.clone(node, inputs, like=node.output)
+        return new
+
+
+def _moved_axis(source: Value, move: Node, axis: int) -> int | None:
+    before, after = source.shape, move.output.shape
+    if not before or not after:
+        return None
+    if move.op == "TRANSPOSE":
+        order = [each % len(before) - len(before) for each in move.inputs[1].ints or ()]
+        return order.index(axis) - len(order) if axis in order else None
+    if DYNAMIC in before[axis:]:
+        return None
+    wanted = before[axis], math.prod(before[axis:])
+    for candidate in range(-1, -len(after) - 1, -1):
+        if after[candidate] == DYNAMIC:
+            break
+        if (after[candidate], math.prod(after[candidate:])) == wanted:
+            return candidate
+    return None
+
+
+def by_channel(step: Step, axis: int | None, channels: int) -> Array | None:
+    """The step's number for each channel, if it varies along no other axis and enlarges none."""
+    before, after, shape = step.source.shape, step.node.output.shape, step.constant.shape or ()
+    if before is None or after != (1,) * (len(after or ()) - len(before)) + before:
+        return None
+    is_vector = axis is not None and -axis <= len(shape) and shape[axis] == step.constant.size
+    if is_vector and step.constant.size == channels:
+        return step.numbers.reshape(-1)
+    return None if step.constant.scalar is None else np.full(channels, step.numbers.item(0))

@@ -1,0 +1,61 @@
+import numpy as np
+import pytest
+
+from circlepass.graph import DType, Quantization
+from tests.support import assert_fires, assert_stays, build, tensor
+from tests.support.layers import RELU, half
+
+STEPS = [("ADD", 0, "add"), ("SUB", 0, "add"), ("MUL", 1, "mul"), ("DIV", 1, "div")]
+ALL = [f"remove_unnecessary_{name}" for name in ("add", "mul", "div")]
+
+
+@pytest.mark.parametrize("dtype", [DType.FLOAT32, DType.INT32])
+@pytest.mark.parametrize("shape", [(), (1, 4)])
+@pytest.mark.parametrize(("step", "neutral", "name"), STEPS)
+def test_the_operator_goes(step, neutral, name, shape, dtype):
+    def body(op, x):
+        return op.call(step, op.NEG(x), np.full(shape, neutral))
+
+    assert_fires(build(body, tensor((-1, 4), dtype)), f"remove_unnecessary_{name}", {"NEG": 1})
+
+
+def test_a_float16_constant_on_the_left_leaves_its_activation():
+    data = build(lambda op, x: op.MUL(half(op, np.ones(4)), x, **RELU), (2, 4), format="circle")
+    assert_fires(data, ALL, {"RELU": 1})
+
+
+@pytest.mark.parametrize(("step", "neutral", "name"), STEPS)
+@pytest.mark.parametrize(
+    ("shape", "constant"),
+    [
+        ((2, 1), np.zeros(4)),
+        ((2, -1), np.zeros(4)),
+        ((4,), np.zeros((1, 1))),
+        ((2,), np.array([0, np.nan])),
+        ((2,), np.array(1e-6)),
+    ],
+)
+def test_broadcasts_and_other_numbers_stay(step, neutral, name, shape, constant):
+    assert_stays(build(lambda op, x: op.call(step, op.NEG(x), constant + neutral), shape), ALL)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda op, x: op.SUB(0, op.NEG(x)),
+        lambda op, x: op.DIV(1, op.NEG(x)),
+        lambda op, x: op.DIV(1, op.ADD(op.NEG(x), 0)),
+        lambda op, x: op.MUL(x, 1),
+    ],
+    ids=["0 - x", "1 / x", "the sign of zero shows", "an input would be an output"],
+)
+def test_what_must_stay(body):
+    assert_stays(build(body, (2, 4)), ALL)
+
+
+def test_a_code_of_one_is_not_the_number_one():
+    def body(op, x):
+        factor = op.constant(np.int8(1), quantization=Quantization.of(0.5))
+        return op.MUL(op.RESHAPE(x, [8]), factor, like=tensor((8,), DType.INT8, 0.1))
+
+    assert_stays(build(body, tensor((2, 4), DType.INT8, 0.1)), ALL)
