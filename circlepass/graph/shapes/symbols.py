@@ -58,6 +58,10 @@ class Symbols(Tracer):
             self._shapes[value] = tuple(self._fresh() if n == DYNAMIC else n for n in sizes)
         return self._shapes[value]
 
+    def has_met(self, value: Value) -> bool:
+        """Whether `value` is dynamic, and was asked for or lies above one that was."""
+        return value in self._shapes
+
     def combined(self, node: Node, parts: list[Partial]) -> Partial | None:
         if node.op not in ("CONCATENATION", "MUL", "PACK"):
             plain = parts if node.op in BINARY else parts[1:]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from circlepass.graph import Node, Value
 from circlepass.graph.operators import VIEWS
 from circlepass.graph.shapes import reshape_target
-from circlepass.passes.layout.views import passed_on, permutation, reshaped
+from circlepass.passes.layout.views import passed_on, permutation, reshaped, reshaped_as
 from circlepass.rewrite import Numbers, Pass, Patch, Rule
 
 
@@ -22,9 +22,7 @@ class MergeReshapes(Rule):
         op.stop_at(*inner.inputs, *node.inputs[1:])
         if 0 in (reshape_target(node) or ()):  # It may refer to a dimension of the inner result.
             return reshaped(op, source, node.output)
-        result = op.clone(node, [source, *node.inputs[1:]], like=node.output)
-        result.shape = node.output.shape
-        return result
+        return reshaped_as(op, source, node)
 
 
 class MergeTransposes(Rule):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from circlepass.graph import Node, Value
+from circlepass.passes.layout.cancel import CancelAcross
 from circlepass.passes.layout.views import can_stand_for, has_same_shape, passed_on, viewed
 from circlepass.rewrite import Numbers, Pass, Patch, Rule
 
@@ -30,6 +31,7 @@ PASSES = [
         "remove_unnecessary_reshape",
         "Removes a RESHAPE that changes nothing, and those around elementwise operators.",
         RemoveIdentity("RESHAPE"),
+        CancelAcross("RESHAPE"),
     ),
     Pass("remove_unnecessary_slice", "Removes a SLICE of everything.", RemoveIdentity("SLICE")),
     Pass(

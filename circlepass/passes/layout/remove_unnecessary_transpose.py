@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from circlepass.graph import Node, Shape, Value
 from circlepass.graph.shapes import Symbols, plain_shape
 from circlepass.passes.layout.order import Loop, Order, by_axis, joined, loops_of, transposed
-from circlepass.passes.layout.views import is_spellable, passed_on, permutation, reshaped
+from circlepass.passes.layout.views import MOVERS, is_spellable, passed_on, permutation, reshaped
 from circlepass.rewrite import Numbers, Pass, Patch, Rule
 
 _LONGEST_CHAIN = 6
@@ -16,14 +16,14 @@ _FAST_RANK = 4
 
 
 class ShortenChain(Rule):
-    roots = ("RESHAPE", "TRANSPOSE")
+    roots = MOVERS
     numbers = Numbers.EXACT
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
         chain = [node]
         while len(chain) < _LONGEST_CHAIN:
             value = chain[0].inputs[0]
-            if not value.sole_user or not (above := value.made_by(*self.roots)):
+            if not value.sole_user or not (above := value.made_by(*MOVERS)):
                 break
             chain.insert(0, above)
         while len({each.op for each in chain}) == 2:

@@ -10,6 +10,8 @@ from circlepass.graph import DYNAMIC, Builder, Node, Shape, Value
 from circlepass.graph.operators import VIEWS, data_position
 from circlepass.graph.shapes import Symbols, infer
 
+MOVERS = ("RESHAPE", "TRANSPOSE")
+
 _LONGEST = 2**31 - 1
 
 
@@ -19,12 +21,15 @@ def permutation(node: Node) -> Shape | None:
     return None if axes is None else tuple(axis % len(axes) for axis in axes)
 
 
-def _keeps_order(node: Node) -> bool:
-    axes, shape = permutation(node), node.inputs[0].shape
-    if axes is None or shape is None:
-        return False
+def keeps_order(shape: Shape, axes: Shape) -> bool:
+    """Whether the permutation `axes` moves only axes of size 1."""
     longer = [axis for axis in axes if shape[axis] != 1]
     return longer == sorted(longer)
+
+
+def _moves_nothing(node: Node) -> bool:
+    axes, shape = permutation(node), node.inputs[0].shape
+    return axes is not None and shape is not None and keeps_order(shape, axes)
 
 
 def _takes_everything(node: Node) -> bool:
@@ -47,7 +52,7 @@ _ONLY_RESHAPES: dict[str, Callable[[Node], bool]] = {
     **dict.fromkeys(("SPLIT", "SPLIT_V", "UNPACK"), lambda node: len(node.outputs) == 1),
     **dict.fromkeys(("SLICE", "STRIDED_SLICE"), _takes_everything),
     "PACK": lambda node: len(node.inputs) == 1,
-    "TRANSPOSE": _keeps_order,
+    "TRANSPOSE": _moves_nothing,
 }
 
 
@@ -77,6 +82,14 @@ def reshaped(op: Builder, source: Value, like: Value) -> Value | None:
         return None
     result = op.RESHAPE(source, like.shape, like=like)
     result.shape = like.shape
+    return result
+
+
+def reshaped_as(op: Builder, source: Value, reshape: Node) -> Value:
+    """`reshape` on `source`, with the same target, be that computed or constant."""
+    old = reshape.output
+    result = op.node("RESHAPE", [source, *reshape.inputs[1:]], reshape.options, [old]).output
+    result.shape = old.shape
     return result
 
 

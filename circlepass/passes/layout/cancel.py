@@ -1,0 +1,64 @@
+"""Moves operators to the other side of RESHAPEs or TRANSPOSEs, where fewer of those are left."""
+
+from __future__ import annotations
+
+from circlepass.graph import Node, Value
+from circlepass.passes.layout.island import MANY_USERS, Island, layout_across
+from circlepass.passes.layout.rebuilding import MOVABLE
+from circlepass.rewrite import Numbers, Pass, Patch, Rule
+
+_LARGEST_ISLAND = 32
+
+
+class CancelAcross(Rule):
+    """Each rewrite leaves fewer operators, and transposes no more elements than before."""
+
+    numbers = Numbers.QUANTIZED
+    shares = True
+
+    def __init__(self, mover: str) -> None:
+        self.roots = (mover,)
+
+    def rewrite(self, op: Patch, node: Node) -> None:
+        for inner in (node.output, node.inputs[0]):
+            nearby = _surroundings(node, inner)
+            layout = layout_across(node, inner) if nearby else None
+            if layout is None:
+                continue
+            trial = Island(op, layout)
+            costs = [trial.add(each) for each in nearby]
+            gains = [(c, n) for n, c in enumerate(costs, 1) if c.operators < 0 and c.copied <= 0]
+            if gains:
+                island = Island(op, layout)
+                for each in nearby[: min(gains)[1]]:
+                    island.add(each)
+                island.move()
+                return
+
+
+def _surroundings(mover: Node, start: Value) -> list[Node]:
+    """The movable operators around `start`, nearest first. None unless they meet another mover."""
+    movable, values, meets_mover = MOVABLE[mover.op], [start], False
+    nodes: dict[Node, None] = {}
+    for value in values:
+        users = value.users if len(value.users) <= MANY_USERS else ()
+        for node in (value.producer, *users):
+            if node is None or node is mover or node in nodes:
+                continue
+            if node.op in movable and len(nodes) < _LARGEST_ISLAND:
+                nodes[node] = None
+                values += [
+                    each for each in node.inputs if each.buffer is None and not each.is_const
+                ]
+                values += node.outputs
+            meets_mover = meets_mover or node.op in ("RESHAPE", mover.op)
+    return list(nodes) if meets_mover else []
+
+
+PASSES = [
+    Pass(
+        "cancel_transposes",
+        "Cancels and merges TRANSPOSEs across the operators between them that work in any layout.",
+        CancelAcross("TRANSPOSE"),
+    )
+]

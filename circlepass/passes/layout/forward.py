@@ -1,0 +1,44 @@
+"""Moves a RESHAPE or TRANSPOSE below the operator that reads it, whether or not that saves one."""
+
+from __future__ import annotations
+
+from circlepass.graph import Node
+from circlepass.graph.operators import BINARY, UNARY
+from circlepass.passes.layout.island import Island, layout_across
+from circlepass.passes.layout.rebuilding import operands
+from circlepass.rewrite import Numbers, Pass, Patch, Rule
+
+
+class Forward(Rule):
+    """It never adds a mover, so it cannot fight the rules that remove them."""
+
+    numbers = Numbers.QUANTIZED
+    shares = True
+
+    def __init__(self, mover: str, *also: str) -> None:
+        self.roots, self._mover = UNARY.union(BINARY, also), mover
+
+    def rewrite(self, op: Patch, node: Node) -> None:
+        for value in operands(node):
+            mover = value.made_by(self._mover) if value.sole_user else None
+            if mover and (layout := layout_across(mover, value)):
+                island = Island(op, layout, absorbs=False)
+                if island.add(node).operators <= 0:
+                    island.move()
+                    return
+
+
+PASSES = [
+    Pass(
+        "forward_reshape_to_unaryop",
+        "Moves a RESHAPE below the elementwise operator or MEAN that reads it.",
+        Forward("RESHAPE", "MEAN"),
+        default=False,
+    ),
+    Pass(
+        "forward_transpose_op",
+        "Moves a TRANSPOSE below the elementwise operator that reads it.",
+        Forward("TRANSPOSE"),
+        default=False,
+    ),
+]

@@ -1,0 +1,152 @@
+"""A set of operators that changes layout as one, and what that does to the movers around it."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from circlepass.graph import Node, Value
+from circlepass.graph.model import execution_order
+from circlepass.graph.shapes import ShapeError
+from circlepass.passes.layout.layouts import Layout, Reshaped, Transposed, inverse, stored
+from circlepass.passes.layout.rebuilding import fits, moved_constant, operands, rebuild
+from circlepass.passes.layout.views import MOVERS, permutation
+from circlepass.rewrite import Patch
+
+MANY_USERS = 16
+"""The users of a value with more than this are not looked at one by one."""
+
+_BROADCAST_RANK = 4
+"""Every runtime broadcasts up to this rank."""
+
+
+class Cost(NamedTuple):
+    operators: float = 0
+    copied: int = 0
+
+
+_IMPOSSIBLE = Cost(math.inf)
+
+
+def layout_across(mover: Node, inner: Value) -> Layout | None:
+    """The layout that lies beyond `mover`, seen from its input or its result `inner`."""
+    outer = mover.output if inner is mover.inputs[0] else mover.inputs[0]
+    if inner.rank is None or outer.rank is None or inner.quantization != outer.quantization:
+        return None
+    if mover.op == "RESHAPE":
+        is_low = outer.rank <= max(_BROADCAST_RANK, inner.rank)
+        return Reshaped(mover, inner, outer) if is_low else None
+    axes = permutation(mover)
+    return Transposed(axes if outer is mover.output else inverse(axes)) if axes else None
+
+
+class Island:
+    def __init__(self, op: Patch, layout: Layout, absorbs: bool = True) -> None:
+        """With `absorbs`, the movers below the island cancel or merge with the way back."""
+        self._op, self._layout, self._absorbs = op, layout, absorbs
+        self.members: dict[Node, None] = {}
+        self._costs: dict[Value, Cost] = {}
+        self._twins: dict[Value, Value] = {}
+
+    def add(self, node: Node) -> Cost:
+        """Take in `node` if it can move. Return what moving the whole island would then add."""
+        scene = self._op.scene
+        if node.is_custom or not fits(node, self._layout) or scene.target.objection(node):
+            return _IMPOSSIBLE
+        self.members[node] = None
+        for value in (*operands(node), *node.outputs):
+            is_inside = value.producer in self.members
+            self._costs[value] = self._exit_cost(value) if is_inside else self._entry_cost(value)
+        return Cost(*map(sum, zip(*self._costs.values(), strict=True)))
+
+    def move(self) -> None:
+        """Fill the patch, or leave it empty where the island cannot move after all."""
+        op = self._op
+        try:
+            for node in execution_order(self.members):
+                op.take_activation(node)
+                op.stop_at(*(each for each in node.inputs if each.producer not in self.members))
+                twins = rebuild(op, node, self._layout, self._twin)
+                for value, twin in zip(node.outputs, twins, strict=True):
+                    self._twins[value] = twin
+                    self._leave(value, twin)
+        except ShapeError:
+            op.replacements.clear()
+        op.boundary -= self._bypassed()
+        read = {value for node in op.nodes for value in node.inputs} | self._costs.keys()
+        made = {value for node in self.members for value in node.outputs}
+        if any(value in read for value in op.replacements if value not in made) or any(
+            not made.isdisjoint(node.inputs) for node in op.nodes
+        ):
+            op.replacements.clear()  # Movers lead from the island straight back into it.
+
+    def _bypassed(self) -> set[Value]:
+        """The results of the movers above, which belong to the patch's region."""
+        read = {value for node in self._op.nodes for value in node.inputs}
+        return {v for v in self._twins if v not in read and v.made_by(*MOVERS)}
+
+    def _is_read_outside(self, value: Value, but: list[Node]) -> bool:
+        if value.is_visible or len(value.users) > MANY_USERS:
+            return True
+        return any(user not in self.members and user not in but for user in value.users)
+
+    def _is_link(self, value: Value, node: Node) -> bool:
+        """Whether `node`, next to `value`, is a mover that cancels or merges."""
+        if node.op not in MOVERS or node.inputs[0].quantization != node.output.quantization:
+            return False
+        return self._layout.merges_with(node) or self._cancels(value, node)
+
+    def _cancels(self, value: Value, link: Node) -> bool:
+        other = link.inputs[0] if value is link.output else link.output
+        return self._layout.is_twin(value, other, link)
+
+    def _link_above(self, value: Value) -> Node | None:
+        node = value.producer
+        return node if node is not None and self._is_link(value, node) else None
+
+    def _links_below(self, value: Value) -> list[Node]:
+        users = value.users if self._absorbs and len(value.users) <= MANY_USERS else ()
+        return [user for user in users if user.inputs[0] is value and self._is_link(value, user)]
+
+    def _movers(self, value: Value, added: int, removed: int) -> Cost:
+        if added and not self._layout.can_move(value):
+            return _IMPOSSIBLE
+        return Cost(added - removed, (added - removed) * self._layout.copied(value))
+
+    def _entry_cost(self, value: Value) -> Cost:
+        link, is_shared = self._link_above(value), self._is_read_outside(value, [])
+        if link and self._cancels(value, link):
+            return self._movers(value, 0, not is_shared)
+        if self._layout.is_unchanged(value):
+            return Cost()
+        if stored(value):
+            return Cost(value.producer is not None and is_shared)  # One more DEQUANTIZE.
+        return self._movers(value, 1, link is not None and not is_shared)
+
+    def _exit_cost(self, value: Value) -> Cost:
+        links = self._links_below(value)
+        cancelled = sum(self._cancels(value, link) for link in links)
+        return self._movers(value, self._is_read_outside(value, links), cancelled)
+
+    def _twin(self, value: Value) -> Value:
+        if value not in self._twins:
+            op, layout, link = self._op, self._layout, self._link_above(value)
+            if link and self._cancels(value, link):
+                self._twins[value] = link.inputs[0]
+            elif layout.is_unchanged(value):
+                return value
+            elif stored(value):
+                self._twins[value] = moved_constant(op, value, layout)
+            else:
+                self._twins[value] = layout.enter(op, value, link)
+            op.stop_at(*(link.inputs if link else ()))
+        return self._twins[value]
+
+    def _leave(self, value: Value, twin: Value) -> None:
+        op, links = self._op, self._links_below(value)
+        for link in links:
+            op.stop_at(*link.inputs[1:])
+            is_back = self._cancels(value, link)
+            op.replace(link.output, twin if is_back else self._layout.leave(op, twin, value, link))
+        if self._is_read_outside(value, links):
+            op.replace(value, self._layout.leave(op, twin, value))

@@ -1,0 +1,194 @@
+"""Another shape or order of axes for some operators to work in, and the way there and back."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+
+from circlepass.graph import Builder, Node, Shape, Value
+from circlepass.graph.shapes import Symbols, plain_shape, reshape_target
+from circlepass.passes.layout.order import Loop, by_axis, joined, loops_of
+from circlepass.passes.layout.views import is_spellable, keeps_order, permutation, reshaped_as
+
+
+def stored(value: Value) -> Value | None:
+    """The constant that `value` is, or is dequantized from."""
+    node = value.made_by("DEQUANTIZE")
+    held = node.inputs[0] if node else value
+    return held if held.buffer is not None else None
+
+
+def inverse(axes: Shape) -> Shape:
+    return tuple(map(axes.index, range(len(axes))))
+
+
+def _padded(shape: Shape, rank: int) -> Shape:
+    """As broadcasting sees it."""
+    while len(shape) > rank and shape[0] == 1:
+        shape = shape[1:]
+    return (1,) * (rank - len(shape)) + shape
+
+
+class Layout(ABC):
+    """A mover is an operator that leads from one layout to another."""
+
+    mover: str
+
+    @abstractmethod
+    def shape_of(self, value: Value) -> Shape | None:
+        """The shape of `value` in this layout, if it has one."""
+
+    @abstractmethod
+    def is_unchanged(self, value: Value) -> bool:
+        """Whether an operator in this layout can read `value` as it is."""
+
+    @abstractmethod
+    def is_twin(self, value: Value, other: Value, link: Node) -> bool:
+        """Whether `other`, which `link` joins to `value` either way, is `value` in this layout."""
+
+    @abstractmethod
+    def keeps_last_axis(self, value: Value) -> bool: ...
+
+    @abstractmethod
+    def can_move(self, value: Value) -> bool:
+        """Whether a new mover can take `value` into this layout and out of it."""
+
+    @abstractmethod
+    def merges_with(self, node: Node) -> bool:
+        """Whether `node` is a mover that one more can be merged into."""
+
+    @abstractmethod
+    def copied(self, value: Value) -> int:
+        """About how many elements a mover has to rearrange for `value`."""
+
+    @abstractmethod
+    def constant(self, value: Value) -> Value: ...
+
+    @abstractmethod
+    def enter(self, op: Builder, value: Value, mover: Node | None = None) -> Value:
+        """`value` in this layout, from the input of the `mover` that computes it, if given."""
+
+    @abstractmethod
+    def leave(self, op: Builder, twin: Value, value: Value, mover: Node | None = None) -> Value:
+        """`value` from its `twin` in this layout, or what `mover` makes of it, if given."""
+
+
+class Reshaped(Layout):
+    """What has the shape of `inner` takes that of `outer`. Broadcast operands follow suit."""
+
+    mover = "RESHAPE"
+
+    def __init__(self, reshape: Node, inner: Value, outer: Value) -> None:
+        self._symbols = Symbols()
+        self._sizes(reshape.inputs[0])
+        self._old, self._new = self._sizes(inner), self._sizes(outer)
+        self._known: dict[Shape, Shape | None] = {}
+
+    def _sizes(self, value: Value) -> Shape:
+        return self._symbols.shape(value) or ()
+
+    def _moved(self, value: Value) -> Shape | None:
+        sizes = self._sizes(value)
+        if sizes not in self._known:
+            self._known[sizes] = self._regrouped(_padded(sizes, len(self._old)))
+        return None if value.shape is None else self._known[sizes]
+
+    def _regrouped(self, sizes: Shape) -> Shape | None:
+        pairs = list(zip(self._old, loops_of(sizes), strict=False))
+        if len(sizes) > len(pairs) or any(loop.size not in (1, n) or not n for n, loop in pairs):
+            return None
+        reads = joined(Loop(n, loop.stride if loop.size > 1 else 0) for n, loop in pairs)
+        axes = by_axis(reads, self._new)
+        if axes is None or any(len(loops) > 1 for loops in axes):
+            return None
+        return tuple(loops[0].size if loops and loops[0].stride else 1 for loops in axes)
+
+    def shape_of(self, value: Value) -> Shape | None:
+        sizes = self._moved(value)
+        return None if sizes is None else plain_shape(sizes)
+
+    def is_unchanged(self, value: Value) -> bool:
+        old, new = self._sizes(value), self._moved(value)
+        is_broadcast = new != self._new or stored(value) is not None
+        return old == new or (is_broadcast and (1,) * (len(self._new) - len(old)) + old == new)
+
+    def is_twin(self, value: Value, other: Value, link: Node) -> bool:
+        is_view = link.op == "RESHAPE" and other.shape is not None
+        return is_view and self._sizes(other) == self._moved(value)
+
+    def keeps_last_axis(self, value: Value) -> bool:
+        return self._sizes(value)[-1:] == (self._moved(value) or ())[-1:]
+
+    def can_move(self, value: Value) -> bool:
+        return is_spellable(value.shape) and is_spellable(self.shape_of(value))
+
+    def merges_with(self, node: Node) -> bool:
+        return node.op == "RESHAPE" and 0 not in (reshape_target(node) or ())
+
+    def copied(self, value: Value) -> int:
+        return 0
+
+    def constant(self, value: Value) -> Value:
+        return Value(value.dtype, self.shape_of(value), None, value.quantization, value.buffer)
+
+    def enter(self, op: Builder, value: Value, mover: Node | None = None) -> Value:
+        return op.RESHAPE(mover.inputs[0] if mover else value, self.shape_of(value))
+
+    def leave(self, op: Builder, twin: Value, value: Value, mover: Node | None = None) -> Value:
+        return reshaped_as(op, twin, mover) if mover else op.RESHAPE(twin, value.shape, like=value)
+
+
+class Transposed(Layout):
+    mover = "TRANSPOSE"
+
+    def __init__(self, axes: Shape) -> None:
+        self.axes = axes
+
+    def shape_of(self, value: Value) -> Shape | None:
+        shape, rank = value.shape, len(self.axes)
+        if shape is None or len(shape) > rank:
+            return None
+        if len(shape) < rank and value.size != 1 and not stored(value):
+            return None
+        shape = _padded(shape, rank)
+        return tuple(shape[axis] for axis in self.axes)
+
+    def is_unchanged(self, value: Value) -> bool:
+        shape = _padded(value.shape or (), len(self.axes))
+        return all(size == 1 or self.axes[axis] == axis for axis, size in enumerate(shape))
+
+    def is_twin(self, value: Value, other: Value, link: Node) -> bool:
+        if link.op == "TRANSPOSE":
+            return permutation(link) == (self.axes if link.output is other else inverse(self.axes))
+        shape = self.shape_of(value)
+        return not self.copied(value) and is_spellable(shape) and shape == other.shape
+
+    def keeps_last_axis(self, value: Value) -> bool:
+        return self.axes[-1] == len(self.axes) - 1
+
+    def can_move(self, value: Value) -> bool:
+        return value.rank == len(self.axes)
+
+    def merges_with(self, node: Node) -> bool:
+        return len(permutation(node) or ()) == len(self.axes)
+
+    def copied(self, value: Value) -> int:
+        shape = _padded(value.shape or (), len(self.axes))
+        return 0 if keeps_order(shape, self.axes) else abs(math.prod(shape))
+
+    def constant(self, value: Value) -> Value:
+        array = value.array
+        assert array is not None
+        moved = array.reshape(_padded(array.shape, len(self.axes))).transpose(self.axes)
+        return Value.constant(moved, quantization=value.quantization)
+
+    def enter(self, op: Builder, value: Value, mover: Node | None = None) -> Value:
+        if mover and (first := permutation(mover)):
+            return op.TRANSPOSE(mover.inputs[0], [first[axis] for axis in self.axes])
+        return op.TRANSPOSE(value, self.axes)
+
+    def leave(self, op: Builder, twin: Value, value: Value, mover: Node | None = None) -> Value:
+        back = inverse(self.axes)
+        if mover and (then := permutation(mover)):
+            return op.TRANSPOSE(twin, [back[axis] for axis in then], like=mover.output)
+        return op.TRANSPOSE(twin, back, like=value)
