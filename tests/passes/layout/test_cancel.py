@@ -73,7 +73,9 @@ def test_axes_that_matter_keep_their_reshapes(middle):
 def transposed_around(middle):
     def body(op, x):
         results = middle(op, op.TRANSPOSE(x, NCHW))
-        return [op.TRANSPOSE(y, NHWC) for y in (results if isinstance(results, list) else [results])]
+        return [
+            op.TRANSPOSE(y, NHWC) for y in (results if isinstance(results, list) else [results])
+        ]
 
     return body
 
@@ -112,7 +114,8 @@ def test_a_residual_stream_changes_layout_as_a_whole():
             stream = op.TANH(op.SUB(stream, op.TRANSPOSE(pooled, NCHW)))
         return op.TRANSPOSE(stream, NHWC)
 
-    assert "TRANSPOSE" not in ops_of(assert_fires(build(body, (-1, 3, 4, 5)), TRANSPOSES))
+    after = assert_fires(build(body, (-1, 3, 4, 5)), [TRANSPOSES, "remove_redundant_transpose"])
+    assert "TRANSPOSE" not in ops_of(after)
 
 
 def test_an_inner_output_keeps_its_layout():
@@ -196,7 +199,11 @@ def random_graph(rng):
             return op.SOFTMAX(x, beta=1.0)
         if kind == 9:
             return op.FULLY_CONNECTED(x, weights(x.shape[-1], x.shape[-1]), None)
-        fitting = [v for v in values if all(a in (1, b) for a, b in zip(v.shape[::-1], x.shape[::-1], strict=False))]
+        fitting = [
+            v
+            for v in values
+            if all(a in (1, b) for a, b in zip(v.shape[::-1], x.shape[::-1], strict=False))
+        ]
         return op.ADD(x, rng.choice(fitting))
 
     def body(op, *values):

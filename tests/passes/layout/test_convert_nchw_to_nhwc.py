@@ -8,7 +8,16 @@ from circlepass.formats import load, pack
 from circlepass.graph import DType, Signature
 from circlepass.rewrite.registry import builtin_passes
 from tests.passes.layout.test_cancel import MIDDLES, NCHW, NHWC
-from tests.support import assert_fires, assert_stays, build, ops_of, run, run_passes, tensor, weights
+from tests.support import (
+    assert_fires,
+    assert_stays,
+    build,
+    ops_of,
+    run,
+    run_passes,
+    tensor,
+    weights,
+)
 
 PASS = "convert_nchw_to_nhwc"
 FLAGS = ["nchw_to_nhwc_input_shape", "nchw_to_nhwc_output_shape"]
@@ -66,7 +75,9 @@ def test_it_ends_among_all_passes():
 def test_names_and_signatures_follow(names):
     model = load(build(lambda op, x, y: (z := op.ADD(x, y), op.NEG(z)), (-1, 2, 3, 4), (4,)))
     graph = model.main
-    model.signatures = [Signature("run", graph, [("x", graph.inputs[0])], [("z", graph.outputs[0])])]
+    model.signatures = [
+        Signature("run", graph, [("x", graph.inputs[0])], [("z", graph.outputs[0])])
+    ]
     after = load(run_passes(pack(model).to_bytes(), names)[0])
     x, y, z, _ = values = (*after.main.inputs, *after.main.outputs)
     assert [value.name for value in values] == ["x0", "x1", "y0", "y1"]
@@ -84,4 +95,6 @@ def test_single_batch():
 
 def test_single_batch_says_where_it_cannot_be():
     with pytest.raises(ModelError, match="batch of 1"):
-        run_passes(build(lambda op, x: op.RESHAPE(x, [2, 3]), (-1, 3)), "dynamic_batch_to_single_batch")
+        run_passes(
+            build(lambda op, x: op.RESHAPE(x, [2, 3]), (-1, 3)), "dynamic_batch_to_single_batch"
+        )

@@ -7,11 +7,15 @@ SHAPE = (-1, 3, 4, 5)
 
 
 def means(first, second, keep_first, keep_second):
-    return lambda op, x: op.MEAN(op.MEAN(x, first, keep_dims=keep_first), second, keep_dims=keep_second)
+    return lambda op, x: op.MEAN(
+        op.MEAN(x, first, keep_dims=keep_first), second, keep_dims=keep_second
+    )
 
 
 @pytest.mark.parametrize("keep", [False, True])
-@pytest.mark.parametrize(("first", "second"), [([1], [2]), ([1], [-1]), ([-1, 3], [-2]), ([1], [1])])
+@pytest.mark.parametrize(
+    ("first", "second"), [([1], [2]), ([1], [-1]), ([-1, 3], [-2]), ([1], [1])]
+)
 def test_means_merge(first, second, keep):
     assert_fires(build(means(first, second, keep, keep), SHAPE), "fuse_mean_with_mean", {"MEAN": 1})
 

@@ -32,7 +32,9 @@ def test_both_reshapes_go(batch, stored):
 @pytest.mark.parametrize("target", ["onert", "micro"])
 @pytest.mark.parametrize("restored", [(2, 3, 5), (6, 5)])
 def test_other_runtimes_agree(target, restored):
-    data = build(dense(restored=restored), (2, 3, 8), format="circle" if target == "onert" else "tflite")
+    data = build(
+        dense(restored=restored), (2, 3, 8), format="circle" if target == "onert" else "tflite"
+    )
     after, inputs = assert_fires(data, PASS, ALONE, target=target), [weights(2, 3, 8)]
     np.testing.assert_allclose(run_in(target, after, inputs)[0], run(data, inputs)[0], atol=1e-5)
 
