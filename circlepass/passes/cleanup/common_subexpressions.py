@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from circlepass.graph import DYNAMIC, Node, Value
+from circlepass.graph import Node, Value
 from circlepass.graph.operators import COMMUTATIVE, ERF, ERFC, OPTION_DEFAULTS, VIEWS
+from circlepass.passes.layout.views import reshaped
 from circlepass.rewrite import Numbers, Pass, Patch, Rule, Stage
 
 _SMALL_BYTES = 256
@@ -38,10 +39,10 @@ class SameOperator(Rule):
             return
         if any(old.is_visible and new.is_visible for old, new in pairs):
             # Two outputs must stay two tensors, but one can be a copy of the other.
-            shape = node.output.shape
-            if node.op in VIEWS or len(pairs) > 1 or not _is_target(shape):
+            copy = reshaped(op, twin.output, node.output)
+            if copy is None or node.op in VIEWS or len(pairs) > 1:
                 return
-            pairs = [(node.output, op.RESHAPE(twin.output, shape, like=node.output))]
+            pairs = [(node.output, copy)]
         op.stop_at(*node.inputs)
         op.take_activation(node)
         for old, new in pairs:
@@ -51,10 +52,6 @@ class SameOperator(Rule):
 def is_repeatable(node: Node) -> bool:
     """Whether it is pure. Among custom operators that is known only of Erf and Erfc."""
     return node.is_pure or ((node.op in ERF or node.op in ERFC) and not node.is_stateful)
-
-
-def _is_target(shape: tuple[int, ...] | None) -> bool:
-    return shape is not None and shape.count(DYNAMIC) <= 1 and 0 not in shape
 
 
 def _is_small(value: Value) -> bool:
