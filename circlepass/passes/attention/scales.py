@@ -90,8 +90,9 @@ class _Rebuild:
         op = self._op
         try:
             op.replace(last.output, build())
+            read = {value for node in op.nodes for value in node.inputs}
             for old, new in self._twins.items():
-                require(not old.is_visible, "a graph output", old)
+                require(not old.is_visible and old not in read, "needed as it is", old)
                 for user in old.users:
                     if user is not last and user not in self._visited:
                         require(user.op == "SHAPE", "used elsewhere", old)
@@ -122,7 +123,8 @@ class _Rebuild:
         return node
 
     def _clone(self, node: Node, position: int, operand: Value) -> Value:
-        inputs = [*node.inputs[:position], operand, *node.inputs[position + 1 :]]
+        inputs = [self._op.replacements.get(each, each) for each in node.inputs]
+        inputs[position] = operand
         self._twins[node.output] = self._op.clone(node, inputs, like=node.output)
         return self._twins[node.output]
 
@@ -142,7 +144,7 @@ class _Rebuild:
         step = require(read_step(value), "not linear")
         require(step.kind in (Kind.SCALE, Kind.GATE), "not linear")
         position = node.inputs.index(step.source)
-        if step.kind is Kind.SCALE and step.source.shape == value.shape:
+        if step.kind is Kind.SCALE and step.number != -1 and step.source.shape == value.shape:
             return self._op.MUL(step.source, step.number * self._factor)
         if step.operand.is_const and step.operand.size == (value.shape or (0,))[-1]:
             # The gain of a norm on the queries. A larger constant is a rotary table, and shared.
@@ -165,6 +167,7 @@ class _Rebuild:
 
     def _columns(self, cut: Cut, value: Value) -> Value:
         """Where one layer makes queries, keys and values, only some of its rows are scaled."""
+        require(cut.source not in self._twins, "the queries are in several pieces")
         factors = np.ones(cut.length, np.float32)
         factors[cut.start : cut.stop] = self._factor
         whole, result = self._projection(cut.source, factors), value
