@@ -114,8 +114,6 @@ class RebatchedOperands(ProductRule):
 
         def views_needed(batch: Shape) -> float:
             before = sum(source.shape != _in_batch(source, batch) for source in sources)
-            if last is node.output and _is_broadcast_back(node.output, batch):
-                return before
             return before + (last.shape != (*batch, *shape[-2:]))
 
         choices = [(source.shape or ())[:-2] for source in sources]
@@ -127,12 +125,7 @@ class RebatchedOperands(ProductRule):
         product = op.clone(
             node, [reshaped(op, each, _in_batch(each, best)) for each in node.inputs]
         )
-        if user and last is node.output and _is_broadcast_back(node.output, best):
-            inputs = [product if each is last else each for each in user.inputs]
-            op.take_activation(user)
-            op.replace(user.output, op.clone(user, inputs))
-        else:
-            op.replace(last, reshaped(op, product, last.shape or ()))
+        op.replace(last, reshaped(op, product, last.shape or ()))
         return None
 
 
@@ -140,13 +133,22 @@ def _in_batch(matrices: Value, batch: Shape) -> Shape:
     return (*batch, *(matrices.shape or ())[-2:])
 
 
-def _is_broadcast_back(result: Value, batch: Shape) -> bool:
-    """Whether the one user of `result`, a mask's ADD say, gives it these batch dimensions."""
-    user, shape = result.sole_user, _in_batch(result, batch)
-    if user is None or user.op not in ("ADD", "MINIMUM", "MUL", "SUB"):
-        return False
-    padded = (1,) * (len(shape) - (result.rank or 0)) + (result.shape or ())
-    return user.output.shape == shape == padded
+class BroadcastBack(ProductRule):
+    """A product loses its batch of one to a RESHAPE, and the mask's ADD gives it back."""
+
+    roots = ("ADD", "MINIMUM", "MUL", "SUB")
+
+    def rewrite(self, op: Patch, node: Node) -> Value | None:
+        for operand in node.inputs:
+            view = operand.made_by(*VIEWS)
+            if view is None or not operand.sole_user or operand.dtype is not DType.FLOAT32:
+                continue
+            product, shape = view.inputs[0], node.output.static_shape
+            drops_ones = shape and shape[-(operand.rank or 1) :] == operand.shape
+            if drops_ones and product.shape == shape and product.made_by("BATCH_MATMUL"):
+                op.stop_at(*view.inputs)
+                return op.clone(node, [product if v is operand else v for v in node.inputs])
+        return None
 
 
 class RebatchedSoftmax(ProductRule):
@@ -172,6 +174,6 @@ PASSES = [
     Pass(
         "simplify_batch_matmul",
         "Absorb or cancel the TRANSPOSE and RESHAPE operators around a BATCH_MATMUL.",
-        *(TransposedOperand, TransposedResult, RebatchedOperands, RebatchedSoftmax),
+        *(TransposedOperand, TransposedResult, RebatchedOperands, RebatchedSoftmax, BroadcastBack),
     )
 ]

@@ -83,9 +83,7 @@ def _start_with_prologue(graph: Graph) -> bool:
         return False
     if not any(node.op == "SOFTMAX" for node in nodes):
         return False
-    first = min(starts, key=lambda node: node.position)
-    graph.remove(first)
-    graph.add(first, -1)
+    graph.run_first([min(starts, key=lambda node: node.position)])
     return True
 
 
