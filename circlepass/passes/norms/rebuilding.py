@@ -84,7 +84,7 @@ def _rebuilt(op: Patch, norm: Norm, form: Form) -> Region:
     moments, last = norm.moments, require(norm.result.producer, "the norm has no operator")
     if norm.result.dtype is not DType.FLOAT32:
         raise Unfit
-    statistics = Statistics(op, norm.x, norm)
+    statistics = Statistics(op, norm.x, norm, norm.dimensions)
     result = activated(op, form(op, norm, statistics), op.take_activation(last))
     op.replace(norm.result, reshaped(op, result, norm.result.shape))
     op.honoured.update(moments.idle_clamps)

@@ -1,0 +1,1 @@
+"""Expands STABLEHLO_COMPOSITE operators, and wraps known patterns in them."""
