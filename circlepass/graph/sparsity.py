@@ -96,6 +96,7 @@ def to_sparse(
             levels.append({"dense_size": size})
             continue
         occupied = np.asarray(parts.view(f"u{parts.itemsize}").any(2))  # By bits, to keep -0.0.
+        occupied[:1, :1] |= not occupied.any()  # A constant without bytes reads as no constant.
         rows = parts[occupied]
         segments, indices = (
             _vector(np.cumsum([0, *occupied.sum(1)])),
