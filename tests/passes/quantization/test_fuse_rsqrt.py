@@ -1,0 +1,33 @@
+import numpy as np
+import pytest
+
+from circlepass.formats import load
+from circlepass.graph import DType, Quantization, Value
+from tests.support import assert_stays, build, ops_of, run, run_passes, tensor
+
+STEP = 2**-12
+
+
+def reciprocal_root(code=32767, shape=(1,), **options):
+    def body(op, x):
+        one = Value.constant(np.full(shape, code, np.int16), None, Quantization.of(1 / 32767))
+        root = op.SQRT(x, like=tensor((4,), DType.INT16, 2**-10))
+        return op.DIV(one, root, like=tensor((4,), DType.INT16, STEP), **options)
+
+    return build(body, tensor((4,), DType.INT16, 2**-8))
+
+
+def test_it_becomes_rsqrt_with_the_quantization_of_the_quotient():
+    after, outcome = run_passes(reciprocal_root(), "fuse_rsqrt")
+    assert ops_of(after) == {"RSQRT": 1}
+    assert outcome.rewrites[0].lossy
+    assert load(after).main.outputs[0].quantization == Quantization.of(STEP)
+    (codes,) = run(after, [np.int16([16, 25, 64, 100]) * 256])
+    np.testing.assert_allclose(codes, 1 / np.array([4, 5, 8, 10]) / STEP, atol=1)
+
+
+@pytest.mark.parametrize(
+    "options", [{"code": 32700}, {"shape": (1, 1)}, {"fused_activation_function": 3}]
+)
+def test_another_numerator_a_broadcast_or_a_clamp_stays(options):
+    assert_stays(reciprocal_root(**options), "fuse_rsqrt")
