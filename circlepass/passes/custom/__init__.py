@@ -1,0 +1,1 @@
+"""Passes that turn TensorFlow operators, left in a file as custom ones, into builtins."""

@@ -1,0 +1,112 @@
+"""The TensorFlow attributes of a custom operator.
+
+A plain custom operator holds them as a FlexBuffer map. A Flex operator holds a FlexBuffer vector
+of its name and a NodeDef protocol buffer.
+"""
+
+import struct
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+from flatbuffers import flexbuffers
+
+from circlepass.graph import Node
+from circlepass.rewrite import Miss
+
+Attribute: TypeAlias = int | bytes | tuple[int, ...] | None
+"""None for a kind that no pass needs. A flag is an int."""
+
+_MAX_BYTES = 4096
+_MAX_ITEMS = 64
+_MALFORMED = (ArithmeticError, AssertionError, LookupError, TypeError, ValueError, struct.error)
+
+# Field numbers in NodeDef, and in AttrValue and its ListValue.
+_ATTR = 5
+_LIST, _TEXT, _INT, _FLAG = 1, 2, 3, 5
+
+
+def attributes(node: Node) -> dict[bytes, Attribute]:
+    """Raises a Miss where they cannot be read."""
+    options = node.custom_options
+    if not options:
+        return {}
+    try:
+        if len(options) <= _MAX_BYTES:
+            root = flexbuffers.GetRoot(options)
+            if node.kind.startswith("Flex"):
+                return _from_node_def(bytes(root.AsVector[1].AsStringBytes))
+            return _from_map(root.AsMap)
+    except _MALFORMED:
+        pass
+    raise Miss(f"the attributes of this {node.kind} cannot be read")
+
+
+def _items(vector: Any) -> list[Any]:
+    if len(vector) > _MAX_ITEMS:
+        raise ValueError("too many items")
+    return [vector[position] for position in range(len(vector))]
+
+
+def _from_map(fields: Any) -> dict[bytes, Attribute]:
+    keys = [bytes(key.AsKeyBytes) for key in _items(fields.Keys)]
+    return dict(zip(keys, map(_from_item, _items(fields.Values)), strict=True))
+
+
+def _from_item(item: Any) -> Attribute:
+    if item.IsBool or item.IsInt:
+        return int(item.AsInt)
+    if item.IsString:
+        return bytes(item.AsStringBytes)
+    if item.IsTypedVector or item.IsVector:
+        parts = _items(item.AsTypedVector if item.IsTypedVector else item.AsVector)
+        return tuple(part.AsInt for part in parts) if all(p.IsInt for p in parts) else None
+    return None
+
+
+def _from_node_def(message: bytes) -> dict[bytes, Attribute]:
+    entries = [dict(_fields(entry)) for number, entry in _fields(message) if number == _ATTR]
+    return {entry[1]: _from_attr_value(dict(_fields(entry[2]))) for entry in entries}
+
+
+def _from_attr_value(fields: dict[int, Any]) -> Attribute:
+    if _LIST not in fields:
+        return next((fields[number] for number in (_TEXT, _INT, _FLAG) if number in fields), None)
+    numbers: list[int] = []
+    for number, item in _fields(fields[_LIST]):
+        if number == _INT and isinstance(item, int):
+            numbers.append(item)
+        elif number == _INT:
+            position = 0
+            while position < len(item):
+                packed, position = _varint(item, position)
+                numbers.append(packed)
+    return tuple(numbers)
+
+
+def _fields(message: bytes) -> Iterator[tuple[int, Any]]:
+    """Each field's number, and its integer or its bytes."""
+    position = 0
+    while position < len(message):
+        tag, position = _varint(message, position)
+        number, wire_type = divmod(tag, 8)
+        if wire_type in (0, 2):
+            size, position = _varint(message, position)
+        else:
+            size = {1: 8, 5: 4}[wire_type]
+        if wire_type == 0:
+            yield number, size
+            continue
+        if position + size > len(message):
+            raise ValueError("a field runs past the end")
+        yield number, message[position : position + size]
+        position += size
+
+
+def _varint(message: bytes, position: int) -> tuple[int, int]:
+    number = 0
+    for shift in range(0, 70, 7):
+        byte, position = message[position], position + 1
+        number |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return number, position
+    raise ValueError("an integer does not end")

@@ -1,0 +1,107 @@
+"""Custom operators that have a builtin of the same meaning."""
+
+from circlepass.graph import DType, Node, Value
+from circlepass.graph.shapes.inference import broadcast
+from circlepass.passes.custom.attributes import attributes
+from circlepass.passes.custom.resolver import Resolver, require_real_numbers, spellings
+from circlepass.rewrite import Pass, Patch, require
+
+_BROADCASTS = spellings("BroadcastTo")
+
+
+class Add(Resolver):
+    roots = spellings("AddV2")
+
+    def resolve(self, op: Patch, node: Node) -> list[Value]:
+        # Not int64, which luci leaves too: most Circle back ends have no ADD for it.
+        require_real_numbers(node, (DType.FLOAT32, DType.INT32, DType.INT16))
+        a, b = node.inputs
+        if source := self._unbroadcast(op, b, a):
+            b = source
+        elif source := self._unbroadcast(op, a, b):
+            a, b = b, source
+        return [op.ADD(a, b, pot_scale_int16=False)]
+
+    def _unbroadcast(self, op: Patch, value: Value, other: Value) -> Value | None:
+        """What `value` is a broadcast of, if adding `other` broadcasts it just as far."""
+        node = value.made_by("BROADCAST_TO", *_BROADCASTS)
+        if node is None or len(node.inputs) != 2 or value is other:
+            return None
+        source, shape, given = node.inputs[0], node.inputs[1].ints, other.static_shape
+        if shape is None or given is None or source.static_shape is None:
+            return None
+        if (source.dtype, source.quantization) != (value.dtype, value.quantization):
+            return None
+        if broadcast(source.static_shape, given) != broadcast(shape, given):
+            return None
+        op.keep(value)
+        return source
+
+
+class BatchMatMul(Resolver):
+    roots = spellings("BatchMatMul", "BatchMatMulV2")
+
+    def resolve(self, op: Patch, node: Node) -> list[Value]:
+        require_real_numbers(node)
+        given = attributes(node)
+        adj_x, adj_y = bool(given.get(b"adj_x")), bool(given.get(b"adj_y"))
+        return [op.BATCH_MATMUL(*node.inputs, adj_x=adj_x, adj_y=adj_y)]
+
+
+def _transposed(op: Patch, x: Value) -> Value:
+    *batch, rows, columns = range(x.rank or 0)
+    return op.TRANSPOSE(x, [*batch, columns, rows])
+
+
+class MatMul(Resolver):
+    roots = spellings("MatMul")
+
+    def resolve(self, op: Patch, node: Node) -> list[Value]:
+        require_real_numbers(node)
+        a, b = node.inputs
+        require((a.rank or 0) >= 2 and b.rank == 2, "the operands are not matrices")
+        given = attributes(node)
+        a = _transposed(op, a) if given.get(b"transpose_a") else a
+        b = b if given.get(b"transpose_b") else _transposed(op, b)
+        return [op.FULLY_CONNECTED(a, b, None, keep_num_dims=a.rank != 2)]
+
+
+class SplitV(Resolver):
+    roots = spellings("SplitV")
+    inputs, outputs = 3, None
+
+    def resolve(self, op: Patch, node: Node) -> list[Value]:
+        x, sizes, axis = node.inputs[0], node.inputs[1].ints or (), node.inputs[2].ints or ()
+        require(len(axis) == 1 and sizes, "the sizes or the axis are not constant")
+        require(len(sizes) == len(node.outputs), "there is not one size for each result")
+        require(all(abs(each) < 2**31 for each in sizes + axis), "the sizes do not fit int32")
+        for result in node.outputs:
+            require(result.quantization == x.quantization, "the quantization would change", result)
+        return op.node("SPLIT_V", [x, sizes, axis[0]], {"num_splits": len(sizes)}).outputs
+
+
+class BroadcastTo(Resolver):
+    roots = _BROADCASTS
+
+    def resolve(self, op: Patch, node: Node) -> list[Value]:
+        x, shape = node.inputs
+        require(shape.dtype in (DType.INT32, DType.INT64), "the shape is not of integers", shape)
+        require(x.quantization == node.output.quantization, "the quantization would change", x)
+        return [op.BROADCAST_TO(x, shape)]
+
+
+PASSES = [
+    Pass(
+        "resolve_customop_add",
+        "Turn a custom AddV2 into ADD, without a broadcast before it that ADD makes needless.",
+        Add,
+    ),
+    Pass(
+        "resolve_customop_batchmatmul",
+        "Turn a custom BatchMatMulV2 into BATCH_MATMUL.",
+        BatchMatMul,
+    ),
+    Pass("resolve_customop_matmul", "Turn a custom MatMul into FULLY_CONNECTED.", MatMul),
+    Pass("resolve_customop_splitv", "Turn a custom SplitV into SPLIT_V.", SplitV),
+    Pass("resolve_former_customop", "Turn a custom BroadcastTo into BROADCAST_TO.", BroadcastTo),
+]

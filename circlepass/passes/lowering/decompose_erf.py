@@ -1,0 +1,85 @@
+"""Erf and Erfc in builtins that every target has and XNNPACK keeps in one partition."""
+
+from collections.abc import Sequence
+
+from circlepass.graph import Activation, Node, Value
+from circlepass.graph.operators import ERF, ERFC
+from circlepass.rewrite import Pass, Patch, Rule, Stage
+
+ERF_SERIES = (
+    1.12837932,
+    0.102768051,
+    -1.89061999e-4,
+    -6.22296218e-4,
+    8.85813102e-5,
+    -5.81927663e-6,
+    1.50217845e-7,
+)
+"""P in erf(x) = tanh(x * P(x²)), a minimax fit within 8e-8. P stays positive and grows without
+bound, so x needs no clamp: even an overflow ends in tanh(±inf)."""
+
+_TAIL_SERIES = (
+    -1.26555136,
+    0.999733824,
+    0.386865691,
+    -0.0167593717,
+    0.307719846,
+    -0.956626373,
+    0.726598004,
+    -0.181980881,
+)
+"""Q in erfc(|x|) = t * exp(Q(t) - x²), t = 2 / (2 + |x|), within 7e-7 of its own size."""
+
+_STEEP = 1e30
+
+
+def polynomial(op: Patch, x: Value, coefficients: Sequence[float]) -> Value:
+    """The constant term comes first."""
+    total = op.MUL(x, coefficients[-1])
+    for coefficient in coefficients[-2:0:-1]:
+        total = op.MUL(op.ADD(total, coefficient), x)
+    return op.ADD(total, coefficients[0])
+
+
+def odd_polynomial(op: Patch, x: Value, coefficients: Sequence[float]) -> Value:
+    return op.MUL(polynomial(op, op.MUL(x, x), coefficients), x)
+
+
+def _erfc(op: Patch, x: Value) -> Value:
+    """Not 1 - erf: whoever calls erfc wants the digits of its tail."""
+    t = op.DIV(2, op.ADD(op.ABS(x), 2))
+    tail = op.MUL(t, op.EXP(op.SUB(polynomial(op, t, _TAIL_SERIES), op.MUL(x, x))))
+    sign = op.MUL(x, _STEEP, fused_activation_function=Activation.RELU_N1_TO_1)
+    return op.ADD(op.SUB(1, sign), op.MUL(sign, tail))
+
+
+class AnyErf(Rule):
+    roots = ERF | ERFC
+    stage = Stage.LOWER
+    removes = roots
+    only_when_named = True
+
+    def rewrite(self, op: Patch, node: Node) -> Value | None:
+        if len(node.inputs) != 1 or len(node.outputs) != 1:
+            return None
+        x = node.inputs[0]
+        return op.TANH(odd_polynomial(op, x, ERF_SERIES)) if node.op in ERF else _erfc(op, x)
+
+
+class UnsupportedErf(AnyErf):
+    removes = frozenset()
+    only_when_named = False
+
+    def rewrite(self, op: Patch, node: Node) -> Value | None:
+        return None if op.scene.has(node.op) else super().rewrite(op, node)
+
+
+PASSES = [
+    Pass(
+        "decompose_erf",
+        "Spell Erf in 15 builtins and Erfc in 25, within 1e-6, so that the model needs neither "
+        "Flex nor a custom kernel; by default only where the target lacks them.",
+        UnsupportedErf,
+        AnyErf,
+    )
+]

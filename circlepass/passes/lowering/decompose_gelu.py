@@ -1,0 +1,75 @@
+"""GELU for runtimes that lack it."""
+
+from math import sqrt
+
+import numpy as np
+
+from circlepass.graph import DType, Node, Value
+from circlepass.graph.elementwise import compute
+from circlepass.graph.targets import ANY_TARGET
+from circlepass.passes.activations.fuse_gelu import BEND, SLOPE
+from circlepass.passes.lowering.decompose_erf import ERF_SERIES, odd_polynomial
+from circlepass.rewrite import Miss, Numbers, Pass, Patch, Rule, Stage
+
+_ERF = "CUSTOM:Erf"
+
+# Both gates are (1 + tanh(u)) / 2, which is sigmoid(2u).
+_TANH_GATE = (2 * SLOPE, 2 * SLOPE * BEND)
+_EXACT_GATE = tuple(2 * c * sqrt(0.5) ** (2 * n + 1) for n, c in enumerate(ERF_SERIES))
+
+
+class _Lowering(Rule):
+    roots = ("GELU",)
+    stage = Stage.LOWER
+    removes = roots
+
+
+class GeluByErf(_Lowering):
+    def rewrite(self, op: Patch, node: Node) -> Value | None:
+        x = node.inputs[0]
+        has_erf = op.scene.target is not ANY_TARGET and op.scene.has(_ERF)
+        if not has_erf or node.option("approximate") or x.dtype is not DType.FLOAT32:
+            return None
+        return op.MUL(op.MUL(x, 0.5), op.ADD(op.call(_ERF, op.MUL(x, sqrt(0.5))), 1))
+
+
+class GeluBySigmoid(_Lowering):
+    def rewrite(self, op: Patch, node: Node) -> Value | None:
+        x = node.inputs[0]
+        if x.dtype is not DType.FLOAT32:
+            return None
+        gate = _TANH_GATE if node.option("approximate") else _EXACT_GATE
+        return op.MUL(x, op.LOGISTIC(odd_polynomial(op, x, gate)))
+
+
+class GeluByTable(_Lowering):
+    """The 8-bit kernel is itself a table of 256 codes, so a GATHER gives the same results."""
+
+    numbers = Numbers.QUANTIZED
+
+    def rewrite(self, op: Patch, node: Node) -> Value | None:
+        x, y = node.inputs[0], node.output
+        if x.dtype is DType.FLOAT32:
+            return None
+        before, after = x.quantization, y.quantization
+        if x.dtype.bits != 8 or not (before and before.per_tensor and after and after.per_tensor):
+            raise Miss(f"no plainer operators give GELU's results on {x.dtype.name.lower()}", x)
+        limits = np.iinfo(np.int8 if x.dtype is DType.INT8 else np.uint8)
+        steps = np.arange(limits.min, limits.max + 1) - before.zero_point[0]
+        real = compute("GELU", node.options, steps * float(before.scale[0])) / after.scale[0]
+        codes = np.clip(np.rint(real) + after.zero_point[0], limits.min, limits.max)
+        position = op.CAST(x, like=Value(DType.INT32, x.shape))
+        if limits.min:
+            position = op.ADD(position, -limits.min)
+        return op.GATHER(op.constant(codes, y.dtype, after), position, like=y)
+
+
+PASSES = [
+    Pass(
+        "decompose_gelu",
+        "Spell GELU in operators that the target has: the tanh variant exactly, the exact one "
+        "within 2e-6 or by the target's own Erf, and an 8-bit one as a table.",
+        *(GeluByErf, GeluBySigmoid, GeluByTable),
+        default=["micro"],
+    )
+]
