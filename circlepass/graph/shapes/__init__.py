@@ -1,6 +1,6 @@
 """Shape inference, with dynamic dimensions."""
 
-from circlepass.graph.shapes import layers, movement, pointwise  # noqa: F401 (they add the rules)
+from circlepass.graph.shapes import indexing, layers, pointwise, recurrent  # noqa: F401 (for rules)
 from circlepass.graph.shapes.inference import ShapeError, TensorType, broadcast, infer, normal_axis
 from circlepass.graph.shapes.movement import reshape_target
 from circlepass.graph.shapes.partial import partial_ints

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from circlepass.graph.dtypes import DYNAMIC, DType, Shape
@@ -28,7 +28,8 @@ class TensorType(NamedTuple):
 ShapeRule: TypeAlias = Callable[[Node], Shape | list[Shape]]
 """Gives the shape of the one result, or a list for an operator with several."""
 
-TypeRule: TypeAlias = Callable[[Node], DType]
+TypeRule: TypeAlias = Callable[[Node], DType | list[DType]]
+"""A list where the results differ in type."""
 
 _RULES: dict[str, tuple[ShapeRule, TypeRule | None]] = {}
 
@@ -50,16 +51,29 @@ def infer(node: Node) -> list[TensorType] | None:
     rule, type_rule = _RULES[node.op]
     try:
         dtype = type_rule(node) if type_rule else node.inputs[data_position(node.op)].dtype
+        shapes: Sequence[Shape | None]
         try:
-            shapes = rule(node)
+            found = rule(node)
+            shapes = found if isinstance(found, list) else [found]
         except UnknownRank:
             count = len(node.outputs) or node.option("num_splits") or node.option("num") or 1
-            return [TensorType(dtype, None)] * count
+            shapes = [None] * (len(dtype) if isinstance(dtype, list) else count)
     except (IndexError, ValueError, ZeroDivisionError):
         raise ShapeError(f"the inputs or options of {node.kind} are malformed") from None
-    if isinstance(shapes, list):
-        return [TensorType(dtype, shape) for shape in shapes]
-    return [TensorType(dtype, shapes)]
+    if isinstance(dtype, list):
+        return list(map(TensorType, dtype, shapes))
+    return [TensorType(dtype, shape) for shape in shapes]
+
+
+def chosen_type(option: str, default: DType, result: int = 0) -> Callable[[Node], DType]:
+    """For a type that an option chooses. Runtimes go by the result's, where there is one."""
+
+    def rule(node: Node) -> DType:
+        if node.outputs:
+            return node.outputs[result].dtype
+        return DType(node.options.get(option, default))
+
+    return rule
 
 
 def dims(value: Value) -> Shape:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from circlepass.graph.dtypes import DYNAMIC, Shape
+from circlepass.graph.dtypes import DYNAMIC, DType, Shape
 from circlepass.graph.node import Node
 from circlepass.graph.operators import Padding
 from circlepass.graph.shapes.inference import (
@@ -12,8 +12,10 @@ from circlepass.graph.shapes.inference import (
     dims,
     product,
     shape_rule,
+    total,
 )
 from circlepass.graph.shapes.movement import sizes_in
+from circlepass.graph.value import Value
 
 
 @shape_rule("FULLY_CONNECTED")
@@ -30,6 +32,16 @@ def _fully_connected(node: Node) -> Shape | list[Shape]:
     if count % depth:
         raise ShapeError(f"{count} elements do not make rows of {depth}")
     return count // depth, units
+
+
+def coded_rows(clusters: Value) -> int:
+    """The rows of binary-coded weights. Each cluster is a number of bits and one of rows."""
+    return DYNAMIC if clusters.ints is None else sum(clusters.ints[1::2])
+
+
+@shape_rule("BCQ_FULLY_CONNECTED")
+def _binary_coded(node: Node) -> Shape:
+    return coded_rows(node.inputs[4]), dims(node.inputs[0])[1]
 
 
 @shape_rule("BATCH_MATMUL")
@@ -57,6 +69,13 @@ def _convolution(node: Node) -> Shape:
     return batch, rows, columns, channels
 
 
+@shape_rule("CONV_3D")
+def _convolution_3d(node: Node) -> Shape:
+    (batch, *sizes, _), (*window, _, channels) = dims(node.inputs[0]), dims(node.inputs[1])
+    steps = zip(sizes, window, "dhw", strict=True)
+    return (batch, *(_windows(node, *each) for each in steps), channels)
+
+
 @shape_rule("AVERAGE_POOL_2D", "L2_POOL_2D", "MAX_POOL_2D")
 def _pool(node: Node) -> Shape:
     batch, height, width, channels = dims(node.inputs[0])
@@ -64,6 +83,7 @@ def _pool(node: Node) -> Shape:
     return batch, rows, _windows(node, width, node.option("filter_width"), "w"), channels
 
 
+@shape_rule("CONV_3D_TRANSPOSE", dtype=lambda node: node.inputs[2].dtype)
 @shape_rule("TRANSPOSE_CONV")
 def _transpose_convolution(node: Node) -> Shape:
     return sizes_in(node.inputs[0])
@@ -73,3 +93,9 @@ def _transpose_convolution(node: Node) -> Shape:
 def _resize(node: Node) -> Shape:
     batch, _, _, channels = dims(node.inputs[0])
     return (batch, *sizes_in(node.inputs[1]), channels)
+
+
+@shape_rule("RFFT2D", dtype=lambda _: DType.COMPLEX64)
+def _real_fft(node: Node) -> Shape:
+    height, width = sizes_in(node.inputs[1])
+    return (*dims(node.inputs[0])[:-2], height, total((width // 2, 1)))

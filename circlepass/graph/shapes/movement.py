@@ -1,4 +1,4 @@
-"""Shape rules for operators that rearrange, cut, join or make elements."""
+"""Shape rules for operators that rearrange, cut or join elements."""
 
 from __future__ import annotations
 
@@ -201,63 +201,25 @@ def _broadcast_to(node: Node) -> Shape:
     return sizes_in(node.inputs[1])
 
 
-@shape_rule("FILL")
-def _fill(node: Node) -> Shape:
-    return sizes_in(node.inputs[0])
-
-
-@shape_rule("SCATTER_ND", dtype=lambda node: node.inputs[1].dtype)
-def _scatter_nd(node: Node) -> Shape:
-    return sizes_in(node.inputs[2])
-
-
-@shape_rule("SPARSE_TO_DENSE", dtype=lambda node: node.inputs[2].dtype)
-def _sparse_to_dense(node: Node) -> Shape:
-    return sizes_in(node.inputs[1])
-
-
-@shape_rule("RANGE")
-def _range(node: Node) -> Shape:
-    (start,), (limit,), (step,) = (partial_ints(value) or (None,) for value in node.inputs)
-    if start is None or limit is None or step is None:
-        return (DYNAMIC,)
-    return (max(0, -((start - limit) // step)),)
-
-
-@shape_rule("GATHER")
-def _gather(node: Node) -> Shape:
-    table, indices = map(dims, node.inputs)
-    axis = normal_axis(node.option("axis"), len(table))
-    return (*table[:axis], *indices[node.option("batch_dims") :], *table[axis + 1 :])
-
-
-@shape_rule("GATHER_ND")
-def _gather_nd(node: Node) -> Shape:
-    table, indices = map(dims, node.inputs)
-    return unknown(None) if indices[-1] == DYNAMIC else (*indices[:-1], *table[indices[-1] :])
-
-
-@shape_rule("EMBEDDING_LOOKUP", dtype=lambda node: (node.outputs or node.inputs[1:])[0].dtype)
-def _embedding_lookup(node: Node) -> Shape:
-    indices, table = map(dims, node.inputs)
-    return (*indices, *table[1:])
-
-
-@shape_rule("ONE_HOT", dtype=lambda node: node.inputs[2].dtype)
-def _one_hot(node: Node) -> Shape:
-    shape = dims(node.inputs[0])
-    axis = normal_axis(node.option("axis"), len(shape) + 1)
-    return (*shape[:axis], *sizes_in(node.inputs[1]), *shape[axis:])
-
-
-@shape_rule("TOPK_V2")
-def _top_k(node: Node) -> list[Shape]:
-    return [(*dims(node.inputs[0])[:-1], *sizes_in(node.inputs[1]))] * 2
-
-
 @shape_rule("SPACE_TO_DEPTH", "DEPTH_TO_SPACE")
 def _blocks(node: Node) -> Shape:
     (batch, height, width, depth), block = dims(node.inputs[0]), node.option("block_size")
     if node.op == "SPACE_TO_DEPTH":
         return batch, height // block, width // block, product((depth, block, block))
     return batch, product((height, block)), product((width, block)), depth // block**2
+
+
+@shape_rule("SPACE_TO_BATCH_ND", "BATCH_TO_SPACE_ND")
+def _batch_blocks(node: Node) -> Shape:
+    (batch, *sizes), blocks, margins = dims(node.inputs[0]), *(v.ints for v in node.inputs[1:])
+    if blocks is None or margins is None:
+        count = node.inputs[1].size or len(sizes)
+        return (*unknown(1 + count), *sizes[count:])
+    for axis, block in enumerate(blocks):
+        margin = sum(margins[2 * axis : 2 * axis + 2])
+        if node.op == "SPACE_TO_BATCH_ND":
+            batch, sizes[axis] = product((batch, block)), total((sizes[axis], margin)) // block
+        else:
+            batch //= block
+            sizes[axis] = DYNAMIC if sizes[axis] == DYNAMIC else sizes[axis] * block - margin
+    return (batch, *sizes)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from circlepass.graph.dtypes import DYNAMIC, Shape
@@ -11,12 +12,20 @@ from circlepass.graph.node import Node
 from circlepass.graph.shapes.inference import ShapeError, infer
 from circlepass.graph.value import Value
 
+_CALLS = ("IF", "STABLEHLO_COMPOSITE", "WHILE")
+_DEEPEST_CALL = 4
+
 
 def settle_shapes(graph: Graph) -> None:
     """Make each `Value.shape` one that passes can rely on. What is written stays the same.
 
-    Runtimes work shapes out again, so a file can declare stale ones and still run.
+    Runtimes work shapes out again, so a file can declare stale ones and still run. That
+    goes for the graphs that this one calls too, whose inputs take the size of any argument.
     """
+    _settle(graph, 0)
+
+
+def _settle(graph: Graph, depth: int) -> None:
     for node in graph.nodes:
         try:
             shapes = _inferred(node)
@@ -30,6 +39,41 @@ def settle_shapes(graph: Graph) -> None:
                 value.shape = completed(shape, declared) if tracked else shape
             elif declared and not tracked and any(DYNAMIC in (v.shape or ()) for v in node.inputs):
                 value.shape = (DYNAMIC,) * len(declared)
+        if node.op in _CALLS and depth < _DEEPEST_CALL:
+            with suppress(ShapeError):  # Whoever settles the called graph hears of it.
+                _settle_call(node, depth + 1)
+
+
+def _settle_call(node: Node, depth: int) -> None:
+    for graph in node.subgraphs:
+        _loosen(graph.inputs, node.inputs[node.op == "IF" :])
+    body = node.option("body_subgraph")
+    for graph in [body] if isinstance(body, Graph) else node.subgraphs:
+        declared = {value: value.shape for each in graph.nodes for value in each.outputs}
+        _settle(graph, depth)
+        while graph is body and _loosen(graph.inputs, graph.outputs):  # It grows with each turn.
+            for value, shape in declared.items():
+                value.shape = shape
+            _settle(graph, depth)
+        _loosen(node.outputs, graph.inputs if graph is body else graph.outputs)
+        if graph is body:
+            for other in node.subgraphs:
+                _loosen(other.inputs, graph.inputs)
+
+
+def _loosen(values: Sequence[Value], sources: Sequence[Value]) -> bool:
+    """Make dynamic what `values` declare and their `sources` do not bear out."""
+    changed = False
+    for value, source in zip(values, sources, strict=False):
+        if value.shape is None or source.shape is None or value.shape == source.shape:
+            continue
+        pairs = zip(value.shape, source.shape, strict=False)
+        shape = (
+            tuple(a if a == b else DYNAMIC for a, b in pairs) if value.rank == source.rank else None
+        )
+        changed |= shape != value.shape
+        value.shape = shape
+    return changed
 
 
 def refine(node: Node) -> bool:

@@ -20,7 +20,8 @@ from circlepass.graph.shapes.partial import Partial, Tracer
 from circlepass.graph.value import Value
 
 _FIRST_SYMBOL = 2**31
-_MAX_DEPTH = 5
+_MAX_DEPTH = 16
+_MAX_TRACED = 64
 
 _COPY_SIZES = (UNARY | BINARY | COMPARISONS | REDUCTIONS) | names(
     """BATCH_MATMUL CAST DEQUANTIZE EXPAND_DIMS FULLY_CONNECTED GATHER QUANTIZE RMS_NORM SELECT_V2
@@ -40,7 +41,7 @@ class Symbols(Tracer):
     def __init__(self) -> None:
         super().__init__()
         self._shapes: dict[Value, Shape] = {}
-        self._count = self._depth = 0
+        self._count = self._depth = self._traced_count = 0
 
     def shape(self, value: Value) -> Shape | None:
         """Ask for the earlier of two values first: the later one is then traced back to it."""
@@ -48,8 +49,12 @@ class Symbols(Tracer):
         if shape is None or DYNAMIC not in shape:
             return shape
         if value not in self._shapes:
+            if not self._depth:
+                self._steps = self._traced_count = 0
             self._depth += 1
-            node = value.producer if self._depth <= _MAX_DEPTH else None
+            self._traced_count += 1
+            is_near = self._depth <= _MAX_DEPTH and self._traced_count <= _MAX_TRACED
+            node = value.producer if is_near else None
             traced = self._traced(node) if node else None
             self._depth -= 1
             if traced is None or len(traced) != len(shape):

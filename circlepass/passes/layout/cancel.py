@@ -37,15 +37,15 @@ class CancelAcross(Rule):
 
 
 def _surroundings(mover: Node, start: Value) -> list[Node]:
-    """The movable operators around `start`, nearest first. None unless they meet another mover."""
-    movable, values, meets_mover = MOVABLE[mover.op], [start], False
+    """The movable operators around `start`, nearest first. Empty unless they meet another mover."""
+    values, meets_mover = [start], False
     nodes: dict[Node, None] = {}
     for value in values:
         users = value.users if len(value.users) <= MANY_USERS else ()
         for node in (value.producer, *users):
             if node is None or node is mover or node in nodes:
                 continue
-            if node.op in movable and len(nodes) < _LARGEST_ISLAND:
+            if node.op in MOVABLE and len(nodes) < _LARGEST_ISLAND:
                 nodes[node] = None
                 values += [
                     each for each in node.inputs if each.buffer is None and not each.is_const

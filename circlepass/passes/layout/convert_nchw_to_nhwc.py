@@ -54,7 +54,7 @@ def _drops_axes(node: Node) -> bool:
 
 
 def _can_convert(node: Node) -> bool:
-    if node.op not in MOVABLE["TRANSPOSE"]:
+    if node.op not in MOVABLE:
         return False
     if not _drops_axes(node):
         return fits(node, _NHWC) and any(v.rank == 4 for v in operands(node))
@@ -81,7 +81,7 @@ def _working_channels_last(graph: Graph) -> set[Node]:
             continue
         seen.add(value)
         for each in (value.producer, *value.users):
-            if each is not None and each.op in MOVABLE["TRANSPOSE"] and each not in found:
+            if each is not None and each.op in MOVABLE and each not in found:
                 found.add(each)
                 pending += [*operands(each), *each.outputs]
     return found

@@ -29,10 +29,19 @@ def _padded(shape: Shape, rank: int) -> Shape:
     return (1,) * (rank - len(shape)) + shape
 
 
+def _origins(old: Shape, new: Shape) -> tuple[int | None, ...] | None:
+    longer = [axis for axis, size in enumerate(old) if size != 1]
+    if [old[axis] for axis in longer] != [size for size in new if size != 1]:
+        return None
+    return tuple(None if size == 1 else longer.pop(0) for size in new)
+
+
 class Layout(ABC):
     """A mover is an operator that leads from one layout to another."""
 
-    mover: str
+    old_rank: int
+    origins: tuple[int | None, ...] | None
+    """Where axes stay whole: the one that each was before, or None for a new one of size 1."""
 
     @abstractmethod
     def shape_of(self, value: Value) -> Shape | None:
@@ -76,12 +85,11 @@ class Layout(ABC):
 class Reshaped(Layout):
     """What has the shape of `inner` takes that of `outer`. Broadcast operands follow suit."""
 
-    mover = "RESHAPE"
-
     def __init__(self, reshape: Node, inner: Value, outer: Value) -> None:
         self._symbols = Symbols()
         self._sizes(reshape.inputs[0])
         self._old, self._new = self._sizes(inner), self._sizes(outer)
+        self.old_rank, self.origins = len(self._old), _origins(self._old, self._new)
         self._known: dict[Shape, Shape | None] = {}
 
     def _sizes(self, value: Value) -> Shape:
@@ -94,6 +102,9 @@ class Reshaped(Layout):
         return None if value.shape is None else self._known[sizes]
 
     def _regrouped(self, sizes: Shape) -> Shape | None:
+        if self.origins is not None and len(sizes) == len(self._old) and 0 not in sizes:
+            moved = tuple(1 if axis is None else sizes[axis] for axis in self.origins)
+            return moved if math.prod(moved) == math.prod(sizes) else None
         pairs = list(zip(self._old, loops_of(sizes), strict=False))
         if len(sizes) > len(pairs) or any(loop.size not in (1, n) or not n for n, loop in pairs):
             return None
@@ -139,10 +150,9 @@ class Reshaped(Layout):
 
 
 class Transposed(Layout):
-    mover = "TRANSPOSE"
-
     def __init__(self, axes: Shape) -> None:
         self.axes = axes
+        self.old_rank, self.origins = len(axes), axes
 
     def shape_of(self, value: Value) -> Shape | None:
         shape, rank = value.shape, len(self.axes)

@@ -5,19 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from circlepass.graph import Builder, DType, Node, Operand, Value
 from circlepass.graph.operators import BINARY, COMPARISONS, REDUCTIONS, UNARY, data_position, names
 from circlepass.graph.shapes import ShapeError
-from circlepass.passes.layout.layouts import Layout, Transposed, stored
+from circlepass.passes.layout.layouts import Layout, stored
 
 ELEMENTWISE = UNARY | BINARY | COMPARISONS | names("CAST DEQUANTIZE QUANTIZE SELECT_V2")
 _ALONG_LAST_AXIS = names("LOG_SOFTMAX SOFTMAX")
 _PADS = names("MIRROR_PAD PAD PADV2")
-_ALONG_ANY_AXIS = _PADS | names("CONCATENATION SLICE SPLIT SPLIT_V")
+_CUTS = {"CONCATENATION": None, "SPLIT": 0, "SPLIT_V": 2}
+"""They work along one axis: the input that names it, or None for an option."""
+_ALONG_ANY_AXIS = _PADS.union(_CUTS, ["SLICE"])
 
-MOVABLE = {"RESHAPE": ELEMENTWISE | _ALONG_LAST_AXIS | REDUCTIONS}
-"""By the kind of mover."""
-MOVABLE["TRANSPOSE"] = MOVABLE["RESHAPE"] | _ALONG_ANY_AXIS
+MOVABLE = ELEMENTWISE | REDUCTIONS | _ALONG_LAST_AXIS | _ALONG_ANY_AXIS
 
 _MOVED_TYPES = frozenset(DType[name] for name in names("BOOL FLOAT32 INT8 INT16 INT32 INT64 UINT8"))
 
@@ -39,7 +41,7 @@ def has_plain_type(value: Value) -> bool:
 def fits(node: Node, layout: Layout) -> bool:
     """Whether `rebuild` can write `node` in `layout`."""
     data = operands(node)
-    if node.op not in MOVABLE[layout.mover] or all(map(stored, data)):
+    if node.op not in MOVABLE or all(map(stored, data)):
         return False
     for value in (*data, *node.outputs):
         held = stored(value)
@@ -49,14 +51,18 @@ def fits(node: Node, layout: Layout) -> bool:
             return False
     if node.op in _ALONG_LAST_AXIS:
         return layout.keeps_last_axis(node.output)
-    if node.op in ELEMENTWISE or node.op == "CONCATENATION":
+    if node.op in ELEMENTWISE:
         return True
     settings = node.inputs[1:2] if node.op in _PADS else [v for v in node.inputs if v not in data]
     if any(value.ints is None for value in settings):
         return False
-    return node.op not in REDUCTIONS or (
-        node.option("keep_dims") and is_axis_blind(node) and bool(_reduced_axes(node, layout))
-    )
+    if node.op in REDUCTIONS:
+        return bool(
+            node.option("keep_dims") and is_axis_blind(node) and _reduced_axes(node, layout)
+        )
+    if not layout.origins or node.output.rank != layout.old_rank:
+        return False
+    return node.op not in _CUTS or _cut_axis(node) in layout.origins
 
 
 def is_axis_blind(reduction: Node) -> bool:
@@ -82,8 +88,7 @@ def rebuild(op: Builder, node: Node, layout: Layout, twin: Callable[[Value], Val
     if node.op in REDUCTIONS:
         inputs[1] = _reduced_axes(node, layout)
     elif node.op in _ALONG_ANY_AXIS:
-        assert isinstance(layout, Transposed)
-        _renumber(node, layout.axes, inputs, options)
+        _renumber(node, layout.origins or (), inputs, options)
     like = [Value(v.dtype, layout.shape_of(v), None, v.quantization) for v in node.outputs]
     new = op.node(node.op, inputs, options, like)
     new.custom_options = node.custom_options
@@ -97,17 +102,22 @@ def _reduced_axes(node: Node, layout: Layout) -> list[int]:
     return [axis for axis, size in enumerate(after) if size == 1 and before[axis] != 1]
 
 
+def _cut_axis(node: Node) -> int:
+    place = _CUTS[node.op]
+    axis: int = node.option("axis") if place is None else (node.inputs[place].ints or (0,))[0]
+    return axis % (node.output.rank or 1)
+
+
 def _renumber(
-    node: Node, axes: Sequence[int], inputs: list[Operand], options: dict[str, Any]
+    node: Node, origins: Sequence[int | None], inputs: list[Operand], options: dict[str, Any]
 ) -> None:
     """Always in new constants, since other operators may share the old ones."""
-    if node.op == "CONCATENATION":
-        options["axis"] = axes.index(node.option("axis") % len(axes))
-    elif node.op in ("SPLIT", "SPLIT_V"):
-        place = 0 if node.op == "SPLIT" else 2
-        inputs[place] = axes.index((node.inputs[place].ints or (0,))[0] % len(axes))
+    if node.op not in _CUTS:
+        for place, neutral in {1: 0, 2: 1}.items() if node.op == "SLICE" else [(1, 0)]:
+            rows = np.asarray(node.inputs[place].const)
+            spare = np.full(rows.shape[1:], neutral, rows.dtype)
+            inputs[place] = np.stack([spare if axis is None else rows[axis] for axis in origins])
+    elif (where := _CUTS[node.op]) is None:
+        options["axis"] = origins.index(_cut_axis(node))
     else:
-        for place in (1,) if node.op in _PADS else (1, 2):
-            by_axis = node.inputs[place].const
-            assert by_axis is not None
-            inputs[place] = by_axis[list(axes)]
+        inputs[where] = origins.index(_cut_axis(node))

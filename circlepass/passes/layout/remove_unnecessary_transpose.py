@@ -8,7 +8,7 @@ from circlepass.graph import Node, Shape, Value
 from circlepass.graph.shapes import Symbols, plain_shape
 from circlepass.passes.layout.order import Loop, Order, by_axis, joined, loops_of, transposed
 from circlepass.passes.layout.views import MOVERS, is_spellable, passed_on, permutation, reshaped
-from circlepass.rewrite import Numbers, Pass, Patch, Rule
+from circlepass.rewrite import Numbers, Pass, Patch, Rule, Stage
 
 _LONGEST_CHAIN = 6
 _FAST_RANK = 4
@@ -17,6 +17,7 @@ _FAST_RANK = 4
 
 class ShortenChain(Rule):
     roots = MOVERS
+    stage = Stage.POLISH  # It changes ranks, which can hide a TRANSPOSE from BATCH_MATMUL.
     numbers = Numbers.EXACT
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:

@@ -49,6 +49,22 @@ def test_reshapes_cancel(middle, batch):
     assert_fires(data, RESHAPES, dict(ops_of(data) - Counter(RESHAPE=2)))
 
 
+@pytest.mark.parametrize(
+    "middle",
+    [
+        lambda op, x: op.PAD(op.GELU(x), [[0, 0], [1, 2], [0, 0]]),
+        lambda op, x: op.SLICE(x, [0, 1, 0], [-1, 2, 3]),
+        lambda op, x: op.CONCATENATION(x, op.NEG(x), axis=-1),
+    ],
+)
+def test_an_axis_of_size_one_comes_and_goes_around_any_axis(middle):
+    def body(op, x):
+        y = middle(op, op.RESHAPE(x, [-1, 3, 4]))
+        return op.RESHAPE(y, [-1, 1, *y.shape[1:]])
+
+    assert "RESHAPE" not in ops_of(assert_fires(build(body, (-1, 1, 3, 4)), RESHAPES))
+
+
 def test_reshapes_cancel_with_several_dynamic_axes():
     def body(op, x):
         return op.RESHAPE(op.ABS(op.RESHAPE(x, [-1])), op.SHAPE(x, out_type=DType.INT32))
@@ -181,7 +197,7 @@ def random_graph(rng):
     shapes = [[2, 2, 2, 2], [2, 2, 4], [4, 4], [1, 4, 2, 2], [4, 1, 4], [1, 1, 4, 4], [16]]
 
     def step(op, x, values):
-        rank, kind = x.rank, rng.randrange(12)
+        rank, kind = x.rank, rng.randrange(15)
         axis = rng.randrange(-rank, rank)
         if kind < 2:
             return op.RESHAPE(x, rng.choice(shapes) if x.size == 16 else [1, -1])
@@ -199,6 +215,15 @@ def random_graph(rng):
             return op.SOFTMAX(x, beta=1.0)
         if kind == 9:
             return op.FULLY_CONNECTED(x, weights(x.shape[-1], x.shape[-1]), None)
+        if kind == 10:
+            return op.PAD(x, [[rng.choice([0, 0, 1]), 0] for _ in range(rank)])
+        if kind == 11:
+            return op.CONCATENATION(
+                x, rng.choice([v for v in values if v.shape == x.shape]), axis=axis
+            )
+        if kind == 12:
+            longer = [size for size in x.shape if size > 1] or [1]
+            return op.RESHAPE(x, [1] * (len(longer) < 4 and rng.random() < 0.5) + longer)
         fitting = [
             v
             for v in values
