@@ -138,6 +138,11 @@ def _in_layout(op: Patch, norm: Norm, factor: Parameter, layout: Layout) -> Valu
     return stored_like(op, np.asarray(value.const).reshape(shape), value)
 
 
+def has_kernel(op: Patch, kind: str, x: Value) -> bool:
+    """onert runs RMS_NORM and ROPE only at fixed sizes, though it runs their chains at any."""
+    return op.scene.has(kind) and (x.static_shape is not None or op.scene.target.name != "onert")
+
+
 def kernel_epsilon(epsilon: float) -> float:
     """onert takes an epsilon of 0 for one that is not set, and puts in its own."""
     return epsilon or float(np.finfo(np.float32).tiny)

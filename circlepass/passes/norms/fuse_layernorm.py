@@ -8,9 +8,11 @@ from circlepass.graph import DYNAMIC, DType, Node, Value
 from circlepass.match import constant, fill, ops
 from circlepass.passes.norms.forms import (
     Statistics,
+    Unfit,
     activated,
     affine,
     as_rows,
+    has_kernel,
     kernel_epsilon,
     placed,
     reshaped,
@@ -31,6 +33,8 @@ def as_chain(op: Patch, norm: Norm, statistics: Statistics) -> Value:
 
 def as_rms_norm(op: Patch, norm: Norm, statistics: Statistics) -> Value:
     """The kernel takes rank 3 or 4, the last dimension, and a gamma of rank 1."""
+    if not has_kernel(op, "RMS_NORM", norm.x):
+        raise Unfit
     rows, axes = as_rows(op, norm, statistics.centred, (3, 4))
     scale = norm.scale
     gamma = vector(op, norm, scale, axes if isinstance(scale, Parameter) else ())

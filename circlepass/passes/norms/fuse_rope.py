@@ -9,7 +9,7 @@ import numpy as np
 
 from circlepass.graph import DType, Node, Value
 from circlepass.match import expand
-from circlepass.passes.norms.forms import activated, reshaped
+from circlepass.passes.norms.forms import activated, has_kernel, reshaped
 from circlepass.passes.norms.halves import CUTS, half_of
 from circlepass.rewrite import Pass, Patch, Rule, Stage
 from circlepass.rewrite.weights import stored_like
@@ -142,7 +142,8 @@ class Rope(Rule):
         """The kernel reads only the first row of each table, whatever the position."""
         parts, signs = rotation.sin
         rows = [(*(part.shape or (0,))[:-1], 1) for part in (*parts, *rotation.cos.parts)]
-        if not op.scene.has("ROPE") or rotation.x.rank != 4 or any(set(r) != {1} for r in rows):
+        is_one_row = all(set(each) == {1} for each in rows)
+        if not (is_one_row and rotation.x.rank == 4 and has_kernel(op, "ROPE", rotation.x)):
             return None
         tables = [
             _stored(op, t, width) for t in (Table(parts, (-signs[0], signs[1])), rotation.cos)

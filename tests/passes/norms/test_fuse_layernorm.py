@@ -97,7 +97,7 @@ def test_dropped_dimensions_are_followed(shape, format, leaves):
 
         return layernorm(op, x, average=average)
 
-    assert_fires(build(body, shape, format=format), BOTH, leaves)
+    assert_fires(build(body, shape, format=format), BOTH, CHAIN if -1 in shape else leaves)
 
 
 @FORMS
@@ -111,7 +111,7 @@ def test_the_batch_norm_detour_of_keras_2_goes(batch, format, leaves):
         y = op.RESHAPE(op.TRANSPOSE(y, [0, 3, 1, 2]), [batch, 3, 8])
         return op.ADD(op.MUL(y, GAMMA), BETA)
 
-    assert_fires(build(body, (batch, 3, 8), format=format), BOTH, leaves)
+    assert_fires(build(body, (batch, 3, 8), format=format), BOTH, CHAIN if batch < 0 else leaves)
 
 
 def test_float16_constants_stay_float16():

@@ -42,9 +42,9 @@ def rope(op, x, table=ROW, halves=HALVES["strided"], tables=None, **options):
         ("tflite", ROW, CHAIN),
     ],
 )
-def test_only_one_row_becomes_the_operator(format, table, leaves, shape, halves):
+def test_only_one_row_at_fixed_sizes_becomes_the_operator(format, table, leaves, shape, halves):
     data = build(lambda op, x: rope(op, x, table, HALVES[halves]), shape, format=format)
-    assert_fires(data, PASS, leaves)
+    assert_fires(data, PASS, CHAIN if -1 in shape else leaves)
 
 
 @pytest.mark.parametrize(("table", "leaves"), [(ROW, {"ROPE": 1}), (ROWS, CHAIN | {"NEG": 1})])

@@ -17,16 +17,21 @@ CASES = [
     (lambda op, x: rope(op, x, ROW), SHAPE, "ROPE"),
     (lambda op, x: rope(op, x, (8,)), SHAPE, "ROPE"),
     (lambda op, x: rope(op, x, ROWS), SHAPE, "SPLIT"),
+    (lambda op, x: rope(op, x, ROW), (-1, 2, 4, 8), "SPLIT"),
+    (layernorm, (-1, -1, 8), "RSQRT"),
 ]
 
 
 def test_onert_computes_what_the_chains_did():
     jobs, wanted = [], []
     for body, shape, kind in CASES:
-        data, inputs = build(body, shape, format="circle"), [weights(*shape)]
+        data, inputs = (
+            build(body, shape, format="circle"),
+            [weights(*(3 if size < 0 else size for size in shape))],
+        )
         after, _ = run_passes(data, ["fuse_layernorm", "fuse_rmsnorm", "fuse_rope"], "onert")
         assert kind in ops_of(after)
         jobs.append((after, inputs))
         wanted.append(run(data, inputs))
     for found, expected in zip(run_all("onert", jobs), wanted, strict=True):
-        np.testing.assert_allclose(found[0], expected[0], atol=1e-5)
+        np.testing.assert_allclose(found[0].ravel(), expected[0].ravel(), atol=1e-5)
