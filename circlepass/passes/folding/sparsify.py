@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from circlepass.errors import UsageError
-from circlepass.graph import Buffer, DType, Graph, Model, Node, Value
+from circlepass.graph import Buffer, DType, Format, Graph, Model, Node, Value
 from circlepass.graph.sparsity import Tiling, to_sparse
 from circlepass.rewrite import Edit, Miss
 from circlepass.rewrite.surgery import Namer
@@ -13,10 +13,15 @@ from circlepass.rewrite.surgery import Namer
 _TYPES = (DType.FLOAT32, DType.FLOAT16, DType.INT8)
 """Those that DENSIFY has a kernel for."""
 
+_LITERT_BLOCKS = [((), ()), ((1,), (4,))]
+"""The block maps and sizes that FULLY_CONNECTED takes as they are."""
+_ONERT_BLOCKS = (0, 1), (16, 1)
+"""Its kernel for these gives wrong results from the second row on."""
+
 
 @dataclass(eq=False)
 class Sparsify(Edit):
-    """Its users read it through a DENSIFY, since hardly any kernel takes sparse data."""
+    """Users whose kernel cannot take sparse data read it through a DENSIFY."""
 
     tensor: str
     traversal_order: tuple[int, ...] = (0, 1, 2, 3)
@@ -40,24 +45,38 @@ class Sparsify(Edit):
             raise Miss(f"no operator reads a constant named {self.tensor!r}", is_unsupported=True)
         dense = [(graph, value) for graph, value in named if not value.sparsity]
         for graph, value in dense:
-            self._sparsify(graph, value)
+            self._sparsify(graph, value, model.format)
         return bool(dense)
 
-    def _sparsify(self, graph: Graph, value: Value) -> None:
+    def _sparsify(self, graph: Graph, value: Value, format: Format) -> None:
         try:
             dense, tiling = value.array, self._tiling(value)
             if dense is None or not dense.size:
                 raise ValueError("it is empty, compressed or stored in another file")
         except ValueError as error:
             raise UsageError(f"cannot sparsify {self.tensor!r}: {error}") from None
-        compressed = [axis for axis, format in enumerate(self.formats) if format == "s"]
+        compressed = [axis for axis, letter in enumerate(self.formats) if letter == "s"]
         kept, value.sparsity = to_sparse(dense, tiling, compressed)
-        value.buffer = Buffer.of(kept)
+        value.buffer, graph.changed = Buffer.of(kept), True
+        if all(self._has_kernel(user, value, format) for user in value.users):
+            for user in value.users:
+                user.version = None  # Sparse weights need a later one.
+            return
         result = Value(value.dtype, value.shape, None, value.quantization)
         Namer(graph).name(result, f"{self.tensor}/dense")
         position = min(user.position for user in value.users)
         graph.redirect(value, result)
         graph.add(Node("DENSIFY", [value], [result]), position)
+
+    def _has_kernel(self, user: Node, weights: Value, format: Format) -> bool:
+        is_in_order = list(self.traversal_order) == sorted(self.traversal_order)
+        if not is_in_order or self.formats != ("d", "s") or not _is_float_layer(user, weights):
+            return False
+        blocks = self.block_map, self.block_size
+        is_one_row = (user.output.size,) == (weights.shape or ())[:1]
+        return blocks in _LITERT_BLOCKS or (
+            blocks == _ONERT_BLOCKS and format == "circle" and is_one_row
+        )
 
     def _tiling(self, value: Value) -> Tiling:
         if value.dtype not in _TYPES:
@@ -67,3 +86,10 @@ class Sparsify(Edit):
         if len(self.formats) != value.rank:
             raise ValueError(f"it has {value.rank} dimensions, and the format {len(self.formats)}")
         return Tiling(value.shape or (), self.traversal_order, self.block_map, self.block_size)
+
+
+def _is_float_layer(node: Node, weights: Value) -> bool:
+    places = [place for place, value in enumerate(node.inputs) if value is weights]
+    is_float = all(value.dtype is DType.FLOAT32 for value in node.inputs)
+    is_plain = node.op == "FULLY_CONNECTED" and not node.option("weights_format")
+    return is_plain and is_float and places == [1]

@@ -4,10 +4,24 @@ from __future__ import annotations
 
 from circlepass.graph import DType, Node, Value
 from circlepass.graph.evaluate.storage import dequantized
+from circlepass.passes.arithmetic.transform_sqrt_div import DivisionByAnyRoot, DivisionByRoot
 from circlepass.rewrite import Numbers, Pass, Patch, Rule
 
 _TOLERANCE = 1e-5
 """No code stands for exactly 1 under most scales."""
+
+
+class ReciprocalRoot(Rule):
+    """A rule for any float dividend, held to the dividend 1."""
+
+    roots = ("DIV",)
+    shrinks = True
+
+    def __init__(self, division: DivisionByRoot) -> None:
+        self._division, self.lossy = division, division.lossy
+
+    def rewrite(self, op: Patch, node: Node) -> Value | None:
+        return self._division.rewrite(op, node) if node.inputs[0].size == 1 else None
 
 
 class QuantizedReciprocalRoot(Rule):
@@ -38,5 +52,11 @@ def _suits_rsqrt(value: Value) -> bool:
 
 
 PASSES = [
-    Pass("fuse_rsqrt", "Turn a quantized 1 / SQRT(x) into RSQRT(x).", QuantizedReciprocalRoot),
+    Pass(
+        "fuse_rsqrt",
+        "Turn 1 / SQRT(x) into RSQRT(x).",
+        ReciprocalRoot(DivisionByRoot()),
+        ReciprocalRoot(DivisionByAnyRoot()),
+        QuantizedReciprocalRoot,
+    ),
 ]

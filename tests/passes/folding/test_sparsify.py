@@ -6,7 +6,8 @@ from circlepass.formats import load
 from circlepass.graph import DType, Quantization, Value
 from circlepass.passes.folding.sparsify import Sparsify
 from circlepass.rewrite import Pass
-from tests.support import assert_fires, assert_stays, build, run_passes, weights
+from tests.support import assert_fires, assert_stays, build, run, run_passes, weights
+from tests.support.runtimes import run_in
 
 
 def holey(*shape):
@@ -103,3 +104,33 @@ def test_damaged_indices_are_not_folded():
     _, indices = sparse.sparsity["dim_metadata"][1]["array_indices"]
     indices["values"] = indices["values"] + 12
     assert_stays(build(lambda op: op.NEG(op.DENSIFY(sparse))), "fold_densify")
+
+
+def layer(format, rows=3):
+    def body(op, x):
+        return op.FULLY_CONNECTED(x, Value.constant(holey(32, 8), "w"), weights(32))
+
+    return build(body, (rows, 8), format=format)
+
+
+@pytest.mark.parametrize(
+    ("settings", "densifies"),
+    [
+        ({}, False),
+        ({"order": (0, 1, 2), "block_size": (4,), "block_map": (1,)}, False),
+        ({"order": (0, 1, 2, 3), "block_size": (16, 1), "block_map": (0, 1)}, True),
+        ({"order": (1, 0)}, True),
+    ],
+)
+def test_a_layer_reads_sparse_weights_itself_where_litert_has_a_kernel(settings, densifies):
+    after = assert_fires(layer("tflite"), sparsify(**settings))
+    nodes = [(node.op, node.version) for node in load(after).nodes()]
+    assert nodes[0] == (("DENSIFY", 1) if densifies else ("FULLY_CONNECTED", 8))
+
+
+def test_onert_gets_its_own_blocks_for_the_one_row_that_it_computes_right():
+    blocks, row = sparsify((0, 1, 2, 3), "ds", (16, 1), (0, 1)), [weights(1, 8)]
+    after, _ = run_passes(layer("circle", rows=1), blocks)
+    expected = run(layer("circle", rows=1), row)
+    np.testing.assert_allclose(run_in("onert", after, row), expected, atol=1e-5)
+    assert_fires(layer("circle"), blocks, {"DENSIFY": 1, "FULLY_CONNECTED": 1})

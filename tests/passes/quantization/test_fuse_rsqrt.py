@@ -3,7 +3,7 @@ import pytest
 
 from circlepass.formats import load
 from circlepass.graph import DType, Quantization, Value
-from tests.support import assert_stays, build, ops_of, run, run_passes, tensor
+from tests.support import assert_fires, assert_stays, build, ops_of, run, run_passes, tensor
 
 STEP = 2**-12
 
@@ -31,3 +31,14 @@ def test_it_becomes_rsqrt_with_the_quantization_of_the_quotient():
 )
 def test_another_numerator_a_broadcast_or_a_clamp_stays(options):
     assert_stays(reciprocal_root(**options), "fuse_rsqrt")
+
+
+@pytest.mark.parametrize(("epsilon", "is_lossy"), [(1e-5, False), (0, True)])
+def test_in_float_it_is_exact_where_an_epsilon_keeps_the_root_from_zero(epsilon, is_lossy):
+    data = build(lambda op, x: op.DIV(1, op.SQRT(op.ADD(op.SQUARE(x), epsilon))), (4,))
+    assert_fires(data, "fuse_rsqrt", {"SQUARE": 1, "ADD": 1, "RSQRT": 1})
+    assert bool(run_passes(data, "fuse_rsqrt")[1].rewrites[0].lossy) == is_lossy
+
+
+def test_another_float_numerator_stays():
+    assert_stays(build(lambda op, x: op.DIV(2, op.SQRT(x)), (4,)), "fuse_rsqrt")
