@@ -34,13 +34,30 @@ class PadV2ToPad(Rule):
     numbers = Numbers.EXACT
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
-        source, paddings = node.inputs[:2]
-        filler = _filler(node)
-        if filler is None or not filler <= 0:
+        return op.PAD(*node.inputs[:2], like=node.output) if _filler(node) == 0 else None
+
+
+class PadV2BeforePool(Rule):
+    """Beside elements that are never negative, a negative filler loses as surely as 0 does."""
+
+    roots = ("MAX_POOL_2D",)
+    numbers = Numbers.QUANTIZED
+
+    def rewrite(self, op: Patch, node: Node) -> Value | None:
+        chain = [node]
+        while (value := chain[-1].inputs[0]).sole_user and (above := value.made_by("TRANSPOSE")):
+            chain.append(above)
+        pad = value.made_by("PADV2") if value.sole_user else None
+        if pad is None or not (_filler(pad) or 0) < 0 or not _is_rectified(pad.inputs[0]):
             return None
-        if filler < 0 and not (_is_rectified(source) and _never_wins_a_pool(node)):
+        if any(each.inputs[0].quantization != each.output.quantization for each in (pad, *chain)):
             return None
-        return op.PAD(source, paddings, like=node.output)
+        if not _fills_no_window(pad, chain[:0:-1], node):
+            return None
+        value = op.PAD(*pad.inputs[:2], like=pad.output)
+        for each in reversed(chain):
+            value = op.clone(each, [value, *each.inputs[1:]], like=each.output)
+        return value
 
 
 def _filler(node: Node) -> float | None:
@@ -66,20 +83,22 @@ def _is_rectified(value: Value) -> bool:
     return is_clamped or value.made_by(*_RECTIFIERS) is not None
 
 
-def _never_wins_a_pool(node: Node) -> bool:
-    """Whether only a MAX_POOL_2D sees the padding, and never in a window without real elements."""
-    flat, value = node.inputs[1].ints, node.output
-    if flat is None or len(flat) != 8:
+def _fills_no_window(pad: Node, transposes: list[Node], pool: Node) -> bool:
+    """Whether each window of `pool` holds an element that is no padding."""
+    flat, shape = pad.inputs[1].ints, pool.inputs[0].shape
+    if flat is None or len(flat) != 8 or not shape:
         return False
     pads = list(zip(flat[::2], flat[1::2], strict=True))
-    while (user := value.sole_user) and (axes := permutation(user)):
-        pads, value = [pads[axis] for axis in axes], user.output
-    if user is None or user.op != "MAX_POOL_2D" or not value.shape or any((*pads[0], *pads[3])):
+    for axes in map(permutation, transposes):
+        if axes is None:
+            return False
+        pads = [pads[axis] for axis in axes]
+    if any((*pads[0], *pads[3])):
         return False
     for axis, name in ((1, "height"), (2, "width")):
-        size, (before, after) = value.shape[axis], pads[axis]
-        window, stride = user.option(f"filter_{name}"), user.option(f"stride_{name[0]}")
-        if user.option("padding") == Padding.SAME:
+        size, (before, after) = shape[axis], pads[axis]
+        window, stride = pool.option(f"filter_{name}"), pool.option(f"stride_{name[0]}")
+        if pool.option("padding") == Padding.SAME:
             # The pool's own border moves the outer windows further from the real elements.
             border = window - 1 if size == DYNAMIC else max(0, window - (size % stride or stride))
             before, after = before + border // 2, after + border - border // 2
@@ -99,5 +118,6 @@ PASSES = [
         "substitute_padv2_to_pad",
         "Turns PADV2 into PAD where it pads with 0, or where a max pool hides the change.",
         PadV2ToPad,
+        PadV2BeforePool,
     ),
 ]
