@@ -180,6 +180,8 @@ class Moments:
             return first * self._inverse(last)
         if op == "POW" and last == Polynomial.number(-1):
             return self._inverse(first)
+        if op in ("ADD", "SUB") and _is_shifted(first) and _is_shifted(last):
+            return None  # Two shifts may round on purpose, or overflow, where their sum does not.
         result = combine(op, operands)
         return _snapped(result) if op in ("MUL", "DIV") else result
 
@@ -190,6 +192,10 @@ class Moments:
             raise TooComplex
         self.outer_epsilon = epsilon
         return INVERSE
+
+
+def _is_shifted(formula: Formula) -> bool:
+    return any(all(isinstance(atom, Parameter) for atom, _ in term) for term in formula.terms)
 
 
 def _snapped(formula: Formula) -> Formula:

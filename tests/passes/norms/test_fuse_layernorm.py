@@ -198,6 +198,15 @@ def test_a_scale_that_enlarges_the_result_stays_outside(format):
     assert load(assert_fires(data, BOTH)).main.outputs[0].shape == (3, 2, 8)
 
 
+@pytest.mark.parametrize("shift", [12582912, 12582912 + 2 * np.arange(8)])
+def test_shifts_that_round_on_purpose_are_not_summed(shift):
+    def body(op, x):
+        large = op.constant(shift, DType.FLOAT32)
+        return op.SUB(op.ADD(layernorm(op, x, b=0), large), large)
+
+    assert_fires(build(body, SHAPE), BOTH, CHAIN | {"SUB": 2})
+
+
 def not_norms():
     def spelt(op, x, m=None, v=None, root=lambda op, v: op.SQRT(op.ADD(v, 1e-3))):
         d = op.SUB(x, m or mean(op, x))
