@@ -1,0 +1,37 @@
+"""The passes on random graphs. `tools/fuzz_passes.py` runs more seeds, and shows a failing one."""
+
+from collections import Counter
+
+import pytest
+
+from circlepass.rewrite.registry import families
+from tests.support.random_graphs import random_model
+from tests.support.random_graphs.supervisor import verdicts
+from tests.support.random_graphs.trial import sound_passes
+
+SEEDS = range(300)
+
+
+@pytest.fixture(scope="module")
+def results():
+    return list(verdicts(SEEDS))
+
+
+def test_values_and_interface_are_kept_and_a_second_run_changes_nothing(results):
+    assert {each.seed: each.faults for each in results if each.faults} == {}
+    assert sum(each.is_compared for each in results) >= 0.95 * len(SEEDS)
+
+
+def test_each_family_fired(results):
+    rewrites = sum((each.rewrites for each in results if each.is_compared), Counter())
+    counts = {
+        family: sum(rewrites[each.name] for each in passes)
+        for family, passes in families().items()
+        if any(each.name in sound_passes() for each in passes)
+    }
+    assert len(counts) >= 8
+    assert min(counts.values()) >= 3, counts
+
+
+def test_a_seed_always_gives_the_same_model():
+    assert random_model(7) == random_model(7) != random_model(8)

@@ -1,0 +1,207 @@
+"""Runs the passes on one random model, and judges the result in LiteRT."""
+
+import random
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cache
+
+import numpy as np
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+from circlepass.formats import load, pack
+from circlepass.graph import DType
+from circlepass.graph.copying import copy_model
+from circlepass.graph.operators import ERF
+from circlepass.graph.targets import ANY_TARGET, find_target
+from circlepass.rewrite import Pass
+from circlepass.rewrite.engine import Settings, rewrite
+from circlepass.rewrite.registry import builtin_passes, select
+from circlepass.runtime.closeness import jittered_model
+from circlepass.runtime.reference import has_erf, runnable
+from tests.support.random_graphs import random_model
+
+_TOLERANCE, _HALF_TOLERANCE = 1e-4, 1e-3
+"""Of an output's largest magnitude, or of 1. In float16 a formula's constants have 3 digits."""
+_ATTEMPTS = 4
+_PLAIN = {"experimental_op_resolver_type": OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES}
+
+
+@dataclass
+class Verdict:
+    seed: int
+    faults: list[str] = field(default_factory=list)
+    rewrites: Counter = field(default_factory=Counter)
+    is_compared: bool = False
+    """False if LiteRT cannot run the model as it was built."""
+
+
+@cache
+def sound_passes():
+    """Every pass that keeps the interface, without its lossy forms."""
+    return {
+        name: Pass(name, each.summary, *(step for step in each.steps if not step.lossy))
+        for name, each in builtin_passes().items()
+        if not each.is_lossy and not each.changes_interface
+    }
+
+
+def pipelines(seed, format):
+    """The default pipeline and a random set of passes, each as (label, passes, settings)."""
+    rng, known = random.Random(seed), sound_passes()
+    target = find_target(rng.choice([None, None, None, "litert", "micro"]), format)
+    yield f"the default for {target.name}", _default(target.name), Settings(target)
+    share = rng.choice([0.05, 0.2, 0.5, 1])
+    names = [name for name in known if rng.random() < share or name.startswith("resolve_")]
+    if "outline_composites" in names and "inline_composites" in names:
+        names.remove(rng.choice(["outline_composites", "inline_composites"]))
+    explain = rng.random() < 0.2
+    settings = Settings(find_target(None, format), True, explain=explain, passes_are_named=True)
+    yield f"{len(names)} named passes", [known[name] for name in names], settings
+
+
+@cache
+def _default(target):
+    return select(None, target)
+
+
+def judge(seed, on_reference_run=lambda: None):
+    """`on_reference_run` tells a watcher that a crash from then on is the passes' fault."""
+    data, reference = random_model(seed)
+    before, verdict = load(data), Verdict(seed)
+    original = _Original(before if reference is data else load(reference), reference, seed)
+    verdict.is_compared = bool(original.expected)
+    on_reference_run()
+    for label, passes, settings in pipelines(seed, before.format):
+        names = []
+        try:
+            model = copy_model(before)
+            names = [each.pass_name for each in rewrite(model, passes, settings).rewrites]
+            verdict.rewrites.update(names)
+            if names:
+                _check(before, pack(model).to_bytes(), original, passes, settings)
+        except Exception as error:
+            fired = ", ".join(dict.fromkeys(names))
+            verdict.faults.append(f"{label} ({fired}): {type(error).__name__}: {error}")
+    return verdict
+
+
+def _check(before, data, original, passes, settings):
+    after = load(data)
+    assert _interface(after) == _interface(before), "the interface changed"
+    original.compare(_content(after, data))
+    if not settings.passes_are_named and settings.target.name == "litert":
+        is_larger = sum(map(len, after.graphs)) > sum(map(len, before.graphs))
+        assert not is_larger or has_erf(before), "there are more operators than before"
+    # Named passes may undo each other, as fuse_gelu and decompose_gelu do.
+    steps = [step for each in passes for step in each.steps] if settings.passes_are_named else []
+    if not any(getattr(step, "once", False) for step in steps):
+        operators = _census(after)
+        again = [each.pass_name for each in rewrite(after, passes, settings).rewrites]
+        assert not again or (steps and _census(after) == operators), f"a second run fires {again}"
+
+
+def _census(model):
+    return Counter(node.op for node in model.nodes())
+
+
+def _interface(model):
+    return [
+        [(v.name, v.dtype, v.carried["stored_shape"], v.quantization) for v in values]
+        for values in (model.main.inputs, model.main.outputs)
+    ]
+
+
+class _Original:
+    """What the model computes untouched, with plain kernels and with XNNPACK."""
+
+    def __init__(self, model, data, seed):
+        self._model, self._rng = runnable(model), np.random.default_rng(seed)
+        self._content = data if self._model is model else pack(self._model).to_bytes()
+        self._inputs, self.expected = self._random_inputs(), {}
+        is_half = any(value.dtype is DType.FLOAT16 for value in model.main.values)
+        self._tolerance = _HALF_TOLERANCE if is_half else _TOLERANCE
+        for xnnpack in (False, True):
+            try:
+                self.expected[xnnpack] = _run(self._content, self._inputs, xnnpack)
+            except (RuntimeError, ValueError):
+                break
+
+    def compare(self, content):
+        for xnnpack, expected in self.expected.items():
+            errors = _errors(expected, _run(content, self._inputs, xnnpack))
+            if errors.max() > self._tolerance and self._recurs(content, xnnpack):
+                kernels = "XNNPACK" if xnnpack else "plain kernels"
+                raise AssertionError(
+                    f"output {errors.argmax()} is off by {errors.max():.2g} with {kernels}"
+                )
+
+    def _recurs(self, content, xnnpack):
+        """Where a model rounds or quantizes, the last bit can flip a code. So a difference counts
+        if it shows on other inputs too, and is beyond what nudging the model's numbers brings.
+        """
+        count, amount = 0, self._tolerance / 16
+        for _ in range(_ATTEMPTS):
+            inputs = self._random_inputs()
+            expected = _run(self._content, inputs, xnnpack)
+            nudged = [
+                (x * self._rng.uniform(1 - amount, 1 + amount, x.shape)).astype(x.dtype)
+                if x.dtype.kind == "f"
+                else x
+                for x in inputs
+            ]
+            twin = pack(jittered_model(self._model, amount, self._rng)).to_bytes()
+            noise = _errors(expected, _run(twin, nudged, xnnpack))
+            errors = _errors(expected, _run(content, inputs, xnnpack))
+            count += (errors > self._tolerance + 4 * np.nan_to_num(noise, posinf=0)).any()
+        return count >= 2
+
+    def _random_inputs(self):
+        arrays = []
+        for value in self._model.main.inputs:
+            shape, dtype = [3 if size < 0 else size for size in value.shape], value.dtype.numpy
+            if dtype.kind == "f":
+                arrays.append((2 * self._rng.standard_normal(shape)).astype(dtype))
+            else:
+                limits = np.iinfo(dtype) if value.quantization else None
+                low, high = (limits.min, limits.max) if limits else (0, 2)
+                arrays.append(self._rng.integers(low, high, shape).astype(dtype))
+        return arrays
+
+
+def _content(model, data):
+    if any(node.is_custom and node.op not in ERF for node in model.nodes()):
+        # The target lacks the builtin, so the default pipeline left the custom operator.
+        resolving = [each for name, each in sound_passes().items() if name.startswith("resolve_")]
+        model = copy_model(model)
+        rewrite(model, resolving, Settings(ANY_TARGET, passes_are_named=True))
+        return pack(runnable(model)).to_bytes()
+    lowered = runnable(model)
+    return data if lowered is model else pack(lowered).to_bytes()
+
+
+def _run(content, inputs, xnnpack):
+    interpreter = Interpreter(model_content=content, num_threads=1, **({} if xnnpack else _PLAIN))
+    details = interpreter.get_input_details()
+    for detail, array in zip(details, inputs, strict=True):
+        if tuple(detail["shape"]) != array.shape:
+            interpreter.resize_tensor_input(detail["index"], array.shape)
+    interpreter.allocate_tensors()
+    for detail, array in zip(details, inputs, strict=True):
+        interpreter.set_tensor(detail["index"], array)
+    interpreter.invoke()
+    return [interpreter.get_tensor(each["index"]) for each in interpreter.get_output_details()]
+
+
+def _errors(expected, found):
+    return np.array([_error(old, new) for old, new in zip(expected, found, strict=True)])
+
+
+def _error(old, new):
+    if (old.shape, old.dtype) != (new.shape, new.dtype):
+        return np.inf
+    if old.dtype.kind != "f":
+        return float(not np.array_equal(old, new))
+    # Plain kernels clamp infinities and XNNPACK does not, so all masks count as one value.
+    old, new = (np.clip(each.astype(np.float64), -1e8, 1e8) for each in (old, new))
+    gaps = np.where(np.isnan(old), 0, np.nan_to_num(np.abs(new - old), nan=np.inf))
+    return gaps.max(initial=0) / np.abs(old[np.abs(old) < 1e8]).max(initial=1)
