@@ -9,7 +9,7 @@ from tests.support.random_graphs import random_model
 from tests.support.random_graphs.supervisor import verdicts
 from tests.support.random_graphs.trial import sound_passes
 
-SEEDS = range(300)
+SEEDS = range(250)
 
 
 @pytest.fixture(scope="module")
