@@ -1,0 +1,166 @@
+"""Carries a factor back through linear operators, to constants that can take it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from circlepass.graph import DYNAMIC, Node, Value
+from circlepass.graph.operators import VIEWS, data_position
+from circlepass.passes.attention.recognise import Kind, Step, read_step
+from circlepass.passes.attention.slices import Cut, read_cut
+from circlepass.rewrite import Miss, Patch, require
+from circlepass.rewrite.weights import scaled
+
+MOVES = VIEWS | {"BROADCAST_TO", "TILE", "TRANSPOSE"}
+_LINEAR_IN_FIRST = MOVES | {"NEG", "ROPE", "SLICE", "STRIDED_SLICE"}
+_LINEAR_IN_ALL = ("ADD", "CONCATENATION", "SUB")
+MAX_NODES = 32
+_MAX_COPIED_ELEMENTS = 4096
+
+
+def attempt(op: Patch, last: Node, route: Route, build: Callable[[Rebuild], Value]) -> None:
+    """Replace the result of `last`. Weights are read only once a rehearsal has gone through."""
+    try:
+        for patch in (Patch(op.scene, op.root), op):
+            rebuild = Rebuild(patch, route, is_rehearsal=patch is not op)
+            rebuild.finish(last, build(rebuild))
+    except Miss:
+        op.replacements.clear()  # No near miss: a scale that stays is ordinary, and costs little.
+
+
+@dataclass(frozen=True)
+class Route:
+    """The factor enters `product` by operand `side`, or by a new MUL if that is None."""
+
+    factor: float
+    product: Node | None = None
+    side: int | None = None
+
+
+class Rebuild:
+    """Builds a linear region anew, with a factor in the constants where it begins."""
+
+    def __init__(self, op: Patch, route: Route, is_rehearsal: bool) -> None:
+        self.op, self._route, self._is_rehearsal = op, route, is_rehearsal
+        self._twins: dict[Value, Value] = {}
+        self._visited: set[Node] = set()
+
+    def finish(self, last: Node, result: Value) -> None:
+        """Nothing but SHAPE may still need the unscaled values."""
+        op = self.op
+        op.replace(last.output, result)
+        read = {value for node in op.nodes for value in node.inputs}
+        for old, new in self._twins.items():
+            require(not old.is_visible and old not in read, "needed as it is", old)
+            for user in old.users:
+                if user is not last and user not in self._visited:
+                    require(user.op == "SHAPE", "used elsewhere", old)
+                    op.replace(user.output, op.clone(user, [new], like=user.output))
+
+    def scaled(self, value: Value) -> Value:
+        if value.is_const:
+            return self._constant(value, self._route.factor)
+        if value not in self._twins:
+            self._twins[value] = self._scaled(self._visit(value), value)
+        return self._twins[value]
+
+    def without(self, value: Value, step: Step) -> Value:
+        node = self._visit(value)
+        if node is step.node:
+            require(step.source.shape == value.shape, "the scale broadcasts")
+            self._twins[value] = step.source
+            return step.source
+        return self._clone(node, 0, self.without(node.inputs[0], step))
+
+    def _visit(self, value: Value) -> Node:
+        node = require(value.producer, "no layer computes it")
+        require(not node.activation and len(self._visited) < MAX_NODES, "not linear")
+        self._visited.add(node)
+        return node
+
+    def _clone(self, node: Node, position: int, operand: Value) -> Value:
+        inputs = [self.op.replacements.get(each, each) for each in node.inputs]
+        inputs[position] = operand
+        self._twins[node.output] = self.op.clone(node, inputs, like=node.output)
+        return self._twins[node.output]
+
+    def _scaled(self, node: Node, value: Value) -> Value:
+        if node is self._route.product:
+            if (side := self._route.side) is None:
+                return self._clone(node, 0, self.op.MUL(node.inputs[0], self._route.factor))
+            return self._clone(node, side, self.scaled(node.inputs[side]))
+        if node.op == "FULLY_CONNECTED":
+            return self._layer(node, self._route.factor)
+        if (cut := read_cut(value)) and _is_of_projection(cut):
+            return self._columns(cut, value)
+        if node.op in _LINEAR_IN_FIRST:
+            return self._clone(node, 0, self.scaled(node.inputs[0]))
+        if node.op in _LINEAR_IN_ALL:
+            return self.op.clone(node, [self.scaled(each) for each in node.inputs], like=value)
+        step = require(read_step(value), "not linear")
+        require(step.kind in (Kind.SCALE, Kind.GATE), "not linear")
+        position = node.inputs.index(step.source)
+        if step.kind is Kind.SCALE and step.number != -1 and step.source.shape == value.shape:
+            return self.op.MUL(step.source, step.number * self._route.factor)
+        if step.operand.is_const and step.operand.size == (value.shape or (0,))[-1]:
+            # The gain of a norm on the queries. A larger constant is a rotary table, and shared.
+            return self._clone(node, 1 - position, self.scaled(step.operand))
+        return self._clone(node, position, self.scaled(step.source))
+
+    def _constant(self, value: Value, factor: ArrayLike) -> Value:
+        if not value:
+            return value
+        is_small = (value.size or 0) <= _MAX_COPIED_ELEMENTS
+        require(is_small or (value.sole_user and (value.storage or value).sole_user), "shared")
+        if value.producer is not None and value.rank == 2:
+            is_power_of_two = abs(math.frexp(self._route.factor)[0]) == 0.5
+            require(is_power_of_two, "float16 weights would be rounded again, or widened")
+        if self._is_rehearsal:
+            return value
+        return scaled(self.op, value, factor, axis=0 if value.rank == 2 else -1)
+
+    def _layer(self, node: Node, factor: ArrayLike) -> Value:
+        constants = [self._constant(each, factor) for each in node.inputs[1:]]
+        self._twins[node.output] = self.op.clone(node, [node.inputs[0], *constants], node.output)
+        return self._twins[node.output]
+
+    def _columns(self, cut: Cut, value: Value) -> Value:
+        """Where one layer makes queries, keys and values, only some of its rows are scaled."""
+        require(cut.source not in self._twins, "the queries are in several pieces")
+        factors = np.ones(cut.length, np.float32)
+        factors[cut.start : cut.stop] = self._route.factor
+        whole, result = self._projection(cut.source, factors), value
+        for user in cut.source.users:
+            if user.op != "SHAPE":
+                self._visited.add(user)
+                inputs = list(user.inputs)
+                inputs[data_position(user.op)] = whole
+                twin = self.op.node(user.op, inputs, user.options, user.outputs)
+                for old, new in zip(user.outputs, twin.outputs, strict=True):
+                    other = require(read_cut(old), "the queries are used elsewhere")
+                    if old is value:
+                        result = new
+                    else:
+                        require(other.avoids(cut), "the queries are used elsewhere")
+                        self.op.replace(old, new)
+        return result
+
+    def _projection(self, value: Value, factors: ArrayLike) -> Value:
+        node = self._visit(value)
+        if node.op == "FULLY_CONNECTED":
+            return self._layer(node, factors)
+        return self._clone(node, 0, self._projection(node.inputs[0], factors))
+
+
+def _is_of_projection(cut: Cut) -> bool:
+    """Whether it takes some of the output channels of a FULLY_CONNECTED."""
+    view = cut.source.made_by(*VIEWS)
+    result = view.inputs[0] if view else cut.source
+    is_last = cut.axis + 1 == cut.source.rank and cut.length != DYNAMIC
+    channels = (result.shape or (0,))[-1]
+    return is_last and channels == cut.length and result.made_by("FULLY_CONNECTED") is not None
