@@ -84,6 +84,7 @@ CASES = [
     case("POW", B, ints(2)),
     case("PRELU", X, ROW),
     case("RANGE", np.int32(9), np.int32(-2), np.int32(-3)),
+    case("RANGE", np.float32(0.5), np.float32(3), np.float32(0.1)),
     case("REDUCE_PROD", B, ints(0)),
     case("RESHAPE", X, ints(-1, 6)),
     case("REVERSE_V2", X, ints(1)),
@@ -159,6 +160,7 @@ def test_every_kernel_has_a_case():
         case("RANGE", ZERO, np.int32(2**31 - 1), ONE),
         case("REDUCE_PROD", ints(2**20, 2**20), ints(0)),
         case("SPARSE_TO_DENSE", ints(4), ints(4), ONE, ZERO),
+        case("STRIDED_SLICE", ROW, ints(0, 1), ints(0, 3), ints(1, 1), ellipsis_mask=1),
     ],
 )
 def test_what_fails_or_varies_in_the_runtime_or_is_huge_is_refused(op, operands, options):

@@ -81,6 +81,8 @@ def _strided_slice(node: Node, x: Array, *bounds: Array) -> Any:
             cuts.append(0 if from_start else begin)
         else:
             cuts.append(slice(None if from_start else begin, None if to_end else end, stride))
+    # LiteRT lets an ellipsis take at least one axis, and TensorFlow lets it take none.
+    expect(... not in cuts or len(cuts) - cuts.count(None) <= x.ndim)
     return x[tuple(cuts)]
 
 
