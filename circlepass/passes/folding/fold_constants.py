@@ -74,7 +74,9 @@ def _is_foldable(node: Node) -> bool:
     if any(value.opaque for value in node.inputs):
         return False
     if node.op in _EXPANDING:
-        return node.input(0).buffer is not None
+        return node.input(0).buffer is not None and not (
+            node.op == "DENSIFY" and node.input(0).pinned
+        )
     tensors = [value for value in (*node.inputs, *node.outputs) if value]
     if any(value.sparsity or value.dtype.numpy is None for value in tensors):
         return False

@@ -58,6 +58,7 @@ class Sparsify(Edit):
         compressed = [axis for axis, letter in enumerate(self.formats) if letter == "s"]
         kept, value.sparsity = to_sparse(dense, tiling, compressed)
         value.buffer, graph.changed = Buffer.of(kept), True
+        value.pinned = True  # So that fold_densify, named in the same run, leaves it sparse.
         if all(self._has_kernel(user, value, format) for user in value.users):
             for user in value.users:
                 user.version = None  # Sparse weights need a later one.

@@ -134,3 +134,8 @@ def test_onert_gets_its_own_blocks_for_the_one_row_that_it_computes_right():
     expected = run(layer("circle", rows=1), row)
     np.testing.assert_allclose(run_in("onert", after, row), expected, atol=1e-5)
     assert_fires(layer("circle"), blocks, {"DENSIFY": 1, "FULLY_CONNECTED": 1})
+
+
+def test_fold_densify_in_the_same_run_does_not_undo_it():
+    after, _ = run_passes(model_with(holey(8, 12)), [*sparsify(), "fold_densify"])
+    assert stored(after).sparsity
