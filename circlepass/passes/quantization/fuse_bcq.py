@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
-
 from circlepass.graph import DYNAMIC, Builder, DType, Graph, Model, Node, Value
-from circlepass.graph.shapes import ShapeError, settle_shapes
+from circlepass.graph.lowering import lower
 from circlepass.passes.layout.views import is_spellable
 from circlepass.passes.quantization.bcq_bundles import Bundle, read_bundles
 from circlepass.rewrite import Edit, Miss, Pass
@@ -26,30 +24,24 @@ class FuseBcq(Edit):
         model.main.set_interface(model.main.inputs, outputs)
         for signature in model.signatures:
             signature.outputs = [pair for pair in signature.outputs if pair[1].is_output]
-        for graph in model.graphs:
-            with suppress(ShapeError):
-                settle_shapes(graph)
-                _fuse(graph, bundles)
+        _fuse(model, bundles)
         return True
 
 
-def _fuse(graph: Graph, bundles: list[Bundle]) -> None:
-    namer, own = Namer(graph), _Copies()
-    for node in graph.nodes:
-        if node.op not in ("FULLY_CONNECTED", "GATHER") or node.output.dtype is not DType.FLOAT32:
-            continue
-        op, spell = Builder(), _gather if node.op == "GATHER" else _fully_connected
-        result = next(filter(None, (spell(op, node, each, own) for each in bundles)), None)
-        if result is None or result.producer is None:
-            continue
-        graph.remove(node)
-        for new in op.nodes:
-            new.lineage = node.lineage
-            graph.add(new, node.position)
-        graph.swap_output(result.producer, result, node.output)
-        for new in op.nodes:
-            for value in (*new.inputs, *new.outputs):
-                namer.name(value, f"fuse_bcq/{new.kind.lower()}")
+def _fuse(model: Model, bundles: list[Bundle]) -> None:
+    copies: dict[Graph | None, _Copies] = {graph: _Copies() for graph in model.graphs}
+
+    def coded(op: Builder, node: Node) -> Value | None:
+        spell = _gather if node.op == "GATHER" else _fully_connected
+        results = (spell(op, node, bundle, copies[node.graph]) for bundle in bundles)
+        return next(filter(None, results), None)
+
+    lower(model, {"FULLY_CONNECTED": coded, "GATHER": coded})
+    for graph in model.graphs:
+        namer = Namer(graph)
+        for node in graph.nodes:
+            for value in (*node.inputs, *node.outputs) if node.version is None else ():
+                namer.name(value, f"fuse_bcq/{node.kind.lower()}")
 
 
 class _Copies(dict[Value, Value]):
