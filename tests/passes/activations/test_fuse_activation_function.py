@@ -1,10 +1,14 @@
+from functools import partial
+from itertools import product
+
 import numpy as np
 import pytest
 
 from circlepass.formats import load
 from circlepass.graph import Activation, DType, Quantization, Value
-from tests.support import assert_fires, assert_stays, build, ops_of, tensor, weights
+from tests.support import assert_fires, assert_stays, build, ops_of, run_passes, tensor, weights
 from tests.support.layers import IMAGE, RELU, C, conv, dwconv, fc, int8, pool, tconv
+from tests.support.runtimes import run_all
 
 PASS = "fuse_activation_function"
 
@@ -96,3 +100,18 @@ def test_quantized_clamps_fuse_where_the_codes_stay_the_same(host, clamp, dtype)
 
 def test_a_limit_halfway_between_two_codes_stays():
     assert_stays(quantized("ADD", "RELU6", DType.INT8, scale=6 / 32.5), PASS)
+
+
+@pytest.mark.parametrize(("target", "format"), [("onert", "circle"), ("micro", "tflite")])
+def test_the_other_runtimes_honour_what_is_fused_for_them(target, format):
+    x, jobs = [3 * weights(*IMAGE)], []
+    for host, clamp in product(HOSTS, ["RELU", "RELU6"]):
+        if host is not svdf:
+            body = partial(lambda h, c, op, x: op.call(c, h(op, x)), host, clamp)
+            data = build(body, IMAGE, format=format)
+            jobs += [(data, x), (run_passes(data, PASS, target)[0], x)]
+    results = run_all(target, jobs)
+    pairs = [p for p in zip(results[::2], results[1::2], strict=True) if isinstance(p[0], list)]
+    assert len(pairs) >= 18
+    for before, after in pairs:
+        np.testing.assert_allclose(after[0], before[0], atol=1e-5)
