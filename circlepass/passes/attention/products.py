@@ -91,6 +91,8 @@ class TransposedResult(ProductRule):
         adj_x, adj_y = not product.option("adj_y"), not product.option("adj_x")
         if adj_x and not _own_transpose(b) and (b.size or math.inf) > (result.size or 0):
             return None
+        if a.size and b.size and result.size and a.size > b.size + result.size:
+            return None  # Kernels pack the right operand, which would cost more than is saved.
         flipped = op.clone(product, [b, a], adj_x=adj_x, adj_y=adj_y)
         if mask is None:
             return flipped

@@ -108,3 +108,8 @@ def test_other_repeats_stay(narrow, wide, adj_x):
         return op.BATCH_MATMUL(q, op.RESHAPE(copies, [1, 6, 4, 4]), adj_x=adj_x)
 
     assert_stays(build(body, (1, 6, 4, 4), (1, 2, 4, 4)), GROUPED)
+
+
+def test_a_large_left_operand_does_not_become_the_one_that_is_packed():
+    data = build(lambda op, a, b: op.TRANSPOSE(op.BATCH_MATMUL(a, b), [1, 0]), (32, 32), (32, 2))
+    assert_stays(data, PASS)
