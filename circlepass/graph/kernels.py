@@ -58,7 +58,7 @@ CONV_2D: !has:2 -> without a bias
 DEPTHWISE_CONV_2D: !has:2 inputs>2 -> without a bias
 """
 
-# This onert loads SPLIT_V, and then computes it wrongly.
+# This onert loads SPLIT_V and then computes it wrongly, and crashes in its LSTM.
 ONERT_TYPES = """
 ABS BATCH_MATMUL COS DIV ELU EXP FLOOR GELU LEAKY_RELU LOG POW RELU RELU6 REVERSE_V2 RMS_NORM ROPE
     ROUND RSQRT SELECT SELECT_V2 SIN SQRT SQUARE SQUARED_DIFFERENCE TILE CUSTOM:Erf: float32
@@ -83,7 +83,7 @@ EXPAND_DIMS RESHAPE SQUEEZE: float32 int8 uint8 int16 int32 int64 bool
 DEQUANTIZE: int8 uint8 int16
 LOGICAL_AND LOGICAL_NOT LOGICAL_OR REDUCE_ALL REDUCE_ANY: bool
 BATCH_TO_SPACE_ND DYNAMIC_UPDATE_SLICE IF ONE_HOT RANGE RANK SHAPE SPACE_TO_BATCH_ND TOPK_V2
-    UNIDIRECTIONAL_SEQUENCE_LSTM WHILE CUSTOM:AddV2 CUSTOM:All CUSTOM:BatchMatMulV2
+    WHILE CUSTOM:AddV2 CUSTOM:All CUSTOM:BatchMatMulV2
     CUSTOM:BroadcastTo CUSTOM:FusedBatchNormV3 CUSTOM:StatelessRandomUniform
     CUSTOM:TFLite_Detection_PostProcess: *
 """
@@ -107,6 +107,9 @@ CONV_2D DEPTHWISE_CONV_2D: !has:2 -> without a bias
 CONV_2D: grouped -> in groups
 BROADCAST_TO PAD PADV2: 1:int64 -> with int64 sizes
 CAST: !out:float32 !out:int32 !out:int64 !out:bool -> to this type
+RESHAPE: inputs<2 -> without its shape as an input
+RESHAPE: out:rank=0 -> to a scalar
+TOPK_V2: computed:1 -> without a constant k
 QUANTIZE: float32|int8 !out:uint8 -> to this type
 STRIDED_SLICE: ellipsis_mask|new_axis_mask -> with an ellipsis or a new axis
 """
@@ -150,7 +153,11 @@ CONCATENATION L2_NORMALIZATION: fused_activation_function -> with a fused activa
 CONCATENATION: inputs>10 -> with more than 10 inputs
 DEPTHWISE_CONV_2D: !has:2 inputs>2 -> without a bias
 FULLY_CONNECTED: weights_format -> with shuffled weights
+BATCH_MATMUL: int16 1:int8 -> on int16 with int8 weights
+FILL: computed:0 -> without a constant shape
 GATHER: 1:int64 -> with int64 indices
+UNIDIRECTIONAL_SEQUENCE_LSTM: !has:1|has:10|has:16|has:21|!fused_activation_function=4
+    -> except as a plain cell with TANH
 PAD PADV2: 1:int64|computed:1 -> without constant int32 sizes
 CAST: out:float16|out:float64|out:int64|out:uint8 -> to this type
 STRIDED_SLICE: ellipsis_mask|new_axis_mask -> with an ellipsis or a new axis

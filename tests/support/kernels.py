@@ -251,6 +251,8 @@ FLOAT_FORMS = {
     "GELU approximate": lambda p: p.GELU(p.x(), approximate=True),
     "PAD int64": partial(_pad, "PAD", kind="int64"),
     "PRELU by channel": lambda p: p.PRELU(p.x(), p.stored(4), like=p.typed(p.shape)),
+    "RESHAPE by option": lambda p: p.RESHAPE(p.x(), new_shape=(-1,)),
+    "RESHAPE to a scalar": lambda p: p.RESHAPE(p.x([1]), []),
     "SLICE int64": partial(_slice, kind="int64"),
     "SOFTMAX beta": lambda p: p.SOFTMAX(p.x(), beta=0.5),
     "SPLIT negative axis": lambda p: p.node("SPLIT", [-1, p.x()], {"num_splits": 2}),

@@ -53,6 +53,16 @@ class SmallPower(_Definition):
         return result if exponent > 0 else op.DIV(1, result)
 
 
+class EmbeddingLookup(Rule):
+    roots = removes = ("EMBEDDING_LOOKUP",)
+    stage = Stage.LOWER
+
+    def rewrite(self, op: Patch, node: Node) -> Value | None:
+        ids, table = node.inputs
+        is_plain = table.dtype is DType.FLOAT32 and ids.rank == 1
+        return op.GATHER(table, ids, like=node.output) if is_plain else None
+
+
 PASSES = [
     Pass(
         "decompose_hardswish",
@@ -71,5 +81,11 @@ PASSES = [
         "Spell a float POW by a whole or half number, up to 16, with MUL, SQRT and DIV.",
         SmallPower,
         default=["micro"],
+    ),
+    Pass(
+        "replace_embedding_lookup_with_gather",
+        "Turn an EMBEDDING_LOOKUP in a float table into GATHER.",
+        EmbeddingLookup,
+        default=["onert"],
     ),
 ]

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from circlepass.graph import DType
+from circlepass.graph import DType, Quantization, Value
 from tests.support import assert_fires, assert_stays, build, ops_of, tensor, weights
 
 SOFTMAX_PARTS = dict.fromkeys(["REDUCE_MAX", "SUB", "EXP", "SUM", "DIV"], 1)
@@ -43,3 +43,16 @@ def test_small_powers(exponent, count):
 @pytest.mark.parametrize("exponent", [0, 0.3, 17, np.inf, np.nan, [2, 3], [[2], [2]]])
 def test_other_powers_stay(exponent):
     assert_stays(build(lambda op, x: op.POW(x, exponent), (2,)), "decompose_pow")
+
+
+def lookup(table):
+    return build(
+        lambda op, ids: op.EMBEDDING_LOOKUP(ids, table, like=tensor([3, 4])),
+        tensor([3], DType.INT32),
+    )
+
+
+def test_a_lookup_becomes_gather_unless_it_also_dequantizes():
+    name = "replace_embedding_lookup_with_gather"
+    assert_fires(lookup(weights(5, 4)), name, {"GATHER": 1})
+    assert_stays(lookup(Value.constant(np.ones((5, 4), np.int8), None, Quantization.of(1))), name)
