@@ -1,0 +1,227 @@
+import math
+import os
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import circlepass
+from circlepass import MismatchError, limits, load
+from circlepass.graph import DType, Quantization
+from circlepass.patterns import Pattern, ops
+from circlepass.runtime import child
+from circlepass.runtime.closeness import error_between
+from circlepass.runtime.inputs import entries, generated
+from tests.support import build, run, samples, tensor, weights
+from tests.support.models import graph_of
+from tests.support.samples import SHAPE, blocks, gelu_chain, gelu_model
+
+
+class SlightlyWrong(Pattern):
+    def pattern(self, x):
+        return ops.SIN(x)
+
+    def replacement(self, op, x):
+        return op.COS(op.SUB(x, 1.569))
+
+
+def checked(data, passes=("fuse_gelu",), **keywords):
+    return circlepass.optimize(data, passes, **keywords).report.verification
+
+
+def opaque(op, x):
+    return op.call("CUSTOM:Unknown", x, like=x)
+
+
+@pytest.mark.parametrize("format", ["tflite", "circle"])
+def test_both_kinds_of_kernels_are_run(format):
+    result = checked(gelu_model(format))
+    assert (result.status, result.method) == ("verified", "whole_model")
+    assert (result.kernels, result.trials) == (["plain", "xnnpack"], 6)
+    assert 0 < result.max_abs_error < 1e-5
+
+
+@pytest.mark.parametrize(("runtime", "format"), [("tensorflow", "tflite"), ("onert", "circle")])
+def test_other_runtimes(runtime, format):
+    result = checked(gelu_model(format), runtime=runtime)
+    assert (result.status, result.method, result.runtime) == ("verified", "whole_model", runtime)
+
+
+@pytest.mark.parametrize(("kind", "function"), [("Erf", math.erf), ("Erfc", math.erfc)])
+def test_the_references_erf_is_accurate(kind, function):
+    x = np.concatenate([np.linspace(-9, 9, 4001), [1e-20, -1e-6, 1e30, -1e30]]).astype(np.float32)
+    for xnnpack in (False, True):
+        (y,) = run(build(lambda op, x: op.call(f"CUSTOM:{kind}", x), x.shape), [x], xnnpack)
+        wanted = [function(each) for each in x]
+        np.testing.assert_allclose(y, wanted, rtol=0, atol=4e-7)
+        np.testing.assert_allclose(y, wanted, rtol=1e-5, atol=1e-30)
+
+
+def buried(op, x):
+    """What follows the SIN shrinks its share of the output to nothing."""
+    return blocks(op, op.ADD(op.MUL(op.SIN(blocks(op, x, 3)), 1e-4), x), 3)
+
+
+def test_a_slightly_wrong_rule_deep_in_a_model_is_caught_and_named():
+    data, passes = build(buried, SHAPE), [SlightlyWrong, "fuse_gelu"]
+    kinds = circlepass.optimize(data, passes, verify=False).report.rewrites
+    (place,) = next(kind.places for kind in kinds if kind.pass_name == "slightly_wrong")
+    assert place.number == 4
+    with pytest.raises(MismatchError, match=f"rewrite 4, by slightly_wrong at tensor '{place.tensor}'"):
+        checked(data, passes)
+
+
+def in_a_branch_never_taken(op, x):
+    taken, other = graph_of(lambda op, x: op.ABS(x), SHAPE), graph_of(lambda op, x: op.SIN(x), SHAPE)
+    return op.IF(np.array([True]), x, then_subgraph=taken, else_subgraph=other, like=x)
+
+
+def before_int8_layers(op, x):
+    x = op.SIN(x)
+    for seed in range(4):
+        codes = np.clip(40 * weights(8, 8, seed=seed), -127, 127).astype(np.int8)
+        x = op.FULLY_CONNECTED(x, op.constant(codes, quantization=Quantization.of(0.01)), None)
+        x = gelu_chain(op, x)
+    return x
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        build(in_a_branch_never_taken, SHAPE),
+        build(lambda op, x: opaque(op, op.SIN(x)), SHAPE),
+        build(before_int8_layers, (256, 8)),
+        samples.with_signatures(graph_of(blocks, SHAPE), graph_of(lambda op, x: op.SIN(x), (-1, 3))),
+    ],
+    ids=["branch", "unknown operator", "int8 weights", "second signature"],
+)
+def test_a_wrong_rule_cannot_hide(data):
+    with pytest.raises(MismatchError, match="slightly_wrong"):
+        checked(data, [SlightlyWrong, "fuse_gelu"])
+
+
+def test_rounding_that_a_model_magnifies_is_no_mismatch():
+    result = checked(build(before_int8_layers, (20_000, 8)))
+    assert result.max_rel_error > result.tolerance
+    assert (result.status, result.regions_checked) == ("verified", 4)
+    assert "magnifies rounding" in result.notes[0]
+
+
+def test_loop_bodies_and_all_signatures_are_checked():
+    assert checked(samples.looping_model()).regions_checked == 1
+    data = samples.with_signatures(graph_of(blocks, SHAPE), graph_of(gelu_chain, (-1, -1)))
+    assert checked(data).signatures == ["key0", "key1"]
+
+
+def test_regions_are_checked_where_the_whole_cannot_run():
+    result = checked(build(lambda op, x: blocks(op, opaque(op, x)), SHAPE))
+    assert (result.status, result.method, result.regions_checked) == ("verified", "regions", 2)
+    assert "Unknown" in result.notes[0]
+
+
+def test_a_check_that_did_not_run_is_not_reported():
+    class Resolve(Pattern):
+        def pattern(self, x):
+            return ops("CUSTOM:Unknown")(x)
+
+        def replacement(self, op, x):
+            return op.ABS(x)
+
+    result = checked(build(opaque, SHAPE), [Resolve])
+    assert (result.status, result.max_abs_error, result.kernels) == ("not_verified", None, [])
+    assert "resolve is not verified" in result.notes[-1]
+    assert checked(gelu_model(), verify=False).status == "skipped"
+
+
+def test_outputs_that_are_all_nan_prove_nothing():
+    data = build(lambda op, x: op.SQRT(op.SUB(op.TANH(gelu_chain(op, x)), 2)), SHAPE)
+    assert checked(data).method == "regions"
+
+
+def test_nothing_runs_where_nothing_changed(monkeypatch):
+    monkeypatch.delattr(child.Child, "start")
+    assert checked(gelu_model(), []).status == "unchanged"
+
+
+def test_a_small_file_that_declares_a_huge_tensor_is_not_run():
+    result = checked(build(gelu_chain, (1 << 20, 1 << 20)))
+    assert result.status == "not_verified"
+    assert "the limit is" in result.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("fault", "note"), [("os.abort()", "aborted with signal 6"), ("time.sleep(60)", "did not finish")]
+)
+def test_an_interpreter_that_aborts_or_hangs_is_reported(fault, note, tmp_path, monkeypatch):
+    worker, pids = tmp_path / "worker.py", tmp_path / "pids"
+    worker.write_text(
+        f"import os, time\nprint(os.getpid(), file=open({str(pids)!r}, 'a'), flush=True)\n{fault}"
+    )
+    monkeypatch.setattr(child, "WORKER", worker)
+    monkeypatch.setattr(limits, "MAX_RUN_SECONDS", 2 if "sleep" in fault else 60)
+    result = checked(gelu_model(count=1))
+    assert result.status == "not_verified"
+    assert note in result.notes[0]
+    for pid in pids.read_text().split():
+        with pytest.raises(ProcessLookupError):
+            os.kill(int(pid), 0)
+
+
+def test_generated_inputs_are_valid_seeded_and_of_several_sizes():
+    def body(op, ids, mask):
+        mask.name = "attention_mask"
+        return op.MUL(op.GATHER(weights(11), op.RESHAPE(ids, [-1])), op.RESHAPE(mask, [-1]))
+
+    (entry,) = entries(load(build(body, tensor([-1, -1], DType.INT32), (-1, -1))))
+    trials = list(generated(entry))
+    np.testing.assert_equal(trials, list(generated(entry)))
+    assert [trial[0].shape for trial in trials[:2]] == [(2, 7), (3, 4)]
+    assert set(np.concatenate([trial[0].ravel() for trial in trials])) == set(range(11))
+    assert all(set(trial[1].ravel()) <= {0, 1} and trial[1].any(axis=1).all() for trial in trials)
+
+
+def test_given_inputs_are_used(tmp_path):
+    data = build(lambda op, x: op.SIN(x), SHAPE)
+    np.savez(tmp_path / "flat.npz", x0=np.full(SHAPE, math.pi / 2))
+    assert checked(data, [SlightlyWrong], inputs=tmp_path / "flat.npz").trials == 2
+    with pytest.raises(MismatchError):
+        checked(data, [SlightlyWrong], inputs={"x0": np.zeros(SHAPE)})
+
+
+class Payload:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+def test_bad_inputs_are_refused_and_never_unpickled(tmp_path):
+    path, mark = tmp_path / "inputs.npz", tmp_path / "unpickled"
+    for cause, arrays in {
+        "lack 'x0'": {"other": np.zeros(SHAPE)},
+        "shape [3], not [2, 8]": {"x0": np.zeros(3)},
+        "does not fit float32": {"x0": np.full(SHAPE, "text")},
+        "plain arrays": {"x0": np.array([Payload(mark)])},
+    }.items():
+        np.savez(path, **arrays)
+        with pytest.raises(circlepass.UsageError, match=re.escape(cause)):
+            checked(gelu_model(), inputs=path)
+    assert not mark.exists()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "is_close"),
+    [
+        ([1.0, np.nan, np.inf], [1.0, np.nan, np.inf], True),
+        ([1.0, 2.0], [1.0, np.nan], False),
+        ([1.0, np.inf], [1.0, -np.inf], False),
+        ([1.0, -1e9, -1e9, 2.0], [1.5, -1e9, -1e9, 2.0], False),
+        ([1e-9, 2e-9], [2e-9, 2e-9], False),
+        ([1, 2], [1, 3], False),
+        ([1.0], [[1.0]], False),
+    ],
+)
+def test_what_counts_as_close(old, new, is_close):
+    assert (error_between(np.array(old), np.array(new)).relative < 1e-4) == is_close

@@ -1,0 +1,201 @@
+"""Times the whole command against its baselines, and prints the table in docs/benchmarks.md.
+
+Needs Linux, about 12 GB of free disk, and a few minutes. Exits with 1 if a target is missed.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import click
+import numpy as np
+
+from circlepass import load, save
+from circlepass.graph import Builder, DType, Graph, Value
+from circlepass.graph.copying import model_of
+
+CIRCLEPASS = str(Path(sys.executable).with_name("circlepass"))
+
+REPACK = """
+import sys, flatbuffers
+from ai_edge_litert.schema_py_generated import ModelT
+model = ModelT.InitFromPackedBuf(open(sys.argv[1], "rb").read())
+builder = flatbuffers.Builder()
+builder.Finish(model.Pack(builder), b"TFL3")
+open(sys.argv[2], "wb").write(builder.Output())
+"""
+
+# What verification cannot do without: both models, with both kinds of kernels, on three inputs.
+BARE_RUNS = """
+import sys, numpy as np
+from ai_edge_litert.interpreter import Interpreter, OpResolverType as Kernels
+for path in sys.argv[2:]:
+    for kernels in (Kernels.BUILTIN_WITHOUT_DEFAULT_DELEGATES, Kernels.BUILTIN):
+        model = Interpreter(model_path=path, experimental_op_resolver_type=kernels, num_threads=1)
+        model.allocate_tensors()
+        for trial in range(int(sys.argv[1])):
+            (x,) = model.get_input_details()
+            model.set_tensor(x["index"], np.random.randn(*x["shape"]).astype("f"))
+            model.invoke()
+"""
+
+# A fresh, small process starts each command, since a child's peak memory starts at its parent's.
+MEASURE = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)
+"""
+
+
+class Cost(NamedTuple):
+    seconds: float
+    peak_bytes: float
+
+
+def measure(*commands, repeats=3):
+    """The best of several rounds, in each of which the commands take turns."""
+
+    def once(command):
+        words = [sys.executable, "-c", MEASURE, *map(str, command)]
+        return Cost(*map(float, subprocess.check_output(words).split()))
+
+    rounds = [[once(command) for command in commands] for _ in range(repeats)]
+    return [min(costs) for costs in zip(*rounds, strict=True)]
+
+
+def written(path, body, shape):
+    op, x = Builder(), Value(DType.FLOAT32, shape, "x")
+    graph = Graph([x], body(op, x), op.nodes)
+    for number, value in enumerate(graph.values):
+        value.name = f"tensor{number}"
+    save(model_of(graph, path.suffix[1:]), path)
+    return path
+
+
+def stack(path, blocks, width, rows=1, gate="CUSTOM:Erf"):
+    """FULLY_CONNECTED and a GELU chain, 6 operators a block; with TANH as the gate, 9."""
+    rng = np.random.default_rng(0)
+
+    def body(op, x):
+        for _ in range(blocks):
+            weights = rng.standard_normal((width, width), np.float32) * (1.5 * width**-0.5)
+            x = op.FULLY_CONNECTED(x, weights, 0.3 * rng.standard_normal(width, np.float32))
+            if gate == "TANH":
+                z = op.MUL(op.ADD(x, op.MUL(op.POW(x, 3), 0.044715)), 0.7978846)
+            else:
+                z = op.MUL(x, 0.5**0.5)
+            x = op.MUL(op.MUL(x, op.ADD(op.call(gate, z), 1)), 0.5)
+        return [x]
+
+    return written(path, body, (rows, width))
+
+
+def chain(path, depth):
+    def body(op, x):
+        for step in range(depth // 4):
+            x = op.RESHAPE(op.RESHAPE(op.TANH(op.MUL(x, 1 + step % 7 / 8)), [2, 4]), [1, 8])
+        return [x]
+
+    return written(path, body, (1, 8))
+
+
+def fan(path, users):
+    def body(op, x):
+        shared = op.TANH(op.RESHAPE(x, [1, 8]))
+        return [op.ABS(op.ADD(shared, step // 2)) for step in range(users)]
+
+    return written(path, body, (1, 8))
+
+
+class Bench:
+    def __init__(self, folder):
+        self.folder, self.out, self.missed = folder, folder / "out.tflite", False
+
+    def run(self, model, *flags):
+        return [CIRCLEPASS, "run", model, "-o", self.out, *(flags or ["--no-verify"])]
+
+    def row(self, work, ours, baseline, against, target, unit="s"):
+        met = target is None or ours / baseline <= target
+        self.missed |= not met
+        goal = "" if target is None else f"{target:.3g}" + ("" if met else " (missed)")
+        cells = work, f"{ours:.3g} {unit}", f"{against}: {baseline:.3g} {unit}", f"{ours / baseline:.2f}"
+        print(f"| {' | '.join(cells)} | {goal} |", flush=True)
+
+    def operators(self):
+        small = stack(self.folder / "small.tflite", 1000, 16)
+        large = stack(self.folder / "large.tflite", 10_000, 16)
+        repack = [sys.executable, "-c", REPACK, small, self.out]
+        ours, bindings, tenfold = measure(self.run(small), repack, self.run(large))
+        self.row("6,000 operators", ours.seconds, bindings.seconds, "unpack and pack", 2)
+        self.row("60,000 operators", tenfold.seconds, ours.seconds, "6,000", 12)
+
+    def shapes(self):
+        for work, make, size in (("A chain {:,} deep", chain, 100_000), ("{:,} users", fan, 10_000)):
+            paths = [make(self.folder / f"{n}.tflite", n) for n in (size, size // 10)]
+            whole, tenth = measure(*map(self.run, paths), repeats=1)
+            self.row(work.format(size), whole.seconds, tenth.seconds, "a tenth of it", 12)
+
+    def weights(self):
+        light, heavy = (stack(self.folder / f"{w}.tflite", 100, w) for w in (16, 1024))
+        copy = ["sh", "-c", 'cp --reflink=never "$0" "$1" && sync "$1"', heavy, self.out]
+        os.sync()
+        base, ours, synced = measure(self.run(light), self.run(heavy), copy, repeats=5)
+        added, size = ours.seconds - base.seconds, heavy.stat().st_size
+        self.row("400 MB of weights add", added, synced.seconds, "synced `cp`", 2)
+        self.row("400 MB, peak memory", ours.peak_bytes / 1e6, size / 1e6, "the file", 1 / 3, "MB")
+        huge = stack(self.folder / "huge.tflite", 100, 2800)
+        (cost,) = measure(self.run(huge), repeats=1)
+        measure([sys.executable, "-c", BARE_RUNS, 1, self.out], repeats=1)
+        assert sum(node.op == "GELU" for node in load(self.out).nodes()) == 100
+        peaks = cost.peak_bytes / 1e6, ours.peak_bytes / 1e6
+        self.row("3 GB, peak memory; the result runs", *peaks, "400 MB", 1.1, "MB")
+
+    def start(self):
+        ours, bare = measure([CIRCLEPASS, "--help"], [sys.executable, "-c", "import click"], repeats=15)
+        self.row("`--help`", ours.seconds, bare.seconds, "`import click`", 3)
+
+    def verification(self):
+        for work, sizes in (("100 MB", (24, 1024, 128)), ("6,000 operators", (667, 16, 1))):
+            model = stack(self.folder / "verified.tflite", *sizes, gate="TANH")
+            bare = [sys.executable, "-c", BARE_RUNS, 3, model, self.out]
+            without, both, runs = measure(self.run(model), self.run(model, "--verify"), bare)
+            added = both.seconds - without.seconds
+            self.row(f"Verifying {work} adds", added, runs.seconds, "the bare runs", 1.5)
+
+    def peer(self, tico, limit=300):
+        for blocks in (100, 300):
+            model = stack(self.folder / "peer.circle", blocks, 16)
+            (ours,), start = measure(self.run(model)), time.perf_counter()
+            try:
+                words = [tico, "optimize", model, "-o", self.folder / "peer-out.circle"]
+                subprocess.run(words, check=True, capture_output=True, timeout=limit)
+                against = "`tico-circle`"
+            except subprocess.TimeoutExpired:
+                against = "`tico-circle`, stopped after"
+            self.row(f"{6 * blocks:,} operators", ours.seconds, time.perf_counter() - start, against, None)
+
+
+PARTS = ("operators", "shapes", "weights", "start", "verification")
+
+
+@click.command(help=__doc__)
+@click.argument("parts", nargs=-1, type=click.Choice(PARTS))
+@click.option("--tico", help="The path of tico-circle, to time it too.")
+def main(parts, tico):
+    print("| Work | circlepass | Baseline | Ratio | Target |\n|---|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as folder:
+        bench = Bench(Path(folder))
+        for part in parts or PARTS:
+            getattr(bench, part)()
+        if tico:
+            bench.peer(tico)
+    sys.exit(bench.missed)
+
+
+if __name__ == "__main__":
+    main()
