@@ -123,7 +123,12 @@ class Bench:
         met = target is None or ours / baseline <= target
         self.missed |= not met
         goal = "" if target is None else f"{target:.3g}" + ("" if met else " (missed)")
-        cells = work, f"{ours:.3g} {unit}", f"{against}: {baseline:.3g} {unit}", f"{ours / baseline:.2f}"
+        cells = (
+            work,
+            f"{ours:.3g} {unit}",
+            f"{against}: {baseline:.3g} {unit}",
+            f"{ours / baseline:.2f}",
+        )
         print(f"| {' | '.join(cells)} | {goal} |", flush=True)
 
     def operators(self):
@@ -135,7 +140,10 @@ class Bench:
         self.row("60,000 operators", tenfold.seconds, ours.seconds, "6,000", 12)
 
     def shapes(self):
-        for work, make, size in (("A chain {:,} deep", chain, 100_000), ("{:,} users", fan, 10_000)):
+        for work, make, size in (
+            ("A chain {:,} deep", chain, 100_000),
+            ("{:,} users", fan, 10_000),
+        ):
             paths = [make(self.folder / f"{n}.tflite", n) for n in (size, size // 10)]
             whole, tenth = measure(*map(self.run, paths), repeats=1)
             self.row(work.format(size), whole.seconds, tenth.seconds, "a tenth of it", 12)
@@ -156,7 +164,9 @@ class Bench:
         self.row("3 GB, peak memory; the result runs", *peaks, "400 MB", 1.1, "MB")
 
     def start(self):
-        ours, bare = measure([CIRCLEPASS, "--help"], [sys.executable, "-c", "import click"], repeats=15)
+        ours, bare = measure(
+            [CIRCLEPASS, "--help"], [sys.executable, "-c", "import click"], repeats=15
+        )
         self.row("`--help`", ours.seconds, bare.seconds, "`import click`", 3)
 
     def verification(self):
@@ -177,7 +187,13 @@ class Bench:
                 against = "`tico-circle`"
             except subprocess.TimeoutExpired:
                 against = "`tico-circle`, stopped after"
-            self.row(f"{6 * blocks:,} operators", ours.seconds, time.perf_counter() - start, against, None)
+            self.row(
+                f"{6 * blocks:,} operators",
+                ours.seconds,
+                time.perf_counter() - start,
+                against,
+                None,
+            )
 
 
 PARTS = ("operators", "shapes", "weights", "start", "verification")

@@ -28,7 +28,9 @@ class Bert(tf.Module):
 
     def dense(self, name, x, units):
         with tf.name_scope(name):
-            kernel = self.parameter(f"{name}/kernel", x.shape[-1], units, spread=x.shape[-1] ** -0.5)
+            kernel = self.parameter(
+                f"{name}/kernel", x.shape[-1], units, spread=x.shape[-1] ** -0.5
+            )
             return tf.nn.bias_add(tf.tensordot(x, kernel, 1), self.parameter(f"{name}/bias", units))
 
     def norm(self, name, x):

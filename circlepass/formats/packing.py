@@ -80,8 +80,9 @@ class _Packer:
         for node, _ in writer.operators:
             if "large_options" in node.carried:
                 after[node.carried["large_options"]] = ALIGNMENT
-        for offset, bytecode in self._tail.bytecode.items():
-            after[bytecode] = tail.alignment_of(offset)
+            if bytecode := node.carried.get("bytecode"):
+                after[bytecode.buffer] = bytecode.alignment
+        after |= {each.buffer: each.alignment for each in self._tail.bytecode.values()}
         # Offsets have a fixed width, so a first layout with stand-ins gives the real ones.
         self._offsets = dict.fromkeys(after, ALIGNMENT)
         packed = self._flatbuffer()
@@ -142,17 +143,15 @@ class _Packer:
         return {"data": buffer} if len(buffer) or had_vector else {}
 
     def _point_at_tail(self) -> None:
-        bytecode = self._tail.bytecode
         for node, record in self._writer.operators:
             if "large_options" in node.carried:
                 options = node.carried["large_options"]
                 record["large_custom_options_offset"] = self._offsets[options]
                 record["large_custom_options_size"] = len(options)
-            if node.op == tail.DISPATCH and (found := tail.dispatch_range(node.custom_options)):
-                moved = self._offsets[bytecode[found[0]]]
+            if bytecode := node.carried.get("bytecode"):
+                moved = self._offsets[bytecode.buffer]
                 record["custom_options"] = tail.dispatch_moved(node.custom_options or b"", moved)
         for entry in self._writer.entries:
-            text = entry.buffer.raw.tobytes() if entry.name == tail.BYTECODE_METADATA else b""
-            if found := tail.text_range(text):
-                moved = self._offsets[bytecode[found[0]]]
-                self._writer.set_metadata(entry.buffer, tail.text_moved(text, moved))
+            if bytecode := self._tail.bytecode.get(entry.buffer):
+                text = tail.text_moved(entry.buffer.raw.tobytes(), self._offsets[bytecode.buffer])
+                self._writer.set_metadata(entry.buffer, text)

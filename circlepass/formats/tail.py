@@ -45,19 +45,21 @@ class Archive:
 
 
 @dataclass(frozen=True)
+class Bytecode:
+    buffer: Buffer
+    alignment: int
+
+
+@dataclass(frozen=True)
 class Tail:
-    bytecode: dict[int, Buffer]
-    """By its offset in the file that was read."""
+    bytecode: dict[Buffer, Bytecode]
+    """By the metadata that points at it. A DISPATCH_OP carries its own."""
     trailer: Buffer | None = None
     """Bytes that nothing is known to point at."""
     archive: Archive | None = None
 
 
-def alignment_of(offset: int) -> int:
-    return min(offset & -offset, _MAX_ALIGNMENT)
-
-
-def dispatch_range(options: bytes | None) -> tuple[int, int] | None:
+def _dispatch_range(options: bytes | None) -> tuple[int, int] | None:
     """The offset and size of the bytecode that a DISPATCH_OP's options point at."""
     try:
         fields = flexbuffers.GetRoot(options).AsMap
@@ -74,7 +76,7 @@ def dispatch_moved(options: bytes, offset: int) -> bytes:
     return bytes(patched)
 
 
-def text_range(text: bytes) -> tuple[int, int] | None:
+def _text_range(text: bytes) -> tuple[int, int] | None:
     """The same for the older form, where metadata holds both as decimal text."""
     found = _BYTECODE_TEXT.match(text)
     if found is None or not int(found[2]):
@@ -101,16 +103,19 @@ class TailReader:
         self._end = max(self._end, start + size)
         return self._bytes[start : start + size]
 
+    def _bytecode(self, start: int, size: int) -> Bytecode:
+        buffer = Buffer(self.claim(start, size, "the NPU bytecode"), self._source)
+        return Bytecode(buffer, min(start & -start or _MAX_ALIGNMENT, _MAX_ALIGNMENT))
+
     def finish(self, model: Model) -> Tail:
-        ranges = [dispatch_range(n.custom_options) for n in model.nodes() if n.op == DISPATCH]
-        ranges += [
-            text_range(entry.buffer.raw.tobytes())
+        for node in model.nodes():
+            if node.op == DISPATCH and (found := _dispatch_range(node.custom_options)):
+                node.carried["bytecode"] = self._bytecode(*found)
+        bytecode = {
+            entry.buffer: self._bytecode(*found)
             for entry in model.metadata
             if entry.name == BYTECODE_METADATA
-        ]
-        bytecode = {
-            start: Buffer(self.claim(start, size, "the NPU bytecode"), self._source)
-            for start, size in sorted(filter(None, ranges))
+            and (found := _text_range(entry.buffer.raw.tobytes()))
         }
         rest = self._bytes[self._end :]
         archive = _find_archive(rest)

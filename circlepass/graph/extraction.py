@@ -38,6 +38,10 @@ def extract(model: Model, starts: Sequence[str], ends: Sequence[str]) -> Model:
             raise UsageError(f"the outputs do not depend on {value.name!r}")
         if value.producer in nodes:
             raise UsageError(f"{value.name!r} comes from an operator whose other result is needed")
+    if opaque := sorted(value.name or "" for value in reached if value.opaque):
+        raise UsageError(
+            f"{opaque[0]!r} is compressed or lies in another file, and cannot go along"
+        )
     if any(value.dtype is DType.RESOURCE for value in reached):
         nodes |= _side_effects(graph, reached)
     inputs += [value for value in graph.inputs if value in reached and value not in inputs]

@@ -31,7 +31,9 @@ def test_a_foreign_file_is_named(cause):
         load(FOREIGN[cause])
 
 
-@pytest.mark.parametrize("data", [MODEL, *samples.varied_models()[-2:]], ids=["plain", "outside", "npu"])
+@pytest.mark.parametrize(
+    "data", [MODEL, *samples.varied_models()[-2:]], ids=["plain", "outside", "npu"]
+)
 def test_a_file_cut_anywhere_is_refused(data):
     for size in range(8, len(data), 7):
         with pytest.raises(ModelError, match="cut short"):

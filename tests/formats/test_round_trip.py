@@ -106,11 +106,15 @@ def test_large_custom_options_move():
     operator.largeCustomOptionsOffset, operator.largeCustomOptionsSize = 2048, 7
     after = rewritten(raw.repack(model).ljust(2048, b"\0") + b"options")
     operator = raw.unpack(after).subgraphs[0].operators[-1]
-    assert after[operator.largeCustomOptionsOffset :][: operator.largeCustomOptionsSize] == b"options"
+    assert (
+        after[operator.largeCustomOptionsOffset :][: operator.largeCustomOptionsSize] == b"options"
+    )
 
 
 def test_bytes_that_nothing_points_at_stay_at_the_end():
-    assert rewritten(samples.gelu_model() + b"a vendor's signature").endswith(b"a vendor's signature")
+    assert rewritten(samples.gelu_model() + b"a vendor's signature").endswith(
+        b"a vendor's signature"
+    )
 
 
 def test_a_file_past_the_flatbuffers_limit_stores_its_weights_outside(monkeypatch):

@@ -14,14 +14,18 @@ def bindings(pattern, body, count=2):
     """The names of the tensors that each match binds."""
     (output,) = graph_of(body, *[(4,)] * count).outputs
     found = matches(pattern, output, Match())
-    return [{key: getattr(item, "name", item) for key, item in each.bound.items()} for each in found]
+    return [
+        {key: getattr(item, "name", item) for key, item in each.bound.items()} for each in found
+    ]
 
 
 def test_fill_takes_commutative_inputs_in_either_order():
     graph = graph_of(lambda op, a: [op.MUL(2, op.TANH(a)), op.SUB(2, op.TANH(a))], (4,))
     product, difference = (output.producer for output in graph.outputs)
     slots = fill(ops.TANH, constant())
-    assert [list(each) for each in slots.with_commutative_args_of(product)] == [product.inputs[::-1]]
+    assert [list(each) for each in slots.with_commutative_args_of(product)] == [
+        product.inputs[::-1]
+    ]
     assert not list(slots.with_args_of(product))
     assert not list(slots.with_commutative_args_of(difference))
 
@@ -39,7 +43,9 @@ def test_matching_backtracks_until_a_repeated_name_agrees():
     [
         lambda op, a, b: op.MUL(op.ADD(a, b), op.SUB(a, b)),
         lambda op, a, b: op.SUB(op.SQUARE(a), op.POW(b, 2)),
-        lambda op, a, b: op.DIV(op.ADD(op.MUL(op.NEG(b), op.MUL(b, 2)), op.MUL(op.ADD(a, a), a)), 2),
+        lambda op, a, b: op.DIV(
+            op.ADD(op.MUL(op.NEG(b), op.MUL(b, 2)), op.MUL(op.ADD(a, a), a)), 2
+        ),
     ],
 )
 def test_arithmetic_matches_in_any_order_grouping_and_distribution(body):

@@ -68,12 +68,17 @@ def test_a_slightly_wrong_rule_deep_in_a_model_is_caught_and_named():
     kinds = circlepass.optimize(data, passes, verify=False).report.rewrites
     (place,) = next(kind.places for kind in kinds if kind.pass_name == "slightly_wrong")
     assert place.number == 4
-    with pytest.raises(MismatchError, match=f"rewrite 4, by slightly_wrong at tensor '{place.tensor}'"):
+    with pytest.raises(
+        MismatchError, match=f"rewrite 4, by slightly_wrong at tensor '{place.tensor}'"
+    ):
         checked(data, passes)
 
 
 def in_a_branch_never_taken(op, x):
-    taken, other = graph_of(lambda op, x: op.ABS(x), SHAPE), graph_of(lambda op, x: op.SIN(x), SHAPE)
+    taken, other = (
+        graph_of(lambda op, x: op.ABS(x), SHAPE),
+        graph_of(lambda op, x: op.SIN(x), SHAPE),
+    )
     return op.IF(np.array([True]), x, then_subgraph=taken, else_subgraph=other, like=x)
 
 
@@ -92,7 +97,9 @@ def before_int8_layers(op, x):
         build(in_a_branch_never_taken, SHAPE),
         build(lambda op, x: opaque(op, op.SIN(x)), SHAPE),
         build(before_int8_layers, (256, 8)),
-        samples.with_signatures(graph_of(blocks, SHAPE), graph_of(lambda op, x: op.SIN(x), (-1, 3))),
+        samples.with_signatures(
+            graph_of(blocks, SHAPE), graph_of(lambda op, x: op.SIN(x), (-1, 3))
+        ),
     ],
     ids=["branch", "unknown operator", "int8 weights", "second signature"],
 )
@@ -151,7 +158,8 @@ def test_a_small_file_that_declares_a_huge_tensor_is_not_run():
 
 
 @pytest.mark.parametrize(
-    ("fault", "note"), [("os.abort()", "aborted with signal 6"), ("time.sleep(60)", "did not finish")]
+    ("fault", "note"),
+    [("os.abort()", "aborted with signal 6"), ("time.sleep(60)", "did not finish")],
 )
 def test_an_interpreter_that_aborts_or_hangs_is_reported(fault, note, tmp_path, monkeypatch):
     worker, pids = tmp_path / "worker.py", tmp_path / "pids"

@@ -1,9 +1,11 @@
 """Runs the command line, in this process or in one of its own."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
 
+import jsonschema
 from click.testing import CliRunner
 
 from circlepass.cli import main
@@ -26,3 +28,12 @@ def refusal(*words, status=2):
 
 def spawn(*words, **keywords):
     return subprocess.run([*COMMAND, *map(str, words)], capture_output=True, cwd=ROOT, **keywords)
+
+
+def valid(text, schema):
+    """The JSON in `text`, which must fit the project's schema of that name."""
+    document = json.loads(text)
+    jsonschema.validate(
+        document, json.loads((ROOT / "schema" / f"{schema}.schema.json").read_text())
+    )
+    return document

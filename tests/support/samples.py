@@ -91,7 +91,10 @@ def looping_model():
 
     def body(op, x):
         start, state = op.constant(0), (tensor([], DType.INT32), SHAPE)
-        graphs = {"cond_subgraph": graph_of(condition, *state), "body_subgraph": graph_of(step, *state)}
+        graphs = {
+            "cond_subgraph": graph_of(condition, *state),
+            "body_subgraph": graph_of(step, *state),
+        }
         return op.node("WHILE", [start, x], graphs, like=[start, x]).outputs[1]
 
     return build(body, SHAPE)
@@ -101,18 +104,23 @@ def varied_models():
     """Small files that between them use most of what a file can hold."""
 
     def quantized(op, x):
-        codes = op.constant(np.ones((4, 3, 3, 2), np.int8), quantization=Quantization.of([1, 2, 3, 4]))
+        codes = op.constant(
+            np.ones((4, 3, 3, 2), np.int8), quantization=Quantization.of([1, 2, 3, 4])
+        )
         y = op.CONV_2D(x, codes, weights(4), stride_w=1, stride_h=1)
         y = op.STRIDED_SLICE(op.TRANSPOSE(y, [0, 3, 1, 2]), [0] * 4, [1, 2, 4, 4], [1] * 4)
         return op.SOFTMAX(op.MEAN(op.RESHAPE(op.MUL(y, 2), [2, -1]), [0], keep_dims=True), beta=1)
 
     signed = with_signatures(graph_of(blocks, SHAPE), graph_of(gelu_chain, (-1, 8)))
-    tables = {"ONE_op_table": np.array([1, 0, 1, 0], "<u4").tobytes(), "min_runtime_version": b"1.5.0"}
+    tables = {
+        "ONE_op_table": np.array([1, 0, 1, 0], "<u4").tobytes(),
+        "min_runtime_version": b"1.5.0",
+    }
     return [
         gelu_model("circle"),
         looping_model(),
         build(quantized, (1, 4, 4, 2)),
         with_zip(with_metadata(signed, model_control_dependencies=b"\1\1\1\0\2", **tables), a=b"b"),
         with_weights_outside(pack(load(gelu_model(count=1))).to_bytes(), 2048),
-        with_bytecode(b"code" * 4, 1024),
+        with_bytecode(b"code" * 4, 2048),
     ]

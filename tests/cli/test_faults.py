@@ -1,0 +1,106 @@
+"""Faults in the middle of the work leave the old output, and nothing else."""
+
+import errno
+import os
+import resource
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.support import build, ops_of, samples, weights
+from tests.support.command import COMMAND, ROOT, invoke, refusal, spawn
+from tests.support.models import graph_of
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it relies on /proc and limits")
+
+QUICK = "--pass", "fuse_gelu", "--no-verify"
+
+
+def test_out_may_be_in_also_through_a_link_and_when_mapped(save, tmp_path):
+    path = save(build(lambda op, x: samples.gelu_chain(op, op.ADD(x, weights(1 << 19))), (1,)))
+    path.chmod(0o640)
+    (link := tmp_path / "link.tflite").symlink_to(path)
+    invoke("run", path, "-o", link, "--pass", "fuse_gelu")
+    assert ops_of(path.read_bytes()) == {"ADD": 1, "GELU": 1}
+    assert link.is_symlink()
+    assert path.stat().st_mode & 0o777 == 0o640
+
+
+def test_a_full_disk(model):
+    def cap():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500))
+
+    before = model.read_bytes()
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}
+    result = spawn("run", model, "-o", model, *QUICK, preexec_fn=cap, env=environment)
+    assert (result.returncode, result.stderr.count(b"\n")) == (2, 1)
+    assert b"cannot write" in result.stderr
+    assert [path.read_bytes() for path in model.parent.iterdir()] == [before]
+
+
+def test_a_read_only_folder(model, monkeypatch):
+    def refuse(path, *args, **keywords):  # Permission bits do not stop root.
+        raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+
+    before = model.read_bytes()
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "open", refuse)
+        assert "Read-only" in refusal("run", model, "-o", model, *QUICK)
+    assert [path.read_bytes() for path in model.parent.iterdir()] == [before]
+
+
+@pytest.mark.parametrize("name", ["SIGKILL", "SIGTERM", "SIGINT"])
+def test_a_signal_in_the_middle_of_the_write(model, name):
+    script = (
+        "import os, signal\nfrom circlepass.cli import main\n"
+        f"os.fsync = lambda _: os.kill(os.getpid(), signal.{name})\nmain()"
+    )
+    before = model.read_bytes()
+    command = [sys.executable, "-c", script, "run", model, "-o", model, *QUICK]
+    result = subprocess.run(command, capture_output=True, cwd=ROOT, check=False)
+    assert abs(result.returncode) % 128 == signal.Signals[name]
+    assert model.read_bytes() == before
+    assert b"Traceback" not in result.stderr
+    if name != "SIGKILL":
+        assert list(model.parent.iterdir()) == [model]
+
+
+def endless(op, x):
+    always = graph_of(lambda op, x: op.EQUAL(*[op.RANK(x)] * 2), samples.SHAPE)
+    graphs = {"cond_subgraph": always, "body_subgraph": graph_of(samples.gelu_chain, samples.SHAPE)}
+    return op.WHILE(x, like=x, **graphs)
+
+
+def test_ctrl_c_leaves_no_child_and_no_temporary_file(save, out, tmp_path):
+    (scratch := tmp_path / "scratch").mkdir()
+    command = [*COMMAND, "run", save(build(endless, samples.SHAPE)), "-o", out, *QUICK[:2]]
+    environment = os.environ | {"TMPDIR": str(scratch)}
+    with subprocess.Popen(command, cwd=ROOT, env=environment, stderr=subprocess.PIPE) as process:
+        while process.poll() is None and not list(scratch.rglob("*.tflite")):
+            time.sleep(0.05)
+        (child,) = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
+        process.send_signal(signal.SIGINT)
+        assert process.stderr.read() == b"circlepass: interrupted\n"
+    assert process.returncode == 130
+    assert not Path("/proc", child).exists()
+    assert not list(scratch.iterdir())
+    assert not out.exists()
+
+
+def test_a_huge_declared_tensor_under_a_cap_on_memory_and_time(save, out):
+    def cap():
+        resource.setrlimit(resource.RLIMIT_DATA, (1 << 30, 1 << 30))
+        resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
+
+    def body(op, x):
+        filled = op.TILE(op.FILL([1 << 20, 1 << 10], 1.0), [1, 1 << 10])
+        return samples.gelu_chain(op, op.ADD(x, filled))
+
+    result = spawn("run", save(build(body, (1 << 20, 1 << 20))), "-o", out, preexec_fn=cap)
+    assert (result.returncode, result.stderr) == (0, b"")
+    assert b"the limit is" in result.stdout
+    assert out.stat().st_size < 4096

@@ -1,0 +1,72 @@
+"""Real exporters' models, public files and reported faults, through the whole product."""
+
+import json
+
+import numpy as np
+import pytest
+
+import circlepass
+from circlepass.rewrite.registry import builtin_passes
+from tests.support import assert_same_values, ops_of, raw, run, run_passes, shared_files
+from tests.support.parity import interface
+
+
+def manifest(path):
+    return json.loads((path.parent / "manifest.json").read_text())[path.stem]
+
+
+def assert_agrees_with_its_source(path, data):
+    recorded = np.load(path.with_suffix(".npz"))
+    inputs = [recorded[f"in/{value.name}"] for value in circlepass.load(data).main.inputs]
+    before = run(path.read_bytes(), inputs)
+    for number, output in enumerate(run(data, inputs)):
+        wanted = recorded[f"out/{number}"].astype(float)
+        # A quantized export is only so close to its source. It must not get further from it.
+        slack = 0 if manifest(path)["tight"] else 1.5 * np.abs(before[number] - wanted).max()
+        np.testing.assert_allclose(output, wanted, rtol=0, atol=2e-5 + slack)
+
+
+@shared_files("models/exporters")
+@pytest.mark.parametrize("passes", [["fuse_gelu"], None], ids=["fuse_gelu", "default"])
+def test_exporters_models(path, passes):
+    result, facts = circlepass.optimize(path, passes), manifest(path)
+    assert result.report.verification.status in ("verified", "unchanged")
+    assert_agrees_with_its_source(path, result.data)
+    assert interface(result.data) == interface(path.read_bytes())
+    ops = ops_of(result.data)
+    shared_gates = int("erf_shared_cdf" in facts["outputs"])
+    if "int8" not in path.stem:
+        assert ops["GELU"] == facts["gelu_sites"] - shared_gates
+    assert sum(ops[kind] for kind in ("Erf", "FlexErf", "Erfc")) == (shared_gates if passes else 0)
+    assert ops.total() <= facts["ops"]
+    assert circlepass.optimize(result.data, passes, verify=False).data == result.data
+
+
+@shared_files("models/public")
+def test_public_models_keep_interface_metadata_and_values(path):
+    data = path.read_bytes()
+    result = circlepass.optimize(path)
+    assert interface(result.data) == interface(data)
+    assert raw.associated_files(result.data) == raw.associated_files(data)
+    before, after = raw.metadata(data), raw.metadata(result.data)
+    assert after.keys() == before.keys()
+    assert {name for name in before if after[name] != before[name]} <= {
+        "min_runtime_version",
+        "NPU_BYTE_CODE",
+    }
+    assert sum(result.report.after.operators.values()) <= ops_of(data).total()
+    assert circlepass.optimize(result.data, verify=False).data == result.data
+    if path.name == "ff.tflite":
+        assert result.report.after.operators["GELU"] == 1
+        assert result.report.verification.method == "whole_model"
+
+
+@shared_files("models/reports")
+def test_reported_faults_do_not_recur(path):
+    data = path.read_bytes()
+    exact = [each for each in builtin_passes().values() if not each.losses]
+    for passes in (None, *([each] for each in exact)):
+        after, outcome = run_passes(data, passes)
+        if outcome.rewrites:
+            assert_same_values(data, after)
+    assert interface(run_passes(data)[0]) == interface(data)
