@@ -147,7 +147,7 @@ class Writer:
 
     def _subgraph(self, graph: Graph) -> Record:
         numbers = self._tensors[graph]
-        self._placeholders = placeholder_shapes(graph, _stored_shape) if graph.changed else {}
+        self._placeholders = placeholder_shapes(graph, _stored_shape)
         record = dict(graph.carried.get("fields", {}))
         if self.converting:
             record.pop("data_format", None)  # Deprecated in Circle, and read by no runtime.

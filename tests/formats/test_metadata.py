@@ -59,8 +59,8 @@ def per_subgraph_table(*entries):
     tables = []
     for first, second in entries:
         builder.StartObject(2)
-        builder.PrependUint32Slot(0, first, -1)
-        builder.PrependUint32Slot(1, second, -1)
+        builder.PrependUint32Slot(0, first, 999)
+        builder.PrependUint32Slot(1, second, 999)
         tables.append(builder.EndObject())
     builder.Finish(holding(1, [holding(0, tables)]))
     return bytes(builder.Output())
