@@ -43,7 +43,7 @@ def random_model(seed):
         x = _planted(g, x)
     g.outputs.append(x)
     inner = [node.output for node in g.nodes if node.op != "DEQUANTIZE"]
-    g.outputs += [g.pick(*inner) for _ in range(g.pick(0, 0, 0, 1, 2))]
+    g.outputs += [g.pick(x, *inner) for _ in range(g.pick(0, 0, 0, 1, 2))]
     outputs = [each for each in dict.fromkeys(g.outputs) if each.producer] or [g.TANH(x)]
     graph = Graph(g.inputs, outputs, _needed(g.nodes, outputs) if g.chance(0.9) else g.nodes)
     for number, value in enumerate(graph.values):

@@ -128,7 +128,11 @@ class _Original:
 
     def compare(self, content):
         for xnnpack, expected in self.expected.items():
-            errors = _errors(expected, _run(content, self._inputs, xnnpack))
+            found = _run(content, self._inputs, xnnpack)
+            errors = _errors(expected, found)
+            if not xnnpack and True in self.expected:
+                # Without XNNPACK, LiteRT can overwrite a reshaped tensor that is still needed.
+                errors = np.minimum(errors, _errors(self.expected[True], found))
             if errors.max() > self._tolerance and self._recurs(content, xnnpack):
                 kernels = "XNNPACK" if xnnpack else "plain kernels"
                 raise AssertionError(

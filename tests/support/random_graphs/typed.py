@@ -5,6 +5,7 @@ import numpy as np
 from circlepass.graph import DType, Graph, Quantization, Value
 from tests.support.random_graphs.arithmetic import CLAMP_OPS
 from tests.support.random_graphs.draft import motif, need
+from tests.support.random_graphs.layers import UNIT_STRIDES, pool
 from tests.support.random_graphs.movement import MOVES
 
 
@@ -14,9 +15,25 @@ def _codes(g, dtype):
     return g.typed(dtype, Quantization.of(scale, zero_point))
 
 
+def _quantized_layer(g, x, like):
+    x, scale = g.with_rank(x, 4), 0.01
+    shape = g.pick((4, x.shape[3]), (4, 1, 2, x.shape[3]))
+    kernel = g.constant(g.rng.integers(-99, 99, shape), DType.INT8, Quantization.of(scale))
+    bias = g.constant(g.rng.integers(-999, 999, 4), DType.INT32)
+    bias.quantization = Quantization.of(scale * x.quantization.scale)
+    if len(shape) == 2:
+        y = g.FULLY_CONNECTED(x, kernel, bias, like=like, keep_num_dims=g.chance())
+    else:
+        y = g.CONV_2D(x, kernel, bias, like=like, **UNIT_STRIDES)
+        y = pool(g, y, like=like, **UNIT_STRIDES) if g.chance(0.3) else y
+    return g.call(g.pick(*CLAMP_OPS), y, like=like) if g.chance() else y
+
+
 def _quantized_step(g, x):
     like = g.pick(g.typed(x.dtype, x.quantization), _codes(g, x.dtype))
     kind = g.pick("move", "move", "move", "clamp", "clamp", "ADD", "MUL", "QUANTIZE", "MEAN")
+    if x.dtype is DType.INT8 and g.chance(0.3):
+        return _quantized_layer(g, x, like)
     if kind == "move":
         need(x.shape and x.rank < 5)
         return g.pick(*MOVES)(g, x)
