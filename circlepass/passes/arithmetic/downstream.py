@@ -1,4 +1,4 @@
-"""Looks a little way ahead for operators that turn the last bit of a number into a jump."""
+"""Looks a little way ahead for operators that bring the last bits of a number to light."""
 
 from __future__ import annotations
 
@@ -16,6 +16,11 @@ _STEPPING = COMPARISONS | names("CAST CEIL FLOOR FLOOR_DIV FLOOR_MOD ROUND SIGN"
 def is_rounded_later(value: Value) -> bool:
     """As in index arithmetic, where FLOOR(i * 10 / 3) must land on whole numbers exactly."""
     return _reaches(value, lambda node, _: node.op in _STEPPING)
+
+
+def is_recentred_later(value: Value) -> bool:
+    """Taking a large shift off again leaves the rounding that it brought."""
+    return _reaches(value, lambda node, _: node.op in ("ADD", "LOG_SOFTMAX", "SOFTMAX", "SUB"))
 
 
 def shows_sign_of_zero(value: Value) -> bool:

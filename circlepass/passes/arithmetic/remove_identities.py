@@ -20,10 +20,14 @@ class RemoveIdentity(Rule):
         result = node.output
         if constant.scalar != self.neutral or x.shape != result.shape:
             return None
+        if x.is_const and result.is_visible:
+            return None  # XNNPACK never writes an output that a DEQUANTIZE of constants makes.
         if x.shape is None and constant.shape:
             return None  # The constant may broadcast x.
         if x.dtype.is_float and self.neutral == 0 and shows_sign_of_zero(result):
             return None
+        if x.made_by("SELECT", "SELECT_V2") and any(n.op == "SOFTMAX" for n in result.users):
+            return None  # LiteRT's own kernel makes -inf finite, so a masked row is not NaN.
         if node.activation in CLAMPS and x.dtype is DType.FLOAT32:
             return activated(op, x, op.take_activation(node))
         return x

@@ -2,8 +2,11 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from circlepass.graph import DYNAMIC, Node, Value
 from circlepass.passes.arithmetic.affine import SCALES, SHIFTS, Affine, activated, chain
+from circlepass.passes.arithmetic.downstream import is_recentred_later
 from circlepass.passes.layers.int16_bias import FuseInt16Shift
 from circlepass.passes.layers.linear import Layer
 from circlepass.passes.layers.route import Route, by_channel
@@ -12,6 +15,7 @@ from circlepass.rewrite.patch import Scene
 from circlepass.rewrite.weights import scaled
 
 _NEED_A_BIAS = ("CONV_2D", "DEPTHWISE_CONV_2D")
+_LARGE_BIAS = 64.0
 _MAX_STEPS = 4
 """An unfolded batch norm has that many: (x - mean) / deviation * gamma + beta."""
 
@@ -52,6 +56,10 @@ class FuseAffine(Rule):
             "this constant is so large or small that the layer would round differently",
             node.output,
         )
+        # Kernels start their sums from the bias, so a large one rounds every term.
+        is_large = SHIFTS in self.kinds and np.abs(affine.shift).max() > _LARGE_BIAS
+        if is_large and is_recentred_later(node.output):
+            raise Miss("this large shift would round the layer's sums coarsely", node.output)
         weights = None
         if (affine.scale != 1).any():
             weights = scaled(op, layer.weights, affine.scale, layer.channel_axis)

@@ -12,7 +12,6 @@ from circlepass.graph import Activation, Array, Node, Value
 from circlepass.passes.arithmetic.affine import (
     MAX_SHIFT,
     MILD_SHIFT,
-    Affine,
     Step,
     adds_safely,
     chain,
@@ -105,40 +104,45 @@ class SplitBatchNorm(Rule):
         if (pair := _pair(node)) is None:
             return None
         scaling, shifting, gamma, beta = pair
-        x, readers = scaling.source, _readers(node.output)
-        others = (
-            [user for user in x.users if user is not scaling.node] if len(x.users) < 3 else None
-        )
-        above = None if others is None or x.is_visible else _bias_above(x, len(gamma))
-        if not (above or readers) or not (gamma >= 0).all():
+        if not (gamma >= 0).all():
             return None
-        gamma = np.maximum(gamma, _NEGLIGIBLE)
-        shift = beta / gamma
-        if np.abs(beta if self.only_when_named else shift).max() > MAX_SHIFT:
+        x, gamma = scaling.source, np.maximum(gamma, _NEGLIGIBLE)
+        if not np.abs(beta if self.only_when_named else beta / gamma).max() <= MAX_SHIFT:
             return None
-        if above and Affine.of([scaling, shifting], [gamma, beta], above[0].bias_numbers) is None:
-            above = None
-        if others and not (above and _is_absorbed(x, others[0], shift)):
-            above = None
-        try:
-            filters = [scaled(op, layer.weights, gamma, -1) for layer, _ in readers or ()]
-        except Miss:
-            readers = None
+        shifted, readers = _shift_upwards(op, x, gamma, beta), _scale_downwards(op, node, gamma)
         relu = {"fused_activation_function": op.take_activation(node)}
-        if above is None:
-            if not readers:
-                return None
-            result = op.ADD(x, stored_like(op, shift, shifting.constant), **relu)
-        else:
-            result = _shifted(op, above, shift)
-            if others:
-                op.replace(x, op.SUB(result, shift))
-            result = op.RELU(result) if readers else op.MUL(result, gamma, **relu)
         if not readers:
-            return result
-        for (layer, route), weights in zip(readers, filters, strict=True):
+            return shifted and op.MUL(shifted, gamma, **relu)
+        if shifted:
+            result = op.RELU(shifted)
+        else:
+            result = op.ADD(x, stored_like(op, beta / gamma, shifting.constant), **relu)
+        for layer, route, weights in readers:
             op.replace(layer.node.output, layer.rebuilt(op, route.followed(op, result), weights))
         return None
+
+
+def _shift_upwards(op: Patch, x: Value, gamma: Array, beta: Array) -> Value | None:
+    """x + beta / gamma from a convolution's bias. A residual user of x gets it subtracted again."""
+    above = None if x.is_visible or len(x.users) > 2 else _bias_above(x, len(gamma))
+    if above is None or not adds_safely(above[0].bias_numbers * gamma, beta):
+        return None
+    shift = beta / gamma
+    if not x.sole_user and not any(_is_absorbed(x, user, shift) for user in x.users):
+        return None
+    shifted = _shifted(op, above, shift)
+    if not x.sole_user:
+        op.replace(x, op.SUB(shifted, shift))
+    return shifted
+
+
+def _scale_downwards(op: Patch, node: Node, gamma: Array) -> list[tuple[Layer, Route, Value]]:
+    """All the layers that read the norm, each with its new weights. Or none."""
+    try:
+        found = _readers(node.output) or ()
+        return [(layer, route, scaled(op, layer.weights, gamma, -1)) for layer, route in found]
+    except Miss:
+        return []
 
 
 def _is_absorbed(x: Value, user: Node, shift: Array) -> bool:

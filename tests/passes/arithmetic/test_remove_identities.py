@@ -46,8 +46,17 @@ def test_broadcasts_and_other_numbers_stay(step, neutral, name, shape, constant)
         lambda op, x: op.DIV(1, op.NEG(x)),
         lambda op, x: op.DIV(1, op.ADD(op.NEG(x), 0)),
         lambda op, x: op.MUL(x, 1),
+        lambda op, x: op.ADD(half(op, np.arange(4)), 0),
+        lambda op, x: op.SOFTMAX(op.ADD(op.SELECT_V2(op.LESS(x, 0), x, -np.inf), 0), beta=1.0),
     ],
-    ids=["0 - x", "1 / x", "the sign of zero shows", "an input would be an output"],
+    ids=[
+        "0 - x",
+        "1 / x",
+        "the sign of zero shows",
+        "an input as output",
+        "a constant as output",
+        "a mask",
+    ],
 )
 def test_what_must_stay(body):
     assert_stays(build(body, (2, 4)), ALL)

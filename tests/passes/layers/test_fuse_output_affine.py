@@ -156,6 +156,7 @@ STAYING = {
     "a result that is an output": lambda op, x: (y := conv(op, x), op.ADD(y, T)),
     "a mask": lambda op, x: op.ADD(fc(op, x), [0, 0, -3.4e38, 0]),
     "rounding on purpose": lambda op, x: op.SUB(op.ADD(fc(op, x), 2.0**23), 2.0**23),
+    "a shift that is taken off again": lambda op, x: op.SUB(op.ADD(fc(op, x), 900), 900),
     "an overflowing factor": lambda op, x: op.MUL(fc(op, x), 1e38),
     "a fused TANH": lambda op, x: op.ADD(conv(op, x), T, fused_activation_function=Activation.TANH),
     "a computed bias": lambda op, x: batchnorm(
