@@ -39,6 +39,10 @@ def lower(model: Model, lowerings: Mapping[str, Lowering]) -> None:
                 new.lineage = node.lineage
                 graph.add(new, node.position)
             graph.swap_output(result.producer, result, node.output)
+            # onert crashes on a tensor without a name.
+            values = (each for new in op.nodes for each in (*new.inputs, *new.outputs) if each)
+            for number, value in enumerate(values):
+                value.name = value.name or f"{node.output.name}/lowered_{number}"
 
 
 def is_circle_only(node: Node) -> bool:

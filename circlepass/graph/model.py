@@ -112,7 +112,8 @@ class Graph:
     def redirect(self, old: Value, new: Value) -> None:
         """Make every user of `old` read `new`."""
         for node in old.users:
-            node.inputs = [new if value is old else value for value in node.inputs]
+            for _ in range(node.inputs.count(old)):
+                node.inputs[node.inputs.index(old)] = new
         new.users.update(old.users)
         old.users = {}
         self._touch()
@@ -201,6 +202,13 @@ class Model:
     def entry_graphs(self) -> list[Graph]:
         """The graphs that a user can call."""
         return list(dict.fromkeys([*self.graphs[:1], *(each.graph for each in self.signatures)]))
+
+    def drop_spare(self) -> None:
+        """Forget the tensors, buffers and operator codes that nothing refers to."""
+        self.spare = []
+        for graph in self.graphs:
+            graph.spare = [value for value in graph.spare if value.pinned]
+            graph.changed = True
 
     def nodes(self) -> Iterator[Node]:
         for graph in self.graphs:

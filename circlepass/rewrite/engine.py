@@ -78,6 +78,8 @@ class _Engine:
             if any(Stage.LOWER in index[node.op] for node in self._model.nodes()):
                 self._settle(index)
         self._update_graphs()
+        if self._outcome.rewrites:
+            self._model.drop_spare()
         misses = [each for graph in self._model.graphs for each in self._misses.get(graph, ())]
         self._outcome.misses = closest([each for each in misses if each.node.graph is not None])
         return self._outcome

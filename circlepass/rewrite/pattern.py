@@ -54,6 +54,12 @@ class Pattern(Rule):
     def roots(self) -> Collection[str] | None:  # type: ignore[override]
         return SAMPLED if self._formula else _root_operators(self._expression)
 
+    def check_definition(self) -> None:
+        _root_operators(self._expression)
+        bound = {getattr(part, "name", None) for part in self._expression.walk()}
+        if unbound := [name for name in self._wanted if name not in bound]:
+            raise TypeError(f"the replacement takes {unbound[0]}, which the pattern does not bind")
+
     def patches(self, scene: Scene, node: Node) -> Iterator[Patch | Miss]:
         if self._formula:
             name = str(self._variables[0].name)

@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection, Iterator
 from enum import Enum, IntEnum, auto
 
+from circlepass.errors import PassError
 from circlepass.graph import Model, Node, Value
 from circlepass.graph.shapes import ShapeError
 from circlepass.rewrite.patch import Miss, Patch, Scene
@@ -61,6 +62,9 @@ class Rule:
     """It may make the file larger."""
     stateful = False
     """It may replace operators that have state."""
+
+    def check_definition(self) -> None:
+        """Raise if a user's rule cannot work."""
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
         """Return what replaces the node's result, or call `op.replace`, or do neither.
@@ -129,7 +133,14 @@ class Pass:
         """A user's rule as a pass, named after its class unless it has a `name`."""
         kind = rule if isinstance(rule, type) else type(rule)
         name = getattr(rule, "name", re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", kind.__name__).lower())
-        return Pass(name, inspect.cleandoc(kind.__doc__ or "").partition("\n")[0], rule)
+        try:
+            instance = rule() if isinstance(rule, type) else rule
+            instance.check_definition()
+        except Exception as error:
+            raise PassError(
+                f"pass {name} is not well defined: {type(error).__name__}: {error}"
+            ) from error
+        return Pass(name, inspect.cleandoc(kind.__doc__ or "").partition("\n")[0], instance)
 
     @property
     def losses(self) -> list[str]:

@@ -15,7 +15,10 @@ FLOAT32_TOLERANCE = 1e-4
 FLOAT16_TOLERANCE = 2e-3
 """Where constants are float16, and so stand for their true values only to 3 digits."""
 
-_JITTERED_ELEMENTS = 1 << 16
+INNER_FLOOR = 4e-6
+"""An inner tensor may differ by this much in any case, as 1 + erf(x) does far in its tail."""
+
+_JITTERED_ELEMENTS = _SAMPLED_ELEMENTS = 1 << 16
 
 
 class Error(NamedTuple):
@@ -28,8 +31,8 @@ def tolerance_for(model: Model) -> float:
     return FLOAT16_TOLERANCE if has_half else FLOAT32_TOLERANCE
 
 
-def error_between(old: Array, new: Array, is_quantized: bool = False) -> Error:
-    """Each element is judged by its own size plus the tensor's typical one.
+def error_between(old: Array, new: Array, typical: float, is_quantized: bool = False) -> Error:
+    """Each element is judged by its own size plus the tensor's `typical` one.
 
     Integers must be equal, but for one step where they are quantized.
     """
@@ -47,15 +50,16 @@ def error_between(old: Array, new: Array, is_quantized: bool = False) -> Error:
         if old.dtype.kind not in "fc":
             return Error(max(0.0, float(gap.max()) - is_quantized), float(gap.max()))
         size = np.where(np.isfinite(a), np.abs(a), 0)
-        return Error(float((gap / (size + _typical(size))).max()), float(gap.max()))
+        return Error(float((gap / (size + (typical or 1.0))).max()), float(gap.max()))
 
 
-def _typical(sizes: Array) -> float:
-    """The mean size, where outliers such as a mask's -1e9 count for little."""
-    sizes = sizes[sizes > 0]
-    if not sizes.size:
-        return 1.0
-    return float(np.minimum(sizes, 1000 * np.quantile(sizes, 0.25)).mean())
+def typical_size(result: Array) -> float:
+    """The mean magnitude, where outliers such as a mask's -1e9 count for little."""
+    if result.dtype.kind not in "fc":
+        return 0.0
+    sizes = np.abs(result.reshape(-1)[:: result.size // _SAMPLED_ELEMENTS | 1]).astype(np.float64)
+    sizes = np.sort(sizes[(sizes > 0) & (sizes < np.inf)])
+    return float(np.minimum(sizes, 1000 * sizes[sizes.size // 4]).mean()) if sizes.size else 0.0
 
 
 def is_informative(result: Array) -> bool:

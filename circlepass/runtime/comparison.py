@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
@@ -32,8 +32,14 @@ class Place(NamedTuple):
 
     kernels: str
     trial: int
+    signature: str | None
     key: int | str
     is_output: bool
+
+    @property
+    def tensor(self) -> Hashable:
+        """The same in every trial."""
+        return self.signature, self.key, self.is_output
 
 
 class Trial(NamedTuple):
@@ -101,7 +107,8 @@ class Comparison:
         for place, error in self._errors(results):
             if place.is_output:
                 difference.largest = closeness.Error(*map(max, difference.largest, error))
-            if error.relative > self.tolerance:
+            floor = 0 if place.is_output else closeness.INNER_FLOOR
+            if error.relative > self.tolerance and error.absolute > floor:
                 difference.beyond.append((place, error))
         return difference
 
@@ -110,7 +117,7 @@ class Comparison:
         return [
             (place, error)
             for place, error in difference.beyond
-            if not error.relative < _NOISE_MARGIN * self._noise.get(place[2:], 0.0)
+            if not error.relative < _NOISE_MARGIN * self._noise.get(place.tensor, 0.0)
         ]
 
     def name_of(self, place: Place) -> str:
@@ -121,10 +128,18 @@ class Comparison:
         )
 
     @cached_property
-    def _noise(self) -> dict[tuple[int | str, bool], float]:
+    def _typical(self) -> dict[Hashable, float]:
+        """Over all trials, since in one of them a small tensor may hold nothing but rounding."""
+        sizes: dict[Hashable, float] = {}
+        for place, array in self._expected.items():
+            sizes[place.tensor] = max(sizes.get(place.tensor, 0.0), closeness.typical_size(array))
+        return sizes
+
+    @cached_property
+    def _noise(self) -> dict[Hashable, float]:
         """A model that quantizes, cancels or picks a maximum turns tiny changes into large ones."""
         rng, amount = np.random.default_rng(0), self.tolerance / 8
-        noise: dict[tuple[int | str, bool], float] = {}
+        noise: dict[Hashable, float] = {}
         for _ in range(_JITTERS):
             trials = {
                 kernels: [Trial(e, closeness.jittered_inputs(i, amount, rng)) for e, i in each]
@@ -138,7 +153,7 @@ class Comparison:
                 continue
             for place, error in self._errors(results):
                 if error.relative < np.inf:
-                    noise[place[2:]] = max(noise.get(place[2:], 0.0), error.relative)
+                    noise[place.tensor] = max(noise.get(place.tensor, 0.0), error.relative)
         return noise
 
     def _prepared(self, model: Model) -> Model:
@@ -182,7 +197,7 @@ class Comparison:
         for signature in errors.keys() - {trial.entry.signature for trial in kept}:
             self.skipped[f"signature {signature or 'main'}"] = errors[signature]
         self.trials[kernels] = kept
-        self._expected |= _by_place(kernels, answers)
+        self._expected |= _by_place(kernels, kept, answers)
 
     def _run(self, path: str, model: Model, kernels: str, trials: list[Trial]) -> list[_Answer]:
         graphs = {entry.signature: entry for entry in entries(model)}
@@ -217,7 +232,7 @@ class Comparison:
                 answers = self._run(path, model, kernels, each)
                 if failure := next((error for error, _ in answers if error), None):
                     raise RunFailure(failure)
-                results |= _by_place(kernels, answers)
+                results |= _by_place(kernels, each, answers)
         return results
 
     def _errors(self, results: dict[Place, Array]) -> Iterator[tuple[Place, closeness.Error]]:
@@ -225,15 +240,16 @@ class Comparison:
             if place in results:
                 outputs = self.trials[place.kernels][place.trial].entry.outputs
                 is_quantized = place.is_output and outputs[place.key].quantization is not None
-                yield place, closeness.error_between(old, results[place], is_quantized)
+                typical = self._typical[place.tensor]
+                yield place, closeness.error_between(old, results[place], typical, is_quantized)
 
 
 _Answer = tuple[str | None, tuple[dict[int | str, Array], dict[str, Array]]]
 
 
-def _by_place(kernels: str, answers: list[_Answer]) -> dict[Place, Array]:
+def _by_place(kernels: str, trials: list[Trial], answers: list[_Answer]) -> dict[Place, Array]:
     return {
-        Place(kernels, trial, key, is_output): array
+        Place(kernels, trial, trials[trial].entry.signature, key, is_output): array
         for trial, (_, (outputs, samples)) in enumerate(answers)
         for is_output, arrays in ((False, samples), (True, outputs))
         for key, array in arrays.items()

@@ -43,12 +43,14 @@ def test_a_full_disk(model):
 
 
 def test_a_read_only_folder(model, monkeypatch):
-    def refuse(path, *args, **keywords):  # Permission bits do not stop root.
-        raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+    def refuse(path, mode):  # Permission bits do not stop root.
+        if mode != "rb":
+            raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+        return open(path, mode)
 
     before = model.read_bytes()
     with monkeypatch.context() as patch:
-        patch.setattr(os, "open", refuse)
+        patch.setattr(Path, "open", refuse)
         assert "Read-only" in refusal("run", model, "-o", model, *QUICK)
     assert [path.read_bytes() for path in model.parent.iterdir()] == [before]
 

@@ -11,7 +11,7 @@ from circlepass import MismatchError, limits, load
 from circlepass.graph import DType, Quantization
 from circlepass.patterns import Pattern, ops
 from circlepass.runtime import child
-from circlepass.runtime.closeness import error_between
+from circlepass.runtime.closeness import error_between, typical_size
 from circlepass.runtime.inputs import entries, generated
 from tests.support import build, run, samples, tensor, weights
 from tests.support.models import graph_of
@@ -232,4 +232,5 @@ def test_bad_inputs_are_refused_and_never_unpickled(tmp_path):
     ],
 )
 def test_what_counts_as_close(old, new, is_close):
-    assert (error_between(np.array(old), np.array(new)).relative < 1e-4) == is_close
+    old, new = np.array(old), np.array(new)
+    assert (error_between(old, new, typical_size(old)).relative < 1e-4) == is_close

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from circlepass.graph import Graph, Model
+from circlepass.graph import Buffer, Graph, Model
 from circlepass.passes.cleanup.common_subexpressions import is_repeatable
 from circlepass.rewrite import Edit, Pass
 from circlepass.rewrite.surgery import remove_dead
@@ -10,23 +10,24 @@ from circlepass.rewrite.surgery import remove_dead
 
 class DeadCode(Edit):
     def apply(self, model: Model) -> bool:
-        changed = [graph for graph in model.graphs if _prune(graph)]
-        if model.spare:
-            model.spare = []
-            changed.append(model.main)  # Metadata that counts buffers has to be renumbered.
-        for graph in changed:
-            graph.changed = True
-        return bool(changed)
+        pruned = [_prune(graph) for graph in model.graphs]
+        # Converters leave empty entries behind, which alone are no reason to change a file.
+        unused = [
+            value.buffer for graph in model.graphs for value in graph.spare if not value.pinned
+        ]
+        has_waste = any(isinstance(each, Buffer) and len(each) for each in (*unused, *model.spare))
+        if has_waste:
+            model.drop_spare()
+        return has_waste or any(pruned)
 
 
 def _prune(graph: Graph) -> bool:
     """Operators with state stay, and so do custom ones, which may have side effects."""
-    before, nodes = (len(graph), len(graph.spare)), graph.nodes
+    before, nodes = len(graph), graph.nodes
     remove_dead(
         graph, nodes, also=[each for each in nodes if each.is_custom and is_repeatable(each)]
     )
-    graph.spare = [value for value in graph.spare if value.pinned]
-    return (len(graph), len(graph.spare)) != before
+    return len(graph) != before
 
 
 PASSES = [
