@@ -5,9 +5,11 @@ A command imports what it needs when it runs, so that `--help` and completion an
 
 from __future__ import annotations
 
+import gc
 import signal
 import sys
 import threading
+from functools import partial
 from typing import Any
 
 import click
@@ -25,6 +27,9 @@ class _Commands(click.Group):
             # Unwind as on Ctrl-C, so that the child process and temporary files go too.
             previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
             ctx.call_on_close(lambda: signal.signal(signal.SIGTERM, previous))
+        # A graph is many objects that all stay alive, and the collector would keep walking them.
+        ctx.call_on_close(partial(gc.set_threshold, *gc.get_threshold()))
+        gc.set_threshold(200_000, 50, 50)
         try:
             return super().invoke(ctx)
         except CirclepassError as error:

@@ -166,8 +166,10 @@ class Writer:
             record.update(carried["stored_shape"])
         else:
             record.update(_shape_fields(value, self._placeholders))
-        record["type"] = self._dialect.write_dtype(value.dtype)
-        record["buffer"] = self.buffer_numbers[self._buffer_of(value)]
+        if type_number := self._dialect.write_dtype(value.dtype):
+            record["type"] = type_number
+        if buffer_number := self.buffer_numbers[self._buffer_of(value)]:
+            record["buffer"] = buffer_number
         if value.name is not None:
             record["name"] = value.name
         if value.quantization is not None:

@@ -26,6 +26,8 @@ class Target:
     """Both are tables from `kernels`."""
     missing: frozenset[str] | None = None
     """The builtins that it lacks. None where it has only those in `types`."""
+    overwrites_read_outputs: bool = False
+    """It reuses the memory of a graph output once the last operator has read it."""
 
     def __repr__(self) -> str:
         return f"<target {self.name}>"
@@ -86,7 +88,9 @@ TARGETS = {
         kernels.LITERT_LIMITS,
         CIRCLE_ONLY | names(kernels.LITERT_MISSING),
     ),
-    "onert": Target("onert", kernels.ONERT_TYPES, kernels.ONERT_LIMITS),
+    "onert": Target(
+        "onert", kernels.ONERT_TYPES, kernels.ONERT_LIMITS, overwrites_read_outputs=True
+    ),
     "micro": Target("micro", kernels.MICRO_TYPES, kernels.MICRO_LIMITS),
 }
 

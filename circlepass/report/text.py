@@ -130,6 +130,7 @@ def benchmark_text(names: Sequence[str], result: Benchmark) -> Iterator[Renderab
         low, high = result.speedup_spread
         yield line(
             f"{names[1]} is {result.speedup:.2f} times as fast as {names[0]} "
-            f"(quartiles {low:.2f} to {high:.2f}, {result.rounds} rounds, {counted(result.threads, 'thread')})",
+            f"(quartiles {low:.2f} to {high:.2f}, "
+            f"{result.rounds} rounds, {counted(result.threads, 'thread')})",
             "bold",
         )

@@ -70,6 +70,7 @@ class _Engine:
 
     def run(self) -> Outcome:
         lowering = [rule for _, rule in self._rules if rule.stage is Stage.LOWER]
+        self._permits = replace(self._permits, lowering=lowering)
         with suppress(_Stopped):
             self._settle(RuleIndex([each for each in self._rules if each[1] not in lowering]))
             removed = {op for rule in lowering for op in rule.removes}
@@ -88,7 +89,7 @@ class _Engine:
         # A long pattern can be completed by a change far from its root, so sweeps repeat until
         # one finds nothing. That last sweep is also what makes a second run change nothing.
         rewrites = self._outcome.rewrites
-        self._edit()
+        self._edit([each for each in self._edits if not each[1].waits])
         while True:
             swept: set[Graph] = set()
             while (
@@ -99,7 +100,7 @@ class _Engine:
                 while count < len(rewrites) and self._is_usable(graph):
                     count = len(rewrites)
                     self._sweep(graph, index)
-            if not self._edit():
+            if not self._edit(self._edits):
                 return
 
     def _is_usable(self, graph: Graph) -> bool:
@@ -113,9 +114,9 @@ class _Engine:
                 self._usable[graph] = False
         return self._usable[graph]
 
-    def _edit(self) -> bool:
+    def _edit(self, edits: list[tuple[Pass, Edit]]) -> bool:
         changed = False
-        for owner, edit in self._edits:
+        for owner, edit in edits:
             self._check_count()
             try:
                 if edit.apply(self._model):
@@ -126,7 +127,7 @@ class _Engine:
             except Miss as miss:
                 note = f"{owner.name} did not apply: {miss.reason}."
                 self._outcome.notes += [note] * (note not in self._outcome.notes)
-        self._edits = [(owner, edit) for owner, edit in self._edits if not edit.once]
+        self._edits = [each for each in self._edits if not (each in edits and each[1].once)]
         self._update_graphs()
         return changed
 

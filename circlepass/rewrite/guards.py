@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from circlepass.formats import declared_shape
@@ -11,7 +12,7 @@ from circlepass.graph.lowering import is_circle_only
 from circlepass.graph.operators import CIRCLE_ONLY, CLAMPS, MOVEMENT
 from circlepass.graph.targets import ANY_TARGET
 from circlepass.limits import MAX_FOLDED_BYTES
-from circlepass.rewrite.patch import Miss
+from circlepass.rewrite.patch import Miss, Patch
 from circlepass.rewrite.region import Region
 from circlepass.rewrite.rule import Numbers, Rule
 
@@ -27,11 +28,15 @@ class Permits:
     """A Circle file may get operators that the target has no kernel for."""
     sizes: Mapping[Graph, int] = field(default_factory=dict)
     """The number of operators that a rule which `spends` them may bring each graph up to."""
+    lowering: Sequence[Rule] = ()
+    """The rules of this run that take operators apart in the end."""
 
 
 def is_worthwhile(region: Region, rule: Rule, permits: Permits) -> bool:
     """Whether the patch is a step forward. One that is not is no near miss either."""
     if any(node.op in permits.banned for node in region.new_nodes):
+        return False
+    if _is_round_trip(region, permits.lowering):
         return False
     graph = region.patch.scene.graph
     if rule.spends and graph in permits.sizes:
@@ -39,6 +44,20 @@ def is_worthwhile(region: Region, rule: Rule, permits: Permits) -> bool:
         if added > 0 and len(graph) + added > permits.sizes[graph]:
             return False
     return not rule.shrinks or len(region.new_nodes) < len(region.nodes)
+
+
+def _is_round_trip(region: Region, lowering: Sequence[Rule]) -> bool:
+    """Whether the patch fuses the very operators that its one node would be lowered to."""
+    if len(region.new_nodes) != 1:
+        return False
+    [node] = region.new_nodes
+    return any(
+        isinstance(patch, Patch)
+        and Counter(each.op for each in patch.nodes) == Counter(each.op for each in region.nodes)
+        for rule in lowering
+        if node.op in rule.removes and node.op in (rule.roots or ())
+        for patch in rule.patches(region.patch.scene, node)
+    )
 
 
 def check(region: Region, rule: Rule, permits: Permits) -> None:
@@ -50,6 +69,8 @@ def check(region: Region, rule: Rule, permits: Permits) -> None:
         _check_replacement(region, old, new)
     for node in region.new_nodes:
         _check_support(region, node, permits)
+    if region.patch.scene.target.overwrites_read_outputs:
+        _check_outputs_stay_unread(region)
     if region.added_bytes() > (MAX_FOLDED_BYTES if rule.grows else _FREE_BYTES):
         raise Miss(f"it would add {region.added_bytes():,} bytes to the file")
 
@@ -134,6 +155,23 @@ def _check_replacement(region: Region, old: Value, new: Value) -> None:
         or sum(each is new for each in region.patch.replacements.values()) > 1
     ):
         raise Miss("this value is a graph output, and needs an operator of its own", old)
+
+
+def _check_outputs_stay_unread(region: Region) -> None:
+    exposed = [value for value in region.read if value.is_output and not value.users]
+    exposed += [
+        old
+        for old, new in region.patch.replacements.items()
+        if old.is_output
+        and not old.users
+        and (
+            any(user not in region.nodes for user in new.users)
+            or any(new in node.inputs for node in region.new_nodes)
+        )
+    ]
+    if exposed:
+        name = region.patch.scene.target.name
+        raise Miss(f"{name} may overwrite this graph output if an operator reads it", exposed[0])
 
 
 def _check_support(region: Region, node: Node, permits: Permits) -> None:

@@ -102,7 +102,9 @@ class Edit:
     lossy: str | None = None
     only_when_named = False
     once = False
-    """Apply it a single time, before any rule."""
+    """Apply it a single time."""
+    waits = False
+    """Apply it only when the rules have settled. Other edits also go before them."""
 
     def apply(self, model: Model) -> bool:
         raise NotImplementedError

@@ -120,7 +120,8 @@ def placeholder_shapes(graph: Graph, stored: Callable[[Value], Shape | None]) ->
     def stand_in(value: Value) -> Value:
         if value.static_shape is not None or not value:
             return value
-        return replace(value, shape=found.get(value) or stored(value) or value.shape)
+        ones = value.shape and tuple(map(abs, value.shape))
+        return replace(value, shape=found.get(value) or stored(value) or ones)
 
     for node in graph.nodes:
         if any(value.static_shape is None and stored(value) is None for value in node.outputs):

@@ -18,6 +18,8 @@ _SAMPLE_BYTES = 64
 class DuplicateConstants(Edit):
     """Within a graph the tensors merge. Across graphs they share one buffer."""
 
+    waits = True
+
     def apply(self, model: Model) -> bool:
         homes = {value: graph for graph in model.graphs for value in _constants(graph)}
         changed = False

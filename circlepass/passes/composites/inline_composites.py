@@ -51,6 +51,6 @@ PASSES = [
         "inline_composites",
         "Expand each STABLEHLO_COMPOSITE into the plain operators of its decomposition.",
         InlineComposite,
-        default=False,
+        default=("onert", "micro"),
     )
 ]

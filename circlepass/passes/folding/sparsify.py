@@ -30,6 +30,8 @@ class Sparsify(Edit):
     block_size: tuple[int, ...] = ()
     block_map: tuple[int, ...] = (0, 1)
 
+    waits = True
+
     def __post_init__(self) -> None:
         if not set(self.formats) <= {"d", "s"}:
             raise UsageError(f"a sparse format is d or s, not {','.join(self.formats)}")

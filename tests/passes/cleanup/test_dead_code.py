@@ -29,6 +29,8 @@ def test_entries_that_nothing_uses_go():
     model.subgraphs[0].tensors.append(raw.tflite.TensorT())
     model.operatorCodes.append(raw.tflite.OperatorCodeT())
     model.buffers.append(raw.tflite.BufferT())
+    assert_stays(raw.repack(model), DEAD)
+    model.buffers.append(raw.tflite.BufferT(list(b"weights that nothing reads")))
     after = load(assert_fires(raw.repack(model), DEAD))
     assert not after.spare
     assert not after.main.spare

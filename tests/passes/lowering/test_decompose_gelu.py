@@ -93,6 +93,7 @@ def test_decomposing_wins_over_fusing(format):
 
     after = assert_fires(build(body, (2, 8), format=format), ["fuse_gelu", "decompose_gelu"])
     assert ops_of(after).keys() <= {"MUL", "ADD", "LOGISTIC", "Erf"}
+    assert_stays(after, ["fuse_gelu", "decompose_gelu"])
 
 
 def test_only_micro_decomposes_gelu_by_default():
