@@ -15,7 +15,9 @@ from circlepass.rewrite import Pass
 def when_it_runs(entry: Pass) -> str:
     targets = [name for name in TARGETS if entry.is_default(name)]
     if not targets:
-        return "named, lossy" if entry.losses else "named"
+        if entry.losses:
+            return "named, lossy" if entry.is_lossy else "named, with a lossy form"
+        return "named"
     return "default" if len(targets) == len(TARGETS) else ", ".join(targets)
 
 

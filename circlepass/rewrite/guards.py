@@ -12,6 +12,7 @@ from circlepass.graph.lowering import is_circle_only
 from circlepass.graph.operators import CIRCLE_ONLY, CLAMPS, MOVEMENT
 from circlepass.graph.targets import ANY_TARGET
 from circlepass.limits import MAX_FOLDED_BYTES
+from circlepass.rewrite.aliasing import check_aliasing
 from circlepass.rewrite.patch import Miss, Patch
 from circlepass.rewrite.region import Region
 from circlepass.rewrite.rule import Numbers, Rule
@@ -73,6 +74,7 @@ def check(region: Region, rule: Rule, permits: Permits) -> None:
         _check_outputs_stay_unread(region)
     if region.added_bytes() > (MAX_FOLDED_BYTES if rule.grows else _FREE_BYTES):
         raise Miss(f"it would add {region.added_bytes():,} bytes to the file")
+    check_aliasing(region)
 
 
 def _is_quantized(value: Value) -> bool:
@@ -151,10 +153,16 @@ def _check_replacement(region: Region, old: Value, new: Value) -> None:
             raise Miss("this value is a subgraph's output, which an operator must compute", old)
     elif (
         new.producer is None
+        or _is_unpacked_on_load(new.producer)
         or new.is_visible
         or sum(each is new for each in region.patch.replacements.values()) > 1
     ):
         raise Miss("this value is a graph output, and needs an operator of its own", old)
+
+
+def _is_unpacked_on_load(node: Node) -> bool:
+    """XNNPACK never runs these, and so would leave a graph output unwritten."""
+    return node.op in ("DENSIFY", "DEQUANTIZE") and node.inputs[0].buffer is not None
 
 
 def _check_outputs_stay_unread(region: Region) -> None:

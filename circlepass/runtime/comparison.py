@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from typing import NamedTuple
 
@@ -168,8 +168,9 @@ class Comparison:
 
     def _find_trials(self, path: str, kernels: str, ways: list[Entry], given: Given) -> None:
         """Keep the inputs on which the reference runs. Other dynamic sizes replace failed ones."""
+        repeats = 2 if kernels == "plain" and self._probes else 1
         sources = {
-            entry.signature: iter([given[entry.signature]])
+            entry.signature: iter([given[entry.signature]] * repeats)
             if entry.signature in given
             else generated(entry)
             for entry in ways
@@ -201,14 +202,15 @@ class Comparison:
 
     def _run(self, path: str, model: Model, kernels: str, trials: list[Trial]) -> list[_Answer]:
         graphs = {entry.signature: entry for entry in entries(model)}
-        probes = {
-            signature: self._probe_numbers(entry.graph) if kernels == "plain" else {}
-            for signature, entry in graphs.items()
-        }
-        calls = [
-            (entry.signature, inputs, graphs[entry.signature].number, probes[entry.signature])
-            for entry, inputs in trials
-        ]
+        unprobed = set(graphs) if kernels == "plain" else set()
+        calls = []
+        for entry, inputs in trials:
+            # Keeping inner tensors stops operators from working in place, as they do for users.
+            # So only each signature's first trial keeps them.
+            own = graphs[entry.signature]
+            probes = self._probe_numbers(own.graph) if entry.signature in unprobed else {}
+            unprobed.discard(entry.signature)
+            calls.append((entry.signature, inputs, own.number, probes))
         answers: list[_Answer] = self._child.request(
             "run", path=path, xnnpack=kernels == "xnnpack", calls=calls
         )
@@ -236,12 +238,21 @@ class Comparison:
         return results
 
     def _errors(self, results: dict[Place, Array]) -> Iterator[tuple[Place, closeness.Error]]:
-        for place, old in self._expected.items():
-            if place in results:
-                outputs = self.trials[place.kernels][place.trial].entry.outputs
-                is_quantized = place.is_output and outputs[place.key].quantization is not None
-                typical = self._typical[place.tensor]
-                yield place, closeness.error_between(old, results[place], typical, is_quantized)
+        for place in filter(results.__contains__, self._expected):
+            outputs = self.trials[place.kernels][place.trial].entry.outputs
+            is_quantized = place.is_output and outputs[place.key].quantization is not None
+            distance = partial(
+                closeness.error_between,
+                new=results[place],
+                typical=self._typical[place.tensor],
+                is_quantized=is_quantized,
+            )
+            error = distance(self._expected[place])
+            # The plain kernels get some graphs wrong by working in place, and a rewrite can end that.
+            other = self._expected.get(place._replace(kernels="xnnpack"))
+            if error.relative > self.tolerance and place.kernels == "plain" and other is not None:
+                error = min(error, distance(other))
+            yield place, error
 
 
 _Answer = tuple[str | None, tuple[dict[int | str, Array], dict[str, Array]]]

@@ -120,17 +120,19 @@ def attempt(action: Callable[..., Any], *args: Any, **keywords: Any) -> tuple[st
 def run(runtime: str, path: str, xnnpack: bool, calls: list[Any]) -> list[tuple[str | None, Any]]:
     """Each call is a signature, its inputs, its subgraph, and the inner tensors to sample."""
 
-    def load() -> Lite | Onert:
+    def load(keep_tensors: bool) -> Lite | Onert:
         if runtime == "onert":
             return Onert(path)
-        return Lite(runtime, path, xnnpack, keep_tensors=any(call[3] for call in calls))
+        return Lite(runtime, path, xnnpack, keep_tensors=keep_tensors)
 
     def call(model: Any, signature: Any, inputs: Any, subgraph: int, probes: Any) -> Any:
         return model.call(signature, inputs), model.probe(subgraph, probes) if probes else {}
 
-    model, results = None, []
+    model, keeps_tensors, results = None, False, []
     for each in calls:
-        model = model or load()
+        if model is None or keeps_tensors != bool(each[3]):
+            model, keeps_tensors = None, bool(each[3])  # The old one's memory goes first.
+            model = load(keeps_tensors)
         results.append(attempt(call, model, *each))
         if results[-1][0] is not None:
             model = None  # An interpreter that has failed once cannot be trusted again.

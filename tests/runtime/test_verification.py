@@ -115,6 +115,16 @@ def test_rounding_that_a_model_magnifies_is_no_mismatch():
     assert "magnifies rounding" in result.notes[0]
 
 
+def test_a_result_may_be_right_where_the_plain_kernels_got_the_original_wrong():
+    def body(op, x):
+        shared = op.MUL(op.ABS(x), 3)
+        return op.MUL(op.RESHAPE(shared, SHAPE), 5), op.ADD(shared, shared)
+
+    data, x = build(body, SHAPE), [weights(*SHAPE)]
+    assert not np.allclose(run(data, x, xnnpack=False)[1], run(data, x)[1])
+    assert checked(data, ["remove_unnecessary_reshape"]).status == "verified"
+
+
 def test_loop_bodies_and_all_signatures_are_checked():
     assert checked(samples.looping_model()).regions_checked == 1
     data = samples.with_signatures(graph_of(blocks, SHAPE), graph_of(gelu_chain, (-1, -1)))
@@ -192,7 +202,7 @@ def test_generated_inputs_are_valid_seeded_and_of_several_sizes():
 def test_given_inputs_are_used(tmp_path):
     data = build(lambda op, x: op.SIN(x), SHAPE)
     np.savez(tmp_path / "flat.npz", x0=np.full(SHAPE, math.pi / 2))
-    assert checked(data, [SlightlyWrong], inputs=tmp_path / "flat.npz").trials == 2
+    assert checked(data, [SlightlyWrong], inputs=tmp_path / "flat.npz").status == "verified"
     with pytest.raises(MismatchError):
         checked(data, [SlightlyWrong], inputs={"x0": np.zeros(SHAPE)})
 
