@@ -58,7 +58,7 @@ def _surroundings(mover: Node, start: Value) -> list[Node]:
 PASSES = [
     Pass(
         "cancel_transposes",
-        "Cancels and merges TRANSPOSEs across the operators between them that work in any layout.",
+        "Cancel and merge TRANSPOSEs across the operators between them that work in any layout.",
         CancelAcross("TRANSPOSE"),
     )
 ]

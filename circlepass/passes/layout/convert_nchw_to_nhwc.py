@@ -132,7 +132,7 @@ class _Conversion:
 PASSES = [
     Pass(
         "convert_nchw_to_nhwc",
-        "Has operators on NCHW tensors work in NHWC, between TRANSPOSEs that other passes cancel.",
+        "Have operators on NCHW tensors work in NHWC, between TRANSPOSEs that other passes cancel.",
         ConvertToNhwc,
         default=False,
     )

@@ -31,13 +31,13 @@ class Forward(Rule):
 PASSES = [
     Pass(
         "forward_reshape_to_unaryop",
-        "Moves a RESHAPE below the elementwise operator or MEAN that reads it.",
+        "Move a RESHAPE below the elementwise operator or MEAN that reads it.",
         Forward("RESHAPE", "MEAN"),
         default=False,
     ),
     Pass(
         "forward_transpose_op",
-        "Moves a TRANSPOSE below the elementwise operator that reads it.",
+        "Move a TRANSPOSE below the elementwise operator that reads it.",
         Forward("TRANSPOSE"),
         default=False,
     ),

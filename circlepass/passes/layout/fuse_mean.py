@@ -64,10 +64,10 @@ class MeanOfTranspose(Rule):
 
 
 PASSES = [
-    Pass("fuse_mean_with_mean", "Merges two MEANs in a row.", MeanOfMean),
+    Pass("fuse_mean_with_mean", "Merge two MEANs in a row.", MeanOfMean),
     Pass(
         "fuse_transpose_with_mean",
-        "Removes a TRANSPOSE whose effect is lost in the MEAN, or other reduction, after it.",
+        "Remove a TRANSPOSE whose effect is lost in the MEAN, or other reduction, after it.",
         MeanOfTranspose,
     ),
 ]

@@ -135,7 +135,7 @@ def _other_views(value: Value, symbols: Symbols) -> Iterator[Value]:
 PASSES = [
     Pass(
         "fuse_reshape_with_fully_connected",
-        "Removes the RESHAPEs around FULLY_CONNECTED that only flatten or restore leading axes.",
+        "Remove the RESHAPEs around FULLY_CONNECTED that only flatten or restore leading axes.",
         ReshapeAfter,
         ReshapeBefore,
     )

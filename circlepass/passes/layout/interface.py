@@ -101,8 +101,8 @@ class SingleBatch(Edit):
 PASSES = [
     Pass(name, summary, edit, default=False, changes_interface=True)
     for name, summary, edit in (
-        ("dynamic_batch_to_single_batch", "Fixes a dynamic first dimension at 1.", SingleBatch),
-        ("nchw_to_nhwc_input_shape", "Makes the inputs of rank 4 channels-last.", NhwcInputs),
-        ("nchw_to_nhwc_output_shape", "Makes the outputs of rank 4 channels-last.", NhwcOutputs),
+        ("dynamic_batch_to_single_batch", "Fix a dynamic first dimension at 1.", SingleBatch),
+        ("nchw_to_nhwc_input_shape", "Make the inputs of rank 4 channels-last.", NhwcInputs),
+        ("nchw_to_nhwc_output_shape", "Make the outputs of rank 4 channels-last.", NhwcOutputs),
     )
 ]

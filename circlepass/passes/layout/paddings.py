@@ -110,13 +110,13 @@ def _fills_no_window(pad: Node, transposes: list[Node], pool: Node) -> bool:
 PASSES = [
     Pass(
         "narrow_paddings",
-        "Stores the constant int64 paddings of PAD and PADV2 as int32.",
+        "Store the constant int64 paddings of PAD and PADV2 as int32.",
         NarrowPaddings,
         default=False,
     ),
     Pass(
         "substitute_padv2_to_pad",
-        "Turns PADV2 into PAD where it pads with 0, or where a max pool hides the change.",
+        "Turn PADV2 into PAD where it pads with 0, or where a max pool hides the change.",
         PadV2ToPad,
         PadV2BeforePool,
     ),

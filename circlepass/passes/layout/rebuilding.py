@@ -52,7 +52,8 @@ def fits(node: Node, layout: Layout) -> bool:
     if node.op in _ALONG_LAST_AXIS:
         return layout.keeps_last_axis(node.output)
     if node.op in ELEMENTWISE:
-        return True
+        # QUANTIZE rounds differently in its vector loop and in the rest, so places matter.
+        return node.op != "QUANTIZE" or not layout.copied(node.output)
     settings = node.inputs[1:2] if node.op in _PADS else [v for v in node.inputs if v not in data]
     if any(value.ints is None for value in settings):
         return False

@@ -44,10 +44,10 @@ class MergeTransposes(Rule):
 
 
 PASSES = [
-    Pass("remove_redundant_reshape", "Merges RESHAPEs that follow each other.", MergeReshapes),
+    Pass("remove_redundant_reshape", "Merge RESHAPEs that follow each other.", MergeReshapes),
     Pass(
         "remove_redundant_transpose",
-        "Merges TRANSPOSEs that follow each other, and removes those that cancel.",
+        "Merge TRANSPOSEs that follow each other, and remove those that cancel.",
         MergeTransposes,
     ),
 ]

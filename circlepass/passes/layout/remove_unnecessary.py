@@ -29,19 +29,19 @@ class RemoveIdentity(Rule):
 PASSES = [
     Pass(
         "remove_unnecessary_reshape",
-        "Removes a RESHAPE that changes nothing, and those around elementwise operators.",
+        "Remove a RESHAPE that changes nothing, and those around elementwise operators.",
         RemoveIdentity("RESHAPE"),
         CancelAcross("RESHAPE"),
     ),
-    Pass("remove_unnecessary_slice", "Removes a SLICE of everything.", RemoveIdentity("SLICE")),
+    Pass("remove_unnecessary_slice", "Remove a SLICE of everything.", RemoveIdentity("SLICE")),
     Pass(
         "remove_unnecessary_split",
-        "Removes a SPLIT or SPLIT_V into one part.",
+        "Remove a SPLIT or SPLIT_V into one part.",
         RemoveIdentity("SPLIT", "SPLIT_V"),
     ),
     Pass(
         "remove_unnecessary_strided_slice",
-        "Removes a STRIDED_SLICE of everything.",
+        "Remove a STRIDED_SLICE of everything.",
         RemoveIdentity("STRIDED_SLICE"),
     ),
 ]

@@ -104,7 +104,7 @@ def _permutation_of(shape: Shape, order: Order, wanted: Shape) -> Shape | None:
 PASSES = [
     Pass(
         "remove_unnecessary_transpose",
-        "Writes a chain of TRANSPOSEs and RESHAPEs with one TRANSPOSE, or with none.",
+        "Write a chain of TRANSPOSEs and RESHAPEs with one TRANSPOSE, or with none.",
         ShortenChain,
     )
 ]

@@ -22,7 +22,7 @@ class ToReshape(Rule):
 
 
 PASSES = [
-    Pass(f"substitute_{kind.lower()}_to_reshape", f"Turns {which} into RESHAPE.", ToReshape(kind))
+    Pass(f"substitute_{kind.lower()}_to_reshape", f"Turn {which} into RESHAPE.", ToReshape(kind))
     for kind, which in {
         "EXPAND_DIMS": "EXPAND_DIMS",
         "PACK": "a PACK of one tensor",

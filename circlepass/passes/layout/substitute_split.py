@@ -26,7 +26,5 @@ class SplitVToSplit(Rule):
 
 
 PASSES = [
-    Pass(
-        "substitute_splitv_to_split", "Turns a SPLIT_V into equal parts into SPLIT.", SplitVToSplit
-    )
+    Pass("substitute_splitv_to_split", "Turn a SPLIT_V into equal parts into SPLIT.", SplitVToSplit)
 ]

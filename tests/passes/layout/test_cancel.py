@@ -134,6 +134,11 @@ def test_a_residual_stream_changes_layout_as_a_whole():
     assert "TRANSPOSE" not in ops_of(after)
 
 
+def test_quantize_keeps_the_order_of_its_elements():
+    body = transposed_around(lambda op, x: op.QUANTIZE(x, like=tensor(x.shape, DType.UINT8, 0.2)))
+    assert_stays(build(body, tensor((1, 3, 5, 7), DType.UINT8, 0.1)), TRANSPOSES)
+
+
 def test_an_inner_output_keeps_its_layout():
     def body(op, x):
         inner = op.ABS(op.TRANSPOSE(x, NCHW))

@@ -1,0 +1,44 @@
+"""No rewrite leads LiteRT's memory planner to overwrite a tensor that is still needed."""
+
+import pytest
+
+from tests.support import assert_fires, assert_stays, build, weights
+
+
+def residual(first, view):
+    """`view` of a value is scaled before the value's second reader runs."""
+
+    def body(op, x):
+        shared = first(op, op.ABS(x))
+        scaled = op.TANH(op.MUL(view(op, shared), weights(4)))
+        return op.SUB(shared, op.MEAN(scaled, [0, 1, 2]))
+
+    return build(body, (2, 1, 4))
+
+
+def in_place(op, x):
+    return op.ADD(x, 1.5)
+
+
+def moved_unit_axis(op, x):
+    return op.TRANSPOSE(x, [1, 0, 2])
+
+
+@pytest.mark.parametrize("first", [in_place, lambda op, x: op.RESHAPE(x, [2, 1, 4])])
+def test_a_copy_that_protects_a_value_stays(first):
+    data = residual(first, moved_unit_axis)
+    assert_stays(data, "substitute_transpose_to_reshape", "overwrite")
+
+
+def test_a_value_that_owns_its_memory_is_safe():
+    data = residual(lambda op, x: op.NEG(x), moved_unit_axis)
+    assert_fires(data, "substitute_transpose_to_reshape")
+
+
+def test_a_reshape_keeps_the_second_reader_that_protects_it():
+    def body(op, x):
+        view = op.RESHAPE(in_place(op, op.ABS(x)), [2, 4])
+        scaled = op.TANH(op.MUL(view, weights(4)))
+        return op.SUB(op.RESHAPE(view, [8]), op.MEAN(scaled, [0, 1]))
+
+    assert_stays(build(body, (4, 2)), "remove_redundant_reshape", "overwrite")
