@@ -130,7 +130,8 @@ def placeholder_shapes(graph: Graph, stored: Callable[[Value], Shape | None]) ->
             except ShapeError:
                 continue  # The stored sizes contradict each other, so none can be right.
             for value, shape in zip(node.outputs, shapes, strict=True):
-                if sizes := completed(value.shape, shape):
+                sizes = completed(value.shape, shape)
+                if sizes and max(sizes) < 2**31:  # A file holds no larger ones.
                     found[value] = sizes
     return found
 
