@@ -31,6 +31,8 @@ def random_model(seed):
     shape = [g.pick(1, 2, 3, 4, 4) for _ in range(g.pick(0, 1, 1, 2, 2, 3, 3, 3))]
     if shape and g.chance(0.25):
         shape[0] = DYNAMIC
+    if shape and g.chance(0.08):
+        shape[-1] = DYNAMIC
     x = g.input([*shape, g.pick(2, 3, 4, 4, 6)])
     g.tame.append(x)
     for _ in range(g.pick(1, 2, 3, 3, 4, 5)):

@@ -125,10 +125,28 @@ def in_another_layout(g, x):
     y = g.TRANSPOSE(x, g.ints(order))
     for _ in range(g.pick(1, 2, 3)):
         residual = y
-        y = g.pick(step, step, unary, unary, pad, split, _concatenated)(g, y)
+        y = g.pick(step, step, unary, unary, pad, split, cut, reductions, _concatenated)(g, y)
+        need(y.shape)
         y = g.ADD(y, residual) if y.shape == residual.shape and g.chance(0.2) else y
     need(y.rank == x.rank)
     return g.TRANSPOSE(y, g.ints([order.index(axis) for axis in range(x.rank)]))
+
+
+@motif()
+def two_transposes_meet(g, x):
+    orders = [_order(g, x)] * 2 if g.chance(0.7) else [_order(g, x), _order(g, x)]
+    first, second = g.TRANSPOSE(x, orders[0]), g.TRANSPOSE(g.TANH(x), orders[1])
+    need(first.shape == second.shape)
+    second = reductions(g, second) if g.chance(0.3) else second
+    return transpose(g, g.call(g.pick("ADD", "MUL", "SUB", "MAXIMUM"), first, second))
+
+
+@motif()
+def broadcast_operand(g, x):
+    need(x.static_shape)
+    narrow = g.MEAN(x, [g.axis(x)], keep_dims=True)
+    wide = g.BROADCAST_TO(narrow, x.shape)
+    return g.call(g.pick("ADD", "SUB", "MUL"), wide, g.pick(x, narrow, g.operand(x)))
 
 
 @motif()

@@ -1,9 +1,10 @@
 """Judges seeds in a child process, since a kernel may abort it or never return."""
 
+import gc
 import multiprocessing
 import os
 
-from tests.support.random_graphs.trial import Verdict, judge
+from tests.support.random_graphs.trial import Verdict, judge, sound_passes
 
 _PATIENCE_SECONDS = 120
 
@@ -40,6 +41,9 @@ def _next(receiver):
 
 def _work(seeds, sender):
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # LiteRT logs there.
+    sound_passes()
+    gc.freeze()
+    gc.set_threshold(50_000)
     for seed in seeds:
         try:
             sender.send(judge(seed, lambda: sender.send("the reference ran")))

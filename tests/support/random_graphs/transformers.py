@@ -41,6 +41,29 @@ def layer_norm(g, x):
     return g.ADD(y, g.operand(y)) if g.chance(0.8) else y
 
 
+@motif()
+def instance_norm(g, x):
+    x = g.with_rank(x, 4)
+    need(min(x.shape[1:3]) > 0 and x.shape[1] * x.shape[2] > 1)
+    axes = g.ints(g.pick([1, 2], [1, 2], [-2, 1], [1, 2, 3]))
+    mean = g.MEAN(x, axes, keep_dims=True)
+    variance = g.MEAN(g.SQUARED_DIFFERENCE(x, mean), axes, keep_dims=True)
+    scale = _divided(g, g.operand(x), variance)
+    return g.ADD(g.MUL(x, scale), g.SUB(g.operand(x), g.MUL(mean, scale)))
+
+
+@motif()
+def twin_layers_gelu(g, x):
+    """The converter has folded √½ into a copy of the layer, and 0.5 into the next one."""
+    need(x.shape[-1] > 0)
+    matrix, bias = g.rng.standard_normal((4, x.shape[-1])), g.rng.standard_normal(4)
+    plain, scaled = (
+        g.FULLY_CONNECTED(x, g.stored(matrix * k), g.stored(bias * k), keep_num_dims=True)
+        for k in (1, g.pick(0.5**0.5, 0.5**0.5, 0.7))
+    )
+    return dense(g, g.MUL(plain, g.ADD(g.call("CUSTOM:Erf", scaled), g.number(1))))
+
+
 @motif(2)
 def rms_norm(g, x):
     need(x.shape)
@@ -51,6 +74,7 @@ def rms_norm(g, x):
 @motif()
 def rotary(g, x):
     x = g.static(x, 4)
+    x = g.reshape(x, [1, -1, 1, x.shape[3]]) if g.chance(0.4) else x
     *leading, width = x.shape
     need(width % 2 == 0)
     size = [*leading, width // 2]

@@ -117,6 +117,7 @@ class _Original:
     def __init__(self, model, data, seed):
         self._model, self._rng = runnable(model), np.random.default_rng(seed)
         self._content = data if self._model is model else pack(self._model).to_bytes()
+        self._size = (1, 2, 3, 3)[seed % 4]  # Of each dynamic dimension.
         self._inputs, self.expected = self._random_inputs(), {}
         is_half = any(value.dtype is DType.FLOAT16 for value in model.main.values)
         self._tolerance = _HALF_TOLERANCE if is_half else _TOLERANCE
@@ -162,7 +163,7 @@ class _Original:
     def _random_inputs(self):
         arrays = []
         for value in self._model.main.inputs:
-            shape, dtype = [3 if size < 0 else size for size in value.shape], value.dtype.numpy
+            shape, dtype = [self._size if n < 0 else n for n in value.shape], value.dtype.numpy
             if dtype.kind == "f":
                 arrays.append((2 * self._rng.standard_normal(shape)).astype(dtype))
             else:

@@ -117,6 +117,19 @@ def conditional(g, x):
 
 
 @motif()
+def loop(g, x):
+    need(x.static_shape)
+    count, body = Value(DType.INT32, (), "count"), _branch(g, x)
+    following = g.ADD(count, 1)
+    body = Graph([count, *body.inputs], [following, *body.outputs], [*body.nodes, g.nodes.pop()])
+    count = Value(DType.INT32, (), "count")
+    goes_on = g.LESS(count, g.pick(0, 1, 3))
+    condition = Graph([count, Value(x.dtype, x.shape, "argument")], [goes_on], [g.nodes.pop()])
+    options = {"cond_subgraph": condition, "body_subgraph": body}
+    return g.node("WHILE", [0, x], options, [count, x]).outputs[1]
+
+
+@motif()
 def custom_add(g, x):
     with g.unspoilt():
         y = g.ADD(x, g.pick(g.TANH(x), g.operand(x)))
