@@ -248,7 +248,7 @@ class Comparison:
                 is_quantized=is_quantized,
             )
             error = distance(self._expected[place])
-            # The plain kernels get some graphs wrong by working in place, and a rewrite can end that.
+            # The plain kernels get some graphs wrong by working in place. A rewrite can end that.
             other = self._expected.get(place._replace(kernels="xnnpack"))
             if error.relative > self.tolerance and place.kernels == "plain" and other is not None:
                 error = min(error, distance(other))

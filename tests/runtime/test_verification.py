@@ -118,7 +118,7 @@ def test_rounding_that_a_model_magnifies_is_no_mismatch():
 def test_a_result_may_be_right_where_the_plain_kernels_got_the_original_wrong():
     def body(op, x):
         shared = op.MUL(op.ABS(x), 3)
-        return op.MUL(op.RESHAPE(shared, SHAPE), 5), op.ADD(shared, shared)
+        return op.SIN(op.MUL(op.RESHAPE(shared, SHAPE), 5)), op.ADD(shared, shared)
 
     data, x = build(body, SHAPE), [weights(*SHAPE)]
     assert not np.allclose(run(data, x, xnnpack=False)[1], run(data, x)[1])
