@@ -2,6 +2,7 @@
 
 MAX_OPERATORS = 2_000_000
 MAX_RANK = 32
+MAX_DIMENSION = (1 << 31) - 1
 MAX_NESTING = 64
 """Subgraphs that call subgraphs."""
 MAX_FOLDED_BYTES = 256 << 20

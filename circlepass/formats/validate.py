@@ -8,6 +8,8 @@ from circlepass.graph import Graph, Model, Value
 from circlepass.graph.model import execution_order
 from circlepass.limits import MAX_NESTING
 
+_CALLERS = ("CALL_ONCE", "IF", "STABLEHLO_COMPOSITE", "WHILE")
+
 
 def check_graph(graph: Graph) -> str | None:
     """Raise on a cycle. Return why the graph may not be rewritten, if there is a reason."""
@@ -16,6 +18,8 @@ def check_graph(graph: Graph) -> str | None:
     if len(set(written)) < len(written) or any(v.is_input or v.is_variable for v in written):
         return "an operator overwrites a tensor, so results depend on the exact order"
     for node in nodes:
+        if node.op in _CALLERS and not node.subgraphs:
+            return f"a {node.op} does not say which subgraph it calls"
         for value in node.inputs:
             if value.producer is not None and value.producer.position >= node.position:
                 execution_order(dict.fromkeys(nodes))

@@ -5,7 +5,7 @@ import struct
 import pytest
 from ai_edge_litert import schema_py_generated as schema
 
-from circlepass import ModelError, load
+from circlepass import ModelError, load, optimize
 from circlepass.formats import reader
 from circlepass.graph import DType
 from tests.support import build, raw, samples, tensor
@@ -76,6 +76,23 @@ def test_damage_is_named(cause):
     DAMAGE[cause](model)
     with pytest.raises(ModelError, match=cause):
         load(raw.repack(model))
+
+
+MALFORMED = {
+    "too few inputs": lambda m: setattr(first(m), "inputs", [-1, *first(m).inputs[1:]]),
+    "too many": lambda m: setattr(m.subgraphs[0].operators[-1], "inputs", [0, 0]),
+    "out of range": lambda m: setattr(m.subgraphs[0].tensors[0], "shape", [2**30, 2**30, 8]),
+    "which subgraph": lambda m: setattr(m.operatorCodes[0], "builtinCode", 206),
+}
+
+
+@pytest.mark.parametrize("cause", MALFORMED)
+def test_a_malformed_operator_is_carried_and_its_graph_left_alone(cause):
+    model = raw.unpack(MODEL)
+    MALFORMED[cause](model)
+    report = optimize(raw.repack(model), ["fuse_gelu"]).report
+    assert not report.changed
+    assert cause in report.notes[0]
 
 
 def test_a_field_newer_than_the_bindings_is_refused_by_name():

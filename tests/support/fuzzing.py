@@ -7,7 +7,7 @@ def exercise(data, rewrite=False):
     """Tell whether `data` is a model. Raise on anything but a clean refusal."""
     try:
         result = circlepass.optimize(data, None if rewrite else [], verify=False)
-    except (circlepass.ModelError, circlepass.PassError):
+    except circlepass.ModelError:
         return False
     circlepass.load(result.data)
     return True

@@ -8,8 +8,9 @@ from typing import NamedTuple, TypeAlias
 
 from circlepass.graph.dtypes import DYNAMIC, DType, Shape
 from circlepass.graph.node import Node
-from circlepass.graph.operators import data_position
+from circlepass.graph.operators import UNARY, data_position, names
 from circlepass.graph.value import Value
+from circlepass.limits import MAX_DIMENSION
 
 
 class ShapeError(Exception):
@@ -34,6 +35,15 @@ TypeRule: TypeAlias = Callable[[Node], DType | list[DType]]
 _RULES: dict[str, tuple[ShapeRule, TypeRule | None]] = {}
 
 
+_REQUIRED_INPUTS = {
+    **dict.fromkeys(names("BCQ_FULLY_CONNECTED CONV_3D_TRANSPOSE TRANSPOSE_CONV"), 3),
+    **dict.fromkeys(names("CONV_2D CONV_3D DEPTHWISE_CONV_2D FULLY_CONNECTED GRU SVDF"), 2),
+    **dict.fromkeys(names("BIDIRECTIONAL_SEQUENCE_LSTM BIDIRECTIONAL_SEQUENCE_RNN LSTM"), 1),
+    **dict.fromkeys(names("RESHAPE UNIDIRECTIONAL_SEQUENCE_LSTM"), 1),
+}
+"""For the operators whose later inputs may be absent."""
+
+
 def shape_rule(*ops: str, dtype: TypeRule | None = None) -> Callable[[ShapeRule], ShapeRule]:
     """Without `dtype`, the results have the type of the operator's data."""
 
@@ -49,6 +59,9 @@ def infer(node: Node) -> list[TensorType] | None:
     if node.op not in _RULES:
         return None
     rule, type_rule = _RULES[node.op]
+    required = node.inputs[: _REQUIRED_INPUTS.get(node.op)]
+    if not all(required) or (node.op in UNARY and len(required) != 1):
+        raise ShapeError(f"{node.kind} has too few inputs, or too many")
     try:
         dtype = type_rule(node) if type_rule else node.inputs[data_position(node.op)].dtype
         shapes: Sequence[Shape | None]
@@ -60,6 +73,8 @@ def infer(node: Node) -> list[TensorType] | None:
             shapes = [None] * (len(dtype) if isinstance(dtype, list) else count)
     except (IndexError, ValueError, ZeroDivisionError):
         raise ShapeError(f"the inputs or options of {node.kind} are malformed") from None
+    if any(shape and not DYNAMIC <= min(shape) <= max(shape) <= MAX_DIMENSION for shape in shapes):
+        raise ShapeError(f"a dimension of the result of {node.kind} is out of range")
     if isinstance(dtype, list):
         return list(map(TensorType, dtype, shapes))
     return [TensorType(dtype, shape) for shape in shapes]

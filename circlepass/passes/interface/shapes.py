@@ -8,9 +8,7 @@ from contextlib import suppress
 from circlepass.errors import UsageError
 from circlepass.graph import DYNAMIC, Model, Value
 from circlepass.graph.shapes import ShapeError, commit_shapes, settle_shapes
-from circlepass.limits import MAX_RANK
-
-_MAX_SIZE = (1 << 31) - 1
+from circlepass.limits import MAX_DIMENSION, MAX_RANK
 
 
 def fix_input_shapes(model: Model, shapes: Mapping[str, Sequence[int]]) -> None:
@@ -37,7 +35,7 @@ def fix_input_shapes(model: Model, shapes: Mapping[str, Sequence[int]]) -> None:
 
 
 def _fix(value: Value, name: str, shape: tuple[int, ...]) -> None:
-    if len(shape) > MAX_RANK or not all(n == DYNAMIC or 0 < n <= _MAX_SIZE for n in shape):
+    if len(shape) > MAX_RANK or not all(n == DYNAMIC or 0 < n <= MAX_DIMENSION for n in shape):
         raise UsageError(f"{list(shape)} is no valid shape for input {name!r}")
     declared = value.shape or (DYNAMIC,) * len(shape)
     if len(declared) != len(shape) or any(
