@@ -10,7 +10,6 @@ from circlepass.graph.dtypes import DYNAMIC, DType, Shape
 from circlepass.graph.node import Node
 from circlepass.graph.operators import UNARY, data_position, names
 from circlepass.graph.value import Value
-from circlepass.limits import MAX_DIMENSION
 
 
 class ShapeError(Exception):
@@ -73,8 +72,6 @@ def infer(node: Node) -> list[TensorType] | None:
             shapes = [None] * (len(dtype) if isinstance(dtype, list) else count)
     except (IndexError, ValueError, ZeroDivisionError):
         raise ShapeError(f"the inputs or options of {node.kind} are malformed") from None
-    if any(shape and not DYNAMIC <= min(shape) <= max(shape) <= MAX_DIMENSION for shape in shapes):
-        raise ShapeError(f"a dimension of the result of {node.kind} is out of range")
     if isinstance(dtype, list):
         return list(map(TensorType, dtype, shapes))
     return [TensorType(dtype, shape) for shape in shapes]

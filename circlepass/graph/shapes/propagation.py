@@ -11,6 +11,7 @@ from circlepass.graph.model import Graph
 from circlepass.graph.node import Node
 from circlepass.graph.shapes.inference import ShapeError, infer
 from circlepass.graph.value import Value
+from circlepass.limits import MAX_DIMENSION
 
 _CALLS = ("IF", "STABLEHLO_COMPOSITE", "WHILE")
 _DEEPEST_CALL = 4
@@ -142,4 +143,6 @@ def _inferred(node: Node) -> list[Shape | None]:
         return [None] * len(node.outputs)
     if len(types) != len(node.outputs) or not all(node.outputs):
         raise ShapeError(f"{node.kind} should have {len(types)} results")
+    if not all(DYNAMIC <= size <= MAX_DIMENSION for each in types for size in each.shape or ()):
+        raise ShapeError(f"a dimension of the result of {node.kind} is out of range")
     return [each.shape for each in types]

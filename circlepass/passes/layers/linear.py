@@ -36,6 +36,8 @@ class Layer:
         weights, unsized = node.inputs[1], Layer(node, 0)
         if not is_fixed(weights) or not weights.size or node.option("weights_format"):
             return None
+        if weights.rank != (2 if node.op == "FULLY_CONNECTED" else 4):
+            return None
         channels, bias = (weights.shape or ())[unsized.channel_axis], unsized.bias
         if bias and not (bias.is_const and bias.size == channels):
             return None
