@@ -38,10 +38,12 @@ class Resolver(Rule):
             return
         if not all(node.inputs) or not all(node.outputs):
             return
+        # One that nothing reads is resolved too, since it keeps a runtime from loading the model.
+        needed = [each for each in node.outputs if each.users or each.is_visible] or node.outputs
         for old, new in zip(node.outputs, self.resolve(op, node), strict=True):
             # Nothing infers a custom operator's shapes, so the file may know more or less of them.
             if completed(old.shape, new.shape) == completed(new.shape, old.shape):
                 new.shape = old.shape
             new.quantization = old.quantization
-            if old.users or old.is_visible:
+            if old in needed:
                 op.replace(old, new)

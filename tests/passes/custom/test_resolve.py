@@ -206,3 +206,11 @@ def test_damaged_attributes_never_crash_a_pass(prefix):
     outcomes = [damaged(position, byte) for position in range(40) for byte in (0, 0x7F, 0xFF)]
     assert any("cannot be read" in each.miss.reason for found in outcomes for each in found.misses)
     assert all(found.rewrites or found.misses for found in outcomes)
+
+
+def test_an_operator_that_nothing_reads_does_not_keep_the_model_from_running():
+    def body(op, x):
+        custom(op, "BroadcastTo", [x, [2, 4]], [(2, 4)])
+        return op.NEG(x)
+
+    assert ops_of(run_passes(build(body, (1, 4)))[0]) == {"NEG": 1}
