@@ -138,7 +138,8 @@ class SliceOfSmallerResult(Rule):
 PASSES = [
     Pass(
         "fuse_slice_with_tconv",
-        "Let a TRANSPOSE_CONV compute only what a SLICE keeps, as far as its padding can say so.",
+        "Let a TRANSPOSE_CONV compute only what a SLICE keeps; what no padding can cut off is left "
+        "to a STRIDED_SLICE.",
         *(SliceAsPadding, SliceAsWiderFilter, SliceOfSmallerResult),
     )
 ]
