@@ -18,7 +18,8 @@ from circlepass.rewrite.outcome import Outcome, Rewrite
 from circlepass.rewrite.registry import PassLike, select
 from circlepass.runtime.child import check_runtime
 from circlepass.runtime.given import InputSource, given_inputs
-from circlepass.runtime.verification import Step, Verification, verify_rewrites
+from circlepass.runtime.history import Step
+from circlepass.runtime.verification import Verification, verify_rewrites
 
 _SHAPE_PASSES = ("fold_shape", "fold_constants")
 _REGION_CONTEXT = 3

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -10,7 +10,7 @@ from circlepass.graph import ACTIVATION, Builder, Graph, Model, Node, Operand, V
 from circlepass.graph.operators import CIRCLE_ONLY
 from circlepass.graph.targets import Target
 
-_Checked = TypeVar("_Checked")
+_Item = TypeVar("_Item")
 
 
 class Miss(Exception):
@@ -33,7 +33,7 @@ class Miss(Exception):
         """The format or the target is in the way. Whoever named the pass is always told."""
 
 
-def require(condition: _Checked | None, reason: str, value: Value | None = None) -> _Checked:
+def require(condition: _Item | None, reason: str, value: Value | None = None) -> _Item:
     """Give up on this match, with a reason for `--explain`, if `condition` is None or False."""
     if condition is None or (getattr(condition, "ndim", 0) == 0 and not condition):
         raise Miss(reason, value)
@@ -52,6 +52,13 @@ class Scene:
     """For rules' own indexes. It lasts for one sweep of the graph, so entries can be stale."""
     scratch: dict[Hashable, Any] = field(default_factory=dict)
     """For work that several rules share. It is emptied before the next node."""
+
+    def remembered(self, compute: Callable[[Scene], _Item]) -> _Item:
+        """`compute(self)`, worked out once in each sweep."""
+        if compute not in self.memory:
+            self.memory[compute] = compute(self)
+        result: _Item = self.memory[compute]
+        return result
 
     def has(self, op: str) -> bool:
         """Whether the format and the target both have `op`, for a rule with a choice of forms."""

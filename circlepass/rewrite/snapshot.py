@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 from circlepass.graph import Graph, Node, Value
 from circlepass.graph.copying import Copier
 from circlepass.graph.model import execution_order
@@ -29,10 +31,10 @@ def _ties(region: Region) -> set[Node]:
     paths = [
         _ancestry(v) for v in ends if v and v.producer not in region.nodes and not is_stored(v)
     ]
-    ties = set(region.nodes)
+    ties, visits = set(region.nodes), Counter(value for path in paths for value in path)
     for path in paths:
         for depth, value in enumerate(path):
-            if any(value in other for other in paths if other is not path):
+            if visits[value] > 1:
                 ties.update(each.producer for each in path[:depth] if each.producer)
                 break
     return ties
@@ -70,6 +72,7 @@ def _with_sources(nodes: list[Node], outputs: list[Value], shared: set[Node]) ->
 
 def _free_values(nodes: list[Node], outputs: list[Value]) -> list[Value]:
     read = [*(each for node in nodes for each in node.inputs), *outputs]
+    inside = set(nodes)
     return [
-        v for v in read if v and v.producer not in nodes and not (is_stored(v) or v.is_variable)
+        v for v in read if v and v.producer not in inside and not (is_stored(v) or v.is_variable)
     ]

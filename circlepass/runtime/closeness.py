@@ -25,6 +25,9 @@ class Error(NamedTuple):
     relative: float
     absolute: float
 
+    def joined(self, other: Error) -> Error:
+        return Error(max(self.relative, other.relative), max(self.absolute, other.absolute))
+
 
 def tolerance_for(model: Model) -> float:
     has_half = any(v.dtype is DType.FLOAT16 for node in model.nodes() for v in node.inputs)

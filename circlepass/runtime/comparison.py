@@ -2,49 +2,21 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from itertools import islice
-from typing import NamedTuple
 
 import numpy as np
 
-from circlepass.formats import tensor_numbers
-from circlepass.graph import Array, Graph, Model, Value
-from circlepass.limits import MAX_TENSOR_BYTES
+from circlepass.graph import Array, Model
 from circlepass.runtime import closeness
 from circlepass.runtime.child import Child, OutOfTime, RunFailure
 from circlepass.runtime.given import Given
-from circlepass.runtime.inputs import Entry, Inputs, entries, generated
-from circlepass.runtime.reference import runnable
+from circlepass.runtime.inputs import entries
+from circlepass.runtime.trials import Place, Runner, Runs, Trial, prepared
 
-_TRIALS = 3
 _JITTERS = 3
 _NOISE_MARGIN = 4
-_KEPT_BYTES = 1 << 30
-"""Inner tensors are sampled only where the interpreter can keep them all in this much memory."""
-
-
-class Place(NamedTuple):
-    """One tensor in one trial."""
-
-    kernels: str
-    trial: int
-    signature: str | None
-    key: int | str
-    is_output: bool
-
-    @property
-    def tensor(self) -> Hashable:
-        """The same in every trial."""
-        return self.signature, self.key, self.is_output
-
-
-class Trial(NamedTuple):
-    entry: Entry
-    inputs: Inputs
 
 
 @dataclass
@@ -70,17 +42,19 @@ class Comparison:
     ) -> None:
         """`probes` name the inner tensors to compare too, where both models have them."""
         self._child, self._probes = child, set(probes)
-        self._reference = self._prepared(reference)
+        self._reference = prepared(reference, child.runtime)
         self.tolerance = closeness.tolerance_for(reference)
         self.skipped: dict[str, str] = {}
         """The kernels and signatures with which the reference does not run, and why."""
         self.trials: dict[str, list[Trial]] = {}
         self._expected: dict[Place, Array] = {}
+        ways = entries(shapes_from or reference)
         kinds = ("onert",) if child.runtime == "onert" else ("plain", "xnnpack")
         with child.file_of(self._reference) as path:
+            runner = Runner(child, self._reference, path, self._probes)
             for kernels in kinds:
                 try:
-                    self._find_trials(path, kernels, entries(shapes_from or reference), given or {})
+                    self._keep(kernels, runner.search(kernels, ways, given or {}))
                 except OutOfTime:
                     raise
                 except RunFailure as failure:
@@ -98,7 +72,7 @@ class Comparison:
 
     def against(self, model: Model) -> Difference:
         try:
-            results = self._results(self._prepared(model), self.trials)
+            results = self._results(prepared(model, self._child.runtime), self.trials)
         except OutOfTime:
             raise
         except RunFailure as failure:
@@ -106,7 +80,7 @@ class Comparison:
         difference = Difference()
         for place, error in self._errors(results):
             if place.is_output:
-                difference.largest = closeness.Error(*map(max, difference.largest, error))
+                difference.largest = difference.largest.joined(error)
             floor = 0 if place.is_output else closeness.INNER_FLOOR
             if error.relative > self.tolerance and error.absolute > floor:
                 difference.beyond.append((place, error))
@@ -119,6 +93,18 @@ class Comparison:
             for place, error in difference.beyond
             if not error.relative < _NOISE_MARGIN * self._noise.get(place.tensor, 0.0)
         ]
+
+    def rejects(self, difference: Difference) -> bool:
+        return difference.failure is not None or bool(self.unexplained(difference))
+
+    def describe(self, difference: Difference) -> str:
+        if difference.failure is not None:
+            return f"the result does not run ({difference.failure})"
+        place, error = max(self.unexplained(difference), key=lambda each: each[0].is_output)
+        return (
+            f"{'output' if place.is_output else 'tensor'} {self.name_of(place)!r} differs by "
+            f"{error.absolute:.3g} (relative {error.relative:.2g}, tolerance {self.tolerance:g})"
+        )
 
     def name_of(self, place: Place) -> str:
         if not place.is_output:
@@ -156,85 +142,22 @@ class Comparison:
                     noise[place.tensor] = max(noise.get(place.tensor, 0.0), error.relative)
         return noise
 
-    def _prepared(self, model: Model) -> Model:
-        for graph in model.graphs:
-            for value in graph.values:
-                if value.buffer is None and _bytes(value) > MAX_TENSOR_BYTES:
-                    raise RunFailure(
-                        f"tensor {value.name!r} needs {_bytes(value):,} bytes; "
-                        f"the limit is {MAX_TENSOR_BYTES:,}"
-                    )
-        return runnable(model, keep_circle=self._child.runtime == "onert")
-
-    def _find_trials(self, path: str, kernels: str, ways: list[Entry], given: Given) -> None:
-        """Keep the inputs on which the reference runs. Other dynamic sizes replace failed ones."""
-        repeats = 2 if kernels == "plain" and self._probes else 1
-        sources = {
-            entry.signature: iter([given[entry.signature]] * repeats)
-            if entry.signature in given
-            else generated(entry)
-            for entry in ways
-        }
-        kept: list[Trial] = []
-        errors: dict[str | None, str] = {}
-        while True:
-            counts = Counter(trial.entry.signature for trial in kept)
-            fresh = [
-                Trial(entry, inputs)
-                for entry in ways
-                for inputs in islice(sources[entry.signature], _TRIALS - counts[entry.signature])
-            ]
-            # State carries over from one call to the next, so all that are kept run in one go.
-            tried = kept + fresh
-            answers = self._run(path, self._reference, kernels, tried) if tried else []
-            kept = [trial for trial, (error, _) in zip(tried, answers, strict=True) if not error]
-            for trial, (error, _) in zip(tried, answers, strict=True):
-                if error:
-                    errors.setdefault(trial.entry.signature, error)
-            if len(kept) == len(tried):
-                break
-        if not kept:
-            raise RunFailure(next(iter(errors.values())))
-        for signature in errors.keys() - {trial.entry.signature for trial in kept}:
-            self.skipped[f"signature {signature or 'main'}"] = errors[signature]
-        self.trials[kernels] = kept
-        self._expected |= _by_place(kernels, kept, answers)
-
-    def _run(self, path: str, model: Model, kernels: str, trials: list[Trial]) -> list[_Answer]:
-        graphs = {entry.signature: entry for entry in entries(model)}
-        unprobed = set(graphs) if kernels == "plain" else set()
-        calls = []
-        for entry, inputs in trials:
-            # Keeping inner tensors stops operators from working in place, as they do for users.
-            # So only each signature's first trial keeps them.
-            own = graphs[entry.signature]
-            probes = self._probe_numbers(own.graph) if entry.signature in unprobed else {}
-            unprobed.discard(entry.signature)
-            calls.append((entry.signature, inputs, own.number, probes))
-        answers: list[_Answer] = self._child.request(
-            "run", path=path, xnnpack=kernels == "xnnpack", calls=calls
-        )
-        return answers
-
-    def _probe_numbers(self, graph: Graph) -> dict[str, int]:
-        computed = [value for node in graph.nodes for value in node.outputs]
-        if not self._probes or sum(map(_bytes, computed)) > _KEPT_BYTES:
-            return {}
-        counts, numbers = Counter(value.name for value in computed), tensor_numbers(graph)
-        return {
-            str(value.name): numbers[value]
-            for value in computed
-            if value.name in self._probes and counts[value.name] == 1 and value.dtype.is_float
-        }
+    def _keep(self, kernels: str, runs: Runs) -> None:
+        self.trials[kernels] = runs.trials
+        self._expected |= runs.results
+        for signature, error in runs.errors.items():
+            if all(trial.entry.signature != signature for trial in runs.trials):
+                self.skipped[f"signature {signature or 'main'}"] = error
 
     def _results(self, model: Model, trials: dict[str, list[Trial]]) -> dict[Place, Array]:
         results: dict[Place, Array] = {}
         with self._child.file_of(model) as path:
+            runner = Runner(self._child, model, path, self._probes)
             for kernels, each in trials.items():
-                answers = self._run(path, model, kernels, each)
-                if failure := next((error for error, _ in answers if error), None):
-                    raise RunFailure(failure)
-                results |= _by_place(kernels, each, answers)
+                runs = runner.run(kernels, each)
+                if runs.errors:
+                    raise RunFailure(next(iter(runs.errors.values())))
+                results |= runs.results
         return results
 
     def _errors(self, results: dict[Place, Array]) -> Iterator[tuple[Place, closeness.Error]]:
@@ -253,22 +176,3 @@ class Comparison:
             if error.relative > self.tolerance and place.kernels == "plain" and other is not None:
                 error = min(error, distance(other))
             yield place, error
-
-
-_Answer = tuple[str | None, tuple[dict[int | str, Array], dict[str, Array]]]
-
-
-def _by_place(kernels: str, trials: list[Trial], answers: list[_Answer]) -> dict[Place, Array]:
-    return {
-        Place(kernels, trial, trials[trial].entry.signature, key, is_output): array
-        for trial, (_, (outputs, samples)) in enumerate(answers)
-        for is_output, arrays in ((False, samples), (True, outputs))
-        for key, array in arrays.items()
-    }
-
-
-def _bytes(value: Value) -> int:
-    count = 1
-    for size in value.shape or ():
-        count *= abs(size)
-    return count * (value.dtype.bits or 8) // 8

@@ -10,6 +10,7 @@ from circlepass.graph.shapes.inference import broadcast
 from circlepass.passes.attention.products import reshaped
 from circlepass.passes.attention.slices import read_cut
 from circlepass.rewrite import Pass, Patch, Rule, Stage
+from circlepass.rewrite.patch import Scene
 
 _MAX_RANK = 4
 """Up to which every kernel broadcasts and slices."""
@@ -38,6 +39,10 @@ class BroadcastOperand(Rule):
         return None
 
 
+def _has_attention(scene: Scene) -> bool:
+    return {"BATCH_MATMUL", "SOFTMAX"} <= {node.op for node in scene.graph.nodes}
+
+
 class InsideTransformer(Rule):
     stage = Stage.POLISH
     spends = True
@@ -51,10 +56,7 @@ class InsideTransformer(Rule):
             return None
         if not any(result.users for result in node.outputs):
             return None
-        if __name__ not in op.scene.memory:
-            kinds = {each.op for each in op.scene.graph.nodes}
-            op.scene.memory[__name__] = {"BATCH_MATMUL", "SOFTMAX"} <= kinds
-        return self.respell(op, node) if op.scene.memory[__name__] else None
+        return self.respell(op, node) if op.scene.remembered(_has_attention) else None
 
     def respell(self, op: Patch, node: Node) -> Value | None:
         raise NotImplementedError

@@ -94,7 +94,7 @@ def _has_room(op: Patch, node: Node, stays_half: bool) -> bool:
     if growth <= FREE_BYTES:
         return True
     require(growth <= MAX_FOLDED_BYTES, f"the constant would take {growth:,} bytes")
-    allowance = Allowance.of(op.scene)
+    allowance = op.scene.remembered(Allowance)
     growth -= allowance.freed_by(node)
     if growth <= FREE_BYTES:
         return True

@@ -26,7 +26,7 @@ class KnownSizes(_ShapeRule):
             return
         if node.op not in ("RANK", "SHAPE") and not _may_read_a_shape(op, node):
             return
-        sizes, rank = Sizes.of(op.scene), node.inputs[0].rank
+        sizes, rank = op.scene.remembered(Sizes), node.inputs[0].rank
         op.stop_at(*node.inputs)
         for value in node.outputs:
             numbers = sizes.numbers(value)
@@ -52,7 +52,7 @@ class ConstantTarget(_ShapeRule):
     def rewrite(self, op: Patch, node: Node) -> Value | None:
         if node.input(1).producer is None or node.is_stateful:
             return None
-        target = Sizes.of(op.scene).target(node)
+        target = op.scene.remembered(Sizes).target(node)
         if not is_spellable(target):
             return None
         op.stop_at(node.inputs[1])
@@ -68,7 +68,7 @@ class EarliestShape(_ShapeRule):
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
         value = node.inputs[0]
-        earliest = Sizes.of(op.scene).earliest(value)
+        earliest = op.scene.remembered(Sizes).earliest(value)
         if earliest is value or earliest.is_variable or node.is_stateful:
             return None
         op.stop_at(value)

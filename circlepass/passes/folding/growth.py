@@ -32,13 +32,6 @@ class Allowance:
     def __init__(self, scene: Scene) -> None:
         self._model, self._graph, self._spent = scene.model, scene.graph, 0
 
-    @staticmethod
-    def of(scene: Scene) -> Allowance:
-        if Allowance not in scene.memory:
-            scene.memory[Allowance] = Allowance(scene)
-        allowance: Allowance = scene.memory[Allowance]
-        return allowance
-
     def freed_by(self, node: Node) -> int:
         """The node's share of the constants that go once all their users are folded."""
         stored = {value.storage or value for value in node.inputs}

@@ -32,13 +32,6 @@ class Sizes(Symbols):
         self._sources: dict[Value, list[Value]] = {}
         """The earliest value upstream with the same shape, or the ones whose sizes it holds."""
 
-    @staticmethod
-    def of(scene: Scene) -> Sizes:
-        if Sizes not in scene.memory:
-            scene.memory[Sizes] = Sizes(scene)
-        sizes: Sizes = scene.memory[Sizes]
-        return sizes
-
     def is_trusted(self, value: Value) -> bool:
         pending = [value]
         while pending:
