@@ -11,6 +11,7 @@ import numpy as np
 
 from circlepass.errors import ModelError
 from circlepass.formats.layout import DTYPES, SIZES, Field, Kind, Layout, Record, Schema
+from circlepass.graph import Array
 
 _U32 = struct.Struct("<I").unpack_from
 _I32 = struct.Struct("<i").unpack_from
@@ -27,10 +28,12 @@ def damaged(cause: str) -> ModelError:
 class Decoder:
     """int32 vectors become tuples. Other vectors stay views into the data, and are not read."""
 
-    def __init__(self, data: memoryview, schema: Schema, touched: Callable[[int], None]) -> None:
+    def __init__(
+        self, data: memoryview, schema: Schema, will_read: Callable[[Array], None]
+    ) -> None:
         self.end = 8
         """Just past the last byte that belongs to the flatbuffer."""
-        self._data, self._size, self._schema, self._touched = data, len(data), schema, touched
+        self._data, self._size, self._schema, self._will_read = data, len(data), schema, will_read
         self._bytes = np.frombuffer(data, np.uint8)
         self._plans: dict[tuple[str, int], _Plan] = {}
         # Tables may share children, so a small file could otherwise unfold without end.
@@ -139,8 +142,8 @@ class Decoder:
 
     def _vector(self, code: str, start: int) -> Any:
         size = self._length(start, SIZES[code]) * SIZES[code]
-        self._touched(size)
         raw = self._bytes[start + 4 : start + 4 + size]
+        self._will_read(raw[:1])  # Only its length is read, which lies just before it.
         return raw if code == "B" else raw.view(DTYPES[code])
 
     def _many(self, follow: Callable[[int], Any], start: int) -> list[Any]:

@@ -76,7 +76,7 @@ def _at(items: Sequence[_Item], index: int, what: str) -> _Item:
 
 class _Reader:
     def __init__(self, source: Source, dialect: Dialect) -> None:
-        decoder = Decoder(source.data, dialect.schema, source.touched)
+        decoder = Decoder(source.data, dialect.schema, source.will_read)
         self._root = root = decoder.root("Model")
         self._source, self._dialect = source, dialect
         self._tail = TailReader(source, decoder.end)

@@ -10,11 +10,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from circlepass.errors import ModelError
+from circlepass.graph import Array
 
 _MAP_FROM_BYTES = 1 << 20
-_RESIDENT_BYTES = 16 << 20
-_FAULT_BYTES = 64 << 10
-"""Reading one byte of a mapping brings in at least about this many."""
+_BLOCK_BYTES = 2 << 20
+"""Reading one byte of a mapping can bring in this many."""
+_RESIDENT_BLOCKS = 8
 
 
 class Source:
@@ -23,8 +24,8 @@ class Source:
     def __init__(self, data: bytes | mmap.mmap) -> None:
         self.data = memoryview(data)
 
-    def touched(self, size: int) -> None:
-        """Take note that about `size` bytes were read."""
+    def will_read(self, view: Array) -> None:
+        """Take note that a part of the data is about to be read."""
 
     def check_unchanged(self) -> None:
         """Raise if the bytes are no longer those that were loaded."""
@@ -40,13 +41,18 @@ class MappedSource(Source):
         self._descriptor = os.dup(descriptor)
         weakref.finalize(self, os.close, self._descriptor)
         self._stamp = self._current_stamp()
-        self._resident = 0
+        self._resident: set[int] = set()
+        can_release = hasattr(mmap, "MADV_DONTNEED")
+        self._is_large = can_release and len(self.data) > _RESIDENT_BLOCKS * _BLOCK_BYTES
 
-    def touched(self, size: int) -> None:
-        self._resident += max(size, min(16 * size, _FAULT_BYTES))
-        if self._resident > _RESIDENT_BYTES and hasattr(mmap, "MADV_DONTNEED"):
-            self._mapping.madvise(mmap.MADV_DONTNEED)
-            self._resident = 0
+    def will_read(self, view: Array) -> None:
+        if self._is_large:
+            first = view.__array_interface__["data"][0] // _BLOCK_BYTES
+            blocks = set(range(first, first + 1 + view.nbytes // _BLOCK_BYTES))
+            self._resident |= blocks
+            if len(self._resident) > _RESIDENT_BLOCKS:
+                self._mapping.madvise(mmap.MADV_DONTNEED)
+                self._resident = blocks
 
     def check_unchanged(self) -> None:
         # Reading past the end of a mapped file that has shrunk kills the process.

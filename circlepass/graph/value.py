@@ -20,9 +20,9 @@ _CHUNK_BYTES = 4 << 20
 
 
 class Backing(Protocol):
-    """A mapped file, which is told what was read so that it can give the pages back."""
+    """A mapped file, which is told what is read so that it can give other pages back."""
 
-    def touched(self, size: int) -> None: ...
+    def will_read(self, view: Array) -> None: ...
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -43,13 +43,15 @@ class Buffer:
     def __len__(self) -> int:
         return self.raw.size
 
+    def read(self, start: int, size: int) -> Array:
+        view = self.raw[start : start + size]
+        if self.backing is not None:
+            self.backing.will_read(view)
+        return view
+
     def chunks(self) -> Iterator[Array]:
         """The bytes piece by piece, without keeping the pieces in memory."""
-        for start in range(0, self.raw.size, _CHUNK_BYTES):
-            chunk = self.raw[start : start + _CHUNK_BYTES]
-            yield chunk
-            if self.backing is not None:
-                self.backing.touched(chunk.size)
+        return (self.read(start, _CHUNK_BYTES) for start in range(0, len(self), _CHUNK_BYTES))
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -121,7 +123,7 @@ class Value:
         dtype, size = self.dtype.numpy, self.size
         if self.buffer is None or self.sparsity or self.opaque or dtype is None or size is None:
             return None
-        return self.buffer.raw[: size * dtype.itemsize].view(dtype).reshape(self.shape or ())
+        return self.buffer.read(0, size * dtype.itemsize).view(dtype).reshape(self.shape or ())
 
     @property
     def storage(self) -> Value | None:

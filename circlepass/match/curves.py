@@ -17,7 +17,9 @@ from circlepass.match.twins import may_be_twins, twin_ratios
 
 _MAX_NODES = 64
 _MAX_WIDTH = 8
-_MAX_CURVES = 8
+_MAX_CURVES = 6
+_MAX_SCALINGS = 3
+"""After the operator in which the branches of a chain meet."""
 
 SAMPLED = ELEMENTWISE - names(
     "ATAN2 CEIL COS EQUAL FLOOR GELU LOGICAL_AND LOGICAL_OR NOT_EQUAL ROUND SIN"
@@ -137,7 +139,7 @@ def _is_mostly_one_number(value: Value) -> bool:
     return bool(numbers.size and np.mean(numbers == np.median(numbers)) > 0.5)
 
 
-def curves(result: Value, lenient: bool = False) -> Iterator[Curve]:
+def curves(result: Value, is_forked_only: bool, lenient: bool = False) -> Iterator[Curve]:
     """Each way to see `result` as a function of one value, the shortest chain first."""
     first = _variables(result, lenient)
     if first is None:
@@ -153,6 +155,8 @@ def curves(result: Value, lenient: bool = False) -> Iterator[Curve]:
         assert value.producer is not None
         nodes.append(value.producer)
         is_forked |= len(inputs) > 1
+        if is_forked_only and not is_forked and len(nodes) > _MAX_SCALINGS:
+            return
         for each in inputs:
             if each not in seen:
                 seen.add(each)
@@ -163,7 +167,7 @@ def curves(result: Value, lenient: bool = False) -> Iterator[Curve]:
                 else:
                     ends.append(each)
         width = len(frontier) + len(ends)
-        if width == 1:
+        if width == 1 and (is_forked or not is_forked_only):
             found += 1
             yield Curve(result, dict.fromkeys([*frontier, *ends], 1.0), list(nodes), is_forked)
         elif width > _MAX_WIDTH:

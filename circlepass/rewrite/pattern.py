@@ -52,7 +52,10 @@ class Pattern(Rule):
 
     @cached_property
     def roots(self) -> Collection[str] | None:  # type: ignore[override]
-        return SAMPLED if self._formula else _root_operators(self._expression)
+        if self._formula is None:
+            return _root_operators(self._expression)
+        is_product = self._formula.is_forked and is_arithmetic(self._expression)
+        return (*algebra.ARITHMETIC, "SELECT_V2") if is_product else SAMPLED
 
     def check_definition(self) -> None:
         _root_operators(self._expression)

@@ -58,15 +58,19 @@ def _census(nodes: list[Node]) -> Counter[str]:
 
 
 def fits(scene: Scene, node: Node, formula: Formula, label: str) -> Iterator[Fit | Miss]:
-    if curves not in scene.scratch:
-        scene.scratch[curves] = list(curves(node.output))
-        if scene.explain:  # Kept apart, so that asking for reasons never changes the result.
-            scene.scratch[Miss] = list(curves(node.output, lenient=True))
-    for curve in scene.scratch[curves]:
-        if (curve.is_forked or not formula.is_forked) and (fit := _fit(curve, formula)):
+    def found(lenient: bool) -> list[Curve]:
+        key = curves, formula.is_forked, lenient
+        if key not in scene.scratch:
+            scene.scratch[key] = list(curves(node.output, formula.is_forked, lenient))
+        listed: list[Curve] = scene.scratch[key]
+        return listed
+
+    for curve in found(lenient=False):
+        if fit := _fit(curve, formula):
             yield fit
             return
-    for curve in scene.scratch.get(Miss, ()):
+    # A search of its own, so that asking for reasons never changes the result.
+    for curve in found(lenient=True) if scene.explain else ():
         if curve.is_forked == formula.is_forked:
             yield from _near_misses(curve, formula, label)
 

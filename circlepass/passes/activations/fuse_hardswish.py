@@ -7,7 +7,6 @@ from circlepass.rewrite import Pass, Patch, Pattern
 
 class HardSwish(Pattern):
     label = "hard swish"
-    roots = ("DIV", "MUL", "SELECT_V2")
 
     def pattern(self, x: Expr) -> Expr:
         return x * relu6(x + 3) / 6

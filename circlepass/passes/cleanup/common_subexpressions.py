@@ -61,7 +61,7 @@ def _is_small(value: Value) -> bool:
 
 def _key(node: Node) -> Hashable:
     operands = [
-        (value.dtype, value.shape, value.quantization, value.buffer.raw.tobytes())
+        (value.dtype, value.shape, value.quantization, value.buffer.read(0, _SMALL_BYTES).tobytes())
         if value.buffer is not None and _is_small(value)
         else value
         for value in node.inputs

@@ -79,9 +79,7 @@ def _equal(buffers: list[Buffer]) -> Iterator[list[Buffer]]:
 
 def _sample(buffer: Buffer) -> Hashable:
     starts = (0, len(buffer) // 2, max(0, len(buffer) - _SAMPLE_BYTES))
-    if buffer.backing is not None:
-        buffer.backing.touched(min(len(buffer), len(starts) << 16))  # Pages come in by the 64 KB.
-    return len(buffer), *(buffer.raw[start : start + _SAMPLE_BYTES].tobytes() for start in starts)
+    return len(buffer), *(buffer.read(start, _SAMPLE_BYTES).tobytes() for start in starts)
 
 
 def _digest(chunk: Array | None) -> bytes | None:

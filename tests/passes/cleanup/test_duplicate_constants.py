@@ -14,8 +14,8 @@ MEGABYTE = 1 << 20
 class Meter:
     read = 0
 
-    def touched(self, size):
-        self.read += size
+    def will_read(self, view):
+        self.read += view.size
 
 
 def reading(*constants):
