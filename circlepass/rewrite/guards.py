@@ -52,6 +52,8 @@ def _is_round_trip(region: Region, lowering: Sequence[Rule]) -> bool:
     if len(region.new_nodes) != 1:
         return False
     [node] = region.new_nodes
+    if any(old.op in rule.removes for old in region.nodes for rule in lowering):
+        return False  # The chain would not stay as it is either.
     return any(
         isinstance(patch, Patch)
         and Counter(each.op for each in patch.nodes) == Counter(each.op for each in region.nodes)
