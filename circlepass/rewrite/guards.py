@@ -105,9 +105,8 @@ def _check_numbers(region: Region, rule: Rule) -> None:
 
 def _check_nodes(region: Region, rule: Rule) -> None:
     for node in region.nodes:
-        if node.activation and node not in region.patch.honoured:
-            name = Activation(node.activation).name if node.activation in _KNOWN else "activation"
-            raise Miss(f"this {node.kind} has a fused {name}", node.output)
+        if node not in region.patch.honoured:
+            require_plain(node)
         if not rule.stateful:
             if node.is_stateful:
                 raise Miss(f"this {node.kind} has state or side effects", node.output)
@@ -120,7 +119,21 @@ def _check_nodes(region: Region, rule: Rule) -> None:
             raise Miss("this constant is compressed or stored in another file", opaque[0])
 
 
-_KNOWN = frozenset(Activation)
+def require_plain(node: Node) -> None:
+    """This and `require_unshared` also serve a rule that would otherwise do costly work in vain."""
+    if node.activation:
+        name = next((each.name for each in Activation if each == node.activation), "activation")
+        raise Miss(f"this {node.kind} has a fused {name}", node.output)
+
+
+def require_unshared(value: Value) -> None:
+    if value.sole_user is None:
+        raise _shared(value)
+
+
+def _shared(value: Value) -> Miss:
+    where = "a graph output" if value.is_visible else "used elsewhere"
+    return Miss(f"this value is also {where}", value)
 
 
 def _check_users(region: Region, rule: Rule) -> None:
@@ -129,8 +142,7 @@ def _check_users(region: Region, rule: Rule) -> None:
     excused = region.upstream([*region.patch.kept, *region.read])
     for value in region.escaping():
         if value.producer not in excused:
-            where = "a graph output" if value.is_visible else "used elsewhere"
-            raise Miss(f"this value is also {where}", value)
+            raise _shared(value)
 
 
 def _check_replacement(region: Region, old: Value, new: Value) -> None:

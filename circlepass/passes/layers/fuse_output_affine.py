@@ -11,6 +11,7 @@ from circlepass.passes.layers.int16_bias import FuseInt16Shift
 from circlepass.passes.layers.linear import Layer
 from circlepass.passes.layers.route import Route, by_channel
 from circlepass.rewrite import Miss, Pass, Patch, Rule, require
+from circlepass.rewrite.guards import require_plain, require_unshared
 from circlepass.rewrite.patch import Scene
 from circlepass.rewrite.weights import scaled
 
@@ -31,7 +32,12 @@ class FuseAffine(Rule):
         # Eleven of these rules look at each operator, so they share the walk to the layer.
         if FuseAffine not in scene.scratch:
             steps = chain(node, _MAX_STEPS)
-            scene.scratch[FuseAffine] = steps, Route.of_moves(steps[0].source) if steps else None
+            # A scalar on a shared result starts many an activation function, and is no near miss.
+            may_be_shared = bool(steps) and (
+                steps[0].source.is_visible or steps[0].constant.size != 1
+            )
+            route = Route.of_moves(steps[0].source, may_be_shared) if steps else None
+            scene.scratch[FuseAffine] = steps, route
         _, route = scene.scratch[FuseAffine]
         is_near = route is not None and route.start.made_by(self.layer)
         return super().patches(scene, node) if is_near else iter(())
@@ -39,7 +45,7 @@ class FuseAffine(Rule):
     def rewrite(self, op: Patch, node: Node) -> Value | None:
         steps, route = op.scene.scratch[FuseAffine]
         layer = Layer.of(route.start.producer, [self.layer])
-        if layer is None or layer.node.activation:
+        if layer is None:
             return None
         if {SHIFTS if step.is_shift else SCALES for step in steps} != self.kinds:
             return None
@@ -51,6 +57,9 @@ class FuseAffine(Rule):
             gains_rank and (layer.is_transposed or shape.count(DYNAMIC) > 1)
         ):
             return None
+        require_plain(layer.node)
+        for value in route.values:
+            require_unshared(value)
         affine = require(
             Affine.of(steps, numbers, layer.bias_numbers),
             "this constant is so large or small that the layer would round differently",

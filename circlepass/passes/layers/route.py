@@ -23,10 +23,10 @@ class Route:
     values: tuple[Value, ...]
 
     @staticmethod
-    def of_moves(end: Value) -> Route | None:
-        """Back from `end`, through reshapes and transposes. None if `end` is used elsewhere."""
+    def of_moves(end: Value, may_be_shared: bool = False) -> Route | None:
+        """Back from `end`, through reshapes and transposes. None if one is used elsewhere."""
         values = [end]
-        while values[0].sole_user:
+        while may_be_shared or values[0].sole_user:
             move = values[0].made_by("TRANSPOSE", *VIEWS)
             if move is None or len(values) > _MAX_MOVES:
                 return Route(tuple(values))

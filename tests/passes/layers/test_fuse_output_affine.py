@@ -214,3 +214,15 @@ def test_int16_with_a_scale_for_each_element_of_the_addend():
 
     found = bias_of(int16_model(np.array([1, 2, 3, 4]) * 1e-3, 0.01))
     np.testing.assert_allclose(found.array * found.quantization.scale, T + 8 * S, atol=3e-3)
+
+
+@pytest.mark.parametrize("reason", ["has a fused RELU", "also a graph output", "used elsewhere"])
+def test_explain_says_what_keeps_a_scale_out_of_its_layer(reason):
+    def body(op, x):
+        y = op.FULLY_CONNECTED(x, weights(4, 4), None, fused_activation_function="RELU" in reason)
+        return [
+            op.MUL(y, weights(4)),
+            y if "output" in reason else op.ABS(y if "else" in reason else x),
+        ]
+
+    assert_stays(build(body, (2, 4)), "fuse_mul_with_fullyconnected", reason)
