@@ -7,6 +7,7 @@ import pytest
 
 import circlepass
 from circlepass.rewrite.registry import builtin_passes
+from circlepass.runtime.verification import verify_models
 from tests.support import assert_same_values, ops_of, raw, run, run_passes, shared_files
 from tests.support.parity import interface
 
@@ -59,6 +60,18 @@ def test_public_models_keep_interface_metadata_and_values(path):
     if path.name == "ff.tflite":
         assert result.report.after.operators["GELU"] == 1
         assert result.report.verification.method == "whole_model"
+
+
+@shared_files("models/public")
+def test_public_models_that_ran_give_the_same_outputs_after_load_and_save(path, tmp_path):
+    circlepass.save(circlepass.load(path), tmp_path / "saved")
+    result = verify_models(
+        circlepass.load(path), circlepass.load(tmp_path / "saved"), "litert", None
+    )
+    entries = json.loads((path.parents[1] / "manifest.json").read_text())
+    (entry,) = (each for each in entries if each["file"] == f"{path.parent.name}/{path.name}")
+    if entry["litert"] == "runs":
+        assert (result.status, result.max_abs_error) == ("verified", 0)
 
 
 @shared_files("models/reports")

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import TypeAlias
 
 from circlepass.errors import ModelError, UsageError
+from circlepass.formats.dialects import DIALECTS
 from circlepass.formats.files import write_file
 from circlepass.formats.packing import Packed, pack
 from circlepass.formats.reader import declared_shape, read
-from circlepass.formats.source import MappedSource, Source, open_source
+from circlepass.formats.source import Source, open_source
 from circlepass.formats.writer import dropped_metadata, is_changed, tensor_numbers
 from circlepass.graph import Model
 
@@ -25,7 +26,7 @@ __all__ = [
     "save",
     "source_size",
     "tensor_numbers",
-    "unchanged_file",
+    "unchanged_source",
     "write_file",
 ]
 
@@ -56,12 +57,12 @@ def source_size(model: Model) -> int | None:
     return None if source is None else len(source.data)
 
 
-def unchanged_file(model: Model) -> Path | None:
-    """The file on disk that still holds just what `model` does, if there is one."""
-    source = model.carried.get("source")
-    if not isinstance(source, MappedSource) or model.format != model.carried["format"]:
+def unchanged_source(model: Model) -> Source | None:
+    """The bytes that `model` was read from, if they still hold just what it does."""
+    source: Source | None = model.carried.get("source")
+    if source is None or is_changed(model):
         return None
-    return None if is_changed(model) else source.current_path()
+    return source if source.data[4:8] == DIALECTS[model.format].identifier else None
 
 
 def associated_files(model: Model) -> list[str]:

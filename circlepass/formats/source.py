@@ -30,6 +30,10 @@ class Source:
     def check_unchanged(self) -> None:
         """Raise if the bytes are no longer those that were loaded."""
 
+    def current_path(self) -> Path | None:
+        """A file that holds the bytes, if there still is one."""
+        return None
+
 
 class MappedSource(Source):
     """A file that stays on disk. Pages that were read are given back, to keep memory flat."""
@@ -63,7 +67,6 @@ class MappedSource(Source):
             )
 
     def current_path(self) -> Path | None:
-        """Its path, unless that has since been given to another file."""
         with suppress(OSError):
             if os.path.samestat(self.path.stat(), os.fstat(self._descriptor)):
                 return self.path

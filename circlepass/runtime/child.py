@@ -18,7 +18,7 @@ from typing import Any
 
 from circlepass import limits
 from circlepass.errors import ModelError, UsageError
-from circlepass.formats import pack, unchanged_file
+from circlepass.formats import pack, unchanged_source
 from circlepass.graph import Model
 
 RUNTIMES = ("litert", "tensorflow", "onert")
@@ -72,7 +72,9 @@ class Child:
     @contextmanager
     def file_of(self, model: Model) -> Iterator[str]:
         """The path of a file that holds `model`."""
-        if existing := unchanged_file(model):
+        # Where it can be, the reference is the user's own file, which our writer never touched.
+        source = unchanged_source(model)
+        if source is not None and (existing := source.current_path()):
             yield str(existing)
             return
         try:
@@ -81,7 +83,7 @@ class Child:
                 self._folder = Path(self._cleanup.enter_context(folder))
             path = self._folder / f"{next(self._numbers)}.{model.format}"
             with path.open("wb") as file:
-                file.writelines(pack(model).chunks())
+                file.writelines(pack(model).chunks() if source is None else [source.data])
         except ModelError as error:  # A Circle operator or type that has no TFLite form.
             raise RunFailure(str(error)) from None
         except OSError as error:

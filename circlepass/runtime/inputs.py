@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from enum import Enum, auto
+from itertools import cycle
 
 import numpy as np
 
@@ -17,6 +19,18 @@ _SIZES = [(2, 7), (3, 4), (1, 5), (1, 16), (2, 2), (3, 3), (1, 32), (1, 64), (1,
 """For a dynamic first dimension and for the others. Later pairs serve where earlier ones fail."""
 
 _WORDS = np.array([b"a graph", b"of", b"the same values", b"Hello, world!"], dtype=object)
+
+
+class _Kind(Enum):
+    NORMAL = auto()
+    POSITIVE = auto()
+    """For roots and logarithms."""
+    LARGE = auto()
+    ZEROS = auto()
+    """The last resort for integers of unknown meaning, which may be indices."""
+
+
+_USUAL = _Kind.NORMAL, _Kind.POSITIVE, _Kind.LARGE
 
 
 @dataclass(frozen=True)
@@ -57,8 +71,10 @@ Inputs = dict[int | str, Array]
 
 
 def generated(entry: Entry) -> Iterator[Inputs]:
-    """Trials in turn: normal numbers, positive ones for roots and logarithms, then large ones."""
-    for trial, sizes in enumerate(_SIZES if entry.is_dynamic else _SIZES[:3]):
+    """Trials, of which the caller takes the first few that the model can run."""
+    count = len(_SIZES) if entry.is_dynamic else len(_USUAL)
+    plans = [*zip(_SIZES[:count], cycle(_USUAL)), (_SIZES[0], _Kind.ZEROS)]
+    for trial, (sizes, kind) in enumerate(plans):
         shapes = {key: _sized(value, *sizes) for key, value in entry.inputs.items()}
         needed = sum(
             math.prod(shapes[k]) * (v.dtype.bits or 64) // 8 for k, v in entry.inputs.items()
@@ -66,9 +82,7 @@ def generated(entry: Entry) -> Iterator[Inputs]:
         if needed > MAX_INPUT_BYTES:
             raise RunFailure(f"its inputs need {needed:,} bytes; the limit is {MAX_INPUT_BYTES:,}")
         rng = np.random.default_rng([entry.number, trial])
-        yield {
-            key: _filled(value, shapes[key], trial % 3, rng) for key, value in entry.inputs.items()
-        }
+        yield {key: _filled(value, shapes[key], kind, rng) for key, value in entry.inputs.items()}
 
 
 def _sized(value: Value, first: int, other: int) -> Shape:
@@ -76,7 +90,7 @@ def _sized(value: Value, first: int, other: int) -> Shape:
     return tuple(n if n != DYNAMIC else other if axis else first for axis, n in sizes)
 
 
-def _filled(value: Value, shape: Shape, kind: int, rng: np.random.Generator) -> Array:
+def _filled(value: Value, shape: Shape, kind: _Kind, rng: np.random.Generator) -> Array:
     dtype = value.dtype.numpy
     if value.dtype is DType.STRING:
         return np.asarray(rng.choice(_WORDS, shape), dtype=object)
@@ -87,18 +101,21 @@ def _filled(value: Value, shape: Shape, kind: int, rng: np.random.Generator) -> 
     if rows is not None:
         numbers = rng.integers(0, rows, shape)
     elif dtype.kind == "b" and math.prod(shape) == 1:
-        numbers = np.full(shape, kind != 1)
+        numbers = np.full(shape, kind is not _Kind.POSITIVE)
     elif dtype.kind == "b" or (is_mask and value.quantization is None):
         numbers = _mask(shape, rng)
     elif dtype.kind in "fc":
-        normal = rng.standard_normal(shape, np.float32)
-        numbers = (normal, 0.05 + 0.95 * rng.random(shape, np.float32), 4 * normal)[kind]
+        numbers = rng.standard_normal(shape, np.float32) * (4 if kind is _Kind.LARGE else 1)
+        if kind is _Kind.POSITIVE:
+            numbers = 0.05 + 0.95 * rng.random(shape, np.float32)
     elif value.quantization is not None or dtype.itemsize <= 2:
         numbers = rng.integers(
             np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True
         )
+    elif kind is _Kind.ZEROS:
+        numbers = np.zeros(shape)
     else:  # A mask under another name, a count or a size.
-        numbers = rng.integers(1, 4, shape) if kind == 2 else _mask(shape, rng)
+        numbers = rng.integers(1, 4, shape) if kind is _Kind.LARGE else _mask(shape, rng)
     return np.asarray(numbers).astype(dtype)
 
 
