@@ -12,6 +12,8 @@ from circlepass.graph import DType, Node, Value
 MAX_DEGREE = 6
 MAX_TERMS = 64
 MAX_NODES = 32
+_MAX_OFFSET = 1024
+"""Larger constants that meet may round on purpose, as in (x + 2**23) - 2**23."""
 NEAR = 0.25
 """A constant within this fraction of the wanted one makes a near miss."""
 
@@ -104,6 +106,8 @@ def combine(op: str, operands: Sequence[Polynomial[Atom]]) -> Polynomial[Atom]:
         if last.atoms or not is_polynomial(op, number):
             raise TooComplex
         return first * Polynomial.number(1 / number) if op == "DIV" else first ** int(number)
+    if op in ("ADD", "SUB") and min(abs(each.coefficient()) for each in operands) > _MAX_OFFSET:
+        raise TooComplex
     match op:
         case "ADD":
             return first + last

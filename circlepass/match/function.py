@@ -24,7 +24,8 @@ HALF_TOLERANCE = 2.4e-4
 _ROUNDING = 2e-6
 
 _TAIL = np.geomspace(1e-6, 1e12, 217)
-_GRID = np.unique(np.concatenate([np.linspace(-12, 12, 1921), _TAIL, -_TAIL]))
+_CORE = np.linspace(-12, 12, 1921)
+_GRID = np.unique(np.concatenate([_CORE, _TAIL, -_TAIL]))
 _GLANCE = np.array([-7.3, -3.1, -2.2, -1.4, -0.8, -0.3, 0.4, 0.9, 1.6, 2.4, 3.3, 6.7])
 _SCALES = np.geomspace(1 / 64, 64, 85)
 
@@ -40,9 +41,11 @@ Function: TypeAlias = tuple[Step, ...]
 
 
 def _trace(function: Function, x: Array) -> list[Array]:
+    """Every step's result, in the precision of `x`."""
     results = [x]
     for step in function:
-        results.append(compute(step.op, dict(step.options), *_operands(step, results)))
+        result = compute(step.op, dict(step.options), *_operands(step, results))
+        results.append(result if result.dtype == bool else result.astype(x.dtype, copy=False))
     return results
 
 
@@ -90,7 +93,12 @@ def distance(function: Function, formula: Function, scale: float = 1.0) -> float
         if glance > HALF_TOLERANCE:
             return glance
         x = np.concatenate([_GRID / scale, _turning_points(function)])
-        return _error(_run(function, x), formula, x * scale)
+        # A chain may round on purpose, as (x + 2**23) - 2**23 does, which float64 would not show.
+        single = (_CORE / scale).astype(np.float32)
+        return max(
+            _error(_run(function, x), formula, x * scale),
+            _error(_run(function, single), formula, single.astype(float) * scale),
+        )
 
 
 @lru_cache(maxsize=4096)

@@ -65,6 +65,10 @@ def test_a_round_coefficient_must_be_exact():
     assert bindings(x * y + 1 / 3, lambda op, a, b: op.ADD(op.MUL(a, b), 0.33333))
 
 
+def test_rounding_on_purpose_is_no_algebra():
+    assert not bindings(x * y + 1, lambda op, a, b: op.SUB(op.ADD(op.MUL(a, b), 2**23), 2**23 - 1))
+
+
 def test_options_that_a_pattern_does_not_name_must_be_unset():
     def body(op, a):
         return op.SOFTMAX(a, beta=2.0)

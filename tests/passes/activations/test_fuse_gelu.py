@@ -213,6 +213,15 @@ def test_near_misses_stay_and_say_why(reason):
     assert_stays(build(NEAR_MISSES[reason], SHAPE), "fuse_gelu", reason)
 
 
+@pytest.mark.parametrize("offset", [2.0**12, 2.0**23])
+def test_a_chain_that_rounds_on_purpose_stays(offset):
+    def body(op, x):
+        rounded = op.SUB(op.ADD(gate(op, op.MUL(x, R)), offset), offset)
+        return op.MUL(op.MUL(x, 0.5), rounded)
+
+    assert_stays(build(body, SHAPE), "fuse_gelu")
+
+
 def test_another_tensor_in_the_half_is_no_gelu():
     def body(op, x, z):
         return op.MUL(op.MUL(z, 0.5), gate(op, op.MUL(x, R)))
