@@ -1,4 +1,4 @@
-"""Small helpers for messages."""
+"""Text for messages."""
 
 
 def printable(text: str) -> str:

@@ -163,6 +163,20 @@ class Bench:
         peaks = cost.peak_bytes / 1e6, ours.peak_bytes / 1e6
         self.row("3 GB, peak memory; the result runs", *peaks, "400 MB", 1.1, "MB")
 
+    def outgrowing(self):
+        def body(op, x):
+            rng = np.random.default_rng(0)
+            for _ in range(18):
+                weights = (rng.standard_normal((5600, 5600), np.float32) / 75).astype(np.float16)
+                x = op.FULLY_CONNECTED(x, op.DEQUANTIZE(weights), None)
+            return [x]
+
+        half = written(self.folder / "half.tflite", body, (1, 5600))
+        measure(self.run(half, "--pass", "fold_dequantize", "--verify"), repeats=1)
+        assert "buffer_location" in [entry.name for entry in load(self.out).metadata]
+        sizes = (path.stat().st_size / 1e9 for path in (self.out, half))
+        self.row("Widened past 2 GB, and verified", *sizes, "the input", None, "GB")
+
     def start(self):
         ours, bare = measure(
             [CIRCLEPASS, "--help"], [sys.executable, "-c", "import click"], repeats=15
@@ -182,7 +196,7 @@ class Bench:
             model = stack(self.folder / "peer.circle", blocks, 16)
             (ours,), start = measure(self.run(model)), time.perf_counter()
             try:
-                words = [tico, "optimize", model, "-o", self.folder / "peer-out.circle"]
+                words = [tico, "optimize", model, "-o", self.out, "--preset", "o1"]
                 subprocess.run(words, check=True, capture_output=True, timeout=limit)
                 against = "`tico-circle`"
             except subprocess.TimeoutExpired:
@@ -196,7 +210,7 @@ class Bench:
             )
 
 
-PARTS = ("operators", "shapes", "weights", "start", "verification")
+PARTS = ("operators", "shapes", "weights", "outgrowing", "start", "verification")
 
 
 @click.command(help=__doc__)

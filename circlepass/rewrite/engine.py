@@ -8,20 +8,22 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from circlepass.errors import CirclepassError, PassError
-from circlepass.graph import Graph, Model, Node
+from circlepass.graph import Graph, Model, Node, Value
 from circlepass.graph.copying import reachable_graphs
 from circlepass.graph.shapes import ShapeError, settle_shapes
 from circlepass.graph.targets import Target
 from circlepass.rewrite import guards, surgery
-from circlepass.rewrite.outcome import NearMiss, Outcome, Rewrite, Site, closest
+from circlepass.rewrite.outcome import NearMiss, Outcome, Rewrite, closest
 from circlepass.rewrite.patch import Miss, Patch, Scene
 from circlepass.rewrite.region import Region
 from circlepass.rewrite.rule import Edit, Pass, Rule, Stage
+from circlepass.rewrite.sites import SiteLog
 from circlepass.rewrite.snapshot import snapshots
 from circlepass.rewrite.worklist import RuleIndex, Worklist
 
 _REWRITES_PER_NODE = 200
-"""More than this means that rules undo each other."""
+_REWRITES_PER_TENSOR = 1000
+"""More than either means that rules undo each other."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,8 @@ class _Engine:
         self._budget = 1000 + _REWRITES_PER_NODE * sum(map(len, model.graphs))
         self._usable: dict[Graph, bool] = {}
         self._misses: dict[Graph, list[NearMiss]] = {}
-        self._sites: dict[Node, dict[str, Site]] = {}
+        self._sites = SiteLog(self._outcome.sites)
+        self._replaced: Counter[Value] = Counter()
         called = set(reachable_graphs(model.entry_graphs))
         self._root_graphs = [graph for graph in model.graphs if graph not in called]
         self._root_graphs += model.entry_graphs
@@ -92,24 +95,25 @@ class _Engine:
         self._edit([each for each in self._edits if not each[1].waits])
         while True:
             swept: set[Graph] = set()
-            while (
-                graph := next((g for g in self._model.graphs if g not in swept), None)
-            ) is not None:
-                swept.add(graph)
-                count = -1
-                while count < len(rewrites) and self._is_usable(graph):
-                    count = len(rewrites)
-                    self._sweep(graph, index)
+            while pending := [graph for graph in self._model.graphs if graph not in swept]:
+                swept.update(pending)
+                for graph in pending:
+                    count = -1
+                    while count < len(rewrites) and self._is_usable(graph):
+                        count = len(rewrites)
+                        self._sweep(graph, index)
             if not self._edit(self._edits):
                 return
 
     def _is_usable(self, graph: Graph) -> bool:
+        if graph not in self._numbers:  # It has lost its last caller.
+            return False
         if graph not in self._usable:
             self._usable[graph] = True
             try:
                 settle_shapes(graph)
             except ShapeError as error:
-                number = self._model.graphs.index(graph)
+                number = self._numbers[graph]
                 self._outcome.notes.append(f"Subgraph {number} was left as it is: {error}.")
                 self._usable[graph] = False
         return self._usable[graph]
@@ -133,7 +137,7 @@ class _Engine:
 
     def _sweep(self, graph: Graph, index: RuleIndex) -> None:
         self._scene = Scene(self._model, graph, self._settings.target, self._settings.explain)
-        self._number = self._model.graphs.index(graph)
+        self._number = self._numbers[graph]
         self._is_entry = graph in self._model.entry_graphs
         self._namer: surgery.Namer | None = None
         self._misses[graph] = []
@@ -151,25 +155,20 @@ class _Engine:
 
     def _propose(self, owner: Pass, rule: Rule, node: Node) -> Region | None:
         """The rule's first proposal that passes the guards."""
-        site = None
+        site, refusal = None, None
         try:
             for proposal in rule.patches(self._scene, node):
-                try:
-                    if isinstance(proposal, Miss):
-                        raise proposal
-                    site = self._site(proposal)
-                    if proposal.replacements:
-                        region = Region(proposal)
-                        if guards.is_worthwhile(region, rule, self._permits):
-                            guards.check(region, rule, self._permits)
-                            return region
-                except Miss as miss:
-                    miss.__traceback__ = None
-                    self._misses[self._scene.graph].append(
-                        NearMiss(owner.name, self._number, node, miss)
-                    )
-                    if site is not None and site.state != "rewritten":
-                        site.state, site.reason = "left", miss.reason
+                if isinstance(proposal, Patch):
+                    site = self._sites.found_by(proposal, self._number) or site
+                verdict = proposal if isinstance(proposal, Miss) else self._judge(rule, proposal)
+                if isinstance(verdict, Region):
+                    if site is not None:
+                        site.state, site.reason = "rewritten", None
+                    return verdict
+                if verdict is not None:
+                    refusal, verdict.__traceback__ = verdict.reason, None
+                    miss = NearMiss(owner.name, self._number, node, verdict)
+                    self._misses[self._scene.graph].append(miss)
         except CirclepassError:
             raise
         except Exception as error:
@@ -177,36 +176,37 @@ class _Engine:
                 f"pass {owner.name} failed at {node.kind} {node.output.name!r}: "
                 f"{type(error).__name__}: {error}"
             ) from error
+        if site is not None and site.state != "rewritten":
+            site.state, site.reason = "left" if refusal else "already_best", refusal
         return None
 
-    def _site(self, patch: Patch) -> Site | None:
-        if patch.site is None:
+    def _judge(self, rule: Rule, patch: Patch) -> Region | Miss | None:
+        if not patch.replacements:
             return None
-        sites = self._sites.setdefault(patch.root, {})
-        if patch.site not in sites:
-            sites[patch.site] = Site(patch.site, self._number, patch.root.output.name)
-            self._outcome.sites.append(sites[patch.site])
-        site = sites[patch.site]
-        if site.state == "left":
-            site.state, site.reason = "already_best", None
-        return site
+        try:
+            region = Region(patch)
+            if not guards.is_worthwhile(region, rule, self._permits):
+                return None
+            guards.check(region, rule, self._permits)
+        except Miss as miss:
+            return miss
+        return region
 
     def _apply(self, owner: Pass, rule: Rule, region: Region) -> list[Node]:
-        self._check_count()
+        self._check_count(max(self._replaced[old] for old in region.patch.replacements))
         record = self._describe(owner, rule)
         record.subgraph, record.tensor = self._number, next(iter(region.patch.replacements)).name
         record.is_in_entry_graph = self._is_entry
         if self._settings.wants_graphs(record):
             record.graphs = snapshots(region, self._settings.context)
-        if site := self._site(region.patch):
-            site.state = "rewritten"
-        # A site stays one site through every rewrite of the operators that it is found by.
-        inherited = {k: s for node in region.nodes for k, s in self._sites.get(node, {}).items()}
-        if inherited:
-            self._sites.update({node: dict(inherited) for node in region.new_nodes})
+        self._sites.hand_on(region)
         self._calls_changed |= any(n.subgraphs for n in (*region.nodes, *region.new_nodes))
         self._namer = self._namer or surgery.Namer(self._scene.graph)
         around = surgery.apply(region, self._namer, owner.name)
+        for old in region.patch.replacements:
+            self._replaced[old] += 1
+            if old.producer is None:
+                del self._replaced[old]  # It may now be a large constant that is soon to go.
         self._record(record)
         return around
 
@@ -218,11 +218,11 @@ class _Engine:
         self._outcome.rewrites.append(record)
         self._settings.on_rewrite(record)
 
-    def _check_count(self) -> None:
+    def _check_count(self, repeats: int = 0) -> None:
         rewrites = self._outcome.rewrites
         if self._settings.stop_after is not None and len(rewrites) >= self._settings.stop_after:
             raise _Stopped
-        if len(rewrites) >= self._budget:
+        if len(rewrites) >= self._budget or repeats > _REWRITES_PER_TENSOR:
             names = ", ".join(sorted(Counter(each.pass_name for each in rewrites[-50:])))
             raise PassError(f"rewriting does not end: these passes keep firing: {names}")
 
@@ -231,3 +231,4 @@ class _Engine:
         needed = dict.fromkeys(reachable_graphs(self._root_graphs))
         kept = [graph for graph in self._model.graphs if graph in needed]
         self._model.graphs = list(dict.fromkeys([*kept, *needed]))
+        self._numbers = {graph: number for number, graph in enumerate(self._model.graphs)}

@@ -39,11 +39,6 @@ def is_worthwhile(region: Region, rule: Rule, permits: Permits) -> bool:
         return False
     if _is_round_trip(region, permits.lowering):
         return False
-    graph = region.patch.scene.graph
-    if rule.spends and graph in permits.sizes:
-        added = len(region.new_nodes) - len(region.nodes) + len(region.surviving)
-        if added > 0 and len(graph) + added > permits.sizes[graph]:
-            return False
     return not rule.shrinks or len(region.new_nodes) < len(region.nodes)
 
 
@@ -76,7 +71,16 @@ def check(region: Region, rule: Rule, permits: Permits) -> None:
         _check_outputs_stay_unread(region)
     if region.added_bytes() > (MAX_FOLDED_BYTES if rule.grows else _FREE_BYTES):
         raise Miss(f"it would add {region.added_bytes():,} bytes to the file")
+    if rule.spends:
+        _check_size(region, permits)
     check_aliasing(region)
+
+
+def _check_size(region: Region, permits: Permits) -> None:
+    graph = region.patch.scene.graph
+    added = len(region.new_nodes) - len(region.nodes) + len(region.surviving)
+    if added > 0 and graph in permits.sizes and len(graph) + added > permits.sizes[graph]:
+        raise Miss("the faster form has more operators, and is used only if the pass is named")
 
 
 def _is_quantized(value: Value) -> bool:

@@ -71,9 +71,10 @@ def replay(
 
 def is_decomposition(scene: Scene) -> bool:
     """Whether the graph at hand is already the inside of a composite."""
-    graph = scene.graph
-    if is_decomposition not in scene.memory:
-        scene.memory[is_decomposition] = graph not in scene.model.entry_graphs and any(
-            node.op == COMPOSITE and graph in node.subgraphs for node in scene.model.nodes()
-        )
-    return bool(scene.memory[is_decomposition])
+    return scene.remembered(_is_called_by_composite)
+
+
+def _is_called_by_composite(scene: Scene) -> bool:
+    return scene.graph not in scene.model.entry_graphs and any(
+        node.op == COMPOSITE and scene.graph in node.subgraphs for node in scene.model.nodes()
+    )
