@@ -191,7 +191,7 @@ class Bench:
             added = both.seconds - without.seconds
             self.row(f"Verifying {work} adds", added, runs.seconds, "the bare runs", 1.5)
 
-    def peer(self, tico, limit=300):
+    def peer(self, tico, limit=90):
         for blocks in (100, 300):
             model = stack(self.folder / "peer.circle", blocks, 16)
             (ours,), start = measure(self.run(model)), time.perf_counter()

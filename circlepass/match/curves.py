@@ -17,9 +17,8 @@ from circlepass.match.twins import may_be_twins, twin_ratios
 
 _MAX_NODES = 64
 _MAX_WIDTH = 8
-_MAX_CURVES = 6
+_MAX_STEPS = 16
 _MAX_SCALINGS = 3
-"""After the operator in which the branches of a chain meet."""
 
 SAMPLED = ELEMENTWISE - names(
     "ATAN2 CEIL COS EQUAL FLOOR GELU LOGICAL_AND LOGICAL_OR NOT_EQUAL ROUND SIN"
@@ -139,23 +138,26 @@ def _is_mostly_one_number(value: Value) -> bool:
     return bool(numbers.size and np.mean(numbers == np.median(numbers)) > 0.5)
 
 
-def curves(result: Value, is_forked_only: bool, lenient: bool = False) -> Iterator[Curve]:
-    """Each way to see `result` as a function of one value, the shortest chain first."""
+def curves(result: Value, is_closed: bool, lenient: bool = False) -> Iterator[Curve]:
+    """Each way to see `result` as a function of one value, the shortest chain first.
+
+    With `is_closed`, only chains that fork and meet again, between a few scalings on either side.
+    """
     first = _variables(result, lenient)
     if first is None:
         return
     frontier: dict[Value, list[Value]] = {result: first}
     ends: list[Value] = []
     nodes: list[Node] = []
-    seen, is_forked, found = {result}, False, 0
-    while frontier and len(nodes) < _MAX_NODES and found < _MAX_CURVES:
+    seen, is_forked, limit = {result}, False, _MAX_NODES
+    while frontier and len(nodes) < limit:
         # Taking the latest first opens a value only after all its users in the chain.
         value = max(frontier, key=_position)
         inputs = frontier.pop(value)
         assert value.producer is not None
         nodes.append(value.producer)
         is_forked |= len(inputs) > 1
-        if is_forked_only and not is_forked and len(nodes) > _MAX_SCALINGS:
+        if is_closed and not is_forked and len(nodes) > _MAX_SCALINGS:
             return
         for each in inputs:
             if each not in seen:
@@ -167,8 +169,8 @@ def curves(result: Value, is_forked_only: bool, lenient: bool = False) -> Iterat
                 else:
                     ends.append(each)
         width = len(frontier) + len(ends)
-        if width == 1 and (is_forked or not is_forked_only):
-            found += 1
+        if width == 1 and (is_forked or not is_closed):
+            limit = min(limit, len(nodes) + (_MAX_SCALINGS if is_closed else _MAX_STEPS))
             yield Curve(result, dict.fromkeys([*frontier, *ends], 1.0), list(nodes), is_forked)
         elif width > _MAX_WIDTH:
             return
@@ -186,6 +188,8 @@ class Formula:
 
     function: Function
     is_forked: bool
+    is_closed: bool
+    """Whether it forks at its argument itself, and not at some function of it."""
     has_clamps: bool
 
     @staticmethod
@@ -203,4 +207,10 @@ class Formula:
             steps.append(Step(part.ops[0], (), operands))
             numbers[part] = len(steps)
         has_clamps = any(step.op in _CLAMPING for step in steps)
-        return Formula(tuple(steps), parts.count(variable) > 1, has_clamps)
+        uses = parts.count(variable)
+        is_nested = any(
+            parts.count(part) * list(part.walk()).count(variable) == uses
+            for part in parts[1:]
+            if part != variable and parts.count(part) > 1
+        )
+        return Formula(tuple(steps), uses > 1, uses > 1 and not is_nested, has_clamps)

@@ -59,9 +59,9 @@ def _census(nodes: list[Node]) -> Counter[str]:
 
 def fits(scene: Scene, node: Node, formula: Formula, label: str) -> Iterator[Fit | Miss]:
     def found(lenient: bool) -> list[Curve]:
-        key = curves, formula.is_forked, lenient
+        key = curves, formula.is_closed, lenient
         if key not in scene.scratch:
-            scene.scratch[key] = list(curves(node.output, formula.is_forked, lenient))
+            scene.scratch[key] = list(curves(node.output, formula.is_closed, lenient))
         listed: list[Curve] = scene.scratch[key]
         return listed
 

@@ -7,11 +7,20 @@ import circlepass
 from circlepass.formats import load
 from circlepass.graph import Activation, DType, Value
 from circlepass.graph.targets import TARGETS
-from circlepass.patterns import Pattern, constant, ops
+from circlepass.patterns import Pattern, constant, ops, tanh
 from circlepass.rewrite import Numbers, Rule
 from circlepass.rewrite.engine import Settings, rewrite
 from circlepass.rewrite.registry import select
-from tests.support import assert_fires, assert_stays, build, run_passes, samples, tensor, weights
+from tests.support import (
+    assert_fires,
+    assert_stays,
+    build,
+    ops_of,
+    run_passes,
+    samples,
+    tensor,
+    weights,
+)
 
 SHAPE = (2, 4)
 
@@ -89,6 +98,26 @@ def test_quantized_arithmetic_is_not_touched():
     codes = tensor(SHAPE, DType.INT8, scale=0.1)
     data = build(lambda op, a, b: op.MUL(a, b, like=a), codes, codes)
     assert_stays(data, [Careless(lambda op, a, b: op.ADD(a, b))], "quantized")
+
+
+def test_a_formula_may_fork_at_a_function_of_its_argument():
+    def cubic(op, x):
+        return op.ADD(op.MUL(op.ADD(op.MUL(op.MUL(x, x), 2), 1), x), 3)
+
+    class Nested(Pattern):
+        def pattern(self, x):
+            y = 2 * x**3 + x + 3
+            return y * (1 + tanh(y))
+
+        def replacement(self, op, x):
+            y = cubic(op, x)
+            return op.MUL(op.MUL(y, op.LOGISTIC(op.ADD(y, y))), 2)
+
+    def body(op, x):
+        y = cubic(op, x)
+        return op.ADD(y, op.MUL(y, op.TANH(y)))
+
+    assert "TANH" not in ops_of(assert_fires(build(body, SHAPE), [Nested]))
 
 
 def test_the_target_limits_what_is_emitted():
