@@ -4,7 +4,7 @@ from math import sqrt
 
 import numpy as np
 
-from circlepass.graph import DType, Node, Value
+from circlepass.graph import Activation, DType, Node, Value
 from circlepass.graph.elementwise import compute
 from circlepass.graph.targets import ANY_TARGET
 from circlepass.passes.activations.fuse_gelu import BEND, SLOPE
@@ -16,6 +16,10 @@ _ERF = "CUSTOM:Erf"
 # Both gates are (1 + tanh(u)) / 2, which is sigmoid(2u).
 _TANH_GATE = (2 * SLOPE, 2 * SLOPE * BEND)
 _EXACT_GATE = tuple(2 * c * sqrt(0.5) ** (2 * n + 1) for n, c in enumerate(ERF_SERIES))
+
+_REACH = 16.0
+"""Past it both gates are exactly 0 or 1. The series must stop there: it passes 4e26 when x is near
+500, and from that size XNNPACK's sigmoid for AVX-512 gives NaN."""
 
 
 class _Lowering(Rule):
@@ -39,7 +43,9 @@ class GeluBySigmoid(_Lowering):
         if x.dtype is not DType.FLOAT32:
             return None
         gate = _TANH_GATE if node.option("approximate") else _EXACT_GATE
-        return op.MUL(x, op.LOGISTIC(odd_polynomial(op, x, gate)))
+        clamped = op.MUL(x, 1 / _REACH, fused_activation_function=Activation.RELU_N1_TO_1)
+        series = [c * _REACH ** (2 * n + 1) for n, c in enumerate(gate)]
+        return op.MUL(x, op.LOGISTIC(odd_polynomial(op, clamped, series)))
 
 
 class GeluByTable(_Lowering):

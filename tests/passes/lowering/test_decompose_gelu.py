@@ -82,7 +82,7 @@ def test_a_quantized_erf_stays():
 def test_gelu_takes_the_targets_own_erf_unless_that_is_to_go_too():
     data = gelu(format="circle")
     assert_fires(data, "decompose_gelu", {"MUL": 3, "Erf": 1, "ADD": 1})
-    assert_fires(data, ["decompose_gelu", "decompose_erf"], {"MUL": 9, "ADD": 6, "LOGISTIC": 1})
+    assert_fires(data, ["decompose_gelu", "decompose_erf"], {"MUL": 10, "ADD": 6, "LOGISTIC": 1})
 
 
 @pytest.mark.parametrize("format", ["tflite", "circle"])
@@ -94,6 +94,12 @@ def test_decomposing_wins_over_fusing(format):
     after = assert_fires(build(body, (2, 8), format=format), ["fuse_gelu", "decompose_gelu"])
     assert ops_of(after).keys() <= {"MUL", "ADD", "LOGISTIC", "Erf"}
     assert_stays(after, ["fuse_gelu", "decompose_gelu"])
+
+
+@pytest.mark.parametrize("approximate", [False, True])
+def test_a_decomposed_gelu_fuses_again(approximate):
+    spelt, _ = run_passes(gelu(approximate), "decompose_gelu")
+    assert_fires(spelt, "fuse_gelu", {"GELU": 1})
 
 
 def test_only_micro_decomposes_gelu_by_default():
