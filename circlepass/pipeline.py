@@ -16,7 +16,7 @@ from circlepass.rewrite import Pass
 from circlepass.rewrite.engine import Settings, rewrite
 from circlepass.rewrite.outcome import Outcome, Rewrite
 from circlepass.rewrite.registry import PassLike, select
-from circlepass.runtime.child import check_runtime
+from circlepass.runtime.child import Child, check_runtime
 from circlepass.runtime.given import InputSource, given_inputs
 from circlepass.runtime.history import Step
 from circlepass.runtime.verification import Verification, verify_rewrites
@@ -53,13 +53,16 @@ def run_job(source: ModelSource | Model, job: Job) -> tuple[Packed, Report]:
     # Without a check to come, and with no caller holding the model, nothing needs the original.
     model = history.start(is_last_use=not job.verify and loaded is not source)
     given = given_inputs(job.inputs, model)
-    outcome = history.play(model)
-    job.progress("Laying out the file")
-    packed = pack(model)
-    verification = Verification("skipped" if outcome.rewrites else "unchanged")
-    if outcome.rewrites and job.verify:
-        job.progress("Verifying")
-        verification = verify_rewrites(loaded, model, history, job.runtime, given)
+    with Child(job.runtime) as child:
+        # The interpreter takes a while to start, and can do so beside the rewriting.
+        outcome = history.play(model, on_first_rewrite=child.start if job.verify else None)
+        job.progress("Laying out the file")
+        packed = pack(model)
+        verification = Verification("skipped" if outcome.rewrites else "unchanged")
+        if outcome.rewrites and job.verify:
+            job.progress("Verifying")
+            child.remember(model, packed)
+            verification = verify_rewrites(loaded, model, history, child, given)
     names = [each.name for each in history.passes]
     after = Summary.of(model, packed.size)
     return packed, make_report(
@@ -91,13 +94,15 @@ class _History:
         fix_input_shapes(model, self._job.input_shapes)
         return model
 
-    def play(self, model: Model) -> Outcome:
+    def play(self, model: Model, on_first_rewrite: Callable[[], object] | None) -> Outcome:
         drawn: set[tuple[str, str]] = set()
 
         def is_first_of_its_kind(step: Rewrite) -> bool:
             return (step.pass_name, step.rule) not in drawn
 
         def note(step: Rewrite) -> None:
+            if on_first_rewrite is not None and not drawn:
+                on_first_rewrite()
             drawn.add((step.pass_name, step.rule))
             if step.number % 100 == 0:
                 self._job.progress(f"Rewriting: {step.number:,} so far")

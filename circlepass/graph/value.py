@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -177,10 +177,14 @@ class Value:
 
     def detached(self) -> Value:
         """A copy that belongs to no graph. It shares the buffer."""
-        twin = copy.copy(self)
+        twin = Value(*_fields_of(self))
         twin.producer, twin.users = None, {}
         twin.is_input = twin.is_output = False
         return twin
+
+
+_fields_of = attrgetter(*(each.name for each in fields(Value)))
+"""With it a copy takes a fraction of the time of `copy.copy`."""
 
 
 class _Absent(Value):

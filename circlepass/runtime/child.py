@@ -18,7 +18,7 @@ from typing import Any
 
 from circlepass import limits
 from circlepass.errors import ModelError, UsageError
-from circlepass.formats import pack, unchanged_source
+from circlepass.formats import Packed, pack, unchanged_source
 from circlepass.graph import Model
 
 RUNTIMES = ("litert", "tensorflow", "onert")
@@ -50,6 +50,7 @@ class Child:
         self._cleanup = ExitStack()
         self._folder: Path | None = None
         self._numbers = itertools.count()
+        self._packed: tuple[Model, Packed] | None = None
 
     def __enter__(self) -> Child:
         return self
@@ -61,13 +62,17 @@ class Child:
     def start(self) -> subprocess.Popen[bytes]:
         if self._process is None:
             self._process = subprocess.Popen(
-                [sys.executable, str(WORKER), str(limits.MAX_RUN_MEMORY)],
+                [sys.executable, str(WORKER), str(limits.MAX_RUN_MEMORY), self.runtime],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
             )
         return self._process
+
+    def remember(self, model: Model, packed: Packed) -> None:
+        """Where `model` runs as it is, these very bytes run."""
+        self._packed = model, packed
 
     @contextmanager
     def file_of(self, model: Model) -> Iterator[str]:
@@ -83,7 +88,7 @@ class Child:
                 self._folder = Path(self._cleanup.enter_context(folder))
             path = self._folder / f"{next(self._numbers)}.{model.format}"
             with path.open("wb") as file:
-                file.writelines(pack(model).chunks() if source is None else [source.data])
+                file.writelines(self._pack(model).chunks() if source is None else [source.data])
         except ModelError as error:  # A Circle operator or type that has no TFLite form.
             raise RunFailure(str(error)) from None
         except OSError as error:
@@ -116,6 +121,9 @@ class Child:
         if error is not None:
             raise RunFailure(error)
         return result
+
+    def _pack(self, model: Model) -> Packed:
+        return self._packed[1] if self._packed and self._packed[0] is model else pack(model)
 
     def _stop(self) -> int:
         process, self._process = self._process, None

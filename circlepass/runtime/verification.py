@@ -63,12 +63,10 @@ def verify_models(
 
 
 def verify_rewrites(
-    before: Model, after: Model, history: History, runtime: str, given: Given
+    before: Model, after: Model, history: History, child: Child, given: Given
 ) -> Verification:
     """Raise MismatchError, with the first rewrite that causes it, if the results differ."""
-    with Child(runtime) as child:
-        child.start()
-        return _Verifier(child, before, after, history).verify(given)
+    return _Verifier(child, before, after, history).verify(given)
 
 
 class _Verifier:

@@ -6,6 +6,7 @@ its parent on standard input, and answers each with a pair: an error message or 
 
 from __future__ import annotations
 
+import importlib
 import os
 import pickle
 import signal
@@ -17,6 +18,7 @@ from typing import Any
 import numpy as np
 
 _PROBE_ELEMENTS = 4096
+_MODULES = {"litert": "ai_edge_litert.interpreter", "tensorflow": "tensorflow", "onert": "onert"}
 
 
 class Lite:
@@ -182,6 +184,8 @@ def main() -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # What a runtime prints must not mix with the answers.
     limit_memory(float(sys.argv[1]))
+    # While the parent still rewrites. A failure comes up again in the first request.
+    attempt(importlib.import_module, _MODULES[sys.argv[2]])
     requests = open(0, "rb")  # noqa: SIM115 (it lasts as long as the process)
     actions: dict[str, Callable[..., Any]] = {"run": run, "measure": measure}
     while requests.peek(1):

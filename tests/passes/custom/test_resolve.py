@@ -90,7 +90,7 @@ def test_a_broadcast_goes_only_where_the_add_does_its_work(other, is_output, bro
 
 
 @both_spellings
-@pytest.mark.parametrize(("left", "right"), itertools.product([False, True], repeat=2))
+@pytest.mark.parametrize(("left", "right"), [*itertools.product([False, True], repeat=2)])
 @pytest.mark.parametrize(
     ("name", "flags", "a", "b"),
     [
