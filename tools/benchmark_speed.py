@@ -187,7 +187,9 @@ class Bench:
         for work, sizes in (("100 MB", (24, 1024, 128)), ("6,000 operators", (667, 16, 1))):
             model = stack(self.folder / "verified.tflite", *sizes, gate="TANH")
             bare = [sys.executable, "-c", BARE_RUNS, 3, model, self.out]
-            without, both, runs = measure(self.run(model), self.run(model, "--verify"), bare)
+            # A small difference between two long runs needs many rounds.
+            commands = self.run(model), self.run(model, "--verify"), bare
+            without, both, runs = measure(*commands, repeats=9)
             added = both.seconds - without.seconds
             self.row(f"Verifying {work} adds", added, runs.seconds, "the bare runs", 1.5)
 

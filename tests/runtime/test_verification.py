@@ -157,7 +157,7 @@ def test_outputs_that_are_all_nan_prove_nothing():
 
 
 def test_nothing_runs_where_nothing_changed(monkeypatch):
-    monkeypatch.delattr(child.Child, "start")
+    monkeypatch.setattr(child.Child, "start", lambda _: pytest.fail("an interpreter started"))
     assert checked(gelu_model(), []).status == "unchanged"
 
 
