@@ -17,9 +17,9 @@ _ERF = "CUSTOM:Erf"
 _TANH_GATE = (2 * SLOPE, 2 * SLOPE * BEND)
 _EXACT_GATE = tuple(2 * c * sqrt(0.5) ** (2 * n + 1) for n, c in enumerate(ERF_SERIES))
 
-_REACH = 16.0
-"""Past it both gates are exactly 0 or 1. The series must stop there: it passes 4e26 when x is near
-500, and from that size XNNPACK's sigmoid for AVX-512 gives NaN."""
+_TANH_REACH, _EXACT_REACH = 16.0, 8.0
+"""Past these the gates are exactly 0 or 1, and x is clamped. The exact series would pass 4e26 when
+x is near 500, and from that size XNNPACK's sigmoid for AVX-512 gives NaN."""
 
 
 class _Lowering(Rule):
@@ -42,9 +42,10 @@ class GeluBySigmoid(_Lowering):
         x = node.inputs[0]
         if x.dtype is not DType.FLOAT32:
             return None
-        gate = _TANH_GATE if node.option("approximate") else _EXACT_GATE
-        clamped = op.MUL(x, 1 / _REACH, fused_activation_function=Activation.RELU_N1_TO_1)
-        series = [c * _REACH ** (2 * n + 1) for n, c in enumerate(gate)]
+        is_tanh = node.option("approximate")
+        gate, reach = (_TANH_GATE, _TANH_REACH) if is_tanh else (_EXACT_GATE, _EXACT_REACH)
+        clamped = op.MUL(x, 1 / reach, fused_activation_function=Activation.RELU_N1_TO_1)
+        series = [c * reach ** (2 * n + 1) for n, c in enumerate(gate)]
         return op.MUL(x, op.LOGISTIC(odd_polynomial(op, clamped, series)))
 
 
