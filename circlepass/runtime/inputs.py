@@ -9,6 +9,7 @@ from enum import Enum, auto
 from itertools import cycle
 
 import numpy as np
+from numpy.random import default_rng  # Loading it can swallow a Ctrl-C, so not in mid-work.
 
 from circlepass.graph import DYNAMIC, Array, DType, Graph, Model, Node, Shape, Value
 from circlepass.graph.operators import MOVEMENT, data_position
@@ -81,7 +82,7 @@ def generated(entry: Entry) -> Iterator[Inputs]:
         )
         if needed > MAX_INPUT_BYTES:
             raise RunFailure(f"its inputs need {needed:,} bytes; the limit is {MAX_INPUT_BYTES:,}")
-        rng = np.random.default_rng([entry.number, trial])
+        rng = default_rng([entry.number, trial])
         yield {key: _filled(value, shapes[key], kind, rng) for key, value in entry.inputs.items()}
 
 
