@@ -101,7 +101,7 @@ class _History:
             return (step.pass_name, step.rule) not in drawn
 
         def note(step: Rewrite) -> None:
-            if on_first_rewrite is not None and not drawn:
+            if on_first_rewrite is not None and step.number == 1:
                 on_first_rewrite()
             drawn.add((step.pass_name, step.rule))
             if step.number % 100 == 0:

@@ -106,7 +106,7 @@ class Child:
         timer.daemon = True
         timer.start()
         try:
-            pickle.dump((action, seconds, arguments | {"runtime": self.runtime}), process.stdin)
+            pickle.dump((action, seconds, arguments), process.stdin)
             process.stdin.flush()
             error, result = pickle.load(process.stdout)
         except (EOFError, OSError, pickle.UnpicklingError):

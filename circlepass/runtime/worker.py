@@ -183,16 +183,17 @@ def limit_memory(share: float) -> None:
 def main() -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # What a runtime prints must not mix with the answers.
-    limit_memory(float(sys.argv[1]))
+    _, memory_share, runtime = sys.argv
+    limit_memory(float(memory_share))
     # While the parent still rewrites. A failure comes up again in the first request.
-    attempt(importlib.import_module, _MODULES[sys.argv[2]])
+    attempt(importlib.import_module, _MODULES[runtime])
     requests = open(0, "rb")  # noqa: SIM115 (it lasts as long as the process)
     actions: dict[str, Callable[..., Any]] = {"run": run, "measure": measure}
     while requests.peek(1):
         action, seconds, arguments = pickle.load(requests)
         if hasattr(signal, "alarm"):
             signal.alarm(seconds + 5)  # Ends a hang even if the parent is gone.
-        answer = attempt(actions[action], **arguments)
+        answer = attempt(actions[action], runtime, **arguments)
         if hasattr(signal, "alarm"):
             signal.alarm(0)
         pickle.dump(answer, answers, pickle.HIGHEST_PROTOCOL)

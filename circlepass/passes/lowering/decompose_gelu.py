@@ -1,5 +1,6 @@
 """GELU for runtimes that lack it."""
 
+from collections.abc import Sequence
 from math import sqrt
 
 import numpy as np
@@ -13,9 +14,15 @@ from circlepass.rewrite import Miss, Numbers, Pass, Patch, Rule, Stage
 
 _ERF = "CUSTOM:Erf"
 
+
+def _rescaled(odd_series: Sequence[float], scale: float) -> tuple[float, ...]:
+    """The series of f(scale * x), from that of f(x)."""
+    return tuple(c * scale ** (2 * n + 1) for n, c in enumerate(odd_series))
+
+
 # Both gates are (1 + tanh(u)) / 2, which is sigmoid(2u).
 _TANH_GATE = (2 * SLOPE, 2 * SLOPE * BEND)
-_EXACT_GATE = tuple(2 * c * sqrt(0.5) ** (2 * n + 1) for n, c in enumerate(ERF_SERIES))
+_EXACT_GATE = tuple(2 * c for c in _rescaled(ERF_SERIES, sqrt(0.5)))
 
 _TANH_REACH, _EXACT_REACH = 16.0, 8.0
 """Past these the gates are exactly 0 or 1, and x is clamped. The exact series would pass 4e26 when
@@ -45,8 +52,7 @@ class GeluBySigmoid(_Lowering):
         is_tanh = node.option("approximate")
         gate, reach = (_TANH_GATE, _TANH_REACH) if is_tanh else (_EXACT_GATE, _EXACT_REACH)
         clamped = op.MUL(x, 1 / reach, fused_activation_function=Activation.RELU_N1_TO_1)
-        series = [c * reach ** (2 * n + 1) for n, c in enumerate(gate)]
-        return op.MUL(x, op.LOGISTIC(odd_polynomial(op, clamped, series)))
+        return op.MUL(x, op.LOGISTIC(odd_polynomial(op, clamped, _rescaled(gate, reach))))
 
 
 class GeluByTable(_Lowering):
