@@ -38,10 +38,15 @@ def given_inputs(source: InputSource | None, model: Model) -> Given:
             lacking += missing
             continue
         try:
-            given[entry.signature] = {
+            inputs = {
                 place: _fitted(np.asarray(arrays[str(key)]), entry.inputs[place], str(key))
                 for place, key in keys.items()
             }
+            # One empty input beside others is a real case: a cache before its first step.
+            if entry.is_dynamic and not any(array.size for array in inputs.values()):
+                names = ", ".join(map(repr, keys.values()))
+                raise UsageError(f"the inputs are empty ({names}): give sizes of 1 or more")
+            given[entry.signature] = inputs
         except UsageError:
             if not given:  # Another signature may take the same names at other sizes.
                 raise

@@ -36,7 +36,10 @@ def fix_input_shapes(model: Model, shapes: Mapping[str, Sequence[int]]) -> None:
 
 def _fix(value: Value, name: str, shape: tuple[int, ...]) -> None:
     if len(shape) > MAX_RANK or not all(n == DYNAMIC or 0 < n <= MAX_DIMENSION for n in shape):
-        raise UsageError(f"{list(shape)} is no valid shape for input {name!r}")
+        raise UsageError(
+            f"{list(shape)} is no valid shape for input {name!r}: "
+            f"up to {MAX_RANK} sizes, each from 1 to {MAX_DIMENSION:,}, or -1 to stay dynamic"
+        )
     declared = value.shape or (DYNAMIC,) * len(shape)
     if len(declared) != len(shape) or any(
         old not in (DYNAMIC, new) for old, new in zip(declared, shape, strict=True)
