@@ -18,23 +18,39 @@ from circlepass import __version__
 from circlepass.cli import bench, convert, extract, inspect, passes, run, verify
 from circlepass.cli.common import complain, status_of
 from circlepass.cli.luci import circle2circle, one_optimize
+from circlepass.cli.streams import guarded_streams
 from circlepass.errors import CirclepassError
+
+_ENDINGS = [each for each in signal.Signals if each.name in ("SIGHUP", "SIGQUIT", "SIGTERM")]
+
+
+def _unwind(number: int, _frame: object) -> None:
+    """Leave as on Ctrl-C, so that the child process and temporary files go too."""
+    for each in _ENDINGS:  # A terminal that closes hangs up twice.
+        signal.signal(each, signal.SIG_IGN)
+    sys.exit(128 + number)
 
 
 class _Commands(click.Group):
+    def main(self, *args: Any, **keywords: Any) -> Any:
+        with guarded_streams():
+            try:
+                return super().main(*args, **keywords)
+            except CirclepassError as error:
+                complain(error)
+                sys.exit(status_of(error))
+
     def invoke(self, ctx: click.Context) -> Any:
         if threading.current_thread() is threading.main_thread():
-            # Unwind as on Ctrl-C, so that the child process and temporary files go too.
-            previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-            ctx.call_on_close(lambda: signal.signal(signal.SIGTERM, previous))
+            for number in _ENDINGS:
+                ctx.call_on_close(partial(signal.signal, number, signal.getsignal(number)))
+                if signal.getsignal(number) != signal.SIG_IGN:  # As it is under nohup.
+                    signal.signal(number, _unwind)
         # A graph is many objects that all stay alive, and the collector would keep walking them.
         ctx.call_on_close(partial(gc.set_threshold, *gc.get_threshold()))
         gc.set_threshold(200_000, 50, 50)
         try:
             return super().invoke(ctx)
-        except CirclepassError as error:
-            complain(error)
-            ctx.exit(status_of(error))
         except MemoryError:
             complain("there is not enough memory for this model")
             ctx.exit(2)

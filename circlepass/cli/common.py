@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from circlepass.errors import CirclepassError, MismatchError, OutputError, UsageError
+from circlepass.errors import CirclepassError, MismatchError, UsageError
 from circlepass.wording import printable
 
 if TYPE_CHECKING:
@@ -59,24 +59,28 @@ def plugin_passes(paths: Iterable[str]) -> list[Pass]:
 def source_of(argument: str) -> bytes | str:
     if argument != STREAM:
         return argument
-    if sys.stdin.isatty():
-        raise UsageError("standard input is a terminal: pipe a model in, or name a file")
+    if sys.stdin is None or sys.stdin.isatty():
+        state = "closed" if sys.stdin is None else "a terminal"
+        raise UsageError(f"standard input is {state}: pipe a model in, or name a file")
     return sys.stdin.buffer.read()
+
+
+def is_stream(output: str | None) -> bool:
+    from circlepass.formats.files import is_standard_output
+
+    return output == STREAM or (output is not None and is_standard_output(Path(output)))
 
 
 def deliver(packed: Packed, output: str) -> None:
     from circlepass.formats import write_file
 
-    if output != STREAM:
+    if not is_stream(output):
         write_file(Path(output), packed.chunks())
         return
     if sys.stdout.isatty():
         raise UsageError("standard output is a terminal: redirect it, or name a file")
-    try:
-        sys.stdout.buffer.writelines(packed.chunks())
-        sys.stdout.buffer.flush()
-    except OSError as error:
-        raise OutputError(f"cannot write to standard output: {error.strerror}") from None
+    for chunk in packed.chunks():
+        sys.stdout.buffer.write(chunk)
 
 
 def say(parts: Iterable[RenderableType], to_stderr: bool = False) -> None:
@@ -112,6 +116,8 @@ def progress(first: str) -> Iterator[Callable[[str], None]]:
     from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
     columns = SpinnerColumn(), TextColumn("{task.description}"), TimeElapsedColumn()
-    with Progress(*columns, console=Console(stderr=True), transient=True) as display:
+    with Progress(
+        *columns, console=Console(stderr=True), transient=True, redirect_stdout=False
+    ) as display:
         task = display.add_task(first)
         yield lambda text: display.update(task, description=text)

@@ -102,7 +102,8 @@ def _optimize(model: str, output: str | None, job: Job, reports: tuple[str, ...]
             common.deliver(packed, output)
     for path in reports:
         report.save(path)
-    common.say(text if output is None else report_text(report), to_stderr=output == STREAM)
+    is_taken = any(map(common.is_stream, (output, *reports)))
+    common.say(text if output is None else report_text(report), to_stderr=is_taken)
     return int(output is None and report.changed)
 
 
@@ -121,10 +122,16 @@ def _shape(argument: str) -> tuple[str, tuple[int, ...]]:
 
 
 def _check_reports(reports: tuple[str, ...], models: tuple[str, ...], output: str | None) -> None:
+    from circlepass.formats.files import is_standard_output
+
     if reports and len(models) > 1:
         raise UsageError("--report takes one model at a time")
+    if sum(map(common.is_stream, (output, *reports))) > 1:
+        raise UsageError("only one of the model and its reports can go to standard output")
     for report in map(Path, reports):
-        if report.suffix.lower() not in (".json", ".html", ".htm"):
+        if report.suffix.lower() not in (".json", ".html", ".htm") and not is_standard_output(
+            report
+        ):
             raise UsageError(f"a report's name ends in .json or .html, and {report} does not")
         if report.resolve() in [Path(each).resolve() for each in (*models, output) if each]:
             raise UsageError(f"the report would overwrite the model {report}")
@@ -137,7 +144,7 @@ def _outputs(models: tuple[str, ...], output: str | None) -> list[str | None]:
         raise UsageError("say where to write with -o OUT, or use --check")
     if len(models) == 1 and not (output.endswith(("/", os.sep)) or os.path.isdir(output)):
         return [output]
-    if STREAM in (*models, output):
+    if STREAM in models or common.is_stream(output):
         raise UsageError("- stands for one model, and cannot go with a folder or several models")
     name, count = Counter(Path(model).name for model in models).most_common(1)[0]
     if count > 1:

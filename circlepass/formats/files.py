@@ -4,16 +4,29 @@ from __future__ import annotations
 
 import os
 import secrets
-import shutil
+import stat
+import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from circlepass.errors import OutputError
 
 
+def is_standard_output(path: Path) -> bool:
+    """Under any of its names, such as /dev/stdout or that of the file it is redirected to."""
+    with suppress(OSError, ValueError):
+        if sys.__stdout__ is not None and not path.samefile(os.devnull):
+            return os.path.samestat(path.stat(), os.fstat(sys.__stdout__.fileno()))
+    return False
+
+
 def write_file(path: Path, chunks: Iterable[bytes | bytearray | memoryview]) -> None:
     try:
-        if path.exists() and not path.is_file():
+        if is_standard_output(path):
+            with open(1, "wb", closefd=False) as stream:
+                stream.writelines(chunks)
+        elif path.exists() and not path.is_file():
             with path.open("wb") as stream:  # A pipe or a device must not be replaced by a file.
                 stream.writelines(chunks)
         else:
@@ -26,13 +39,22 @@ def _replace(path: Path, chunks: Iterable[bytes | bytearray | memoryview]) -> No
     draft = path.with_name(f".circlepass-{secrets.token_hex(6)}.tmp")
     try:
         with draft.open("xb") as file:
+            if path.exists():
+                _inherit(draft, path.stat())
             file.writelines(chunks)
             file.flush()
             os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, draft)
         draft.replace(path)
     except BaseException:
         if draft.exists():
             draft.unlink()
         raise
+
+
+def _inherit(draft: Path, old: os.stat_result) -> None:
+    draft.chmod(stat.S_IMODE(old.st_mode))
+    if sys.platform != "win32":
+        # Apart, since only root may give a file away, while any member may keep its group.
+        for owners in ((-1, old.st_gid), (old.st_uid, -1)):
+            with suppress(OSError):
+                os.chown(draft, *owners)

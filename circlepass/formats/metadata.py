@@ -106,10 +106,17 @@ def _mark_compressed(
     model: Model, table: Record, tensors: list[list[Value]], use_buffer: Callable[[int], Buffer]
 ) -> None:
     tables = model.carried.setdefault("look_up_tables", {})
-    for values, subgraph in zip(tensors, table.get("subgraphs", ()), strict=False):
-        for look_up in subgraph.get("tensors", ()):
-            values[look_up.get("tensor", 0)].opaque = True
+    for graph, values, subgraph in zip(
+        model.graphs, tensors, table.get("subgraphs", ()), strict=False
+    ):
+        listed = [values[look_up.get("tensor", 0)] for look_up in subgraph.get("tensors", ())]
+        for value, look_up in zip(listed, subgraph.get("tensors", ()), strict=True):
+            value.opaque = True
             tables[look_up.get("buffer", 0)] = use_buffer(look_up.get("buffer", 0))
+        if listed:  # tflite-micro refuses an empty list, so one stays even if nothing reads it.
+            smallest = min(listed, key=lambda value: len(value.buffer or ()))
+            smallest.pinned = True
+            graph.spare.append(smallest)
 
 
 def renumbered(model: Model, moves: list[Moves], buffers: dict[Buffer, int]) -> dict[int, bytes]:
@@ -169,6 +176,8 @@ def _moved_compression(table: Record, moves: list[Moves], buffers: dict[int, int
         }
         for move in moves
     ]
+    while subgraphs and not subgraphs[-1]["tensors"]:  # The list may end early, but has no gaps.
+        subgraphs.pop()
     return bytes(Encoder(_BLOBS).root("Compression", table | {"subgraphs": subgraphs}))
 
 

@@ -19,6 +19,8 @@ from circlepass.graph import Buffer, Model
 _OUTSIDE_MARK = "buffer_location", b"outside flatbuffers"
 _SMALL_BYTES = 1024
 """Smaller buffers, which include all shapes and axes, always stay inside the flatbuffer."""
+_OVERREAD_BYTES = 16
+"""XNNPACK may read this far past a weight, which must not be past the end of a mapped file."""
 
 
 @dataclass
@@ -91,7 +93,11 @@ class _Packer:
             packed = self._flatbuffer()
         if packed is None:
             return None
+        ends = [packed.size, *(self._offsets[buffer] + len(buffer) for buffer in self._outside)]
         self._place(packed, after)
+        if self._tail.archive is None:  # Even an empty zip is long enough.
+            size = packed.size + len(self._tail.trailer or ())
+            packed.append(bytes(max(0, max(ends) + _OVERREAD_BYTES - size)))
         if self._tail.trailer is not None:
             packed.append(self._tail.trailer)
         if self._tail.archive is not None:
@@ -130,7 +136,10 @@ class _Packer:
         encoder, packed = Encoder(dialect.schema), Packed(source=self._model.carried.get("source"))
         packed.append(encoder.root("Model", root, dialect.identifier))
         for position, buffer in encoder.postponed:
-            if packed.size + len(buffer) + 2 * ALIGNMENT > limits.MAX_FLATBUFFER_BYTES:
+            if (
+                packed.size + len(buffer) + 2 * ALIGNMENT + _OVERREAD_BYTES
+                > limits.MAX_FLATBUFFER_BYTES
+            ):
                 return None
             encoder.point(position, packed.append(struct.pack("<I", len(buffer)), ALIGNMENT, 4))
             packed.append(buffer)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import mmap
 import os
 import stat
+import sys
 import weakref
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +14,8 @@ from circlepass.errors import ModelError
 from circlepass.graph import Array
 
 _MAP_FROM_BYTES = 1 << 20
+_MAY_MAP = sys.platform != "win32"
+"""Windows cannot replace a file that is mapped, and any output may be the input."""
 _BLOCK_BYTES = 2 << 20
 """Reading one byte of a mapping can bring in this many."""
 _RESIDENT_BLOCKS = 8
@@ -83,7 +86,7 @@ def open_source(path: Path) -> Source:
             status = os.fstat(file.fileno())
             if stat.S_ISCHR(status.st_mode) or stat.S_ISBLK(status.st_mode):
                 raise ModelError(f"cannot read {path}: it is a device")
-            if stat.S_ISREG(status.st_mode) and status.st_size >= _MAP_FROM_BYTES:
+            if _MAY_MAP and stat.S_ISREG(status.st_mode) and status.st_size >= _MAP_FROM_BYTES:
                 return MappedSource(file.fileno(), path)
             return Source(file.read())
     except OSError as error:

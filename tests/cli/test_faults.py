@@ -7,10 +7,12 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
 
+from circlepass.formats import source
 from tests.support import build, ops_of, samples, weights
 from tests.support.command import COMMAND, ROOT, invoke, refusal, spawn
 from tests.support.models import graph_of
@@ -28,6 +30,36 @@ def test_out_may_be_in_also_through_a_link_and_when_mapped(save, tmp_path):
     assert ops_of(path.read_bytes()) == {"ADD": 1, "GELU": 1}
     assert link.is_symlink()
     assert path.stat().st_mode & 0o777 == 0o640
+
+
+def test_out_may_be_in_where_a_mapped_file_cannot_be_replaced(save, monkeypatch):
+    def replace_as_windows_does(draft, target):
+        if str(target) in Path("/proc/self/maps").read_text():
+            raise PermissionError(errno.EACCES, "Access is denied")
+        os.replace(draft, target)
+
+    data = build(lambda op, x: samples.gelu_chain(op, op.ADD(x, weights(1 << 19))), (1,))
+    monkeypatch.setattr(Path, "replace", replace_as_windows_does)
+    assert "denied" in refusal("run", mapped := save(data, "mapped"), "-o", mapped, *QUICK)
+    monkeypatch.setattr(source, "_MAY_MAP", False)
+    invoke("run", path := save(data), "-o", path, *QUICK)
+    assert "GELU" in ops_of(path.read_bytes())
+
+
+@pytest.mark.parametrize("may_give_away", [True, False])
+def test_writing_in_place_keeps_the_owner_or_at_least_the_group(model, monkeypatch, may_give_away):
+    def as_a_member(path, user, group, chown=os.chown):
+        if user != -1:
+            raise PermissionError(errno.EPERM, os.strerror(errno.EPERM))
+        chown(path, user, group)
+
+    if os.geteuid():
+        pytest.skip("only root can make another's file")
+    os.chown(model, 1234, 5678)
+    if not may_give_away:
+        monkeypatch.setattr(os, "chown", as_a_member)
+    invoke("run", model, "-o", model, *QUICK)
+    assert (model.stat().st_uid, model.stat().st_gid) == (1234 * may_give_away, 5678)
 
 
 def test_a_full_disk(model):
@@ -55,7 +87,7 @@ def test_a_read_only_folder(model, monkeypatch):
     assert [path.read_bytes() for path in model.parent.iterdir()] == [before]
 
 
-@pytest.mark.parametrize("name", ["SIGKILL", "SIGTERM", "SIGINT"])
+@pytest.mark.parametrize("name", ["SIGKILL", "SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT"])
 def test_a_signal_in_the_middle_of_the_write(model, name):
     script = (
         "import os, signal\nfrom circlepass.cli import main\n"
@@ -63,12 +95,26 @@ def test_a_signal_in_the_middle_of_the_write(model, name):
     )
     before = model.read_bytes()
     command = [sys.executable, "-c", script, "run", model, "-o", model, *QUICK]
-    result = subprocess.run(command, capture_output=True, cwd=ROOT, check=False)
+    heed = (
+        None if name == "SIGKILL" else partial(signal.signal, signal.Signals[name], signal.SIG_DFL)
+    )
+    result = subprocess.run(command, capture_output=True, cwd=ROOT, check=False, preexec_fn=heed)
     assert abs(result.returncode) % 128 == signal.Signals[name]
     assert model.read_bytes() == before
     assert b"Traceback" not in result.stderr
     if name != "SIGKILL":
         assert list(model.parent.iterdir()) == [model]
+
+
+def test_nohup_is_respected(model):
+    script = (
+        "import os, signal\nfrom circlepass.cli import main\n"
+        "signal.signal(signal.SIGHUP, signal.SIG_IGN)\n"
+        "os.fsync = lambda _: os.kill(os.getpid(), signal.SIGHUP)\nmain()"
+    )
+    command = [sys.executable, "-c", script, "run", model, "-o", model, *QUICK]
+    subprocess.run(command, capture_output=True, cwd=ROOT, check=True)
+    assert "GELU" in ops_of(model.read_bytes())
 
 
 def endless(op, x):
@@ -77,17 +123,23 @@ def endless(op, x):
     return op.WHILE(x, like=x, **graphs)
 
 
-def test_ctrl_c_leaves_no_child_and_no_temporary_file(save, out, tmp_path):
+@pytest.mark.parametrize(
+    ("number", "said"), [(signal.SIGINT, b"circlepass: interrupted\n"), (signal.SIGHUP, b"")]
+)
+def test_a_signal_leaves_no_child_and_no_temporary_file(save, out, tmp_path, number, said):
     (scratch := tmp_path / "scratch").mkdir()
     command = [*COMMAND, "run", save(build(endless, samples.SHAPE)), "-o", out, *QUICK[:2]]
     environment = os.environ | {"TMPDIR": str(scratch)}
-    with subprocess.Popen(command, cwd=ROOT, env=environment, stderr=subprocess.PIPE) as process:
+    heed = partial(signal.signal, number, signal.SIG_DFL)  # The tests may run under nohup.
+    with subprocess.Popen(
+        command, cwd=ROOT, env=environment, stderr=subprocess.PIPE, preexec_fn=heed
+    ) as process:
         while process.poll() is None and not list(scratch.rglob("*.tflite")):
             time.sleep(0.05)
         (child,) = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
-        process.send_signal(signal.SIGINT)
-        assert process.stderr.read() == b"circlepass: interrupted\n"
-    assert process.returncode == 130
+        process.send_signal(number)
+        assert process.stderr.read() == said
+    assert process.returncode == 128 + number
     assert not Path("/proc", child).exists()
     assert not list(scratch.iterdir())
     assert not out.exists()

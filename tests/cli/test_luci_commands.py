@@ -139,3 +139,28 @@ def test_one_optimizes_exit_statuses(model, out, save):
     assert "circle2circle: ERROR" in attempt(config("missing.circle", out), 1)
     assert "cannot read" in refusal("one-optimize", "-C", "missing.cfg", status=255)
     assert "only O1" in refusal("one-optimize", "-i", model, "-o", out, "-O2", status=255)
+
+
+def test_one_optimize_expands_the_home_folder(model, out, save, tmp_path):
+    save(config(f"~/{model.name}", f"~/{out.name}", "fuse_gelu=True").encode(), "a.cfg")
+    invoke("one-optimize", "--config=~/a.cfg", env={"HOME": str(tmp_path)})
+    assert "GELU" in ops_of(out.read_bytes())
+    assert out.with_name("out.tflite.log").exists()
+
+
+@pytest.mark.parametrize("installation", ["ours", "theirs"])
+def test_one_optimize_finds_a_users_own_group(model, out, tmp_path, monkeypatch, installation):
+    for folder in ("theirs/bin", "linked", f"{installation}/optimization"):
+        (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "theirs/bin/one-optimize").touch(0o755)
+    (tmp_path / "linked/one-optimize").symlink_to(tmp_path / "theirs/bin/one-optimize")
+    monkeypatch.setenv("PATH", str(tmp_path / "linked"))
+    monkeypatch.setattr("sys.prefix", str(tmp_path / "ours"))
+    group = tmp_path / installation / "optimization/OMine.cfg"
+    group.write_text("[one-optimize]\nfuse_gelu=True")
+    words = "one-optimize", "-i", model, "-o", out
+    invoke(*words, "-OMine")
+    assert "GELU" in ops_of(out.read_bytes())
+    assert "only O1, OMine: put O2.cfg in" in refusal(*words, "-O2", status=255)
+    group.write_text("[one-optimize]\nfuse_gleu=True")
+    assert "group OMine has the unknown key" in invoke(*words, "-OMine", status=2).stderr

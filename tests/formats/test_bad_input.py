@@ -35,7 +35,8 @@ def test_a_foreign_file_is_named(cause):
     "data", [MODEL, *samples.varied_models()[-2:]], ids=["plain", "outside", "npu"]
 )
 def test_a_file_cut_anywhere_is_refused(data):
-    for size in range(8, len(data), 7):
+    """But for the padding after the last weight."""
+    for size in range(8, len(data) - 16 * data.endswith(bytes(16)), 7):
         with pytest.raises(ModelError, match="cut short"):
             load(data[:size])
 

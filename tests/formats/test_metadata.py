@@ -6,7 +6,9 @@ import pytest
 from flatbuffers.table import Table
 
 import circlepass
-from tests.support import raw, samples
+from tests.support import build, raw, samples, weights
+from tests.support.models import graph_of
+from tests.support.runtimes import run_in
 
 MODEL = samples.gelu_model(count=1)
 
@@ -57,8 +59,9 @@ def per_subgraph_table(*entries):
         return builder.EndObject()
 
     tables = []
-    for first, second in entries:
-        builder.StartObject(2)
+    for first, second, *bits in entries:
+        builder.StartObject(3)
+        builder.PrependUint8Slot(2, sum(bits), 0)
         builder.PrependUint32Slot(0, first, 999)
         builder.PrependUint32Slot(1, second, 999)
         tables.append(builder.EndObject())
@@ -93,6 +96,35 @@ def test_compressed_tensors_and_their_tables_are_renumbered():
     assert tensor != compressed
     assert result.subgraphs[0].tensors[tensor].name == graph.tensors[compressed].name
     assert bytes(result.buffers[table].data) == b"value table"
+
+
+def layer_that_nothing_reads(op, x):
+    op.FULLY_CONNECTED(x, weights(8, 8), None)
+    return op.TANH(x)
+
+
+def layer_before_a_branch(op, x):
+    branches = {
+        name: graph_of(lambda op, x: op.TANH(op.MUL(x, 1.0)), (2, 8))
+        for name in ("then_subgraph", "else_subgraph")
+    }
+    y = op.FULLY_CONNECTED(x, weights(8, 8), None)
+    return op.IF(op.GREATER(op.SUM(x, [0, 1]), 0.0), y, like=y, **branches)
+
+
+@pytest.mark.parametrize("body", [layer_that_nothing_reads, layer_before_a_branch])
+def test_no_list_of_compressed_tensors_is_left_empty_for_micro_to_refuse(body):
+    model = raw.unpack(build(body, (2, 8)))
+    graph = model.subgraphs[0]
+    compressed = graph.operators[0].inputs[1]
+    model.buffers[graph.tensors[compressed].buffer].data = np.arange(8, dtype=np.uint8)
+    model.buffers.append(type(model.buffers[0])(weights(2).view(np.uint8)))
+    blob = per_subgraph_table((compressed, len(model.buffers) - 1, 1))
+    data = samples.with_metadata(raw.repack(model), COMPRESSION_METADATA=blob)
+    result = circlepass.optimize(data, target="micro", verify=False)
+    assert result.report.changed
+    x = [weights(2, 8)]
+    np.testing.assert_allclose(run_in("micro", result.data, x), run_in("micro", data, x), atol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -67,6 +67,18 @@ def test_constants_of_odd_sizes_are_aligned():
     assert [offset % 16 for offset in offsets] == [0] * 4
 
 
+@pytest.mark.parametrize("trailer", [b"", b"end"])
+@pytest.mark.parametrize("stored", [bytes, samples.with_weights_outside])
+def test_xnnpack_can_read_16_bytes_past_the_last_weight(stored, trailer):
+    after = rewritten(stored(raw.repack(raw.unpack(samples.gelu_model()))) + trailer)
+    buffers = [b for b in raw.unpack(after).buffers if b.data is not None and len(b.data)]
+    buffers += [b for b in raw.unpack(after).buffers if b.offset > 1]
+    pairs = zip(data_offsets(after), buffers, strict=True)
+    assert max(start + (b.size or len(b.data)) for start, b in pairs) + 16 <= len(after)
+    assert after.endswith(trailer)
+    assert pack(load(after)).to_bytes() == after
+
+
 def test_a_rewrite_keeps_signatures_metadata_and_the_zip():
     graphs = [samples.graph_of(samples.blocks, samples.SHAPE) for _ in range(2)]
     data = samples.with_metadata(samples.with_signatures(*graphs), TFLITE_METADATA=b"any bytes")
@@ -133,7 +145,7 @@ def test_weights_stay_in_the_mapped_file(tmp_path):
     model = load(path)
     array = model.main.nodes[0].inputs[1].array
     with path.open("r+b") as file:
-        file.seek(-4, 2)
+        file.seek(max(data_offsets(path.read_bytes())) + array.nbytes - 4)
         file.write(np.float32(42).tobytes())
     assert array[-1] == 42
     assert not array.flags.writeable

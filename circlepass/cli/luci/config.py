@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import configparser
 import os
+import shutil
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -35,10 +37,20 @@ def read_section(path: Path, section: str) -> dict[str, str]:
         raise UsageError(f"{path} is malformed: {' '.join(str(error).split())}") from None
 
 
-def group(name: str) -> dict[str, str]:
-    if name != "1":
-        raise UsageError(f"there is no optimization group O{name}, only O1")
-    return dict.fromkeys(switches.O1, "True")
+def group(name: str, command: str) -> dict[str, str]:
+    """O1, or a file in the `optimization` folder of this installation or of ONE's."""
+    if name == "1":
+        return dict.fromkeys(switches.O1, "True")
+    folders = [Path(sys.prefix, "optimization")]
+    if theirs := shutil.which(command):
+        folders.append(Path(theirs).resolve().parent.parent / "optimization")
+    files = {path.stem: path for each in reversed(folders) for path in each.glob("O*.cfg")}
+    if f"O{name}" not in files:
+        raise UsageError(
+            f"there is no optimization group O{name}, only {', '.join(sorted({'O1', *files}))}: "
+            f"put O{name}.cfg in {' or '.join(map(str, folders))}"
+        )
+    return read_section(files[f"O{name}"], command)
 
 
 def merged(

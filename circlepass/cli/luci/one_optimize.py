@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import sys
 from contextlib import suppress
+from os.path import expanduser
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
 from circlepass import __version__
-from circlepass.cli.common import complain
+from circlepass.cli.common import complain, is_stream
 from circlepass.cli.luci.circle2circle import UNPARSED
 from circlepass.errors import UsageError
 from circlepass.wording import printable
@@ -30,18 +31,22 @@ def command(words: tuple[str, ...]) -> None:
     parser = _parser()
     options = parser.parse_args(words)
     try:
-        layers = [config.read_section(Path(options.config), _NAME)] if options.config else []
-        layers += [config.group(options.O)] if options.O else []
+        layers = {}
+        if options.config:
+            layers[options.config] = config.read_section(Path(expanduser(options.config)), _NAME)
+        if options.O:
+            layers[f"group O{options.O}"] = config.group(options.O, _NAME)
     except UsageError as error:
         complain(error, _NAME)
         sys.exit(driver.FAILED)
     known = {key: item for key, item in vars(options).items() if key not in ("config", "O")}
-    if unknown := [key for layer in layers for key in layer if key not in known]:
-        parser.error(printable(f"{options.config} has the unknown key {unknown[0]!r}"))
-    vars(options).update(config.merged(known, layers))
+    for origin, layer in layers.items():
+        if unknown := [key for key in layer if key not in known]:
+            parser.error(printable(f"{origin} has the unknown key {unknown[0]!r}"))
+    vars(options).update(config.merged(known, list(layers.values())))
     if missing := [f"--{key}" for key in ("input_path", "output_path") if not vars(options)[key]]:
         parser.error(f"the following arguments are required: {', '.join(missing)}")
-    options.input, options.output = options.input_path, options.output_path
+    options.input, options.output = expanduser(options.input_path), expanduser(options.output_path)
     switches = [f"--{key}" for key, item in sorted(vars(options).items()) if item is True]
     lines = [printable(" ".join(["circle2circle", *switches, options.input, options.output]))]
 
@@ -50,8 +55,9 @@ def command(words: tuple[str, ...]) -> None:
         complain(text, "circle2circle")
 
     status = driver.optimize(options, log)
-    with suppress(OSError):  # Where the log cannot go, the model could not, and that is told.
-        Path(f"{options.output}.log").write_text("\n".join(lines) + "\n", encoding="utf-8")
+    if not is_stream(options.output):
+        with suppress(OSError):  # Where the log cannot go, the model could not, and that is told.
+            Path(f"{options.output}.log").write_text("\n".join(lines) + "\n", encoding="utf-8")
     sys.exit(status)
 
 
