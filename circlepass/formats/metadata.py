@@ -14,7 +14,6 @@ from circlepass.formats.decoder import Decoder
 from circlepass.formats.encoder import Encoder
 from circlepass.formats.layout import Field, Kind, Layout, Record, Schema
 from circlepass.graph import CUSTOM, Buffer, Graph, Metadata, Model, Value
-from circlepass.graph.versions import first_runtime, operator_version
 
 _COMPRESSION = "COMPRESSION_METADATA"
 _CONTROL_EDGES = "model_control_dependencies"
@@ -119,12 +118,14 @@ def _mark_compressed(
             graph.spare.append(smallest)
 
 
-def renumbered(model: Model, moves: list[Moves], buffers: dict[Buffer, int]) -> dict[int, bytes]:
+def renumbered(
+    model: Model, moves: list[Moves], buffers: dict[Buffer, int], runtime: tuple[int, ...]
+) -> dict[int, bytes]:
     """The new contents of the entries that need them, by their place in `model.metadata`."""
     updated = {}
     for place, entry in enumerate(model.metadata):
         try:
-            data = _renumber(entry, model, moves, buffers)
+            data = _renumber(entry, model, moves, buffers, runtime)
         except (ModelError, ValueError, IndexError):
             raise ModelError(f"metadata {entry.name} cannot be read, nor renumbered") from None
         if data is not None:
@@ -133,10 +134,14 @@ def renumbered(model: Model, moves: list[Moves], buffers: dict[Buffer, int]) -> 
 
 
 def _renumber(
-    entry: Metadata, model: Model, moves: list[Moves], buffers: dict[Buffer, int]
+    entry: Metadata,
+    model: Model,
+    moves: list[Moves],
+    buffers: dict[Buffer, int],
+    runtime: tuple[int, ...],
 ) -> bytes | None:
     if entry.name == _MIN_RUNTIME:
-        return _raised_runtime(entry.buffer.raw.tobytes(), model)
+        return _raised_runtime(entry.buffer.raw.tobytes(), runtime)
     if entry.name == provenance.OPERATOR_TABLE:
         return provenance.renumbered_operators(entry.buffer, model.main)
     if entry.name == _CONTROL_EDGES:
@@ -234,10 +239,8 @@ def _moved_edges(subgraphs: list[Record], moves: list[Moves]) -> bytes:
     return b"".join(map(_varint, numbers))
 
 
-def _raised_runtime(text: bytes, model: Model) -> bytes | None:
+def _raised_runtime(text: bytes, needed: tuple[int, ...]) -> bytes | None:
     stated = re.match(rb"\d{1,9}(\.\d{1,9})*", text)
-    new = {(node.op, operator_version(node)) for node in model.nodes() if node.version is None}
-    needed = max((first_runtime(*each) for each in new), default=())
     if not needed or (stated and tuple(map(int, stated[0].split(b"."))) >= needed):
         return None
     return ".".join(map(str, needed)).encode().ljust(16, b"\0")

@@ -31,6 +31,7 @@ from circlepass.graph import (
     Value,
 )
 from circlepass.graph.node import SUBGRAPH_OPTIONS
+from circlepass.graph.versions import understated_versions
 from circlepass.limits import MAX_OPERATORS, MAX_RANK
 
 _Item = TypeVar("_Item")
@@ -114,6 +115,7 @@ class _Reader:
             "source": self._source,
             "sentinel": self._buffers[0],
             "codes": self._codes,
+            "understated": understated_versions(model.nodes()) if model.format == "tflite" else {},
             "graph_count": len(self._graphs),
         }
         apply_metadata(model, self._tensors, self._use_buffer)

@@ -25,7 +25,7 @@ from circlepass.graph import (
 )
 from circlepass.graph.node import SUBGRAPH_OPTIONS
 from circlepass.graph.shapes import placeholder_shapes
-from circlepass.graph.versions import operator_version
+from circlepass.graph.versions import first_runtime, operator_version
 
 _NOTHING = Buffer.of(b"")
 
@@ -80,7 +80,9 @@ class Writer:
     def _renumber_metadata(self) -> None:
         model = self._model
         moves = [metadata.Moves(graph, self._tensors[graph]) for graph in model.graphs]
-        for place, data in metadata.renumbered(model, moves, self.buffer_numbers).items():
+        new = {code[:2] for node, code in self._code_of.items() if node.version is None}
+        runtime = max((first_runtime(*each) for each in new), default=())
+        for place, data in metadata.renumbered(model, moves, self.buffer_numbers, runtime).items():
             self.set_metadata(model.metadata[place].buffer, data)
 
     def set_metadata(self, old: Buffer, data: bytes) -> None:
@@ -125,11 +127,15 @@ class Writer:
         known: dict[tuple[str, int], OperatorCode] = {}
         for code in self._model.carried.get("codes", ()):
             known.setdefault(code[:2], code)
+        understated = self._model.carried.get("understated", {})
         self._code_of: dict[Node, OperatorCode] = {}
         for node in self._model.nodes():
             version = node.version
             if version is None:
+                # Where the input got by with a lower stamp, a higher one would only turn away
+                # the runtimes and delegates that took it.
                 version = operator_version(node)
+                version = understated.get((node.op, version), version)
             elif self.converting and self._model.format == "tflite":
                 version = max(version, operator_version(node))  # Circle's writers often put 1.
             code = node.carried.get("code")

@@ -3,6 +3,7 @@
 Every word must hold. `a|b` holds if either does, and `!a` if `a` does not.
 
     int8, 1:int8, out:int8    the type of the operator's data, of input 1, of the result
+    float8                    either of its two layouts
     rank>4, 1:rank<2          the highest rank of an input; that of input 1, or with out: the result
     inputs<3                  the number of inputs
     has:3, computed:1         input 3 is present; input 1 is present and no constant of the file
@@ -104,9 +105,9 @@ def _test(word: str) -> _Test:
         return _operand(rest)
     if place == "computed":
         return lambda node: (value := node.input(int(rest))) and value.buffer is None
-    if rest.upper() in DType.__members__:
-        operand, dtype = _operand(place), DType[rest.upper()]
-        return lambda node: (value := operand(node)) and value.dtype is dtype
+    if dtypes := tuple(each for each in DType if each.name.partition("_E")[0] == rest.upper()):
+        operand = _operand(place)
+        return lambda node: (value := operand(node)).dtype in dtypes and value
     name, *comparison = re.split("([<>=])", rest)
     measure = _measure(place, name)
     if not comparison:
@@ -131,4 +132,10 @@ class Condition:
         return [[_test(word) for word in clause.split("|")] for clause in self.text.split()]
 
     def holds(self, node: Node) -> bool:
-        return all(any(test(node) for test in clause) for clause in self._clauses)
+        for clause in self._clauses:  # Loops, since this runs several times for every operator.
+            for test in clause:
+                if test(node):
+                    break
+            else:
+                return False
+        return True

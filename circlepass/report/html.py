@@ -9,7 +9,7 @@ import jinja2
 
 from circlepass.graph import Graph
 from circlepass.report.drawing import drawing
-from circlepass.report.text import site_lines, verdict
+from circlepass.report.text import report_notes, site_lines, verdict
 from circlepass.wording import counted, printable
 
 if TYPE_CHECKING:
@@ -33,6 +33,7 @@ def page(report: Report, examples: list[tuple[Graph, Graph] | None]) -> str:
         report=report,
         verdict=verdict(report.verification),
         sites=list(site_lines(report)),
+        notes=list(report_notes(report)),
         chart=[(kind, before[kind], after[kind]) for kind, _ in (before | after).most_common()],
         totals=(before.total(), after.total()),
         kinds=[

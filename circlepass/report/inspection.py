@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from contextlib import suppress
+from dataclasses import asdict
 from typing import Any
 
 from circlepass.formats import associated_files, source_size
@@ -13,6 +14,7 @@ from circlepass.graph.copying import copy_model
 from circlepass.graph.operators import MOVEMENT
 from circlepass.graph.shapes import ShapeError, settle_shapes
 from circlepass.graph.targets import TARGETS, Target
+from circlepass.report.oldest_runtime import OldestRuntime
 from circlepass.rewrite.engine import Settings, rewrite
 from circlepass.rewrite.registry import select
 
@@ -31,6 +33,7 @@ def inspection(model: Model) -> dict[str, Any]:
     for buffer, value in constants.items():
         by_type[value.dtype.name.lower()] += len(buffer)
     largest = sorted(constants.items(), key=lambda pair: -len(pair[0]))[:_LARGEST]
+    oldest = OldestRuntime.of(model)
     return {
         "format_version": FORMAT_VERSION,
         "format": model.format,
@@ -52,6 +55,7 @@ def inspection(model: Model) -> dict[str, Any]:
         "quantization": _quantization(model, list(constants.values())),
         "metadata": [{"name": each.name, "bytes": len(each.buffer)} for each in model.metadata],
         "associated_files": associated_files(model),
+        "oldest_runtime": None if oldest is None else asdict(oldest),
         "targets": {name: _readiness(model, target) for name, target in TARGETS.items()},
     }
 

@@ -9,6 +9,7 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from circlepass.graph import Model
+from circlepass.report.oldest_runtime import OldestRuntime
 from circlepass.report.text import line, table
 from circlepass.wording import counted, printable
 
@@ -43,6 +44,8 @@ def inspection_text(name: str, facts: dict[str, Any]) -> Iterator[RenderableType
     yield line(f"Metadata: {', '.join(str(each['name']) for each in facts['metadata']) or 'none'}")
     if facts["associated_files"]:
         yield line(f"Associated files: {', '.join(facts['associated_files'])}")
+    if facts["oldest_runtime"]:
+        yield line(f"Oldest runtime: {OldestRuntime(**facts['oldest_runtime'])}")
     for target, readiness in facts["targets"].items():
         yield Text()
         yield from _readiness(target, readiness, total)

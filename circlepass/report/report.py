@@ -14,6 +14,7 @@ from circlepass import __version__
 from circlepass.formats import dropped_metadata, write_file
 from circlepass.graph import Graph, Model
 from circlepass.graph.targets import Target
+from circlepass.report.oldest_runtime import OldestRuntime
 from circlepass.rewrite.engine import Settings
 from circlepass.rewrite.outcome import Outcome, Site
 from circlepass.runtime.verification import Verification
@@ -25,10 +26,12 @@ FORMAT_VERSION = 1
 class Summary:
     bytes: int
     operators: dict[str, int]
+    oldest_runtime: OldestRuntime | None = None
 
     @staticmethod
     def of(model: Model, size: int) -> Summary:
-        return Summary(size, dict(sorted(Counter(node.kind for node in model.nodes()).items())))
+        counts = Counter(node.kind for node in model.nodes())
+        return Summary(size, dict(sorted(counts.items())), OldestRuntime.of(model))
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,13 @@ class Report:
             counts[each.pass_name] += len(each.places)
         return dict(counts)
 
+    @property
+    def oldest_runtime_rose(self) -> bool:
+        needed = self.after.oldest_runtime
+        return (
+            self.changed and needed is not None and needed.is_newer_than(self.before.oldest_runtime)
+        )
+
     def to_dict(self) -> dict[str, Any]:
         checks = asdict(self.verification).items()
         return {
@@ -93,6 +103,7 @@ class Report:
             "passes": list(self.passes),
             "before": asdict(self.before),
             "after": asdict(self.after),
+            "oldest_runtime_rose": self.oldest_runtime_rose,
             "rewrites_by_pass": self.rewrites_by_pass,
             "rewrites": [asdict(each) for each in self.rewrites],
             "sites": [asdict(each) for each in self.sites],

@@ -69,8 +69,16 @@ def report_text(report: Report) -> Iterator[RenderableType]:
         yield Text()
     yield from map(line, site_lines(report))
     yield from near_miss_text(report)
-    yield from (line(note, "yellow") for note in report.notes)
+    yield from (line(note, "yellow") for note in report_notes(report))
     yield from verification_text(report.verification)
+
+
+def report_notes(report: Report) -> Iterator[str]:
+    yield from report.notes
+    if report.oldest_runtime_rose:
+        old = report.before.oldest_runtime
+        start = f" from {old.version}" if old else ""
+        yield f"The oldest runtime for this file rises{start} to {report.after.oldest_runtime}."
 
 
 def near_miss_text(report: Report) -> Iterator[Text]:
