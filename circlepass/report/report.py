@@ -95,15 +95,16 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         checks = asdict(self.verification).items()
+        sides = {"before": asdict(self.before), "after": asdict(self.after)}
+        runtimes = {name: side.pop("oldest_runtime") for name, side in sides.items()}
         return {
             "format_version": FORMAT_VERSION,
             "circlepass": __version__,
             "format": self.format,
             "target": self.target,
             "passes": list(self.passes),
-            "before": asdict(self.before),
-            "after": asdict(self.after),
-            "oldest_runtime_rose": self.oldest_runtime_rose,
+            **sides,
+            "oldest_runtime": runtimes | {"rose": self.oldest_runtime_rose},
             "rewrites_by_pass": self.rewrites_by_pass,
             "rewrites": [asdict(each) for each in self.rewrites],
             "sites": [asdict(each) for each in self.sites],

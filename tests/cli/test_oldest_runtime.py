@@ -9,12 +9,12 @@ def test_every_report_says_that_gelu_needs_a_newer_runtime(model, out, tmp_path)
     result = invoke("run", model, "-o", out, "--no-verify", "--report", page, "--report", data)
     assert RISE in result.stdout
     assert RISE in page.read_text()
-    report = valid(data.read_text(), "report")
-    assert report["oldest_runtime_rose"]
-    assert report["before"]["oldest_runtime"] == {"version": "1.14.0", "operators": ["TANH"]}
-    assert report["after"]["oldest_runtime"] == {"version": "2.9.0", "operators": ["GELU"]}
+    report = valid(data.read_text(), "report")["oldest_runtime"]
+    assert report["rose"]
+    assert report["before"] == {"version": "1.14.0", "operators": ["TANH"]}
+    assert report["after"] == {"version": "2.9.0", "operators": ["GELU"]}
     facts = valid(invoke("inspect", out, "--json").stdout, "inspect")
-    assert facts["oldest_runtime"] == report["after"]["oldest_runtime"]
+    assert facts["oldest_runtime"] == report["after"]
     assert "Oldest runtime: TensorFlow Lite 2.9.0, for GELU" in invoke("inspect", out).stdout
 
 

@@ -140,7 +140,8 @@ def test_pipes_carry_the_model_alone_and_the_same_bytes_every_time(model):
 
 def on_a_terminal(*words, **environment):
     ours, theirs = pty.openpty()
-    environment = os.environ | {"TERM": "xterm"} | environment
+    inherited = {name: text for name, text in os.environ.items() if name != "NO_COLOR"}
+    environment = inherited | {"TERM": "xterm"} | environment
     command = [*COMMAND, *map(str, words)]
     with subprocess.Popen(command, stdout=theirs, stderr=theirs, cwd=ROOT, env=environment):
         os.close(theirs)
@@ -153,7 +154,7 @@ def on_a_terminal(*words, **environment):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads a terminal as Linux closes one")
 def test_a_terminal_gets_progress_and_colour_unless_told_otherwise(model, out):
-    text = on_a_terminal("run", model, "-o", out, *QUICK, NO_COLOR="")
+    text = on_a_terminal("run", model, "-o", out, *QUICK)
     assert b"Reading" in text
     assert b"\x1b[32m" in text
     assert b"\x1b[32m" not in on_a_terminal("run", model, "-o", out, *QUICK, NO_COLOR="1")
