@@ -23,9 +23,19 @@ class OldestRuntime:
         operators = sorted(kind for each, kind in needs if each == release)
         return OldestRuntime(".".join(map(str, release)), operators) if release else None
 
-    def is_newer_than(self, other: OldestRuntime | None) -> bool:
-        ours, theirs = ([*map(int, each.version.split("."))] for each in (self, other or self))
-        return other is None or ours > theirs
-
     def __str__(self) -> str:
         return f"TensorFlow Lite {self.version}, for {', '.join(self.operators)}"
+
+
+@dataclass(frozen=True)
+class RuntimeChange:
+    before: OldestRuntime | None
+    after: OldestRuntime | None
+    rose: bool
+
+    @staticmethod
+    def of(before: OldestRuntime | None, after: OldestRuntime | None) -> RuntimeChange:
+        old, new = (
+            [*map(int, each.version.split("."))] if each else [] for each in (before, after)
+        )
+        return RuntimeChange(before, after, new > old)

@@ -14,7 +14,7 @@ from circlepass import __version__
 from circlepass.formats import dropped_metadata, write_file
 from circlepass.graph import Graph, Model
 from circlepass.graph.targets import Target
-from circlepass.report.oldest_runtime import OldestRuntime
+from circlepass.report.oldest_runtime import OldestRuntime, RuntimeChange
 from circlepass.rewrite.engine import Settings
 from circlepass.rewrite.outcome import Outcome, Site
 from circlepass.runtime.verification import Verification
@@ -87,24 +87,20 @@ class Report:
         return dict(counts)
 
     @property
-    def oldest_runtime_rose(self) -> bool:
-        needed = self.after.oldest_runtime
-        return (
-            self.changed and needed is not None and needed.is_newer_than(self.before.oldest_runtime)
-        )
+    def oldest_runtime(self) -> RuntimeChange:
+        return RuntimeChange.of(self.before.oldest_runtime, self.after.oldest_runtime)
 
     def to_dict(self) -> dict[str, Any]:
         checks = asdict(self.verification).items()
-        sides = {"before": asdict(self.before), "after": asdict(self.after)}
-        runtimes = {name: side.pop("oldest_runtime") for name, side in sides.items()}
         return {
             "format_version": FORMAT_VERSION,
             "circlepass": __version__,
             "format": self.format,
             "target": self.target,
             "passes": list(self.passes),
-            **sides,
-            "oldest_runtime": runtimes | {"rose": self.oldest_runtime_rose},
+            "before": {"bytes": self.before.bytes, "operators": dict(self.before.operators)},
+            "after": {"bytes": self.after.bytes, "operators": dict(self.after.operators)},
+            "oldest_runtime": asdict(self.oldest_runtime),
             "rewrites_by_pass": self.rewrites_by_pass,
             "rewrites": [asdict(each) for each in self.rewrites],
             "sites": [asdict(each) for each in self.sites],

@@ -75,10 +75,9 @@ def report_text(report: Report) -> Iterator[RenderableType]:
 
 def report_notes(report: Report) -> Iterator[str]:
     yield from report.notes
-    if report.oldest_runtime_rose:
-        old = report.before.oldest_runtime
-        start = f" from {old.version}" if old else ""
-        yield f"The oldest runtime for this file rises{start} to {report.after.oldest_runtime}."
+    if (change := report.oldest_runtime).rose:
+        start = f" from {change.before.version}" if change.before else ""
+        yield f"The oldest runtime for this file rises{start} to {change.after}."
 
 
 def near_miss_text(report: Report) -> Iterator[Text]:

@@ -111,8 +111,8 @@ def test_a_rebuilt_operator_keeps_a_low_stamp_and_is_judged_by_what_it_holds(sta
     result = optimize(stamped(build(hybrid_layer, (2, 8)), stamp))
     assert ops_of(result.data) == {"FULLY_CONNECTED": 1}
     assert version_in(result.data, "FULLY_CONNECTED") == [stamp]
-    assert result.report.before.oldest_runtime.version == "2.17.0"
-    assert not result.report.oldest_runtime_rose
+    assert result.report.oldest_runtime.before.version == "2.17.0"
+    assert not result.report.oldest_runtime.rose
 
 
 def test_a_new_operator_does_not_take_the_high_stamp_of_its_kind():
@@ -122,7 +122,7 @@ def test_a_new_operator_does_not_take_the_high_stamp_of_its_kind():
 
     result = optimize(stamped(build(body, (2, 8)), 12), verify=False)
     assert version_in(result.data, "FULLY_CONNECTED") == [1, 12]
-    assert result.report.after.oldest_runtime.version == "2.17.0"
+    assert result.report.oldest_runtime.after.version == "2.17.0"
 
 
 def test_a_stamp_newer_than_the_table_needs_its_last_release():
