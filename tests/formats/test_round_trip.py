@@ -9,6 +9,7 @@ import circlepass
 from circlepass import limits
 from circlepass.formats import load, pack
 from circlepass.formats.conversion import convert
+from circlepass.graph import DType
 from tests.support import assert_same_values, build, raw, run_passes, samples, shared_files, weights
 
 
@@ -189,3 +190,8 @@ def test_converting_there_and_back_keeps_a_tflite_file(path):
     back, original = raw.contents(pack(model).to_bytes()), raw.contents(path.read_bytes())
     assert back["model"]["subgraphs"][0]["tensors"] == original["model"]["subgraphs"][0]["tensors"]
     assert back["model"]["operatorCodes"] == original["model"]["operatorCodes"]
+
+
+def test_the_circle_schema_is_new_enough_for_bfloat16():
+    data = build(lambda op, x: x, samples.tensor((2,), DType.BFLOAT16), format="circle")
+    assert load(data).main.inputs[0].dtype is DType.BFLOAT16
