@@ -1,19 +1,24 @@
 """The other side of runtimes.py: `runtime_child.py RUNTIME FOLDER`, with a fork for each job."""
 
+import importlib
+import math
 import os
 import pickle
 import resource
 import signal
 import sys
+from functools import partial
 from pathlib import Path
 
 
-def litert():
-    from ai_edge_litert.interpreter import Interpreter, OpResolverType
+def interpreted(module, xnnpack):
+    """In LiteRT's interpreter, or in that of tflite-runtime, which has the same interface."""
+    api = importlib.import_module(f"{module}.interpreter")
+    kinds = api.OpResolverType
+    kernels = kinds.AUTO if xnnpack else kinds.BUILTIN_WITHOUT_DEFAULT_DELEGATES
 
     def run(data, inputs, folder):
-        plain = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-        interpreter = Interpreter(model_content=data, experimental_op_resolver_type=plain)
+        interpreter = api.Interpreter(model_content=data, experimental_op_resolver_type=kernels)
         details = interpreter.get_input_details()
         for detail, array in zip(details, inputs, strict=True):
             interpreter.resize_tensor_input(detail["index"], array.shape)
@@ -22,6 +27,36 @@ def litert():
             interpreter.set_tensor(detail["index"], array)
         interpreter.invoke()
         return [interpreter.get_tensor(each["index"]) for each in interpreter.get_output_details()]
+
+    return run
+
+
+def gpu():
+    """In float32, with the CPU for what the accelerator refuses, at the declared sizes."""
+    from ai_edge_litert import schema_py_generated as schema
+    from ai_edge_litert.compiled_model import CompiledModel, HardwareAccelerator, Options
+
+    def run(data, inputs, folder):
+        os.environ["XDG_RUNTIME_DIR"] = str(folder)
+        options = Options(HardwareAccelerator.GPU | HardwareAccelerator.CPU)
+        options.gpu_options.enforce_f32 = True
+        model = CompiledModel.from_buffer(data, options=options)
+        file = schema.Model.GetRootAs(data)
+        graph, signatures = file.Subgraphs(0), range(file.SignatureDefsLength())
+        number = next((n for n in signatures if file.SignatureDefs(n).SubgraphIndex() == 0), 0)
+        signature = model.get_signature_by_index(number)
+        # Buffers go in the signature's order, and the arrays in the graph's.
+        sources, results = model.create_input_buffers(number), model.create_output_buffers(number)
+        details = model.get_input_tensor_details(signature["key"])
+        arrays = {graph.Inputs(place): array for place, array in enumerate(inputs)}
+        for name, buffer in zip(signature["inputs"], sources, strict=True):
+            buffer.write(arrays[details[name]["index"]])
+        model.run_by_index(number, sources, results)
+        details, arrays = model.get_output_tensor_details(signature["key"]), {}
+        for name, buffer in zip(signature["outputs"], results, strict=True):
+            index, shape, dtype = (details[name][key] for key in ("index", "shape", "dtype"))
+            arrays[index] = buffer.read(math.prod(shape), dtype).reshape(shape)
+        return [arrays[index] for index in graph.OutputsAsNumpy()]
 
     return run
 
@@ -53,7 +88,7 @@ def micro():
 
 
 def in_fork(run, data, inputs, folder):
-    """The outputs, or the runtime's last words."""
+    """The outputs, or None, and what the runtime printed."""
     log, answer = folder / "log", folder / "answer"
     pid = os.fork()
     if pid == 0:
@@ -69,14 +104,23 @@ def in_fork(run, data, inputs, folder):
             print(error, flush=True)
         finally:
             os._exit(status)
-    if os.waitpid(pid, 0)[1] == 0:
-        return pickle.loads(answer.read_bytes())
-    return log.read_text(errors="replace").strip() or "it crashed"
+    outputs = pickle.loads(answer.read_bytes()) if os.waitpid(pid, 0)[1] == 0 else None
+    return outputs, log.read_text(errors="replace").strip()
+
+
+RUNNERS = {
+    "litert": partial(interpreted, "ai_edge_litert", xnnpack=False),
+    "2.14": partial(interpreted, "tflite_runtime", xnnpack=True),
+    "2.14 plain": partial(interpreted, "tflite_runtime", xnnpack=False),
+    "gpu": gpu,
+    "onert": onert,
+    "micro": micro,
+}
 
 
 def main(name, folder):
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    run = {"litert": litert, "onert": onert, "micro": micro}[name]()
+    run = RUNNERS[name]()
     jobs = pickle.loads((folder / "jobs").read_bytes())
     (folder / "results").write_bytes(pickle.dumps([in_fork(run, *job, folder) for job in jobs]))
 

@@ -1,6 +1,12 @@
-"""Runs a file as it is in litert, onert or micro. In a child process, since kernels abort."""
+"""Runs a file as it is in a real runtime. In a child process, since kernels abort.
+
+"gpu" is LiteRT's GPU accelerator, on the Vulkan driver whose JSON file CIRCLEPASS_TEST_VULKAN
+names. "2.14" is tflite-runtime 2.14, and "2.14 plain" the same without XNNPACK, in the Python that
+CIRCLEPASS_TEST_OLD_PYTHON names. Tests skip if the variable is unset, and fail if it is wrong.
+"""
 
 import importlib.util
+import os
 import pickle
 import subprocess
 import sys
@@ -17,16 +23,37 @@ class Refused(Exception):
     """The runtime could not load or run the model."""
 
 
+class Outputs(list):
+    """The main graph's outputs, and in `log` what the runtime printed."""
+
+    def __init__(self, arrays=(), log=""):
+        super().__init__(arrays)
+        self.log = log
+
+
+def _setting(name):
+    return os.environ.get(name) or pytest.skip(f"{name} is not set")
+
+
 def run_all(runtime, jobs):
-    """For each (data, inputs) its outputs, or a Refused. Skips the test without the runtime."""
-    if importlib.util.find_spec(_MODULES[runtime]) is None:
+    """For each (data, inputs) its Outputs, or a Refused. Skips the test without the runtime."""
+    python, environment = sys.executable, dict(os.environ)
+    if runtime == "gpu":
+        environment["VK_ICD_FILENAMES"] = _setting("CIRCLEPASS_TEST_VULKAN")
+    elif runtime not in _MODULES:
+        python = _setting("CIRCLEPASS_TEST_OLD_PYTHON")
+    elif importlib.util.find_spec(_MODULES[runtime]) is None:
         pytest.skip(f"{runtime} is not installed")
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "jobs").write_bytes(pickle.dumps(list(jobs)))
-        command = [sys.executable, _CHILD, runtime, folder]
-        subprocess.run(command, check=True, timeout=600)
+        # NumPy 1 cannot read NumPy 2's arrays in protocol 5.
+        Path(folder, "jobs").write_bytes(pickle.dumps(list(jobs), protocol=4))
+        command = [python, _CHILD, runtime, folder]
+        subprocess.run(command, check=True, timeout=600, env=environment)
         results = pickle.loads(Path(folder, "results").read_bytes())
-    return [Refused(each) if isinstance(each, str) else each for each in results]
+    return [
+        Refused(log or "it crashed") if arrays is None else Outputs(arrays, log)
+        for arrays, log in results
+    ]
 
 
 def run_in(runtime, data, inputs):

@@ -1,0 +1,107 @@
+"""Judges a rewrite in the runtimes that a .tflite file may meet when no target is given."""
+
+import re
+from typing import NamedTuple
+
+import numpy as np
+
+from circlepass.formats import load, pack
+from tests.support.parity import random_inputs, run_passes
+from tests.support.random_graphs import random_model
+from tests.support.runtimes import Refused, run_all
+
+RUNTIMES = ("gpu", "2.14", "2.14 plain")
+
+_TOLERANCE, _QUANTIZED = 1e-3, 0.03
+"""Of an output's largest magnitude, or of 1. Runtimes round quantized models each in its own way,
+so there a rewrite is judged by whether the error grows."""
+
+
+class Standing(NamedTuple):
+    """How one model fares in one runtime."""
+
+    error: float
+    """Against LiteRT's plain kernels on the same file. Infinite if it does not run."""
+    refusals: tuple[str, ...] = ()
+    """Why it does not run, or why the GPU leaves operators to the CPU."""
+
+    @property
+    def is_right(self):
+        return self.error <= _QUANTIZED
+
+    @property
+    def is_whole(self):
+        return not self.refusals
+
+
+def standings(runtime, jobs, run=run_all):
+    """A Standing for each (data, inputs), or None where LiteRT itself cannot run it."""
+    expected = run("litert", jobs)
+    found = iter(run(runtime, [j for j, e in zip(jobs, expected, strict=True) if _ran(e)]))
+    return [_standing(each, next(found)) if _ran(each) else None for each in expected]
+
+
+def _ran(result):
+    return not isinstance(result, Refused)
+
+
+def _standing(expected, found):
+    if not _ran(found):
+        complaints = [
+            line for line in str(found).splitlines() if not re.match("INFO|I0|WARN|└", line)
+        ]
+        return Standing(np.inf, tuple(complaints) or ("it crashed",))
+    listed = re.search(r"not supported by GPU delegate:\n(.*?)\n(\d+|No) op", found.log, re.DOTALL)
+    errors = [_error(old, new) for old, new in zip(expected, found, strict=True)]
+    return Standing(max(errors, default=0), tuple(listed[1].splitlines()) if listed else ())
+
+
+def _error(old, new):
+    if old.size != new.size:
+        return np.inf
+    is_code = old.dtype in (np.int8, np.uint8, np.int16)
+    size = (
+        (np.iinfo(old.dtype).max - np.iinfo(old.dtype).min) * _QUANTIZED / _TOLERANCE
+        if is_code
+        else 1
+    )
+    # Some kernels clamp infinities and others do not, so all masks count as one value.
+    old, new = (np.clip(each.ravel().astype(np.float64), -1e8, 1e8) for each in (old, new))
+    gaps = np.where(np.isnan(old), 0, np.nan_to_num(np.abs(new - old), nan=np.inf))
+    return gaps.max(initial=0) / np.abs(old[np.abs(old) < 1e8]).max(initial=size)
+
+
+def loss(before, after):
+    """What the rewritten model has lost in a runtime, if anything."""
+    if before is None or before.error == np.inf:
+        return None
+    if after is None or (after.error == np.inf and after.refusals):
+        return f"it no longer runs: {after and ' '.join(after.refusals)}"
+    if before.is_right and after.error > _TOLERANCE + 4 * before.error:
+        return f"it is off by {after.error:.2g}, and was off by {before.error:.2g}"
+    if before.is_right and before.is_whole and not after.is_whole:
+        return f"it is no longer whole: {' '.join(after.refusals)}"
+    return None
+
+
+def compare(models, run=run_all, runtimes=RUNTIMES):
+    """(name, runtime, before, after) for each named model that the default pipeline changes."""
+    names, jobs = [], []
+    for name, data in models.items():
+        after, outcome = run_passes(data)
+        if outcome.rewrites:
+            # A file declares 1 for a dynamic size, and the GPU takes only what is declared.
+            inputs = random_inputs(data, dynamic_size=1)
+            names.append(name)
+            jobs += [(data, inputs), (after, inputs)]
+    for runtime in runtimes:
+        found = standings(runtime, jobs, run)
+        for name, before, after in zip(names, found[::2], found[1::2], strict=True):
+            yield name, runtime, before, after
+
+
+def random_tflite(seed):
+    """A random graph in builtins, as a .tflite file."""
+    model = load(random_model(seed).reference)
+    model.format = "tflite"
+    return pack(model).to_bytes()
