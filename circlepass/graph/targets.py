@@ -2,32 +2,42 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from circlepass.errors import UsageError
-from circlepass.graph import kernels
-from circlepass.graph.conditions import Condition, data, rows
+from circlepass.graph import gpu, kernels, old_runtime
+from circlepass.graph.conditions import data, rows
 from circlepass.graph.dtypes import DType
+from circlepass.graph.faults import Faults
 from circlepass.graph.model import Format
 from circlepass.graph.node import Node
 from circlepass.graph.operators import CIRCLE_ONLY, CUSTOM, names
+from circlepass.graph.wiring import Wiring
+
+_AS_IT_IS = Wiring()
 
 
 def _dtypes(text: str) -> frozenset[DType]:
     return frozenset(DType[name.upper()] for name in text.split())
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class Target:
     name: str
     types: str
-    limits: str
-    """Both are tables from `kernels`."""
+    """A table, as in `kernels`."""
+    limits: Faults
     missing: frozenset[str] | None = None
     """The builtins that it lacks. None where it has only those in `types`."""
     overwrites_read_outputs: bool = False
     """It reuses the memory of a graph output once the last operator has read it."""
+    hazards: Faults = field(default_factory=Faults)
+    """What it accepts, and then computes wrongly or crashes on."""
+    takes_one_partition: bool = False
+    """It runs only the largest stretch of operators that it accepts, and leaves the rest."""
+    bystanders: tuple[Target, ...] = ()
+    """Other runtimes that the file may meet, and in which it must not get worse."""
 
     def __repr__(self) -> str:
         return f"<target {self.name}>"
@@ -40,15 +50,6 @@ class Target:
             for ops, taken in rows(self.types)
             for op in ops
         }
-
-    @cached_property
-    def _limits(self) -> dict[str, list[tuple[Condition, str]]]:
-        found: dict[str, list[tuple[Condition, str]]] = {}
-        for ops, text in rows(self.limits):
-            condition, _, what = text.partition(" -> ")
-            for op in ops:
-                found.setdefault(op, []).append((Condition(condition), what))
-        return found
 
     def has(self, op: str) -> bool:
         """Whether it has a kernel for `op` at all."""
@@ -63,10 +64,8 @@ class Target:
         dtype = data(node).dtype
         if dtype in self._refused_types.get(node.op, ()):
             return f"{self.name} cannot run {node.kind} on {dtype.name.lower()}"
-        for op in (node.op, "*"):
-            for condition, what in self._limits.get(op, ()):
-                if condition.holds(node):
-                    return f"{self.name} cannot run {node.kind} {what}"
+        for what in self.limits.of(node, _AS_IT_IS):
+            return f"{self.name} cannot run {node.kind} {what}"
         return None
 
 
@@ -85,22 +84,38 @@ TARGETS = {
     "litert": Target(
         "litert",
         kernels.LITERT_TYPES,
-        kernels.LITERT_LIMITS,
+        Faults(kernels.LITERT_LIMITS),
         CIRCLE_ONLY | names(kernels.LITERT_MISSING),
     ),
     "onert": Target(
-        "onert", kernels.ONERT_TYPES, kernels.ONERT_LIMITS, overwrites_read_outputs=True
+        "onert", kernels.ONERT_TYPES, Faults(kernels.ONERT_LIMITS), overwrites_read_outputs=True
     ),
-    "micro": Target("micro", kernels.MICRO_TYPES, kernels.MICRO_LIMITS),
+    "micro": Target("micro", kernels.MICRO_TYPES, Faults(kernels.MICRO_LIMITS)),
 }
 
-ANY_TARGET: Target = _AnyTarget("any", kernels.LITERT_TYPES, kernels.LITERT_LIMITS)
+ANY_TARGET: Target = _AnyTarget("any", kernels.LITERT_TYPES, Faults(kernels.LITERT_LIMITS))
 """Every operator that the file format can hold, as luci assumes."""
+
+GPU = Target(
+    "LiteRT's GPU accelerator",
+    gpu.TYPES,
+    gpu.LIMITS,
+    hazards=gpu.HAZARDS,
+    takes_one_partition=True,
+)
+OLD_RUNTIME = Target(
+    "tflite-runtime 2.14",
+    old_runtime.TYPES,
+    old_runtime.LIMITS,
+    TARGETS["litert"].missing,
+    hazards=old_runtime.HAZARDS,
+)
+_ANY_LITERT = replace(TARGETS["litert"], bystanders=(GPU, OLD_RUNTIME))
 
 
 def find_target(name: str | None, format: Format) -> Target:
     if name is None:
-        return TARGETS["onert" if format == "circle" else "litert"]
+        return TARGETS["onert"] if format == "circle" else _ANY_LITERT
     if name not in TARGETS:
         raise UsageError(f"unknown target {name!r}: choose from {', '.join(TARGETS)}")
     return TARGETS[name]

@@ -11,39 +11,30 @@ from collections.abc import Iterable
 
 from circlepass.graph import Node, Value
 from circlepass.graph.operators import VIEWS, names
+from circlepass.graph.wiring import Wiring
 from circlepass.rewrite.patch import Miss
 from circlepass.rewrite.region import Region
 
 _OVERWRITE = names("ADD DIV MUL SOFTMAX SUB")
 _REACH = 4
-_MANY_READERS = 16
+_LONGEST_CHAIN = 16
 
 
-def check_aliasing(region: Region) -> None:
-    """Raise a Miss if the patch would lead the planner into that fault."""
+def check_aliasing(region: Region, wiring: Wiring) -> None:
+    """Raise a Miss if the patch would lead the planner into that fault. `wiring` is after it."""
     replacements = region.patch.replacements
     made = [value for node in region.new_nodes for value in node.outputs]
-    after = _Wiring(region).spoiled([*region.read, *made])
+    after = _Planner(wiring).spoiled([*region.read, *made])
     if after:
         old = [value for node in region.nodes for value in node.outputs]
-        if len(after) > len(_Wiring(None).spoiled([*region.read, *old])):
+        if len(after) > len(_Planner(Wiring()).spoiled([*region.read, *old])):
             reason = "LiteRT would overwrite a value that is still needed, through a RESHAPE of it"
             raise Miss(reason, next(iter(replacements)))
 
 
-class _Wiring:
-    """Who reads what: as it is, or as it will be after the patch of `region`."""
-
-    def __init__(self, region: Region | None) -> None:
-        self._replaced = region.patch.replacements if region else {}
-        self._dying = region.nodes.keys() - region.surviving if region else set()
-        self._new_readers: dict[Value, dict[Node, None]] = {}
-        self._olds: dict[Value, list[Value]] = {}
-        for node in region.new_nodes if region else ():
-            for value in node.inputs:
-                self._new_readers.setdefault(value, {})[node] = None
-        for old, new in self._replaced.items():
-            self._olds.setdefault(new, []).append(old)
+class _Planner:
+    def __init__(self, wiring: Wiring) -> None:
+        self._wiring = wiring
 
     def spoiled(self, changed: Iterable[Value]) -> set[Value]:
         """The views at or shortly below `changed` that are overwritten while others need them."""
@@ -53,7 +44,7 @@ class _Wiring:
                 (value, node)
                 for value in values
                 if value.buffer is None
-                for node in self._readers(value) or ()
+                for node in self._wiring.readers(value)
                 if node.op in VIEWS or node.op in _OVERWRITE
             ]
             found |= {
@@ -63,34 +54,17 @@ class _Wiring:
                 and self._overwrites(node, value)
                 and self._is_missed(value)
             }
-            values = {self._replaced.get(node.output, node.output) for _, node in steps}
+            values = {self._wiring.result(node) for _, node in steps}
         return found
 
-    def _inputs(self, node: Node) -> list[Value]:
-        return [self._replaced.get(value, value) for value in node.inputs]
-
-    def _aliases(self, value: Value) -> list[Value]:
-        return [value, *self._olds.get(value, ())]
-
-    def _readers(self, value: Value) -> list[Node] | None:
-        """None if there are too many to list."""
-        aliases = self._aliases(value)
-        if sum(len(each.users) for each in aliases) > _MANY_READERS + len(self._dying):
-            return None
-        staying = [node for each in aliases for node in each.users if node not in self._dying]
-        return [*staying, *self._new_readers.get(value, ())]
-
-    def _is_output(self, value: Value) -> bool:
-        return any(each.is_output for each in self._aliases(value))
-
     def _is_read_once(self, value: Value) -> bool:
-        readers = self._readers(value)
-        if readers is None or len(readers) != 1 or self._is_output(value):
+        readers = self._wiring.readers(value)
+        if len(readers) != 1 or self._wiring.is_output(value):
             return False
-        return self._inputs(readers[0]).count(value) == 1
+        return self._wiring.inputs(readers[0]).count(value) == 1
 
     def _may_share(self, node: Node, value: Value) -> bool:
-        return value.producer is not None and not self._is_output(node.output)
+        return value.producer is not None and not self._wiring.is_output(node.output)
 
     def _overwrites(self, node: Node, value: Value) -> bool:
         if node.op not in _OVERWRITE or not self._may_share(node, value):
@@ -100,13 +74,15 @@ class _Wiring:
     def _is_missed(self, value: Value) -> bool:
         """Whether a tensor between the view `value` and its memory's owner has another reader."""
         is_shared = False
-        for _ in range(_MANY_READERS):
+        for _ in range(_LONGEST_CHAIN):
             view = value.made_by(*VIEWS)
-            if view is None or not self._may_share(view, self._inputs(view)[0]):
+            if view is None or not self._may_share(view, self._wiring.inputs(view)[0]):
                 break
             is_shared = is_shared or not self._is_read_once(value)
-            value = self._inputs(view)[0]
+            value = self._wiring.inputs(view)[0]
         node = value.producer
-        if node is not None and any(self._overwrites(node, each) for each in self._inputs(node)):
+        if node is not None and any(
+            self._overwrites(node, each) for each in self._wiring.inputs(node)
+        ):
             return is_shared or not self._is_read_once(value)
         return is_shared and self._is_read_once(value)

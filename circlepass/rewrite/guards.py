@@ -11,8 +11,10 @@ from circlepass.graph import Activation, DType, Graph, Node, Value
 from circlepass.graph.lowering import is_circle_only
 from circlepass.graph.operators import CIRCLE_ONLY, CLAMPS, MOVEMENT
 from circlepass.graph.targets import ANY_TARGET
+from circlepass.graph.wiring import Wiring
 from circlepass.limits import MAX_FOLDED_BYTES
 from circlepass.rewrite.aliasing import check_aliasing
+from circlepass.rewrite.bystanders import check_bystanders
 from circlepass.rewrite.patch import Miss, Patch
 from circlepass.rewrite.region import Region
 from circlepass.rewrite.rule import Numbers, Rule
@@ -26,7 +28,7 @@ class Permits:
     banned: Collection[str] = ()
     """Operators that a pass of this run exists to remove."""
     beyond_target: bool = False
-    """A Circle file may get operators that the target has no kernel for."""
+    """A file may get operators that a bystander refuses, and a Circle file any at all."""
     sizes: Mapping[Graph, int] = field(default_factory=dict)
     """The number of operators that a rule which `spends` them may bring each graph up to."""
     lowering: Sequence[Rule] = ()
@@ -73,7 +75,10 @@ def check(region: Region, rule: Rule, permits: Permits) -> None:
         raise Miss(f"it would add {region.added_bytes():,} bytes to the file")
     if rule.spends:
         _check_size(region, permits)
-    check_aliasing(region)
+    removed = region.nodes.keys() - region.surviving
+    wiring = Wiring(region.patch.replacements, removed, region.new_nodes)
+    check_aliasing(region, wiring)
+    check_bystanders(region, wiring, may_refuse=permits.beyond_target)
 
 
 def _check_size(region: Region, permits: Permits) -> None:

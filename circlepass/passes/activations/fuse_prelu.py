@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from circlepass.graph import Activation, DType, Node, Value
+from circlepass.graph import DYNAMIC, Activation, Array, DType, Node, Value
 from circlepass.graph.operators import CLAMPS
 from circlepass.match import anything, fill
 from circlepass.passes.arithmetic.affine import SHIFTS, Affine, Step, activated, chain
@@ -67,22 +67,38 @@ class Prelu(Rule):
                 return self._fused(op, x, steps, factor if node.op == "ADD" else -factor)
         return None
 
-    def _fused(self, op: Patch, x: Value, steps: list[Step], factor: float) -> Value:
+    def _fused(self, op: Patch, x: Value, steps: list[Step], factor: float) -> Value | None:
         shape, result = x.shape, op.root.output
         require(shape == result.shape, "a constant broadcasts the result to a larger shape", result)
         require(shape and len(shape) <= _MAX_RANK, "PRELU takes ranks from 1 to 4", x)
         slope = require(Affine.of(steps), "the slope is zero or extreme", result).scale * factor
         largest = max((step.constant for step in steps), key=lambda each: each.size or 0)
-        prelu = op.PRELU(x, stored_like(op, np.atleast_1d(slope), largest))
-        if op.root.activation in CLAMPS:
-            return activated(op, prelu, op.take_activation(op.root))
-        return prelu
+        fused = self.operator(op, x, np.atleast_1d(slope), largest)
+        if fused and op.root.activation in CLAMPS:
+            return activated(op, fused, op.take_activation(op.root))
+        return fused
+
+    def operator(self, op: Patch, x: Value, slope: Array, original: Value) -> Value | None:
+        channels = (x.shape or ())[-1]
+        if slope.size == 1 and channels != DYNAMIC and op.scene.model.format != "circle":
+            slope = np.full(channels, slope.item())
+        return op.PRELU(x, stored_like(op, slope, original))
+
+
+class LeakyRelu(Prelu):
+    """A Circle file gets PRELU even for one slope, as it does from luci."""
+
+    def operator(self, op: Patch, x: Value, slope: Array, original: Value) -> Value | None:
+        if slope.size > 1 or op.scene.model.format == "circle":
+            return None
+        return op.LEAKY_RELU(x, alpha=float(np.float32(slope.item())))
 
 
 PASSES = [
     Pass(
         "fuse_prelu",
-        "Turn max(x, 0) + alpha * min(x, 0), in its usual spellings, into PRELU.",
+        "Turn max(x, 0) + alpha * min(x, 0), in its usual spellings, into PRELU or LEAKY_RELU.",
+        LeakyRelu,
         Prelu,
     )
 ]

@@ -59,6 +59,7 @@ class GeluByTable(_Lowering):
     """The 8-bit kernel is itself a table of 256 codes, so a GATHER gives the same results."""
 
     numbers = Numbers.QUANTIZED
+    positions = DType.INT32
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
         x, y = node.inputs[0], node.output
@@ -71,10 +72,16 @@ class GeluByTable(_Lowering):
         steps = np.arange(limits.min, limits.max + 1) - before.zero_point[0]
         real = compute("GELU", node.options, steps * float(before.scale[0])) / after.scale[0]
         codes = np.clip(np.rint(real) + after.zero_point[0], limits.min, limits.max)
-        position = op.CAST(x, like=Value(DType.INT32, x.shape))
+        position = op.CAST(x, like=Value(self.positions, x.shape))
         if limits.min:
             position = op.ADD(position, -limits.min)
         return op.GATHER(op.constant(codes, y.dtype, after), position, like=y)
+
+
+class GeluByWideTable(GeluByTable):
+    """For where a CAST to int32 would take a code for the number that it stands for."""
+
+    positions = DType.INT64
 
 
 PASSES = [
@@ -82,7 +89,7 @@ PASSES = [
         "decompose_gelu",
         "Spell GELU in operators that the target has: the tanh variant exactly, the exact one "
         "within 2e-6 or by the target's own Erf, and an 8-bit one as a table.",
-        *(GeluByErf, GeluBySigmoid, GeluByTable),
+        *(GeluByErf, GeluBySigmoid, GeluByTable, GeluByWideTable),
         default=["micro"],
     )
 ]

@@ -154,18 +154,28 @@ class Rope(Rule):
         return op.ROPE(rotation.x, *(_one_row(op, each, width) for each in usable))
 
     def _as_chain(self, op: Patch, rotation: Rotation, width: int) -> Value | None:
-        x, lower, upper = rotation.x, rotation.lower, rotation.upper
-        axis = (x.rank or 0) - 1
+        x = rotation.x
         cos, sin = _stored(op, rotation.cos, width), _stored(op, rotation.sin, width)
         if cos is None or (sin is None and len(rotation.sin.parts) > 1):
             return None
-        if lower.producer is not upper.producer:
-            lower, upper = op.node("SPLIT", [axis, x], {"num_splits": 2}).outputs
-        turned = [upper, lower]
+        turned, axis = self.halves(op, rotation, width)[::-1], (x.rank or 0) - 1
         if sin is None:
             sin, signs = rotation.sin.parts[0], rotation.sin.signs
             turned = [v if sign > 0 else op.NEG(v) for v, sign in zip(turned, signs, strict=True)]
         return op.ADD(op.MUL(x, cos), op.MUL(op.CONCATENATION(*turned, axis=axis), sin))
+
+    def halves(self, op: Patch, rotation: Rotation, width: int) -> list[Value]:
+        if rotation.lower.producer is rotation.upper.producer:
+            return [rotation.lower, rotation.upper]
+        return op.node("SPLIT", [(rotation.x.rank or 0) - 1, rotation.x], {"num_splits": 2}).outputs
+
+
+class RopeBySlices(Rope):
+    """One operator more, for where the pieces of a SPLIT may not be joined again."""
+
+    def halves(self, op: Patch, rotation: Rotation, width: int) -> list[Value]:
+        outer, half = (rotation.x.rank or 0) - 1, width // 2
+        return [op.SLICE(rotation.x, [0] * outer + [n], [-1] * outer + [half]) for n in (0, half)]
 
 
 def _one_row(op: Patch, table: Value, width: int) -> Value:
@@ -180,5 +190,6 @@ PASSES = [
         "fuse_rope",
         "Turn a rotary embedding of one position into ROPE, and any other into its shortest chain.",
         Rope,
+        RopeBySlices,
     )
 ]

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from circlepass.formats import load
 from tests.support import assert_fires, assert_stays, build, weights
 from tests.support.layers import IMAGE, RELU, C, half
 
@@ -16,7 +17,6 @@ def onnx(op, x, alpha=ALPHA, one_half=0.5, z=None, **options):
     "body",
     [
         onnx,
-        lambda op, x: onnx(op, x, 0.2),
         lambda op, x: onnx(op, x, weights(4, 1, C)),
         lambda op, x: op.ADD(op.MUL(ALPHA, op.SUB(x, op.ABS(x))), op.RELU(x)),
         lambda op, x: op.ADD(op.MAXIMUM(x, 0), op.MUL(op.MINIMUM(0, x), ALPHA)),
@@ -28,6 +28,21 @@ def onnx(op, x, alpha=ALPHA, one_half=0.5, z=None, **options):
 @pytest.mark.parametrize(("shape", "format"), [(IMAGE, "circle"), ((-1, 4, 4, C), "tflite")])
 def test_each_spelling_fuses(body, shape, format):
     assert_fires(build(body, shape, format=format), "fuse_prelu", {"PRELU": 1})
+
+
+@pytest.mark.parametrize(
+    ("slope", "format", "kind", "shape"),
+    [
+        (0.2, "tflite", "LEAKY_RELU", None),
+        (1.5, "tflite", "PRELU", (C,)),
+        (-0.2, "tflite", "PRELU", (C,)),
+        (0.2, "circle", "PRELU", (1,)),
+    ],
+)
+def test_one_slope_for_all_channels(slope, format, kind, shape):
+    data = build(lambda op, x: onnx(op, x, slope), IMAGE, format=format)
+    [node] = load(assert_fires(data, "fuse_prelu", {kind: 1})).nodes()
+    assert node.input(1).shape == shape
 
 
 def test_a_float16_slope_stays_float16():

@@ -1,13 +1,18 @@
+from functools import partial
+
 import numpy as np
 import pytest
 
 from circlepass.formats import load, pack
 from circlepass.graph import Activation, Buffer, DType, Model, Quantization, Signature, Value
-from tests.support import assert_fires, assert_stays, build, ops_of, run_passes, tensor, weights
+from tests.support import assert_stays, build, ops_of, parity, run_passes, tensor, weights
 from tests.support.models import graph_of
 
 FOLD = "fold_constants"
 TABLE = weights(3, 4)
+
+# With no target, a constant such as TABLE is kept out of an ADD at rank 2, for the GPU's sake.
+assert_fires = partial(parity.assert_fires, target="litert")
 
 
 def plus(constant, shape=(3, 4), format="tflite"):

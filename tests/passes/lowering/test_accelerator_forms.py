@@ -26,7 +26,7 @@ def half(op, numbers):
 )
 def test_a_constant_is_expanded_element_by_element(kind, x, small, large):
     data = build(lambda op, x: op.call(kind, weights(*small), x, **RELU), x)
-    after = assert_fires(data, "expand_broadcast_const", {kind: 1})
+    after = assert_fires(data, "expand_broadcast_const", {kind: 1}, target="litert")
     assert load(after).main.nodes[0].inputs[0].shape == large
 
 

@@ -157,7 +157,8 @@ def inner(op, kind, position=0):
 )
 def test_a_statistic_that_is_an_output_comes_from_the_new_chain(kind, position, in_circle, format):
     data = build(lambda op, x: [layernorm(op, x), inner(op, kind, position)], SHAPE, format=format)
-    assert ops_of(assert_fires(data, BOTH)).total() == (in_circle if format == "circle" else 9)
+    target, count = (None, in_circle) if format == "circle" else ("litert", 9)
+    assert ops_of(assert_fires(data, BOTH, target=target)).total() == count
 
 
 def test_shape_may_read_the_centred_value_and_the_result():

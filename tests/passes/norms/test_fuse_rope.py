@@ -44,7 +44,8 @@ def rope(op, x, table=ROW, halves=HALVES["strided"], tables=None, **options):
 )
 def test_only_one_row_at_fixed_sizes_becomes_the_operator(format, table, leaves, shape, halves):
     data = build(lambda op, x: rope(op, x, table, HALVES[halves]), shape, format=format)
-    assert_fires(data, PASS, CHAIN if -1 in shape else leaves)
+    target = "litert" if format == "tflite" else None
+    assert_fires(data, PASS, CHAIN if -1 in shape else leaves, target=target)
 
 
 @pytest.mark.parametrize(("table", "leaves"), [(ROW, {"ROPE": 1}), (ROWS, CHAIN | {"NEG": 1})])
@@ -71,7 +72,7 @@ def test_layers_go_on_sharing_one_table_of_the_same_type(dtype):
         tables = [op.DEQUANTIZE(each) for each in tables] if dtype is np.float16 else tables
         return rope(op, rope(op, x, tables=tables), tables=tables)
 
-    after = assert_fires(build(body, (1, 1, 9000, 8)), PASS)
+    after = assert_fires(build(body, (1, 1, 9000, 8)), PASS, target="litert")
     tables = [v for v in load(after).main.values if v.buffer is not None and v.size > 8]
     assert [each.array.dtype for each in tables] == [dtype] * 2
     assert ops_of(after)["MUL"] == 4

@@ -1,0 +1,245 @@
+"""What LiteRT's GPU accelerator leaves to the CPU, and what it takes and gets wrong.
+
+tests/graph/test_bystanders.py holds all this against the accelerator.
+"""
+
+from __future__ import annotations
+
+from circlepass.graph.conditions import data
+from circlepass.graph.evaluate import EVALUABLE
+from circlepass.graph.faults import Faults
+from circlepass.graph.node import Node
+from circlepass.graph.operators import BINARY, COMMUTATIVE, COMPARISONS, REDUCTIONS, names
+from circlepass.graph.value import Value
+from circlepass.graph.wiring import Wiring
+
+TYPES = """
+ADD_N AVERAGE_POOL_2D BATCH_MATMUL CEIL CONV_2D CUMSUM DEPTHWISE_CONV_2D DEPTH_TO_SPACE DEQUANTIZE
+    ELU EXP FLOOR FULLY_CONNECTED GELU HARD_SWISH LEAKY_RELU LOG LOGISTIC MAX_POOL_2D MEAN
+    MIRROR_PAD POW PRELU QUANTIZE RELU RELU6 RELU_N1_TO_1 RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR
+    ROUND RSQRT SOFTMAX SPACE_TO_DEPTH SPLIT SPLIT_V SQRT SQUARE SQUARED_DIFFERENCE TANH TOPK_V2
+    TRANSPOSE_CONV UNPACK: float32 float16 int8 uint8
+ABS ADD ATAN2 COS DIV FLOOR_DIV FLOOR_MOD MAXIMUM MINIMUM MUL NEG PADV2 REDUCE_MAX REDUCE_MIN
+    REDUCE_PROD SIGN SIN STRIDED_SLICE SUB SUM TILE: float32 float16 int8 uint8 int16 int32
+ARG_MAX CAST CONCATENATION DYNAMIC_UPDATE_SLICE EMBEDDING_LOOKUP EQUAL GATHER GREATER GREATER_EQUAL
+    LESS LESS_EQUAL LOGICAL_AND LOGICAL_NOT LOGICAL_OR NOT_EQUAL ONE_HOT PACK PAD REDUCE_ALL
+    REDUCE_ANY RESHAPE REVERSE_V2 SELECT SELECT_V2 SLICE TRANSPOSE:
+    float32 float16 int8 uint8 int16 int32 bool
+DENSIFY LSTM STABLEHLO_COMPOSITE CUSTOM:Convolution2DTransposeBias CUSTOM:MaxPoolingWithArgmax2D
+    CUSTOM:MaxUnpooling2D CUSTOM:Resampler: *
+"""
+
+LIMITS = Faults("""
+*: rank>4|out:rank>4 -> above rank 4
+*: 1:int64|out:int64|out:float64 -> with 64-bit numbers
+GATHER: !1:rank=1 -> unless its indices have rank 1
+MIRROR_PAD PAD PADV2: 0:rank<3 -> below rank 3
+MIRROR_PAD: mode -> in the symmetric mode
+MEAN MIRROR_PAD PAD PADV2 REDUCE_ALL REDUCE_ANY REDUCE_MAX REDUCE_MIN REDUCE_PROD RESHAPE
+    RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR REVERSE_V2 SLICE STRIDED_SLICE SUM TILE TRANSPOSE:
+    computed:1 -> with computed sizes
+SLICE STRIDED_SLICE: computed:2 -> with computed sizes
+SELECT: int8 -> on int8
+SOFTMAX: !beta=1 -> with a beta
+STRIDED_SLICE: ellipsis_mask|new_axis_mask|shrink_axis_mask -> where it changes the rank
+TRANSPOSE: 0:rank<2 -> below rank 2
+TRANSPOSE_CONV: fused_activation_function -> with a fused activation
+""")
+
+HAZARDS = Faults("""
+ARG_MAX: bool -> on bool
+CAST: quantized !out:bool !out:int8 !out:uint8 -> on quantized numbers
+FULLY_CONNECTED: hybrid 0:rank>2 !keep_num_dims -> with quantized weights, where it drops axes
+PADV2: int32 -> on int32
+SOFTMAX: 0:rank=1 -> at rank 1
+LEAKY_RELU: alpha<0|alpha>1 -> with a slope outside 0 to 1
+""")
+
+_SMALL = 1024
+_PAIRWISE = BINARY | COMPARISONS
+_SELECTS = names("SELECT SELECT_V2")
+_LAYERS = names("CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED TRANSPOSE_CONV")
+_POOLS = names("AVERAGE_POOL_2D MAX_POOL_2D")
+_NORM_STEPS = ("RSQRT", "ADD", "MEAN", "SQUARE MUL", "SUB", "MEAN")
+"""A LayerNorm that becomes one kernel, from its last MUL upwards."""
+
+
+def _is_stored(value: Value) -> bool:
+    return value.buffer is not None or value.is_const
+
+
+def _is_unpacked(value: Value) -> bool:
+    """Whether the accelerator takes it for a constant."""
+    node = value.made_by("DENSIFY", "DEQUANTIZE")
+    return _is_unpacked(node.inputs[0]) if node else value.buffer is not None
+
+
+def _will_fold(value: Value, depth: int = 4) -> bool:
+    node = value.made_by(*EVALUABLE)
+    if node is None or not depth or not 0 < (value.size or 0) <= _SMALL:
+        return value.is_const
+    return all(_will_fold(each, depth - 1) for each in node.inputs if each)
+
+
+def _layout(value: Value) -> tuple[int, ...]:
+    """Batch, height, width and channels. Below rank 4 the first axis is still the batch."""
+    batch, *rest = value.shape or (1,)
+    return (batch, *[1] * (3 - len(rest)), *rest)
+
+
+def _aligned(value: Value) -> tuple[int, ...]:
+    """The four axes as broadcasting sees them."""
+    return (1, 1, 1, 1, *(value.shape or ()))[-4:]
+
+
+def _is_by_channel(slope: Value) -> bool:
+    return _aligned(slope)[:3] == (1, 1, 1)
+
+
+@LIMITS.add(["*"], "on constants alone")
+def _has_only_constants(node: Node, _: Wiring) -> bool:
+    if not all(_is_stored(value) for value in node.inputs if value):
+        return False
+    is_folded = node.op in ("ADD", "SUB") and node.input(0).rank == node.input(1).rank
+    return not is_folded and node.op not in ("DENSIFY", "DEQUANTIZE")
+
+
+@LIMITS.add(_PAIRWISE, "on a computed scalar")
+def _reads_a_scalar(node: Node, _: Wiring) -> bool:
+    return any(value.rank == 0 and not _is_stored(value) for value in node.inputs)
+
+
+@LIMITS.add(_PAIRWISE - {"ADD", "MUL"}, "on one tensor twice")
+@HAZARDS.add(_SELECTS | {"BATCH_MATMUL", "FULLY_CONNECTED"}, "on one tensor twice")
+def _reads_twice(node: Node, _: Wiring) -> bool:
+    computed = [value for value in node.inputs if value and not _is_stored(value)]
+    return len(set(computed)) < len(computed)
+
+
+@LIMITS.add(["BATCH_MATMUL"], "with a constant on the left, or batches that broadcast")
+def _is_uneven_product(node: Node, _: Wiring) -> bool:
+    left, right = node.input(0), node.input(1)
+    is_layer = _is_stored(right) and right.rank == 2
+    return _is_stored(left) or (not is_layer and _aligned(left)[:2] != _aligned(right)[:2])
+
+
+@LIMITS.add(["PRELU"], "unless it has a constant slope for each channel")
+def _has_other_slopes(node: Node, _: Wiring) -> bool:
+    x, slope = node.input(0), node.input(1)
+    if _is_by_channel(slope):
+        return not _is_stored(slope) or slope.size != _layout(x)[3]
+    return not _is_stored(slope) or slope.rank == 2 or _aligned(slope) != (1, *_layout(x)[1:])
+
+
+@LIMITS.add(_SELECTS, "with branches that broadcast")
+def _broadcasts_branches(node: Node, _: Wiring) -> bool:
+    return any(each.shape not in ((), (1,), node.output.shape) for each in node.inputs[1:])
+
+
+@HAZARDS.add(["PRELU"], "with a slope for each element, on a batch")
+def _has_slopes_for_batch(node: Node, _: Wiring) -> bool:
+    return not _is_by_channel(node.input(1)) and _layout(node.input(0))[0] != 1
+
+
+@HAZARDS.add(_PAIRWISE | {"ADD_N"}, "with a constant of this shape")
+def _misplaces_constant(node: Node, _: Wiring) -> bool:
+    """The constant is laid out as broadcasting has it, and the other operand is not."""
+    x, constant = sorted((node.input(0), node.input(1)), key=_is_unpacked)
+    if not (_is_unpacked(constant) and x.shape and node.output.shape):
+        return False
+    if _is_unpacked(x) or _will_fold(x):  # Else neither of two operands could be folded first.
+        return False
+    if not constant.dtype.is_float and not constant.quantization and constant.size != 1:
+        is_swapped = constant is node.inputs[0] and node.op not in COMMUTATIVE
+        return is_swapped or constant.rank != x.rank
+    rank, batch = len(node.output.shape), node.output.shape[0]
+    if rank < 4 and _aligned(constant)[-rank] != 1:
+        return True
+    return x.shape[0] != batch or (x.rank != rank and batch != 1)
+
+
+@HAZARDS.add(_SELECTS, "with a condition of lower rank")
+def _misplaces_condition(node: Node, _: Wiring) -> bool:
+    return node.input(0).size != 1 and node.input(0).rank != node.output.rank
+
+
+@HAZARDS.add(["FULLY_CONNECTED"], "on an input that it has to flatten")
+def _flattens(node: Node, _: Wiring) -> bool:
+    return _layout(node.input(0))[3] != _aligned(node.input(1))[3]
+
+
+@HAZARDS.add(["FULLY_CONNECTED"], "with computed weights and a constant bias")
+def _drops_bias(node: Node, _: Wiring) -> bool:
+    return not _is_unpacked(node.input(1)) and _is_unpacked(node.input(2))
+
+
+@HAZARDS.add(["MIRROR_PAD", "PAD", "PADV2"], "at rank 3, on a batch")
+def _pads_batch(node: Node, _: Wiring) -> bool:
+    return node.output.rank == 3 and _layout(node.output)[0] != 1
+
+
+@HAZARDS.add(_LAYERS | _POOLS, "right after padding, which it takes for its own")
+def _absorbs_padding(node: Node, wiring: Wiring) -> bool:
+    pad = data(node).made_by("PADV2", *["PAD"] * (node.op in _POOLS))
+    return pad is not None and len(wiring.readers(data(node))) == 1
+
+
+@HAZARDS.add(_PAIRWISE | {"CONCATENATION"}, "on nothing but the pieces of one SPLIT")
+def _rejoins(node: Node, wiring: Wiring) -> bool:
+    split = node.input(0).made_by("SPLIT", "SPLIT_V")
+    if split is None or any(value.producer is not split for value in node.inputs):
+        return False
+    return len(set(node.inputs)) > 1 and len(wiring.readers(split.output)) <= 1
+
+
+@HAZARDS.add(["CONCATENATION"], "of one tensor that others read too")
+def _joins_one(node: Node, wiring: Wiring) -> bool:
+    return len(node.inputs) == 1 and len(wiring.readers(node.inputs[0])) > 1
+
+
+def _scales_channels(node: Node, wiring: Wiring) -> bool:
+    operands = wiring.inputs(node) if node.op in ("ADD", "MUL") else ()
+    return any(_is_stored(value) and _is_by_channel(value) for value in operands)
+
+
+@HAZARDS.add(
+    _LAYERS | _POOLS | REDUCTIONS | names("ADD MUL RSQRT SQUARE SUB"),
+    "on a graph output, which it fuses away",
+)
+def _swallows_output(node: Node, wiring: Wiring) -> bool:
+    for value in node.inputs:
+        source = value.producer
+        if source is None or not wiring.is_output(value):
+            continue
+        if node.op in REDUCTIONS:
+            is_fused = source.op == "ADD" and not any(map(_is_stored, wiring.inputs(source)))
+        elif node.op in _LAYERS | _POOLS:
+            is_fused = source.op in ("PAD", "PADV2") or _scales_channels(source, wiring)
+        else:
+            is_fused = source.op in _LAYERS and _scales_channels(node, wiring)
+        is_fused = is_fused and not source.activation and len(wiring.readers(value)) == 1
+        if is_fused or _is_inside_norm(value, wiring):
+            return True
+    return False
+
+
+def _is_inside_norm(value: Value, wiring: Wiring) -> bool:
+    below = wiring.readers(value)
+    for _ in _NORM_STEPS:
+        if any(value in _inner_values(node, wiring) for node in below if node.op == "MUL"):
+            return True
+        results = {wiring.result(node) for node in below if node.outputs}
+        below = [node for result in results for node in wiring.readers(result)]
+    return False
+
+
+def _inner_values(node: Node, wiring: Wiring) -> list[Value]:
+    """Of the norm that ends in `node`, if one does."""
+    found, step = [], node
+    for ops in _NORM_STEPS:
+        sources = [each for value in wiring.inputs(step) if (each := value.made_by(*ops.split()))]
+        if not sources:
+            return []
+        step = sources[-1]
+        found.append(step.output)
+    return found if found[-2] in wiring.inputs(node) else []

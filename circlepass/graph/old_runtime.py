@@ -1,0 +1,40 @@
+"""Where tflite-runtime 2.14 falls short of today's LiteRT, with XNNPACK or without."""
+
+from __future__ import annotations
+
+from circlepass.graph.faults import Faults
+from circlepass.graph.node import Node
+from circlepass.graph.versions import oldest_runtime
+from circlepass.graph.wiring import Wiring
+
+TYPES = """
+DIV: float32 uint8 int32
+NEG: float32 int32 int64
+MIRROR_PAD: float32 int8 uint8 int16 int32 int64
+RESIZE_NEAREST_NEIGHBOR: float32 int8 uint8 int16
+"""
+
+LIMITS = Faults("""
+EQUAL FLOOR_DIV FLOOR_MOD GREATER GREATER_EQUAL LESS LESS_EQUAL LOGICAL_AND LOGICAL_OR NOT_EQUAL POW
+    PRELU: rank>4 broadcasts -> with a broadcast above rank 4
+L2_NORMALIZATION: rank>4 -> above rank 4
+TRANSPOSE_CONV: hybrid -> on floats with quantized weights
+""")
+
+HAZARDS = Faults()
+
+
+@LIMITS.add(["*"], "in a form that came later")
+def _is_newer(node: Node, _: Wiring) -> bool:
+    return oldest_runtime(node)[:2] > (2, 14)
+
+
+@HAZARDS.add(["PRELU"], "with one slope for several channels")
+def _has_one_slope(node: Node, _: Wiring) -> bool:
+    return node.input(1).size == 1 and (node.input(0).shape or (1,))[-1] != 1
+
+
+@HAZARDS.add(["BATCH_MATMUL"], "with adj_x and a right operand that is broadcast")
+def _transposes_and_broadcasts(node: Node, _: Wiring) -> bool:
+    right, result = node.input(1).shape or (), node.output.shape or ()
+    return bool(node.option("adj_x")) and len(right) > 2 and right[-3] == 1 != result[-3:][0]
