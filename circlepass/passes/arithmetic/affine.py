@@ -9,16 +9,14 @@ import numpy as np
 
 from circlepass.graph import Array, DType, Node, Value
 from circlepass.graph.operators import CLAMPS
-from circlepass.rewrite import Patch
+from circlepass.passes.arithmetic.precision import RAW_UNIT, is_raw, require_precision
+from circlepass.rewrite import Patch, require
 
 SHIFTS = frozenset({"ADD", "SUB"})
 SCALES = frozenset({"MUL", "DIV"})
 
-MILD_SHIFT = 16.0
-"""The largest shift that a scale is distributed over. The data may cancel it, and lose 4 bits."""
 MAX_SHIFT = 1024.0
 """A larger one is a mask, or rounds on purpose as in (x + 2**23) - 2**23."""
-_MAX_CANCELLATION = 64.0
 _MAX_SCALE = 2.0**40
 
 
@@ -85,36 +83,36 @@ class Affine:
 
     @staticmethod
     def of(
-        steps: Sequence[Step], numbers: Sequence[Array] | None = None, shift: Array | None = None
-    ) -> Affine | None:
-        """The steps in one, or None where regrouping could overflow or lose digits.
+        steps: Sequence[Step], numbers: Sequence[Array] | None = None, bias: Array | None = None
+    ) -> Affine:
+        """The steps in one. Raise a Miss where regrouping could overflow or lose digits.
 
-        `numbers` stand in for the steps' own, and `shift` is added before the first.
+        `numbers` stand in for the steps' own, and a layer has added `bias` before the first.
         """
-        scale, shift = np.ones(()), np.zeros(()) if shift is None else shift
+        scale, shift = np.ones(()), np.zeros(()) if bias is None else bias
+        result, size, terms = steps[-1].node.output, np.abs(shift), np.zeros(())
         for step, operand in zip(steps, numbers or [step.numbers for step in steps], strict=True):
             if step.negates:
                 scale, shift = -scale, -shift
-            if step.is_shift and adds_safely(shift, operand):
-                shift = shift + operand
-            elif not step.is_shift and is_moderate(operand) and is_moderate(scale * operand):
-                scale, shift = scale * operand, shift * operand
+            terms = np.maximum(terms, np.abs(shift))  # The data may have cancelled it by now.
+            if step.is_shift:
+                fits = max(np.abs(shift).max(), np.abs(operand).max()) <= MAX_SHIFT
             else:
-                return None
+                fits = is_moderate(operand) and is_moderate(scale * operand)
+            require(fits, "this constant is so large or small that it would round anew", result)
+            if step.is_shift:
+                shift = shift + operand
+            else:
+                scale, shift, terms = scale * operand, shift * operand, terms * np.abs(operand)
+                size = np.zeros(())  # The bias is rounded anew, and may be a mean that cancels.
+        require_precision(terms, result, np.minimum(size, np.abs(shift)))
+        if steps[0].is_shift and steps[-1].is_shift and is_raw(steps[0].source):
+            require_precision(terms, result, np.abs(steps[-1].numbers).max(), RAW_UNIT)
         return Affine(scale, shift)
 
 
 def is_moderate(factors: Array) -> bool:
     return bool(1 / _MAX_SCALE <= np.abs(factors).max() <= _MAX_SCALE)
-
-
-def adds_safely(first: Array, second: Array) -> bool:
-    """Whether adding their sum rounds about as adding one after the other does."""
-    larger = np.maximum(np.abs(first), np.abs(second))
-    return bool(
-        larger.max() <= MAX_SHIFT
-        and (larger <= _MAX_CANCELLATION * np.maximum(np.abs(first + second), 1)).all()
-    )
 
 
 def activated(op: Patch, value: Value, activation: int) -> Value:

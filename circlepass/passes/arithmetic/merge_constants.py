@@ -7,7 +7,6 @@ import numpy as np
 
 from circlepass.graph import Array, Node, Value
 from circlepass.passes.arithmetic.affine import (
-    MILD_SHIFT,
     SCALES,
     SHIFTS,
     Affine,
@@ -18,6 +17,8 @@ from circlepass.passes.arithmetic.affine import (
 from circlepass.passes.arithmetic.downstream import is_rounded_later
 from circlepass.rewrite import Pass, Patch, Rule
 from circlepass.rewrite.weights import stored_like
+
+_ROUNDING_ON_PURPOSE = 16
 
 
 def _merges(node: Node, constants: Sequence[Value]) -> bool:
@@ -44,12 +45,10 @@ class MergePair(Rule):
         if len(steps) < 2 or steps[0].node.op not in self.first or not _merges(node, constants):
             return None
         x, merged = steps[0].source, Affine.of(steps)
-        if merged is None:
-            return None
         options = {"fused_activation_function": op.take_activation(node)}
         if not steps[0].is_shift:
             return op.MUL(x, _stored(op, merged.scale, constants), **options)
-        if np.abs(merged.shift).max() * MILD_SHIFT < np.abs(steps[0].numbers).max():
+        if np.abs(merged.shift).max() * _ROUNDING_ON_PURPOSE < np.abs(steps[0].numbers).max():
             return None  # (x + 1) - 1 has no purpose but to round x.
         shift = _stored(op, merged.shift, constants)
         return op.ADD(x, shift, **options) if merged.scale == 1 else op.SUB(shift, x, **options)
@@ -65,12 +64,9 @@ class MergeTriple(Rule):
         if len(steps) < 3 or not steps[0].is_shift == steps[2].is_shift != steps[1].is_shift:
             return None
         constants = [step.constant for step in steps]
-        merged = Affine.of(steps) if _merges(node, constants) else None
-        if merged is None:
+        if not _merges(node, constants):
             return None
-        shift, scale = steps[:2] if steps[0].is_shift else steps[1:]
-        if np.abs(shift.numbers * scale.numbers).max() > MILD_SHIFT:
-            return None
+        merged = Affine.of(steps)
         return op.ADD(
             op.MUL(steps[0].source, _stored(op, merged.scale, constants)),
             _stored(op, merged.shift, constants),

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from circlepass.graph import DYNAMIC, Node, Value
 from circlepass.graph.operators import VIEWS, data_position
+from circlepass.passes.arithmetic.precision import require_precision
 from circlepass.passes.attention.recognise import Kind, Step, read_step
 from circlepass.passes.attention.slices import Cut, read_cut
 from circlepass.rewrite import Miss, Patch, require
@@ -101,6 +102,7 @@ class Rebuild:
         if node.op in _LINEAR_IN_FIRST:
             return self._clone(node, 0, self.scaled(node.inputs[0]))
         if node.op in _LINEAR_IN_ALL:
+            self._require_precision(node.inputs, value)
             return self.op.clone(node, [self.scaled(each) for each in node.inputs], like=value)
         step = require(read_step(value), "not linear")
         require(step.kind in (Kind.SCALE, Kind.GATE), "not linear")
@@ -124,7 +126,12 @@ class Rebuild:
             return value
         return scaled(self.op, value, factor, axis=0 if value.rank == 2 else -1)
 
+    def _require_precision(self, addends: list[Value], result: Value) -> None:
+        for numbers in (np.asarray(each.const) for each in addends if each.is_const):
+            require_precision(numbers * self._route.factor, result, numbers)
+
     def _layer(self, node: Node, factor: ArrayLike) -> Value:
+        self._require_precision(node.inputs[2:], node.output)
         constants = [self._constant(each, factor) for each in node.inputs[1:]]
         self._twins[node.output] = self.op.clone(node, [node.inputs[0], *constants], node.output)
         return self._twins[node.output]

@@ -4,7 +4,8 @@ import numpy as np
 
 from circlepass.graph import Node, Value
 from circlepass.limits import MAX_FOLDED_BYTES
-from circlepass.passes.arithmetic.affine import SHIFTS, adds_safely
+from circlepass.passes.arithmetic.affine import SHIFTS
+from circlepass.passes.arithmetic.precision import require_precision
 from circlepass.passes.layers.linear import Layer
 from circlepass.rewrite import Pass, Patch, Rule, require
 from circlepass.rewrite.weights import stored_like
@@ -30,9 +31,11 @@ class SumOfLayers(Rule):
         require(4 * size <= MAX_FOLDED_BYTES, "the weights are too large", first.weights)
         sign = 1 if node.op == "ADD" else -1
         biases = first.bias_numbers, sign * second.bias_numbers
-        require(adds_safely(*biases), "the biases are too large to be added first", node.output)
+        require_precision(np.abs(biases).max(0), node.output, biases[0] + biases[1])
+        parts = np.asarray(first.weights.const), np.asarray(second.weights.const)
         with np.errstate(all="ignore"):
-            weights = np.asarray(first.weights.const) + sign * np.asarray(second.weights.const)
+            weights = parts[0] + sign * parts[1]
+        require_precision(np.abs(parts[0]).max(1), node.output, np.abs(weights).max(1))
         return first.rebuilt(
             op,
             weights=stored_like(op, weights, first.weights),

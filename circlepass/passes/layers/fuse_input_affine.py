@@ -7,7 +7,8 @@ from collections.abc import Collection
 import numpy as np
 
 from circlepass.graph import Array, Node, Value
-from circlepass.passes.arithmetic.affine import MILD_SHIFT, SCALES, SHIFTS, Step, is_moderate
+from circlepass.passes.arithmetic.affine import SCALES, SHIFTS, Step, is_moderate
+from circlepass.passes.arithmetic.precision import RAW_UNIT, is_raw, require_precision
 from circlepass.passes.layers.linear import Layer
 from circlepass.passes.layers.route import by_channel
 from circlepass.rewrite import Miss, Pass, Patch, Rule
@@ -45,7 +46,7 @@ class FuseIntoReaders(Rule):
         ):
             return None
         numbers = by_channel(step, -1, result.shape[-1])
-        if numbers is None or not all(self.admits(layer, numbers) for layer in layers):
+        if numbers is None or not all(self.admits(layer, step.source, numbers) for layer in layers):
             return None
         try:
             fused = [self.fused(op, layer, step.source, numbers) for layer in layers]
@@ -57,7 +58,7 @@ class FuseIntoReaders(Rule):
             op.replace(layer.node.output, new)
         return None
 
-    def admits(self, layer: Layer, numbers: Array) -> bool:
+    def admits(self, layer: Layer, x: Value, numbers: Array) -> bool:
         raise NotImplementedError
 
     def fused(self, op: Patch, layer: Layer, x: Value, numbers: Array) -> Value:
@@ -67,7 +68,7 @@ class FuseIntoReaders(Rule):
 class ScaleIntoWeights(FuseIntoReaders):
     roots = SCALES
 
-    def admits(self, layer: Layer, numbers: Array) -> bool:
+    def admits(self, layer: Layer, x: Value, numbers: Array) -> bool:
         # A dynamic-range layer quantizes its input, and only a power of two leaves those codes be.
         is_power_of_two = (numbers == numbers[0]).all() and np.frexp(numbers[0])[0] == 0.5
         return is_moderate(numbers) and bool(layer.weights.is_const or is_power_of_two)
@@ -79,8 +80,16 @@ class ScaleIntoWeights(FuseIntoReaders):
 class ShiftIntoBias(FuseIntoReaders):
     roots = SHIFTS
 
-    def admits(self, layer: Layer, numbers: Array) -> bool:
-        return layer.weights.is_const and bool(np.abs(numbers).max() <= MILD_SHIFT)
+    def admits(self, layer: Layer, x: Value, numbers: Array) -> bool:
+        if layer.weights.is_const:
+            # Small weights are no excuse: a norm or another layer may scale the result up.
+            require_precision(numbers, layer.node.output)
+            products = np.asarray(layer.weights.const) * numbers.astype(np.float32)
+            terms = np.maximum(np.linalg.norm(products, axis=1), np.abs(products.sum(1)))
+            require_precision(terms, layer.node.output)
+            if is_raw(x) and not self.only_when_named:
+                require_precision(terms, layer.node.output, abs(layer.bias_numbers).max(), RAW_UNIT)
+        return layer.weights.is_const
 
     def fused(self, op: Patch, layer: Layer, x: Value, numbers: Array) -> Value:
         if self.only_when_named and layer.weights.producer is None:
@@ -94,7 +103,8 @@ class ShiftIntoBias(FuseIntoReaders):
 PASSES = [
     Pass(
         "fuse_add_to_fullyconnected_bias",
-        "Fold a small shift of each input feature into the bias of the FULLY_CONNECTED after it.",
+        "Fold a shift of each input feature into the bias of the FULLY_CONNECTED after it, unless "
+        "the sum would lose digits.",
         ShiftIntoBias(only_when_named=True),
         ShiftIntoBias(),
     ),

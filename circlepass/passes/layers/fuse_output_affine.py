@@ -7,16 +7,16 @@ import numpy as np
 from circlepass.graph import DYNAMIC, Node, Value
 from circlepass.passes.arithmetic.affine import SCALES, SHIFTS, Affine, activated, chain
 from circlepass.passes.arithmetic.downstream import is_recentred_later
+from circlepass.passes.arithmetic.precision import MAX_LOSS
 from circlepass.passes.layers.int16_bias import FuseInt16Shift
 from circlepass.passes.layers.linear import Layer
 from circlepass.passes.layers.route import Route, by_channel
-from circlepass.rewrite import Miss, Pass, Patch, Rule, require
+from circlepass.rewrite import Miss, Pass, Patch, Rule
 from circlepass.rewrite.guards import require_plain, require_unshared
 from circlepass.rewrite.patch import Scene
 from circlepass.rewrite.weights import scaled
 
 _NEED_A_BIAS = ("CONV_2D", "DEPTHWISE_CONV_2D")
-_LARGE_BIAS = 64.0
 _MAX_STEPS = 4
 """An unfolded batch norm has that many: (x - mean) / deviation * gamma + beta."""
 
@@ -60,13 +60,9 @@ class FuseAffine(Rule):
         require_plain(layer.node)
         for value in route.values:
             require_unshared(value)
-        affine = require(
-            Affine.of(steps, numbers, layer.bias_numbers),
-            "this constant is so large or small that the layer would round differently",
-            node.output,
-        )
+        affine = Affine.of(steps, numbers, layer.bias_numbers)
         # Kernels start their sums from the bias, so a large one rounds every term.
-        is_large = SHIFTS in self.kinds and np.abs(affine.shift).max() > _LARGE_BIAS
+        is_large = SHIFTS in self.kinds and np.abs(affine.shift).max() > MAX_LOSS
         if is_large and is_recentred_later(node.output):
             raise Miss("this large shift would round the layer's sums coarsely", node.output)
         weights = None

@@ -9,13 +9,8 @@ from __future__ import annotations
 import numpy as np
 
 from circlepass.graph import Activation, Array, Node, Value
-from circlepass.passes.arithmetic.affine import (
-    MAX_SHIFT,
-    MILD_SHIFT,
-    Step,
-    adds_safely,
-    chain,
-)
+from circlepass.passes.arithmetic.affine import MAX_SHIFT, Step, chain
+from circlepass.passes.arithmetic.precision import MAX_LOSS, loss, require_precision
 from circlepass.passes.layers.fuse_input_affine import MAX_READERS, reader
 from circlepass.passes.layers.linear import Layer
 from circlepass.passes.layers.route import Route, by_channel
@@ -109,6 +104,7 @@ class SplitBatchNorm(Rule):
         x, gamma = scaling.source, np.maximum(gamma, _NEGLIGIBLE)
         if not np.abs(beta if self.only_when_named else beta / gamma).max() <= MAX_SHIFT:
             return None
+        require_precision(beta, node.output)
         shifted, readers = _shift_upwards(op, x, gamma, beta), _scale_downwards(op, node, gamma)
         relu = {"fused_activation_function": op.take_activation(node)}
         if not readers:
@@ -125,7 +121,7 @@ class SplitBatchNorm(Rule):
 def _shift_upwards(op: Patch, x: Value, gamma: Array, beta: Array) -> Value | None:
     """x + beta / gamma from a convolution's bias. A residual user of x gets it subtracted again."""
     above = None if x.is_visible or len(x.users) > 2 else _bias_above(x, len(gamma))
-    if above is None or not adds_safely(above[0].bias_numbers * gamma, beta):
+    if above is None or loss(above[0].bias_numbers, x) > MAX_LOSS:
         return None
     shift = beta / gamma
     if not x.sole_user and not any(_is_absorbed(x, user, shift) for user in x.users):
@@ -147,8 +143,10 @@ def _scale_downwards(op: Patch, node: Node, gamma: Array) -> list[tuple[Layer, R
 
 def _is_absorbed(x: Value, user: Node, shift: Array) -> bool:
     """Whether ShiftIntoResidual will remove a SUB of `shift` between `x` and `user`."""
-    found = _residual(x, user) if np.abs(shift).max() <= MILD_SHIFT else None
-    return found is not None and adds_safely(found[2][0].bias_numbers, -shift)
+    if (found := _residual(x, user)) is None:
+        return False
+    _, total, (layer, _) = found
+    return loss(np.abs(shift) + np.abs(layer.bias_numbers), total.output) <= MAX_LOSS
 
 
 class ShiftIntoResidual(Rule):
