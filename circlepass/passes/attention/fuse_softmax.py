@@ -73,6 +73,8 @@ class ZeroedProbabilities(Rule):
 
 
 def _is_finite(step: Step) -> bool:
+    if step.kind is Kind.FLOOR:
+        return True
     numbers = np.array(step.number) if step.kind is Kind.SELECT else levels(step.operand)
     if numbers is None:
         return not step.operand
@@ -83,7 +85,7 @@ PASSES = [
     Pass(
         "fuse_scaled_masked_softmax",
         "Fold the scale before a SOFTMAX into the query weights, compute each mask once for all "
-        "layers, and apply it with one operator that XNNPACK has.",
+        "layers, and apply it exactly with operators that XNNPACK has.",
         ScaledMaskedSoftmax,
         ZeroedProbabilities,
     )

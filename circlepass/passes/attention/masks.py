@@ -1,4 +1,4 @@
-"""Leaves one cheap operator for each mask on the scores, and moves the rest onto the masks.
+"""Leaves the cheapest exact form of each mask on the scores, and moves the rest onto the masks.
 
 A row that is masked throughout decides what is allowed. Its result hangs on the very numbers
 that the masks leave, so each change here keeps those, where real arithmetic would allow more.
@@ -31,15 +31,20 @@ from circlepass.rewrite import Patch
 
 _ABSORBING = 1e30
 """Adding this leaves nothing of a score."""
+_LOWEST = float(np.finfo(np.float32).min)
 _MAX_RANK = 5
 """Of the kernels of MINIMUM and SELECT_V2."""
 
 
 def mask_changes(softmax: Softmax) -> Iterator[Change]:
     steps = softmax.steps
+    for first, second in itertools.pairwise(steps):
+        if _is_selecting(first) and _is_selecting(second) and first.number == second.number:
+            yield partial(_select_once, first=first, second=second)
     for index, step in enumerate(steps):
-        if step.kind is Kind.SELECT and _is_cap(step, softmax.scores, steps[:index]):
-            yield partial(_cap, step=step)
+        if _is_selecting(step):
+            needs_floor = not _stay_above(step.number, softmax.scores, steps[:index])
+            yield partial(_clamp, step=step, needs_floor=needs_floor)
         choice = step.operand.made_by("SELECT_V2")
         if choice and _narrowed(choice.inputs[0]) is not choice.inputs[0] and _spans_result(step):
             yield partial(_narrow, step=step, choice=choice)
@@ -54,31 +59,19 @@ def _last_arithmetic(steps: list[Step]) -> Step | None:
     return next((step for step in reversed(steps) if step.kind is not Kind.VIEW), None)
 
 
-def _is_cap(step: Step, scores: Value, earlier: list[Step]) -> bool:
-    """Whether `select(keep, s, fill)` is `minimum(s, select(keep, inf, fill))`: s >= fill.
+def _is_selecting(step: Step) -> bool:
+    is_mask = step.kind is Kind.SELECT and step.is_mask
+    known = sum(size > 1 for size in step.node.output.shape or ())
+    return is_mask and broadcasts_as_numpy(step.node) and spanned_axes(step.source) >= known
 
-    Adding the mask instead would let the scores show in a row that is masked throughout.
-    """
-    if not step.is_mask or not broadcasts_as_numpy(step.node) or not _spans_result(step):
-        return False
-    if step.number == -math.inf:
-        return True
+
+def _stay_above(fill: float, scores: Value, earlier: list[Step]) -> bool:
+    """Whether no finite `scores` are below `fill` after the `earlier` steps."""
+    if fill != _LOWEST:
+        return fill == -math.inf
     if scores.producer is not None and not scores.made_by(*PRODUCTS, "TANH"):
-        return False  # Something unknown may have masked them already, and deeper.
-    lowest = 0.0
-    for each in earlier:
-        if each.kind is Kind.VIEW or (each.kind in (Kind.SCALE, Kind.SHIFT) and not lowest):
-            if abs(each.number) >= MASKING:
-                return False
-            continue
-        numbers = levels(each.operand)
-        if numbers is None or each.kind not in (Kind.BIAS, Kind.CAP):
-            return False
-        low = float((numbers * each.number).min(initial=0))
-        # An added mask leaves the scores on both sides of its number, unless it absorbs them.
-        added = low if low <= -_ABSORBING else 2 * low
-        lowest = min(lowest, low) if each.kind is Kind.CAP else lowest + added
-    return lowest >= step.number
+        return False  # Something unknown may have masked them already, with -inf.
+    return all(each.kind in (Kind.VIEW, Kind.SCALE) for each in earlier)
 
 
 def broadcasts_as_numpy(select: Node) -> bool:
@@ -92,14 +85,35 @@ def _spans_result(step: Step) -> bool:
     return spanned_axes(step.source) == spanned_axes(step.node.output)
 
 
-def _cap(op: Patch, step: Step) -> None:
-    limits = (math.inf, step.number)[:: 1 if step.node.inputs[1] is step.source else -1]
-    condition = step.operand
-    if step.source.static_shape == step.node.output.shape:
+def _keeps_if_true(select: Step) -> bool:
+    return select.node.inputs[1] is select.source
+
+
+def _select_once(op: Patch, first: Step, second: Step) -> None:
+    keeps = _keeps_if_true(first)
+    if keeps == _keeps_if_true(second) and first.node.output.sole_user:
+        both = shared(op, "LOGICAL_AND" if keeps else "LOGICAL_OR", first.operand, second.operand)
+        branches = (first.source, first.number)[:: 1 if keeps else -1]
+        op.replace(second.node.output, op.SELECT_V2(both, *branches))
+
+
+def _clamp(op: Patch, step: Step, needs_floor: bool) -> None:
+    """Clamp the scores between limits that are infinite where they are kept, and else the fill.
+
+    Adding the mask instead would let the scores show in a row that is masked throughout.
+    """
+    condition, scores = step.operand, step.source
+    if scores.static_shape == step.node.output.shape:
         condition = _narrowed(condition)
     op.stop_at(step.operand)
-    mask = shared(op, "SELECT_V2", condition, *limits)
-    op.replace(step.node.output, op.MINIMUM(step.source, mask))
+
+    def limits(where_kept: float) -> Value:
+        numbers = (where_kept, step.number)[:: 1 if _keeps_if_true(step) else -1]
+        return shared(op, "SELECT_V2", condition, *numbers)
+
+    if needs_floor:
+        scores = op.MAXIMUM(scores, limits(-math.inf))
+    op.replace(step.node.output, op.MINIMUM(scores, limits(math.inf)))
 
 
 def _narrowed(condition: Value) -> Value:

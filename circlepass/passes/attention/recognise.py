@@ -16,7 +16,8 @@ PRODUCTS = ("BATCH_MATMUL", "FULLY_CONNECTED")
 SELECTS = ("SELECT", "SELECT_V2")
 
 _MAX_STEPS = 12
-_ON_THE_WAY = VIEWS | {"ADD", "DIV", "MINIMUM", "MUL", "SUB", "TANH", "TRANSPOSE", *SELECTS}
+_ARITHMETIC = ("ADD", "DIV", "MAXIMUM", "MINIMUM", "MUL", "SUB")
+_ON_THE_WAY = VIEWS | {*_ARITHMETIC, "TANH", "TRANSPOSE", *SELECTS}
 
 
 class Kind(Enum):
@@ -36,6 +37,8 @@ class Kind(Enum):
     """s or else the number, as the operand says"""
     CAP = auto()
     """minimum(s, operand)"""
+    FLOOR = auto()
+    """maximum(s, operand)"""
 
 
 @dataclass(frozen=True)
@@ -152,7 +155,7 @@ def read_step(value: Value) -> Step | None:
         for scores, other in (branches, branches[::-1]):
             if not scores.is_const and (fill := other.scalar) is not None:
                 return Step(Kind.SELECT, node, scores, condition, fill)
-    elif node.op in ("ADD", "DIV", "MINIMUM", "MUL", "SUB"):
+    elif node.op in _ARITHMETIC:
         return _read_arithmetic(node)
     return None
 
@@ -166,8 +169,8 @@ def _read_arithmetic(node: Node) -> Step | None:
     if scores.is_const or scores is operand:
         return None
     number, sign = operand.scalar, -1.0 if node.op == "SUB" else 1.0
-    if node.op == "MINIMUM":
-        return Step(Kind.CAP, node, scores, operand)
+    if node.op in ("MAXIMUM", "MINIMUM"):
+        return Step(Kind.CAP if node.op == "MINIMUM" else Kind.FLOOR, node, scores, operand)
     if node.op in ("ADD", "SUB"):
         if number is None:
             return Step(Kind.BIAS, node, scores, operand, sign)

@@ -20,6 +20,8 @@ _MAX_STORED_ELEMENTS = 4096
 
 _IN_NUMPY: dict[str, Callable[..., Array]] = {
     "ADD": np.add,
+    "LOGICAL_AND": np.logical_and,
+    "LOGICAL_OR": np.logical_or,
     "MINIMUM": np.minimum,
     "SELECT_V2": np.where,
     "SUB": np.subtract,

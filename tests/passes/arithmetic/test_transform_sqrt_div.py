@@ -41,3 +41,7 @@ def test_a_root_that_others_use_stays():
 def test_quantized_values_stay():
     codes = tensor((4,), DType.INT16, 0.1)
     assert_stays(build(lambda op, x: op.DIV(x, op.SQRT(x, like=codes), like=codes), codes), PASS)
+
+
+def test_an_epsilon_guards_only_what_cannot_be_negative():
+    assert_stays(build(lambda op, x: op.DIV(x, op.SQRT(op.ADD(x, 1))), (2, 4)), None)

@@ -189,8 +189,24 @@ def test_a_row_that_is_masked_throughout_gives_what_it_gave(fill, keeps):
 
     x = 500 * weights(2, 4, 4)
     x[0, 1, 3] = np.inf
-    after = assert_fires(build(body, x.shape), PASS, {"MINIMUM": 1, "SOFTMAX": 1}, inputs=[x])
+    leaves = {"MINIMUM": 1, "SOFTMAX": 1} | ({"MAXIMUM": 1} if fill > LOWEST else {})
+    after = assert_fires(build(body, x.shape), PASS, leaves, inputs=[x])
     np.testing.assert_array_equal(run(after, [x])[0][:, 0], np.nan if fill == -np.inf else 0.25)
+
+
+@pytest.mark.parametrize("fill", [-1e4, -1e9, -1e30, LOWEST])
+@pytest.mark.parametrize("before", ["nothing", "a mask", "a scale"])
+def test_scores_below_the_fill_keep_their_values(fill, before):
+    def body(op, x, m):
+        scores = {"nothing": x, "a mask": op.ADD(x, m), "a scale": op.MUL(x, 1e9)}[before]
+        masked = op.SELECT_V2(np.tril(CAUSAL, -1), scores, fill)
+        return softmax(op, masked), op.ABS(masked)
+
+    x = np.clip(weights(*SCORES), -1, 1) * np.float32(1e36) ** np.linspace(0, 1, 6, dtype="f")
+    x = x[..., ::-1] / np.float32(1e9 if before == "a scale" else 1)
+    inputs = [x, np.where(LEFT_PADDED, 0, -np.inf).astype(np.float32)]
+    after = assert_fires(build(body, SCORES, PADDING), PASS, inputs=inputs, tolerance=0)
+    assert not ops_of(after)["SELECT_V2"]
 
 
 def test_layers_share_one_selected_mask():
@@ -198,8 +214,8 @@ def test_layers_share_one_selected_mask():
         return [softmax(op, op.SELECT_V2(keep, scores(op, x, n), -1e9)) for n in range(3)]
 
     after = assert_fires(build(body, X, tensor(PADDING, DType.BOOL)), PASS)
-    assert chain_of(after) == [["MINIMUM"]] * 3
-    assert ops_of(after)["SELECT_V2"] == 1
+    assert chain_of(after) == [["MAXIMUM", "MINIMUM"]] * 3
+    assert ops_of(after)["SELECT_V2"] == 2
 
 
 def test_the_default_pipeline_adds_no_operator_for_a_mask():
@@ -222,20 +238,13 @@ def test_two_selected_masks_become_one():
 
     data = build(body, SCORES, tensor(PADDING, DType.BOOL))
     after = assert_fires(data, PASS, inputs=[weights(*SCORES), LEFT_PADDED > 0])
-    assert chain_of(after) == [["MINIMUM"]]
+    assert chain_of(after) == [["MAXIMUM", "MINIMUM"]]
 
 
 @pytest.mark.parametrize(
     "masked",
     [
         pytest.param(lambda op, x, m: op.SELECT_V2(CAUSAL, x, -20.0), id="a mild fill"),
-        pytest.param(lambda op, x, m: op.SELECT_V2(CAUSAL, op.ADD(x, m), -1e9), id="masked before"),
-        pytest.param(
-            lambda op, x, m: op.SELECT_V2(CAUSAL, op.ADD(x, (LEFT_PADDED - 1) * 1e9), -1e9),
-            id="masked as deep before",
-        ),
-        pytest.param(lambda op, x, m: op.SELECT_V2(CAUSAL, op.LOG(x), -1e9), id="unknown scores"),
-        pytest.param(lambda op, x, m: op.SELECT_V2(CAUSAL, op.MUL(x, 1e9), -1e4), id="huge scores"),
         pytest.param(
             lambda op, x, m: op.SELECT(np.array([True]), x, np.full(SCORES, -1e9), like=x),
             id="a condition for each row",
