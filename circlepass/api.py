@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +15,8 @@ from circlepass.pipeline import Job, run_job
 from circlepass.report import Report
 from circlepass.rewrite.registry import PassLike
 from circlepass.runtime.given import InputSource
-from circlepass.runtime.verification import verify_models
+from circlepass.verify.models import verify_models
+from circlepass.verify.verdict import require_proof
 
 __all__ = ["Model", "Report", "Result", "assert_parity", "load", "optimize", "save"]
 
@@ -48,6 +50,7 @@ def optimize(
     runtime: str = "litert",
     explain: bool = False,
     stop_after: int | None = None,
+    strict: bool = False,
 ) -> Result:
     """Rewrite a model, and check in the interpreter that it still computes the same.
 
@@ -65,6 +68,7 @@ def optimize(
         runtime=runtime,
         explain=explain,
         stop_after=stop_after,
+        strict=strict,
     )
     return Result(*run_job(source, job))
 
@@ -75,12 +79,20 @@ def assert_parity(
     *,
     inputs: InputSource | None = None,
     runtime: str = "litert",
+    strict: bool = False,
 ) -> None:
-    """For test suites: raise an AssertionError unless both models run, and agree."""
+    """For test suites: raise an AssertionError unless both models run, and agree.
+
+    A narrower interface draws a UserWarning, or with `strict` the error too.
+    """
     first, second = (each if isinstance(each, Model) else load(each) for each in (before, after))
     result = verify_models(first, second, runtime, inputs)
     if result.status != "verified":
         raise MismatchError(f"parity could not be shown. {' '.join(result.notes)}")
+    if strict:
+        require_proof(result)
+    for warning in result.warnings:
+        warnings.warn(warning, stacklevel=2)
 
 
 def _listed(passes: Iterable[PassLike]) -> list[PassLike]:

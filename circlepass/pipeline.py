@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from circlepass.errors import UsageError
 from circlepass.formats import ModelSource, Packed, load, pack, source_size
-from circlepass.graph import Graph, Model
+from circlepass.graph import Model
+from circlepass.graph.change import Change
 from circlepass.graph.copying import copy_model
 from circlepass.graph.targets import Target, find_target
 from circlepass.passes.interface.shapes import declare_shapes, fix_input_shapes
@@ -18,11 +19,10 @@ from circlepass.rewrite.outcome import Outcome, Rewrite
 from circlepass.rewrite.registry import PassLike, select
 from circlepass.runtime.child import Child, check_runtime
 from circlepass.runtime.given import InputSource, given_inputs
-from circlepass.runtime.history import Step
-from circlepass.runtime.verification import Verification, verify_rewrites
+from circlepass.verify.rewrites import Verifier
+from circlepass.verify.verdict import Verification, require_proof
 
 _SHAPE_PASSES = ("fold_shape", "fold_constants")
-_REGION_CONTEXT = 3
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Job:
     plugins: Sequence[Pass] = ()
     target: str | Target | None = None
     verify: bool = True
+    strict: bool = False
     inputs: InputSource | None = None
     input_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     declares_shapes: bool = False
@@ -54,19 +55,23 @@ def run_job(source: ModelSource | Model, job: Job) -> tuple[Packed, Report]:
     model = history.start(is_last_use=not job.verify and loaded is not source)
     given = given_inputs(job.inputs, model)
     with Child(job.runtime) as child:
-        # The interpreter takes a while to start, and can do so beside the rewriting.
-        outcome = history.play(model, on_first_rewrite=child.start if job.verify else None)
+        verifier = (
+            Verifier(child, loaded, history.model_after, job.progress) if job.verify else None
+        )
+        outcome = history.play(model, verifier)
         job.progress("Laying out the file")
         packed = pack(model)
-        verification = Verification("skipped" if outcome.rewrites else "unchanged")
-        if outcome.rewrites and job.verify:
-            job.progress("Verifying")
+        is_changed = bool(outcome.rewrites or history.resized)
+        verification = Verification("skipped" if is_changed else "unchanged")
+        if is_changed and verifier is not None:
             child.remember(model, packed)
-            verification = verify_rewrites(loaded, model, history, child, given)
+            verification = verifier.conclude(model, given, may_narrow=bool(history.resized))
+    if job.strict:
+        require_proof(verification)
     names = [each.name for each in history.passes]
     after = Summary.of(model, packed.size)
     return packed, make_report(
-        model, history.settings, names, (before, after), outcome, verification
+        model, history.settings, names, (before, after), outcome, verification, history.resized
     )
 
 
@@ -75,7 +80,7 @@ class _History:
 
     def __init__(self, original: Model, job: Job) -> None:
         self._original, self._job = original, job
-        self.steps: list[Rewrite] = []
+        self.resized: dict[str, list[int]] = {}
         target = job.target
         if not isinstance(target, Target):
             target = find_target(target, original.format)
@@ -91,41 +96,30 @@ class _History:
 
     def start(self, is_last_use: bool = False) -> Model:
         model = self._original if is_last_use else copy_model(self._original)
+        inputs = {value: value.shape for graph in model.entry_graphs for value in graph.inputs}
         fix_input_shapes(model, self._job.input_shapes)
+        self.resized = {str(v.name): [*(v.shape or ())] for v in inputs if v.shape != inputs[v]}
         return model
 
-    def play(self, model: Model, on_first_rewrite: Callable[[], object] | None) -> Outcome:
+    def play(self, model: Model, verifier: Verifier | None) -> Outcome:
         drawn: set[tuple[str, str]] = set()
 
-        def is_first_of_its_kind(step: Rewrite) -> bool:
-            return (step.pass_name, step.rule) not in drawn
-
-        def note(step: Rewrite) -> None:
-            if on_first_rewrite is not None and step.number == 1:
-                on_first_rewrite()
+        def note(step: Rewrite, change: Change | None) -> None:
+            if change is not None and (step.pass_name, step.rule) not in drawn:
+                step.graphs = change.sides()
             drawn.add((step.pass_name, step.rule))
             if step.number % 100 == 0:
                 self._job.progress(f"Rewriting: {step.number:,} so far")
+            if verifier is not None:
+                verifier.check(step, change)
 
         self._job.progress("Rewriting")
-        settings = replace(self.settings, wants_graphs=is_first_of_its_kind, on_rewrite=note)
-        outcome = rewrite(model, self.passes, settings)
+        outcome = rewrite(model, self.passes, replace(self.settings, on_rewrite=note))
         if self._job.input_shapes or self._job.declares_shapes:
             declare_shapes(model)
-        self.steps = outcome.rewrites
         return outcome
 
     def model_after(self, count: int) -> Model:
-        self._job.progress(f"Looking for the cause at rewrite {count:,}")
         model = self.start()
         rewrite(model, self.passes, replace(self.settings, stop_after=count, explain=False))
         return model
-
-    def regions(self, wanted: Callable[[Step], bool]) -> Iterator[tuple[Step, Graph, Graph]]:
-        settings = replace(
-            self.settings, wants_graphs=wanted, context=_REGION_CONTEXT, explain=False
-        )
-        for step in rewrite(self.start(), self.passes, settings).rewrites:
-            if step.graphs is not None:
-                self._job.progress(f"Verifying rewrite {step.number:,} alone")
-                yield step, *step.graphs

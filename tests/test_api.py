@@ -20,9 +20,9 @@ def test_the_public_interface_only_grows():
     assert all(
         hasattr(module, name) for module in (circlepass, patterns) for name in module.__all__
     )
-    assert list(inspect.signature(circlepass.optimize).parameters)[:10] == [
+    assert list(inspect.signature(circlepass.optimize).parameters)[:11] == [
         *("source", "passes", "verify", "skip", "target", "inputs", "input_shapes"),
-        *("runtime", "explain", "stop_after"),
+        *("runtime", "explain", "stop_after", "strict"),
     ]
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import circlepass
 from circlepass.rewrite.registry import builtin_passes
-from circlepass.runtime.verification import verify_models
+from circlepass.verify.models import verify_models
 from tests.support import assert_same_values, ops_of, raw, run, run_passes, shared_files
 from tests.support.parity import interface
 
@@ -32,6 +32,8 @@ def assert_agrees_with_its_source(path, data):
 def test_exporters_models(path, passes):
     result, facts = circlepass.optimize(path, passes), manifest(path)
     assert result.report.verification.status in ("verified", "unchanged")
+    if passes is None:
+        circlepass.assert_parity(path, result.data, strict=True)
     assert_agrees_with_its_source(path, result.data)
     assert interface(result.data) == interface(path.read_bytes())
     ops = ops_of(result.data)
@@ -41,6 +43,14 @@ def test_exporters_models(path, passes):
     assert sum(ops[kind] for kind in ("Erf", "FlexErf", "Erfc")) == (shared_gates if passes else 0)
     assert ops.total() <= facts["ops"]
     assert circlepass.optimize(result.data, passes, verify=False).data == result.data
+
+
+@shared_files("models/quantized")
+def test_integer_models_draw_no_false_alarm(path):
+    named = ["decompose_hardswish"] if "hard_swish" in path.stem else None
+    result = circlepass.optimize(path, named, strict=True)
+    if result.report.changed:
+        circlepass.assert_parity(path, result.data, strict=True)
 
 
 @shared_files("models/public")

@@ -44,6 +44,9 @@ runtime_option = click.option(
     show_default=True,
     help="The interpreter that checks.",
 )
+strict_option = click.option(
+    "--strict", is_flag=True, help="Exit with 1 on a warning, or unless all is verified."
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 plugin_option = click.option(
     "--plugin", "plugins", multiple=True, type=FILE, metavar="FILE.py", help="Add a file's passes."

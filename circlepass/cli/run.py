@@ -42,6 +42,7 @@ _NAMES: dict[str, Any] = {
 @click.option("--verify/--no-verify", default=True, help="Compare before and after.  [default: on]")
 @common.inputs_option
 @common.runtime_option
+@common.strict_option
 @click.option("--report", type=FILE, metavar="F.json|F.html", multiple=True, help="Write a report.")
 @click.option("--explain", is_flag=True, help="Say why each near miss was not rewritten.")
 @click.option("--stop-after", type=click.IntRange(0), metavar="N", help="Apply only N rewrites.")
@@ -54,6 +55,7 @@ def command(
     skip: tuple[str, ...],
     shapes: tuple[str, ...],
     verify: bool,
+    strict: bool,
     report: tuple[str, ...],
     plugins: tuple[str, ...],
     check: bool,
@@ -69,6 +71,7 @@ def command(
         input_shapes=dict(map(_shape, shapes)),
         skip=_split(skip),
         verify=verify and not check,
+        strict=strict and not check,
         **options,
     )
     select(job.passes, "litert", job.skip, job.plugins)  # A wrong name is told once, and first.
@@ -95,6 +98,7 @@ def _optimize(model: str, output: str | None, job: Job, reports: tuple[str, ...]
         packed, report = run_job(common.source_of(model), replace(job, progress=tell))
         if output is None:
             total = counted(sum(report.rewrites_by_pass.values()), "rewrite")
+            total += "".join(f", the shape of {name!r}" for name in report.input_shapes)
             verdict = f"would change: {total}" if report.changed else "would not change"
             text = [*near_miss_text(report), line(f"{model} {verdict}")]
         else:

@@ -13,7 +13,8 @@ from circlepass.errors import ModelError
 @click.argument("second", type=common.FILE, metavar="B")
 @common.inputs_option
 @common.runtime_option
-def command(first: str, second: str, inputs: str | None, runtime: str) -> None:
+@common.strict_option
+def command(first: str, second: str, inputs: str | None, runtime: str, strict: bool) -> None:
     """Check that two models compute the same.
 
     Exits with 1 if they do not, and says at which tensor they first part.
@@ -21,11 +22,14 @@ def command(first: str, second: str, inputs: str | None, runtime: str) -> None:
     """
     from circlepass.formats import load
     from circlepass.report.text import verification_text
-    from circlepass.runtime.verification import verify_models
+    from circlepass.verify.models import verify_models
+    from circlepass.verify.verdict import require_proof
 
     a, b = load(common.source_of(first)), load(common.source_of(second))
-    with common.progress("Verifying"):
-        result = verify_models(a, b, runtime, inputs)
+    with common.progress("Verifying") as tell:
+        result = verify_models(a, b, runtime, inputs, tell)
+    if strict:
+        require_proof(result)
     if result.status == "not_verified":
         raise ModelError(f"not verified. {' '.join(result.notes)}")
     common.say(verification_text(result))

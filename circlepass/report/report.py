@@ -17,7 +17,7 @@ from circlepass.graph.targets import Target
 from circlepass.report.oldest_runtime import OldestRuntime, RuntimeChange
 from circlepass.rewrite.engine import Settings
 from circlepass.rewrite.outcome import Outcome, Site
-from circlepass.runtime.verification import Verification
+from circlepass.verify.verdict import Verification
 
 FORMAT_VERSION = 1
 
@@ -73,11 +73,12 @@ class Report:
     near_misses: list[Explanation]
     notes: list[str]
     verification: Verification
+    input_shapes: dict[str, list[int]]
     _examples: list[tuple[Graph, Graph] | None] = field(default_factory=list, compare=False)
 
     @property
     def changed(self) -> bool:
-        return bool(self.rewrites)
+        return bool(self.rewrites or self.input_shapes)
 
     @property
     def rewrites_by_pass(self) -> dict[str, int]:
@@ -101,6 +102,7 @@ class Report:
             "before": {"bytes": self.before.bytes, "operators": dict(self.before.operators)},
             "after": {"bytes": self.after.bytes, "operators": dict(self.after.operators)},
             "oldest_runtime": asdict(self.oldest_runtime),
+            "input_shapes": dict(self.input_shapes),
             "rewrites_by_pass": self.rewrites_by_pass,
             "rewrites": [asdict(each) for each in self.rewrites],
             "sites": [asdict(each) for each in self.sites],
@@ -132,6 +134,7 @@ def make_report(
     summaries: tuple[Summary, Summary],
     outcome: Outcome,
     verification: Verification,
+    input_shapes: dict[str, list[int]],
 ) -> Report:
     kinds: dict[tuple[str, str], Rewrites] = {}
     examples = []
@@ -162,6 +165,7 @@ def make_report(
         misses if settings.explain else [],
         list(dict.fromkeys(notes)),
         verification,
+        input_shapes,
         examples,
     )
 

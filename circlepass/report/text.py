@@ -17,7 +17,7 @@ from circlepass.wording import counted, printable
 if TYPE_CHECKING:
     from circlepass.report.report import Report
     from circlepass.runtime.timing import Benchmark
-    from circlepass.runtime.verification import Verification
+    from circlepass.verify.verdict import Verification
 
 _STATES = {"rewritten": "rewritten", "already_best": "already in its best form", "left": "left"}
 
@@ -74,6 +74,7 @@ def report_text(report: Report) -> Iterator[RenderableType]:
 
 
 def report_notes(report: Report) -> Iterator[str]:
+    yield from (f"Input {n!r} now has the shape {s}." for n, s in report.input_shapes.items())
     yield from report.notes
     if (change := report.oldest_runtime).rose:
         start = f" from {change.before.version}" if change.before else ""
@@ -99,11 +100,11 @@ def verdict(result: Verification) -> str:
         return "Not verified: the check was turned off."
     if result.status == "not_verified":
         return "Not verified."
-    extent = counted(result.trials, "run")
-    if result.method == "regions":
-        extent = counted(result.regions_checked, "region")
+    counts = {"run": result.trials, "region": result.regions_checked}
+    extent = ", ".join(counted(count, what) for what, count in counts.items() if count)
+    status = result.status.replace("_", " ").capitalize()
     return (
-        f"{result.status.replace('_', ' ').capitalize()} in {result.runtime} "
+        f"{'Equal where compared' if result.warnings else status} in {result.runtime} "
         f"({' and '.join(result.kernels)} kernels, {extent}): "
         f"largest error {result.max_abs_error:.2g}"
     )
@@ -111,8 +112,11 @@ def verdict(result: Verification) -> str:
 
 def verification_text(result: Verification) -> Iterator[Text]:
     styles = {"verified": "green", "unchanged": ""}
-    yield line(verdict(result), styles.get(result.status, "yellow"))
+    yield line(
+        verdict(result), "yellow" if result.warnings else styles.get(result.status, "yellow")
+    )
     yield from (line(f"  {note}") for note in result.notes)
+    yield from (line(f"Warning: {warning}", "yellow") for warning in result.warnings)
 
 
 def benchmark_text(names: Sequence[str], result: Benchmark) -> Iterator[RenderableType]:

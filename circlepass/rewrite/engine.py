@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from circlepass.errors import CirclepassError, PassError
 from circlepass.graph import Graph, Model, Node, Value
+from circlepass.graph.change import Change
 from circlepass.graph.copying import reachable_graphs
 from circlepass.graph.shapes import ShapeError, settle_shapes
 from circlepass.graph.targets import Target
@@ -18,7 +19,6 @@ from circlepass.rewrite.patch import Miss, Patch, Scene
 from circlepass.rewrite.region import Region
 from circlepass.rewrite.rule import Edit, Pass, Rule, Stage
 from circlepass.rewrite.sites import SiteLog
-from circlepass.rewrite.snapshot import snapshots
 from circlepass.rewrite.worklist import RuleIndex, Worklist
 
 _REWRITES_PER_NODE = 200
@@ -34,10 +34,8 @@ class Settings:
     stop_after: int | None = None
     explain: bool = False
     passes_are_named: bool = False
-    wants_graphs: Callable[[Rewrite], bool] = field(default=lambda _: False)
-    context: int = 0
-    """How many operators above each region its graphs take in."""
-    on_rewrite: Callable[[Rewrite], None] = field(default=lambda _: None)
+    on_rewrite: Callable[[Rewrite, Change | None], None] = field(default=lambda *_: None)
+    """Hears of a patch just before it is applied, and of an edit, which has no Change, after."""
 
 
 class _Stopped(Exception):
@@ -138,7 +136,6 @@ class _Engine:
     def _sweep(self, graph: Graph, index: RuleIndex) -> None:
         self._scene = Scene(self._model, graph, self._settings.target, self._settings.explain)
         self._number = self._numbers[graph]
-        self._is_entry = graph in self._model.entry_graphs
         self._namer: surgery.Namer | None = None
         self._misses[graph] = []
         self._calls_changed = False
@@ -196,9 +193,8 @@ class _Engine:
         self._check_count(max(self._replaced[old] for old in region.patch.replacements))
         record = self._describe(owner, rule)
         record.subgraph, record.tensor = self._number, next(iter(region.patch.replacements)).name
-        record.is_in_entry_graph = self._is_entry
-        if self._settings.wants_graphs(record):
-            record.graphs = snapshots(region, self._settings.context)
+        olds, news = zip(*region.patch.replacements.items(), strict=True)
+        self._record(record, Change(region.nodes, olds, region.new_nodes, news))
         self._sites.hand_on(region)
         self._calls_changed |= any(n.subgraphs for n in (*region.nodes, *region.new_nodes))
         self._namer = self._namer or surgery.Namer(self._scene.graph)
@@ -207,16 +203,15 @@ class _Engine:
             self._replaced[old] += 1
             if old.producer is None:
                 del self._replaced[old]  # It may now be a large constant that is soon to go.
-        self._record(record)
         return around
 
     def _describe(self, owner: Pass, step: Rule | Edit) -> Rewrite:
         number = len(self._outcome.rewrites) + 1
         return Rewrite(number, owner.name, type(step).__name__, lossy=step.lossy)
 
-    def _record(self, record: Rewrite) -> None:
+    def _record(self, record: Rewrite, change: Change | None = None) -> None:
         self._outcome.rewrites.append(record)
-        self._settings.on_rewrite(record)
+        self._settings.on_rewrite(record, change)
 
     def _check_count(self, repeats: int = 0) -> None:
         rewrites = self._outcome.rewrites

@@ -19,9 +19,8 @@ class Rewrite:
     subgraph: int = 0
     tensor: str | None = None
     lossy: str | None = None
-    is_in_entry_graph: bool = True
     graphs: tuple[Graph, Graph] | None = None
-    """The region before and after, where the caller asked for them."""
+    """The region before and after, for the rewrites that the report draws."""
 
 
 @dataclass

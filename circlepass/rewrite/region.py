@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from circlepass.graph import Node, Value
+from circlepass.graph.change import is_stored
 from circlepass.graph.operators import VIEWS
 from circlepass.rewrite.patch import Miss, Patch
 
@@ -85,10 +86,6 @@ class Region:
         }
         added = sum(len(each) for each in new_buffers - old_buffers if each is not None)
         return added - sum(len(each) for each in freed - new_buffers if each is not None)
-
-
-def is_stored(value: Value) -> bool:
-    return value.buffer is not None or value.opaque or value.is_const
 
 
 def _needed(patch: Patch) -> list[Node]:

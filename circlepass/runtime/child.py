@@ -1,4 +1,4 @@
-"""The parent's end of the child process, and the model files that the two share."""
+"""The parent's end of the child process."""
 
 from __future__ import annotations
 
@@ -11,19 +11,24 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, TypeAlias
+
+import numpy as np
 
 from circlepass import limits
-from circlepass.errors import ModelError, UsageError
+from circlepass.errors import ModelError, OutputError, UsageError
 from circlepass.formats import Packed, pack, unchanged_source
-from circlepass.graph import Model
+from circlepass.graph import Buffer, Model
 
 RUNTIMES = ("litert", "tensorflow", "onert")
 
 WORKER = Path(__file__).with_name("worker.py")
+
+Program: TypeAlias = str | Packed
+"""A model's path, or its bytes."""
 
 
 class RunFailure(Exception):
@@ -51,6 +56,7 @@ class Child:
         self._folder: Path | None = None
         self._numbers = itertools.count()
         self._packed: tuple[Model, Packed] | None = None
+        self._held: Sequence[Program] = ()
 
     def __enter__(self) -> Child:
         return self
@@ -74,39 +80,53 @@ class Child:
         """Where `model` runs as it is, these very bytes run."""
         self._packed = model, packed
 
-    @contextmanager
-    def file_of(self, model: Model) -> Iterator[str]:
-        """The path of a file that holds `model`."""
+    def program(self, model: Model) -> Program:
+        """`model` as the child takes it. It goes through the pipe, and so needs no disk space."""
         # Where it can be, the reference is the user's own file, which our writer never touched.
         source = unchanged_source(model)
         if source is not None and (existing := source.current_path()):
-            yield str(existing)
-            return
+            return str(existing)
+        if source is not None:
+            packed = Packed([Buffer.of(np.frombuffer(source.data, np.uint8))], len(source.data))
+        elif self._packed and self._packed[0] is model:
+            packed = self._packed[1]
+        else:
+            try:
+                packed = pack(model)
+            except ModelError as error:  # A Circle operator or type that has no TFLite form.
+                raise RunFailure(str(error)) from None
+        return self._file_of(packed, model.format) if self.runtime == "onert" else packed
+
+    def _file_of(self, packed: Packed, format: str) -> str:
+        """onert reads only files."""
         try:
             if self._folder is None:
                 folder = tempfile.TemporaryDirectory(prefix="circlepass-")
                 self._folder = Path(self._cleanup.enter_context(folder))
-            path = self._folder / f"{next(self._numbers)}.{model.format}"
+            path = self._folder / f"{next(self._numbers)}.{format}"
             with path.open("wb") as file:
-                file.writelines(self._pack(model).chunks() if source is None else [source.data])
-        except ModelError as error:  # A Circle operator or type that has no TFLite form.
-            raise RunFailure(str(error)) from None
+                file.writelines(packed.chunks())
         except OSError as error:
-            raise RunFailure(f"no temporary file could be written: {error.strerror}") from None
-        try:
-            yield str(path)
-        finally:
-            with suppress(OSError):  # On Windows, while the child still maps it.
-                path.unlink()
+            raise OutputError(
+                f"cannot write a temporary file for onert: {error.strerror}"
+            ) from None
+        return str(path)
 
-    def request(self, action: str, extra_seconds: float = 0, /, **arguments: Any) -> Any:
+    def request(
+        self,
+        action: str,
+        programs: Sequence[Program],
+        extra_seconds: float = 0,
+        /,
+        **arguments: Any,
+    ) -> Any:
         process, seconds = self.start(), math.ceil(limits.MAX_RUN_SECONDS + extra_seconds)
         assert process.stdin is not None and process.stdout is not None
         timer = threading.Timer(seconds, process.kill)
         timer.daemon = True
         timer.start()
         try:
-            pickle.dump((action, seconds, arguments), process.stdin)
+            self._send(process.stdin, (action, seconds, arguments), programs)
             process.stdin.flush()
             error, result = pickle.load(process.stdout)
         except (EOFError, OSError, pickle.UnpicklingError):
@@ -122,11 +142,17 @@ class Child:
             raise RunFailure(error)
         return result
 
-    def _pack(self, model: Model) -> Packed:
-        return self._packed[1] if self._packed and self._packed[0] is model else pack(model)
+    def _send(self, pipe: IO[bytes], request: object, programs: Sequence[Program]) -> None:
+        """The child keeps the models of its last request, so they need not be sent again."""
+        is_held = list(map(id, programs)) == list(map(id, self._held))
+        sources = [each if isinstance(each, str) else each.size for each in programs]
+        pickle.dump((request, None if is_held else sources), pipe, pickle.HIGHEST_PROTOCOL)
+        for each in () if is_held else programs:
+            pipe.writelines(() if isinstance(each, str) else each.chunks())
+        self._held = programs
 
     def _stop(self) -> int:
-        process, self._process = self._process, None
+        process, self._process, self._held = self._process, None, ()
         if process is None:
             return 0
         with suppress(OSError), process:

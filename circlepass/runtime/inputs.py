@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from itertools import cycle
+from itertools import cycle, islice, repeat
 
 import numpy as np
 from numpy.random import default_rng  # Loading it can swallow a Ctrl-C, so not in mid-work.
@@ -22,19 +22,30 @@ _SIZES = [(2, 7), (3, 4), (1, 5), (1, 16), (2, 2), (3, 3), (1, 32), (1, 64), (1,
 _WORDS = np.array([b"a graph", b"of", b"the same values", b"Hello, world!"], dtype=object)
 
 
-class _Kind(Enum):
+class Kind(Enum):
     NORMAL = auto()
     POSITIVE = auto()
     """For roots and logarithms."""
     LARGE = auto()
+    SMALL = auto()
+    """Where an epsilon matters."""
+    WHOLE = auto()
+    """Ties, zeros, and masks that are floats."""
+    HUGE = auto()
+    """Past every threshold that the graph's constants set."""
+    VAST = auto()
+    """For what even those do not reach."""
     ZEROS = auto()
     """The last resort for integers of unknown meaning, which may be indices."""
 
 
-_USUAL = _Kind.NORMAL, _Kind.POSITIVE, _Kind.LARGE
+USUAL = Kind.NORMAL, Kind.POSITIVE, Kind.LARGE
+
+_LEAST_REACH, _SENTINEL = 32.0, 2000.0
+"""A constant past the second stands for infinity, as a mask's fill does, and is no threshold."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Entry:
     """One way to call a model."""
 
@@ -51,7 +62,7 @@ class Entry:
 
 
 def entries(model: Model) -> list[Entry]:
-    main = model.main
+    main, numbers = model.main, {graph: number for number, graph in enumerate(model.graphs)}
     found = [Entry(main, 0, None, dict(enumerate(main.inputs)), dict(enumerate(main.outputs)))]
     for each in model.signatures:
         if each.graph is not main:
@@ -59,7 +70,7 @@ def entries(model: Model) -> list[Entry]:
                 {name or "": value for name, value in pairs}
                 for pairs in (each.inputs, each.outputs)
             )
-            number = model.graphs.index(each.graph)
+            number = numbers[each.graph]
             found.append(
                 Entry(
                     each.graph, number, each.key or "", dict(inputs.items()), dict(outputs.items())
@@ -71,53 +82,93 @@ def entries(model: Model) -> list[Entry]:
 Inputs = dict[int | str, Array]
 
 
-def generated(entry: Entry) -> Iterator[Inputs]:
+def generated(entry: Entry, kinds: Sequence[Kind] = USUAL) -> Iterator[Inputs]:
     """Trials, of which the caller takes the first few that the model can run."""
-    count = len(_SIZES) if entry.is_dynamic else len(_USUAL)
-    plans = [*zip(_SIZES[:count], cycle(_USUAL)), (_SIZES[0], _Kind.ZEROS)]
-    for trial, (sizes, kind) in enumerate(plans):
-        shapes = {key: _sized(value, *sizes) for key, value in entry.inputs.items()}
+    count = len(kinds) + (len(_SIZES) - len(USUAL) if entry.is_dynamic else 0)
+    plans = [
+        *islice(zip(cycle(_SIZES), cycle(kinds), repeat(0)), count),
+        (_SIZES[0], Kind.ZEROS, 0),
+    ]
+    if any(value.shape is None for value in entry.inputs.values()):
+        plans += [(_SIZES[5], kind, rank) for rank in range(1, 5) for kind in kinds[:3]]
+    reach = 0.0 if set(kinds) <= set(USUAL) else _reach(entry.graph)
+    scales = {Kind.LARGE: 4.0, Kind.SMALL: 0.01, Kind.HUGE: reach, Kind.VAST: 1000 * reach}
+    for trial, (sizes, kind, rank) in enumerate(plans):
+        shapes = {key: _sized(value, *sizes, rank) for key, value in entry.inputs.items()}
         needed = sum(
             math.prod(shapes[k]) * (v.dtype.bits or 64) // 8 for k, v in entry.inputs.items()
         )
         if needed > MAX_INPUT_BYTES:
             raise RunFailure(f"its inputs need {needed:,} bytes; the limit is {MAX_INPUT_BYTES:,}")
         rng = default_rng([entry.number, trial])
-        yield {key: _filled(value, shapes[key], kind, rng) for key, value in entry.inputs.items()}
+        yield {
+            key: _filled(value, shapes[key], kind, scales.get(kind, 1.0), rng)
+            for key, value in entry.inputs.items()
+        }
 
 
-def _sized(value: Value, first: int, other: int) -> Shape:
-    sizes = enumerate(value.shape or ())
+def _reach(graph: Graph) -> float:
+    constants = [v.const for v in graph.values if v.dtype.is_float and (v.size or 0) <= 4096]
+    sizes = [np.abs(each) for each in constants if each is not None]
+    return max(
+        [_LEAST_REACH, *(2 * float(each[each < _SENTINEL].max(initial=0)) for each in sizes)]
+    )
+
+
+def _sized(value: Value, first: int, other: int, rank: int) -> Shape:
+    """`rank` serves where the file gives none, which mostly stands for a scalar."""
+    sizes = enumerate((DYNAMIC,) * rank if value.shape is None else value.shape)
     return tuple(n if n != DYNAMIC else other if axis else first for axis, n in sizes)
 
 
-def _filled(value: Value, shape: Shape, kind: _Kind, rng: np.random.Generator) -> Array:
+def _filled(
+    value: Value, shape: Shape, kind: Kind, scale: float, rng: np.random.Generator
+) -> Array:
     dtype = value.dtype.numpy
     if value.dtype is DType.STRING:
         return np.asarray(rng.choice(_WORDS, shape), dtype=object)
     if dtype is None:
         raise RunFailure(f"no input of type {value.dtype.name} can be given to the interpreter")
-    rows, is_mask = _rows_indexed(value), "mask" in (value.name or "").lower()
+    rows = _rows_indexed(value)
     numbers: Array
     if rows is not None:
         numbers = rng.integers(0, rows, shape)
+    elif dtype.kind == "b" and kind not in USUAL:
+        numbers = np.asarray(rng.random(shape) < (0.5 if kind is Kind.HUGE else 0.1))
     elif dtype.kind == "b" and math.prod(shape) == 1:
-        numbers = np.full(shape, kind is not _Kind.POSITIVE)
-    elif dtype.kind == "b" or (is_mask and value.quantization is None):
+        numbers = np.full(shape, kind is not Kind.POSITIVE)
+    elif dtype.kind == "b" or is_mask(value):
         numbers = _mask(shape, rng)
+    elif dtype.kind in "fc" and kind is Kind.POSITIVE:
+        numbers = 0.05 + 0.95 * rng.random(shape, np.float32)
+    elif dtype.kind in "fc" and kind is Kind.WHOLE:
+        numbers = rng.integers(0, 2, shape, np.int8)
     elif dtype.kind in "fc":
-        numbers = rng.standard_normal(shape, np.float32) * (4 if kind is _Kind.LARGE else 1)
-        if kind is _Kind.POSITIVE:
-            numbers = 0.05 + 0.95 * rng.random(shape, np.float32)
+        numbers = rng.standard_normal(shape, np.float32) * scale
     elif value.quantization is not None or dtype.itemsize <= 2:
-        numbers = rng.integers(
-            np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True
-        )
-    elif kind is _Kind.ZEROS:
+        numbers = _codes(value, shape, kind, rng)
+    elif kind is Kind.ZEROS:
         numbers = np.zeros(shape)
-    else:  # A mask under another name, a count or a size.
-        numbers = rng.integers(1, 4, shape) if kind is _Kind.LARGE else _mask(shape, rng)
-    return np.asarray(numbers).astype(dtype)
+    elif kind in (Kind.LARGE, Kind.HUGE):  # A count, a size or a position.
+        numbers = rng.integers(1, 4 if kind is Kind.LARGE else int(_LEAST_REACH), shape)
+    else:  # A mask under another name.
+        numbers = _mask(shape, rng)
+    return np.asarray(numbers).astype(dtype, copy=False)
+
+
+def _codes(value: Value, shape: Shape, kind: Kind, rng: np.random.Generator) -> Array:
+    """The whole range; or a part of it around zero, which does not saturate what follows."""
+    limits = np.iinfo(value.dtype.numpy or np.int8)
+    low, high = int(limits.min), int(limits.max)
+    if (share := {Kind.POSITIVE: 8, Kind.SMALL: 64}.get(kind)) and value.quantization is not None:
+        zero = min(max(int(next(iter(value.quantization.zero_point), 0)), low), high)
+        width = (high - low) // share
+        low, high = max(low, zero - width), min(high, zero + width)
+    return rng.integers(low, high, shape, limits.dtype, endpoint=True)
+
+
+def is_mask(value: Value) -> bool:
+    return "mask" in (value.name or "").lower() and value.quantization is None
 
 
 def _mask(shape: Shape, rng: np.random.Generator) -> Array:

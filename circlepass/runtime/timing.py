@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from circlepass.errors import ModelError
 from circlepass.graph import Model
-from circlepass.runtime.child import Child, RunFailure
+from circlepass.runtime.child import Child, Program, RunFailure
 from circlepass.runtime.given import InputSource, given_inputs
 from circlepass.runtime.inputs import Inputs, entries, generated
 from circlepass.runtime.reference import has_erf, runnable
@@ -53,24 +52,26 @@ def benchmark(
     result = Benchmark([Timing(notes=_notes(model)) for model in models], threads)
     # Where one model has its shapes fixed, the other runs at those.
     shaped = min(models, key=lambda model: entries(model)[0].is_dynamic)
-    with Child(runtime) as child, ExitStack() as files:
-        jobs, timings = [], []
+    with Child(runtime) as child:
+        programs, feeds, timings = [], [], []
         for model, timing in zip(models, result.models, strict=True):
             try:
                 stand_in = runnable(model, erf=lambda op, node: op.TANH(node.inputs[0]))
-                path = files.enter_context(child.file_of(stand_in))
+                program = child.program(stand_in)
                 source = shaped if entries(model)[0].is_dynamic else model
-                jobs.append((path, _working_inputs(child, path, source, inputs)))
+                feeds.append(_working_inputs(child, program, source, inputs))
+                programs.append(program)
                 timings.append(timing)
             except RunFailure as failure:
                 timing.error = str(failure)
-        if not jobs:
+        if not programs:
             raise ModelError(f"the model does not run: {result.models[0].error}")
         try:
             measured = child.request(
                 "measure",
+                programs,
                 seconds,
-                models=jobs,
+                inputs=feeds,
                 threads=threads,
                 seconds=seconds,
                 rounds=_MIN_ROUNDS,
@@ -87,10 +88,12 @@ def benchmark(
     return result
 
 
-def _working_inputs(child: Child, path: str, model: Model, source: InputSource | None) -> Inputs:
+def _working_inputs(
+    child: Child, program: Program, model: Model, source: InputSource | None
+) -> Inputs:
     given, failure = given_inputs(source, model), None
     for inputs in [given[None]] if None in given else generated(entries(model)[0]):
-        ((error, _),) = child.request("run", path=path, xnnpack=True, calls=[(None, inputs, 0, {})])
+        ((error, _),) = child.request("run", [program], xnnpack=True, calls=[(None, inputs)])
         if error is None:
             return inputs
         failure = failure or error

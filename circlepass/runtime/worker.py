@@ -1,7 +1,8 @@
 """The child process. Some files abort the interpreter, so it never runs in the caller's.
 
 This file is run as a script and imports nothing from circlepass. It reads pickled requests from
-its parent on standard input, and answers each with a pair: an error message or None, and a result.
+its parent on standard input, each followed by the bytes of its models, and answers with a pair: an
+error message or None, and a result.
 """
 
 from __future__ import annotations
@@ -17,7 +18,6 @@ from typing import Any
 
 import numpy as np
 
-_PROBE_ELEMENTS = 4096
 _MODULES = {"litert": "ai_edge_litert.interpreter", "tensorflow": "tensorflow", "onert": "onert"}
 
 
@@ -25,7 +25,12 @@ class Lite:
     """A model in LiteRT's interpreter, or TensorFlow's."""
 
     def __init__(
-        self, runtime: str, path: str, xnnpack: bool, threads: int = 1, keep_tensors: bool = False
+        self,
+        runtime: str,
+        source: str | bytes,
+        xnnpack: bool,
+        threads: int = 1,
+        keep_tensors: bool = False,
     ) -> None:
         if runtime == "tensorflow":
             import tensorflow as tf
@@ -37,19 +42,23 @@ class Lite:
             make, resolvers = interpreter.Interpreter, interpreter.OpResolverType
         resolver = resolvers.BUILTIN if xnnpack else resolvers.BUILTIN_WITHOUT_DEFAULT_DELEGATES
         self.interpreter = make(
-            model_path=path,
+            **{"model_path" if isinstance(source, str) else "model_content": source},
             num_threads=threads,
             experimental_op_resolver_type=resolver,
             experimental_preserve_all_tensors=keep_tensors,
         )
+        # Each signature's runner would list all the signatures again.
+        signatures = self.interpreter._get_full_signature_list()
+        self.interpreter._get_full_signature_list = lambda: signatures
 
     def feed(self, inputs: dict[Any, Any]) -> None:
         interpreter, details = self.interpreter, self.interpreter.get_input_details()
-        for detail, array in zip(details, inputs.values(), strict=True):
+        pairs = [(detail, inputs[place]) for place, detail in enumerate(details)]
+        for detail, array in pairs:
             if tuple(detail["shape"]) != array.shape:
                 interpreter.resize_tensor_input(detail["index"], array.shape)
         interpreter.allocate_tensors()
-        for detail, array in zip(details, inputs.values(), strict=True):
+        for detail, array in pairs:
             if array.size:
                 interpreter.set_tensor(detail["index"], array)
 
@@ -62,15 +71,19 @@ class Lite:
         details = enumerate(self.interpreter.get_output_details())
         return {place: self.interpreter.get_tensor(each["index"]) for place, each in details}
 
-    def probe(self, subgraph: int, tensors: dict[str, int]) -> dict[str, Any]:
-        samples = {}
-        for name, index in tensors.items():
+    def probe(self, subgraph: int, tensors: list[int], most: int | None) -> dict[int, Any]:
+        """The tensors; or about `most` elements of each, if it has more."""
+        found = {}
+        for index in tensors:
             try:
-                flat = self.interpreter.get_tensor(index, subgraph).reshape(-1)
+                array = self.interpreter.get_tensor(index, subgraph)
             except ValueError:  # It has no memory, as an empty tensor has none.
                 continue
-            samples[name] = flat[:: flat.size // _PROBE_ELEMENTS | 1].copy()
-        return samples
+            is_large = most is not None and array.size > most
+            found[index] = (
+                array.reshape(-1)[:: array.size // most | 1].copy() if is_large else array
+            )
+        return found
 
     def partitions(self) -> tuple[int, list[str]]:
         """How many pieces XNNPACK runs, and the operators that it leaves to other kernels."""
@@ -107,9 +120,8 @@ class Onert:
         if signature is not None:
             raise ValueError("onert runs only the main graph")
         session = infer.session(self.path)  # A session keeps the first shapes that it sees.
-        return {
-            place: np.array(each) for place, each in enumerate(session.infer([*inputs.values()]))
-        }
+        outputs = session.infer([inputs[place] for place in sorted(inputs)])
+        return {place: np.array(each) for place, each in enumerate(outputs)}
 
 
 def attempt(action: Callable[..., Any], *args: Any, **keywords: Any) -> tuple[str | None, Any]:
@@ -119,46 +131,46 @@ def attempt(action: Callable[..., Any], *args: Any, **keywords: Any) -> tuple[st
         return " ".join(str(error).split()) or type(error).__name__, None
 
 
-def run(runtime: str, path: str, xnnpack: bool, calls: list[Any]) -> list[tuple[str | None, Any]]:
-    """Each call is a signature, its inputs, its subgraph, and the inner tensors to sample."""
-
-    def load(keep_tensors: bool) -> Lite | Onert:
-        if runtime == "onert":
-            return Onert(path)
-        return Lite(runtime, path, xnnpack, keep_tensors=keep_tensors)
-
-    def call(model: Any, signature: Any, inputs: Any, subgraph: int, probes: Any) -> Any:
-        return model.call(signature, inputs), model.probe(subgraph, probes) if probes else {}
-
-    model, keeps_tensors, results = None, False, []
-    for each in calls:
-        if model is None or keeps_tensors != bool(each[3]):
-            model, keeps_tensors = None, bool(each[3])  # The old one's memory goes first.
-            model = load(keeps_tensors)
-        results.append(attempt(call, model, *each))
+def run(runtime: str, sources: list[Any], xnnpack: bool, calls: list[Any]) -> list[Any]:
+    """Each call is a signature and its inputs."""
+    model, results = None, []
+    for signature, inputs in calls:
+        if model is None:
+            model = Onert(sources[0]) if runtime == "onert" else Lite(runtime, sources[0], xnnpack)
+        results.append(attempt(model.call, signature, inputs))
         if results[-1][0] is not None:
             model = None  # An interpreter that has failed once cannot be trusted again.
     return results
 
 
+def observe(runtime: str, sources: list[Any], calls: list[Any], most: int | None) -> list[Any]:
+    """Each call is a signature, its inputs, its subgraph, and the inner tensors to give back."""
+    model, results = Lite(runtime, sources[0], xnnpack=False, keep_tensors=True), []
+    for signature, inputs, subgraph, tensors in calls:
+        model.call(signature, inputs)
+        results.append(model.probe(subgraph, tensors, most))
+    return results
+
+
 def measure(
     runtime: str,
-    models: list[tuple[str, dict[Any, Any]]],
+    sources: list[Any],
+    inputs: list[dict[Any, Any]],
     threads: int,
     seconds: float,
     rounds: int,
 ) -> list[tuple[list[float], int, list[str]]]:
     """For each model: the seconds of one run in each round, and its partitions."""
-    loaded = [Lite(runtime, path, True, threads) for path, _ in models]
+    loaded = [Lite(runtime, source, True, threads) for source in sources]
 
     def timed(place: int, repeats: int) -> float:
-        loaded[place].feed(models[place][1])
+        loaded[place].feed(inputs[place])
         start = time.perf_counter()
         for _ in range(repeats):
             loaded[place].interpreter.invoke()
         return (time.perf_counter() - start) / repeats
 
-    places = list(range(len(models)))
+    places = list(range(len(sources)))
     warm = sum(min(timed(place, 1) for _ in range(3)) for place in places)
     repeats = max(1, round(0.005 * len(places) / warm))
     times: list[list[float]] = [[] for _ in places]
@@ -188,12 +200,16 @@ def main() -> None:
     # While the parent still rewrites. A failure comes up again in the first request.
     attempt(importlib.import_module, _MODULES[runtime])
     requests = open(0, "rb")  # noqa: SIM115 (it lasts as long as the process)
-    actions: dict[str, Callable[..., Any]] = {"run": run, "measure": measure}
+    actions: dict[str, Callable[..., Any]] = {"run": run, "observe": observe, "measure": measure}
+    sources: list[str | bytes] = []
     while requests.peek(1):
-        action, seconds, arguments = pickle.load(requests)
+        (action, seconds, arguments), sent = pickle.load(requests)
+        if sent is not None:
+            sources.clear()  # The old ones' memory goes first.
+            sources += (each if isinstance(each, str) else requests.read(each) for each in sent)
         if hasattr(signal, "alarm"):
             signal.alarm(seconds + 5)  # Ends a hang even if the parent is gone.
-        answer = attempt(actions[action], runtime, **arguments)
+        answer = attempt(actions[action], runtime, sources, **arguments)
         if hasattr(signal, "alarm"):
             signal.alarm(0)
         pickle.dump(answer, answers, pickle.HIGHEST_PROTOCOL)

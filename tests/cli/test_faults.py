@@ -123,6 +123,11 @@ def endless(op, x):
     return op.WHILE(x, like=x, **graphs)
 
 
+def ticks_of(process):
+    """The CPU time that it has used, in hundredths of a second."""
+    return int(Path("/proc", process, "stat").read_text().split()[13])
+
+
 @pytest.mark.parametrize(
     ("number", "said"), [(signal.SIGINT, b"circlepass: interrupted\n"), (signal.SIGHUP, b"")]
 )
@@ -134,9 +139,9 @@ def test_a_signal_leaves_no_child_and_no_temporary_file(save, out, tmp_path, num
     with subprocess.Popen(
         command, cwd=ROOT, env=environment, stderr=subprocess.PIPE, preexec_fn=heed
     ) as process:
-        while process.poll() is None and not list(scratch.rglob("*.tflite")):
+        children = Path(f"/proc/{process.pid}/task/{process.pid}/children")
+        while not (child := children.read_text().strip()) or ticks_of(child) < 100:
             time.sleep(0.05)
-        (child,) = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
         process.send_signal(number)
         assert process.stderr.read() == said
     assert process.returncode == 128 + number

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from circlepass.graph import Array, DType, Node, Value
+from circlepass.graph.change import is_stored
 from circlepass.graph.evaluate import EVALUABLE, evaluate
 from circlepass.graph.evaluate.storage import dequantized, stored_elements
 from circlepass.graph.operators import MOVEMENT, VIEWS, data_position
@@ -12,7 +13,6 @@ from circlepass.limits import MAX_FOLDED_BYTES
 from circlepass.passes.folding.branches import TakenBranch
 from circlepass.passes.folding.growth import FREE_BYTES, Allowance, byte_size
 from circlepass.rewrite import Numbers, Pass, Patch, Rule, Stage, require
-from circlepass.rewrite.region import is_stored
 
 _EXPANDING = frozenset({"DENSIFY", "DEQUANTIZE"})
 _SMALL_BYTES = 1024

@@ -6,9 +6,9 @@ from collections import defaultdict
 from functools import cached_property
 
 from circlepass.graph import Buffer, Node, Value
+from circlepass.graph.change import is_stored
 from circlepass.graph.evaluate import EVALUABLE
 from circlepass.rewrite.patch import Scene
-from circlepass.rewrite.region import is_stored
 
 FREE_BYTES = 512
 """About what an operator, its tensors and their names take up in a file."""

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from circlepass.graph import Array, DType, Node, Value
+from circlepass.graph.change import is_stored
 from circlepass.rewrite import Patch
-from circlepass.rewrite.region import is_stored
 from circlepass.rewrite.weights import stored_like
 
 

@@ -16,8 +16,8 @@ from circlepass.graph.targets import ANY_TARGET, find_target
 from circlepass.rewrite import Pass
 from circlepass.rewrite.engine import Settings, rewrite
 from circlepass.rewrite.registry import builtin_passes, select
-from circlepass.runtime.closeness import jittered_model
 from circlepass.runtime.reference import has_erf, runnable
+from circlepass.verify.noise import jittered_model
 from tests.support.random_graphs import random_model
 
 _TOLERANCE, _HALF_TOLERANCE = 1e-4, 1e-3

@@ -1,6 +1,7 @@
 import math
 import os
 import re
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +12,8 @@ from circlepass import MismatchError, limits, load
 from circlepass.graph import DType, Quantization
 from circlepass.patterns import Pattern, ops
 from circlepass.runtime import child
-from circlepass.runtime.closeness import error_between, typical_size
 from circlepass.runtime.inputs import entries, generated
+from circlepass.verify.closeness import gap_between, typical_size
 from tests.support import build, run, samples, tensor, weights
 from tests.support.models import graph_of
 from tests.support.samples import SHAPE, blocks, gelu_chain, gelu_model
@@ -108,11 +109,34 @@ def test_a_wrong_rule_cannot_hide(data):
         checked(data, [SlightlyWrong, "fuse_gelu"])
 
 
-def test_rounding_that_a_model_magnifies_is_no_mismatch():
+def test_dynamic_range_layers_are_compared_without_their_rounding():
     result = checked(build(before_int8_layers, (20_000, 8)))
-    assert result.max_rel_error > result.tolerance
-    assert (result.status, result.regions_checked) == ("verified", 4)
-    assert "magnifies rounding" in result.notes[0]
+    assert (result.status, result.method) == ("verified", "whole_model")
+    assert result.max_rel_error < result.tolerance
+    assert "de-quantized" in result.notes[0]
+
+
+def test_rounding_that_a_model_magnifies_is_no_mismatch():
+    data = build(lambda op, x: op.FLOOR(op.MUL(blocks(op, x), 1000)), (20_000, 8))
+    result = circlepass.optimize(data, "fuse_gelu")
+    verification = result.report.verification
+    assert (verification.status, verification.method) == ("verified", "regions")
+    assert verification.max_rel_error < verification.tolerance
+    assert "magnifies rounding" in verification.notes[0]
+    circlepass.assert_parity(data, result.data, strict=True)
+
+
+def test_a_folded_float16_constant_is_checked():
+    half = weights(16).astype(np.float16)
+    data = build(lambda op, x: op.ADD(x, op.RESHAPE(op.DEQUANTIZE(half), SHAPE)), SHAPE)
+    assert checked(data, ["fold_constants"]).status == "verified"
+
+
+def test_no_temporary_folder_is_needed(monkeypatch, tmp_path):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+    assert checked(gelu_model()).status == "verified"
+    with pytest.raises(circlepass.OutputError, match="cannot write a temporary file"):
+        checked(gelu_model("circle"), runtime="onert")
 
 
 def test_a_result_may_be_right_where_the_plain_kernels_got_the_original_wrong():
@@ -149,11 +173,6 @@ def test_a_check_that_did_not_run_is_not_reported():
     assert (result.status, result.max_abs_error, result.kernels) == ("not_verified", None, [])
     assert "resolve is not verified" in result.notes[-1]
     assert checked(gelu_model(), verify=False).status == "skipped"
-
-
-def test_outputs_that_are_all_nan_prove_nothing():
-    data = build(lambda op, x: op.SQRT(op.SUB(op.TANH(gelu_chain(op, x)), 2)), SHAPE)
-    assert checked(data).method == "regions"
 
 
 def test_nothing_runs_where_nothing_changed(monkeypatch):
@@ -200,11 +219,19 @@ def test_generated_inputs_are_valid_seeded_and_of_several_sizes():
 
 
 def test_given_inputs_are_used(tmp_path):
-    data = build(lambda op, x: op.SIN(x), SHAPE)
-    np.savez(tmp_path / "flat.npz", x0=np.full(SHAPE, math.pi / 2))
-    assert checked(data, [SlightlyWrong], inputs=tmp_path / "flat.npz").status == "verified"
+    data = build(lambda op, x: op.ABS(x), SHAPE)
+    other = build(lambda op, x: op.RELU(x), SHAPE)
+    np.savez(tmp_path / "positive.npz", x0=np.abs(weights(*SHAPE)))
+    with pytest.warns(UserWarning, match="On other inputs than those given"):
+        circlepass.assert_parity(data, other, inputs=tmp_path / "positive.npz")
     with pytest.raises(MismatchError):
-        checked(data, [SlightlyWrong], inputs={"x0": np.zeros(SHAPE)})
+        circlepass.assert_parity(data, other, inputs={"x0": weights(*SHAPE)})
+
+
+def test_given_inputs_do_not_excuse_a_wrong_rule():
+    data = build(lambda op, x: op.SIN(x), SHAPE)
+    with pytest.raises(MismatchError, match="slightly_wrong"):
+        checked(data, [SlightlyWrong], inputs={"x0": np.full(SHAPE, math.pi / 2)})
 
 
 class Payload:
@@ -243,4 +270,4 @@ def test_bad_inputs_are_refused_and_never_unpickled(tmp_path):
 )
 def test_what_counts_as_close(old, new, is_close):
     old, new = np.array(old), np.array(new)
-    assert (error_between(old, new, typical_size(old)).relative < 1e-4) == is_close
+    assert (gap_between(old, new, typical_size(old)).error.relative < 1e-4) == is_close

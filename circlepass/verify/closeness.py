@@ -1,0 +1,133 @@
+"""How far apart two results are, and how far apart rounding alone may put them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from circlepass.graph import Array
+
+TOLERANCE = 1e-4
+FLOAT16_TOLERANCE = 2e-3
+"""Where a float16 constant was rewritten, since it stands for its true value only to 3 digits."""
+
+_SAMPLED_ELEMENTS = 1 << 12
+_GAIN = 0.03
+"""Codes that span few steps can be scaled by this much, and each stay within one."""
+
+
+class Error(NamedTuple):
+    relative: float = 0.0
+    absolute: float = 0.0
+
+
+def largest(errors: Iterable[Error]) -> Error:
+    return Error(*map(max, zip(Error(), *errors, strict=True)))
+
+
+class Gap(NamedTuple):
+    """Between two results for one tensor."""
+
+    error: Error = Error()
+    share: float = 0.0
+    """Of the elements, those past the tolerance."""
+    excess: float = 0.0
+    """The sum of their relative errors, in which none counts for more than 1."""
+
+
+def gap_between(
+    old: Array,
+    new: Array,
+    typical: float,
+    tolerance: float = TOLERANCE,
+    *,
+    is_quantized: bool = False,
+    skips_nan: bool = False,
+    margin: float = 1.0,
+) -> Gap:
+    """A float is judged by its own size plus the tensor's `typical` one, and then times `margin`.
+
+    One step of a quantized tensor counts as the tolerance. All else must be equal.
+    """
+    is_text = old.dtype.kind in "OSU"
+    if old.shape == new.shape and (is_text or old.dtype == new.dtype):
+        if np.array_equal(old, new):
+            return Gap()
+    else:
+        is_text = True
+    if is_text:
+        return Gap(Error(math.inf, math.inf), 1.0, math.inf)
+    a, b = (
+        each.reshape(-1).astype(np.result_type(old, np.float32), copy=False) for each in (old, new)
+    )
+    with np.errstate(all="ignore"):
+        gap, size = np.abs(a - b), np.abs(a)
+        if not np.isfinite(gap.max()):
+            same = (a == b) | (np.isnan(a) & (skips_nan | np.isnan(b)))
+            gap = np.where(same, 0, np.where(np.isnan(gap), math.inf, gap))
+            size = np.where(np.isfinite(size), size, 0)
+        if old.dtype.kind in "fc":
+            relative = gap / (size + (typical or 1.0))
+        else:
+            relative = gap.astype(np.float64) * tolerance if is_quantized else 1.0 * (old != new)
+    beyond = margin * relative[relative > tolerance / margin]
+    error = Error(float(relative.max()), float(gap.max()))
+    return Gap(error, beyond.size / gap.size, float(np.minimum(beyond, 1).sum()))
+
+
+def typical_size(result: Array) -> float:
+    """The mean magnitude, where outliers such as a mask's -1e9 count for little."""
+    if result.dtype.kind not in "fc":
+        return 0.0
+    sizes = np.abs(sample(result)).astype(np.float64)
+    sizes = np.sort(sizes[(sizes > 0) & (sizes < np.inf)])
+    return float(np.minimum(sizes, 1000 * sizes[sizes.size // 4]).mean()) if sizes.size else 0.0
+
+
+def sample(result: Array) -> Array:
+    return result.reshape(-1)[:: result.size // _SAMPLED_ELEMENTS | 1]
+
+
+def is_biased(olds: Sequence[Array], news: Sequence[Array]) -> bool:
+    """Whether codes are off in one direction, in all or in one channel, or by a factor.
+
+    Rounding goes both ways.
+    """
+    if not olds or any(old.shape != new.shape for old, new in zip(olds, news, strict=True)):
+        return False
+    widths = {each.shape[-1:] for each in olds}
+    width = max(math.prod(widths.pop()), 1) if len(widths) == 1 else 1
+    old, new = (np.concatenate([a.reshape(-1, width) for a in each]) for each in (olds, news))
+    limits = np.iinfo(old.dtype)
+    is_free = (old != new) | ((old > limits.min) & (old < limits.max))
+    signs = np.subtract(new, old, dtype=np.int64).clip(-1, 1)
+    steps, counts = (np.append(each.sum(0), each.sum()) for each in (signs, is_free))
+    if (np.abs(steps) > 0.3 * counts + 2 * np.sqrt(counts)).any():
+        return True
+    middle = np.add(new, old, dtype=np.float64) / 2
+    middle -= middle.mean()
+    pulls = signs * middle
+    return bool(abs(pulls.sum()) > _GAIN * (middle**2).sum() + 4 * np.sqrt((pulls**2).sum()))
+
+
+def has_numbers(result: Array) -> bool:
+    return result.size > 0 and (result.dtype.kind != "f" or bool(np.isfinite(result).any()))
+
+
+def varies(results: Sequence[Array]) -> bool:
+    """Whether the input shows in them: not all NaN, not empty, and not stuck at a clamp."""
+    usable = [each for each in results if has_numbers(each)]
+    for other in usable[1:]:
+        if other.shape != usable[0].shape:
+            return True
+        differs = np.asarray(other != usable[0])
+        if (
+            differs & (np.isfinite(other) | np.isfinite(usable[0]))
+            if other.dtype.kind == "f"
+            else differs
+        ).any():
+            return True
+    return False

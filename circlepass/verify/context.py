@@ -1,0 +1,61 @@
+"""The operators above a region on which a right rewrite may rely."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from circlepass.graph import Node, Value
+from circlepass.graph.change import Change, free_values
+from circlepass.graph.operators import MOVEMENT, names
+
+_FLOAT_STEPS = 4
+_MAX_NODES = 256
+_LAYERS = names("BATCH_MATMUL CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED TRANSPOSE_CONV")
+"""Whatever goes into one, anything can come out. Nothing further up bounds its result."""
+
+MEASURES = names("RANK SHAPE ZEROS_LIKE")
+"""They read a tensor's shape, and not its elements."""
+
+
+def context_of(change: Change) -> set[Node]:
+    """What makes a value a mask, a size or not negative, and what relates two values."""
+    return _with_ties(change, _guarantors(change.inputs()))
+
+
+def _guarantors(inputs: Iterable[Value]) -> set[Node]:
+    found: dict[Node, int] = {}
+    pending = [(value, _FLOAT_STEPS) for value in inputs]
+    for value, steps in pending:
+        node = value.producer
+        if node is None or not _can_run_alone(node) or len(found) >= _MAX_NODES:
+            continue
+        is_arithmetic = (value.dtype.is_float or value.quantization) and node.op not in MOVEMENT
+        steps -= bool(is_arithmetic)
+        if steps > found.get(node, -1):
+            found[node] = steps
+            if node.op not in _LAYERS and node.op not in MEASURES:
+                pending += [(each, steps) for each in node.inputs]
+    return set(found)
+
+
+def _with_ties(change: Change, context: set[Node]) -> set[Node]:
+    """Go up until both sides read the same values, if that is near."""
+    ties = set(context)
+    while len(ties) < len(context) + _MAX_NODES:
+        old, new = (
+            free_values({node for node in nodes if node.op not in MEASURES}, outputs).keys()
+            - {value for node in nodes for value in node.outputs}
+            for nodes, outputs in change.parts(ties)
+        )
+        if old == new:
+            return ties
+        producers = [v.producer for v in old | new if v.producer and _can_run_alone(v.producer)]
+        if not producers:
+            break
+        last = max(node.position for node in producers)
+        ties.update(node for node in producers if node.position == last)
+    return context
+
+
+def _can_run_alone(node: Node) -> bool:
+    return node.is_pure and not node.subgraphs

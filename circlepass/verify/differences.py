@@ -1,0 +1,122 @@
+"""Accounts for every difference between two models, in their graphs and in their outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from contextlib import suppress
+
+from circlepass.errors import MismatchError
+from circlepass.formats import tensor_numbers
+from circlepass.graph import Array, Graph, Model, Value
+from circlepass.graph.change import Change
+from circlepass.graph.copying import Copier
+from circlepass.graph.shapes import ShapeError, settle_shapes
+from circlepass.runtime.inputs import Entry
+from circlepass.runtime.trials import Trial
+from circlepass.verify.alignment import Alignment, Evidence, Parted
+from circlepass.verify.identity import operation
+from circlepass.verify.noise import past_magnified_rounding
+from circlepass.verify.observation import SAMPLED_ELEMENTS, Observation
+from circlepass.verify.regions import Judge
+from circlepass.verify.whole import Twins, WholeRun
+
+
+class Differences:
+    """Without a `whole` run, only the graphs are compared."""
+
+    def __init__(self, twins: Twins, whole: WholeRun | None, judge: Judge) -> None:
+        self._twins, self._whole, self._judge = twins, whole, judge
+        self._apart = whole.apart if whole else []
+        self._numbers: dict[Value, int] = {}
+        self._graphs = [[self._copy(way) for way in ways] for ways in twins.ways]
+        trials = [
+            *(each.trial for each in self._apart),
+            *(whole.comparison.trials if whole else ()),
+        ]
+        self._trials = {trial.way: trial for trial in reversed(trials)}
+        """For each way, the one in which the outputs are furthest apart."""
+        self._observation = self._observe()
+
+    def explained(self) -> Evidence:
+        """Raises MismatchError unless the regions that differ agree: then the rest is rounding."""
+        whole = self._whole
+        if (
+            whole
+            and self._apart
+            and (far := past_magnified_rounding(whole.comparison, self._apart))
+        ):
+            raise MismatchError(whole.describe(far[0]) + self._parting(far[0].trial.way))
+        symptom = f"{whole.describe(self._apart[0])}; " if whole and self._apart else ""
+        evidence, variables = Evidence(), _variables(*self._twins.models)
+        try:
+            for way, (old, new) in enumerate(zip(*self._graphs, strict=True)):
+                is_given = bool(whole and self._twins.ways[0][way].signature in whole.given)
+                alignment = Alignment(self._judge, variables, self._observation, is_given)
+                evidence.add(alignment.join(old, new))
+                if any(each.trial.way == way for each in self._apart):
+                    evidence.doubts += self._on_own_values(self._trials[way], alignment.changes)
+        except Parted as parted:
+            raise MismatchError(f"{symptom}{parted}") from None
+        if self._apart and (open_points := evidence.doubts + evidence.warnings):
+            raise MismatchError(f"{symptom}that cannot be shown to be rounding: {open_points[0]}")
+        return evidence
+
+    def _copy(self, way: Entry) -> Graph:
+        copier = Copier()
+        graph = copier.part(way.inputs.values(), way.outputs.values(), way.graph.nodes)
+        numbers = tensor_numbers(way.graph)
+        self._numbers |= {twin: numbers[v] for v, twin in copier.values.items() if v in numbers}
+        with suppress(ShapeError):
+            settle_shapes(graph)
+        return graph
+
+    def _observe(self) -> Observation:
+        samples: dict[Value, Array] = {}
+        runners = (self._whole.comparison.runner, self._whole.runner) if self._whole else ()
+        for runner, graphs in zip(runners, self._graphs, strict=False):
+            wanted = {
+                trial: {
+                    self._numbers[v]: v for node in graphs[way].nodes for v in node.outputs if v
+                }
+                for way, trial in self._trials.items()
+            }
+            seen = runner.observe(wanted, SAMPLED_ELEMENTS)
+            for values, arrays in zip(wanted.values(), seen, strict=True):
+                samples |= {values[number]: array for number, array in arrays.items()}
+        return Observation(samples)
+
+    def _parting(self, way: int) -> str:
+        old, new = (
+            [v for node in graphs[way].nodes for v in node.outputs] for graphs in self._graphs
+        )
+        named = {value.name: value for value in new if value.name}
+        gaps = ((v, self._observation.gap(v, named[v.name])) for v in old if v.name in named)
+        first = next((value for value, gap in gaps if gap and gap.share), None)
+        return "" if first is None else f"; they first part at {first.name!r}"
+
+    def _on_own_values(self, trial: Trial, changes: list[Change]) -> list[str]:
+        """Drawn inputs do not show what cancels on real ones. Return what stays in doubt."""
+        assert self._whole is not None
+        numbers = {self._numbers[value] for change in changes for value in change.inputs()}
+        (arrays,) = self._whole.comparison.runner.observe({trial: numbers})
+        doubts = []
+        for change in changes:
+            inputs = [arrays[n] for v in change.inputs() if (n := self._numbers[v]) in arrays]
+            if len(inputs) == len(change.inputs()):
+                finding, name = self._judge.on_values(change, inputs), change.old_outputs[0].name
+                if finding.fault:
+                    raise Parted(
+                        f"tensor {name!r} {finding.fault} on the values that it gets there"
+                    )
+                doubts += [finding.doubt] if finding.doubt else []
+        return doubts
+
+
+def _variables(*models: Model) -> dict[Hashable, int]:
+    """Variables correspond by the order of their names, which also holds if those have a prefix."""
+    numbers: dict[Hashable, int] = {}
+    for model in models:
+        found = {operation(node) for node in model.nodes() if node.op == "VAR_HANDLE"}
+        for number, each in enumerate(sorted(found, key=repr)):
+            numbers.setdefault(each, number)
+    return numbers

@@ -1,0 +1,194 @@
+"""Judges one change alone, where nothing magnifies rounding and nothing damps a fault."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from circlepass.graph import Array, DType, Format, Graph, Model, Node
+from circlepass.graph.change import Change
+from circlepass.graph.copying import model_of
+from circlepass.runtime.child import Child, OutOfTime, RunFailure
+from circlepass.runtime.inputs import USUAL, Entry, Kind, entries, generated, is_mask
+from circlepass.runtime.trials import Runner
+from circlepass.verify.closeness import FLOAT16_TOLERANCE, TOLERANCE, Error, largest, varies
+from circlepass.verify.comparison import Comparison, Reading, work_of
+from circlepass.verify.context import MEASURES, context_of
+from circlepass.verify.identity import content, fingerprint
+from circlepass.verify.noise import past_own_rounding
+from circlepass.verify.twin import as_stored, float_twin
+
+_KINDS = Kind.NORMAL, Kind.HUGE, Kind.SMALL, Kind.POSITIVE, Kind.LARGE, Kind.WHOLE
+_FAR_KINDS = (Kind.NORMAL, Kind.VAST) * 8
+_UNREACHED = "no input reaches it"
+_HEAVY = 1 << 19
+_FEW_ELEMENTS = 64
+_EXCUSED_SHARE = 0.01
+"""A trial still counts if rounding accounts for this share of its elements, as at a threshold."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """With neither a fault nor a doubt, the change is right, and a wrong one would have shown."""
+
+    fault: str | None = None
+    doubt: str | None = None
+    error: Error = field(default=Error())
+    tolerance: float = TOLERANCE
+    kernels: tuple[str, ...] = ()
+
+    @property
+    def is_right(self) -> bool:
+        return self.fault is None and self.doubt is None
+
+
+class Judge:
+    def __init__(self, child: Child, format: Format, progress: Callable[[str], None]) -> None:
+        self._child, self._format, self._progress = child, format, progress
+        self._known: dict[Hashable, Finding] = {}
+        self._timeout: Finding | None = None
+
+    def __call__(self, change: Change) -> Finding:
+        """First on any inputs at all. A change that fails so may rely on where they come from."""
+        bare = None if _reads_sizes(change) else self._drawn(*_sides(change))
+        if bare is not None and bare.is_right:
+            return bare
+        sides = _sides(change, context_of(change))
+        finding = self._drawn(*sides)
+        if finding.fault and _has_related_sizes(*sides):
+            return Finding(doubt="it relies on sizes that are related outside its region")
+        if finding.doubt and bare is not None and bare.fault:
+            return Finding(
+                doubt=f"on other values than it was seen to get, its result {bare.fault}"
+            )
+        return finding
+
+    def on_values(self, change: Change, inputs: Sequence[Array]) -> Finding:
+        return self._judged(*_sides(change), lambda _: [inputs], (1, 1), needs_reach=False)
+
+    def _drawn(self, old: Graph, new: Graph) -> Finding:
+        key = fingerprint(old), fingerprint(new), *map(is_mask, old.inputs)
+        if key not in self._known:
+            self._progress(f"Verifying region {len(self._known) + 1:,}")
+            kinds: Sequence[Kind] = _KINDS
+            if any(node.op == "WHILE" for node in old.nodes):
+                kinds = USUAL  # On extreme values a loop may never end.
+            elif min(value.size or 0 for value in old.outputs) < _FEW_ELEMENTS:
+                kinds = _KINDS * 3
+            counts = (1, 3) if work_of(model_of(old)) > _HEAVY else (len(kinds), len(kinds))
+            if any(value.is_const for value in (*old.outputs, *new.outputs)):
+                counts = counts[0] if old.inputs else 1, 0  # XNNPACK cannot give one as an output.
+            finding = self._judged(old, new, partial(_draws, kinds), counts)
+            if finding.doubt == _UNREACHED and kinds != USUAL:
+                finding = self._judged(old, new, partial(_draws, _FAR_KINDS), counts)
+            self._known[key] = finding
+        return self._known[key]
+
+    def _judged(
+        self,
+        old: Graph,
+        new: Graph,
+        draws: Callable[[Entry], Iterable[Sequence[Array]]],
+        counts: tuple[int, int],
+        needs_reach: bool = True,
+    ) -> Finding:
+        if self._timeout is not None:
+            return self._timeout
+        comparison = None
+        try:
+            before, after = self._twin(old), self._twin(new)
+            tolerances = dict(zip(before.main.outputs, _tolerances(old, new), strict=True))
+            comparison = Comparison(
+                self._child, before, entries(before), draws, counts, tolerances, skips_nan=True
+            )
+            readings = comparison.against(Runner(self._child, after, entries(after)))
+        except OutOfTime as failure:
+            self._timeout = Finding(doubt=f"a region did not run: {failure}")
+            return self._timeout
+        except RunFailure as failure:
+            if comparison is None:
+                return Finding(doubt=f"its region does not run: {failure}")
+            return Finding(fault=f"cannot be computed ({failure})")
+        return _weighed(comparison, readings, needs_reach)
+
+    def _twin(self, graph: Graph) -> Model:
+        return float_twin(as_stored(model_of(graph, self._format), self._child.runtime))
+
+
+def _sides(change: Change, context: Collection[Node] = ()) -> tuple[Graph, Graph]:
+    """Only the model's own inputs say by their names what they hold. onert needs all named."""
+    names = [None if value.producer else value.name for value in change.inputs(context)]
+    sides = change.sides(context)
+    for graph in sides:
+        kept = dict(zip(graph.inputs, names, strict=True))
+        for number, value in enumerate(graph.values):
+            value.name = kept.get(value) or f"region_{number}"
+    return sides
+
+
+def _draws(kinds: Sequence[Kind], entry: Entry) -> Iterator[list[Array]]:
+    return (list(inputs.values()) for inputs in generated(entry, kinds))
+
+
+def _weighed(comparison: Comparison, readings: list[Reading], needs_reach: bool) -> Finding:
+    if wrong := past_own_rounding(comparison, [each for each in readings if not each.is_close]):
+        return Finding(fault=comparison.describe(wrong[0]))
+    graph = comparison.reference.main
+    for output in _dependent_outputs(graph) if needs_reach else ():
+        own = [each for each in readings if each.output == output]
+        clear = dict.fromkeys(each.trial for each in own if each.gap.share <= _EXCUSED_SHARE)
+        if not varies([comparison.trials[trial][output] for trial in clear]):
+            is_noisy = any(not each.is_close for each in own)
+            reason = "rounding drowns its result" if is_noisy else _UNREACHED
+            return Finding(doubt=reason)
+    return Finding(
+        error=largest(each.gap.error for each in readings if each.is_close),
+        tolerance=max(map(comparison.tolerance, graph.outputs)),
+        kernels=tuple(comparison.expected),
+    )
+
+
+def _dependent_outputs(graph: Graph) -> list[int]:
+    """Those that the elements of an input flow into. One run shows all there is to the others."""
+    dependent = set(graph.inputs)
+    for node in graph.nodes:
+        if node.op not in MEASURES and not dependent.isdisjoint(node.inputs):
+            dependent.update(node.outputs)
+    return [n for n, v in enumerate(graph.outputs) if v in dependent and v.size != 0]
+
+
+def _tolerances(old: Graph, new: Graph) -> list[float]:
+    """Looser only for an output that depends on a float16 constant which did not stay."""
+    kept = {content(value) for value in new.values if value.dtype is DType.FLOAT16}
+    coarse = {
+        v
+        for v in old.values
+        if v.dtype is DType.FLOAT16 and (not v.buffer or content(v) not in kept)
+    }
+    for node in old.nodes:
+        if not coarse.isdisjoint(node.inputs):
+            coarse.update(node.outputs)
+    return [
+        FLOAT16_TOLERANCE if v in coarse and v.dtype.is_float else TOLERANCE for v in old.outputs
+    ]
+
+
+def _reads_sizes(change: Change) -> bool:
+    """Whether it takes a few integers that are computed above. Drawn at will, they fit nothing."""
+    return any(
+        value.producer and value.dtype in (DType.INT32, DType.INT64) and (value.size or 9) <= 8
+        for value in change.inputs()
+    )
+
+
+def _has_related_sizes(old: Graph, new: Graph) -> bool:
+    """Whether it computes with dynamic sizes of inner tensors, which drawn ones do not match."""
+    nodes = [*old.nodes, *new.nodes]
+    sizes = [node.inputs[0] for node in nodes if node.op in ("FILL", "SHAPE")]
+    sizes += [node.input(1) for node in nodes if node.op in ("BROADCAST_TO", "RESHAPE", "TILE")]
+    return (
+        len(old.inputs) > 1
+        and any(value.static_shape is None for value in old.inputs)
+        and any(value and value.buffer is None for value in sizes)
+    )

@@ -1,0 +1,151 @@
+"""Verifies a run: each rewrite in its own region as it happens, and then the whole model."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Protocol
+
+from circlepass.errors import MismatchError
+from circlepass.graph import Model
+from circlepass.graph.change import Change
+from circlepass.runtime.child import Child, RunFailure
+from circlepass.runtime.given import Given
+from circlepass.verify.differences import Differences
+from circlepass.verify.interfaces import compare_interfaces, narrowed
+from circlepass.verify.regions import Finding, Judge
+from circlepass.verify.verdict import Verification, rest_on_regions
+from circlepass.verify.whole import Twins, WholeRun
+
+
+class Step(Protocol):
+    """What is known of a rewrite: where it is, and never how it works."""
+
+    number: int
+    pass_name: str
+    tensor: str | None
+    lossy: str | None
+
+
+class Verifier:
+    """Its methods raise MismatchError, which names the first rewrite that is wrong."""
+
+    def __init__(
+        self,
+        child: Child,
+        before: Model,
+        replay: Callable[[int], Model],
+        progress: Callable[[str], None],
+    ) -> None:
+        """`replay` gives the model after the first so many rewrites."""
+        self._child, self._before, self._replay, self._progress = child, before, replay, progress
+        self._judge = Judge(child, before.format, progress)
+        self._steps: list[Step] = []
+        self._findings: list[Finding] = []
+        self._lossy: dict[int, Step] = {}
+        self._edits: dict[int, Step] = {}
+        """Changes to the whole model, which have no region."""
+        self._doubts: dict[int, str] = {}
+        """Why a rewrite does not count as checked, by its number."""
+
+    def check(self, step: Step, change: Change | None) -> None:
+        self._child.start()  # It takes a while, and can do so beside the rewriting.
+        self._steps.append(step)
+        if step.lossy:
+            self._lossy[step.number], self._doubts[step.number] = step, "it is lossy"
+        elif change is None:
+            self._edits[step.number], self._doubts[step.number] = step, "it has no region"
+        elif (finding := self._judge(change)).fault:
+            raise MismatchError(f"run alone, {_named(step)} is wrong: its result {finding.fault}")
+        elif finding.doubt:
+            self._doubts[step.number] = finding.doubt
+        else:
+            self._findings.append(finding)
+
+    def conclude(self, after: Model, given: Given, may_narrow: bool) -> Verification:
+        self._progress("Running the whole models")
+        try:
+            losses = compare_interfaces(self._before, after).losses
+        except MismatchError as error:
+            if not self._lossy:
+                raise
+            return self._finished(f"The whole models cannot be compared: {error}.")
+        if losses and not (self._lossy or may_narrow):
+            raise MismatchError(f"the interface became narrower: {losses[0]}")
+        try:
+            result, vouched = self._compare(after, given)
+        except MismatchError as error:
+            first = bisect_left(self._steps, True, key=partial(self._is_wrong_after, given))
+            cause = [f"the first cause is {_named(step)}" for step in self._steps[first:][:1]]
+            raise MismatchError("; ".join([str(error), *cause])) from None
+        self._doubts = {n: why for n, why in self._doubts.items() if n not in vouched}
+        return self._finished(result)
+
+    def _compare(self, after: Model, given: Given) -> tuple[Verification | str, Collection[int]]:
+        """What the whole models show, or why they show nothing; and for which rewrites that
+        vouches, of those that could not be judged alone."""
+        twins = Twins(*narrowed(self._before, after), self._child.runtime)
+        try:
+            whole = WholeRun(self._child, twins, given)
+        except RunFailure as failure:
+            return f"The whole model does not run: {failure}", ()
+        if whole.failure:
+            raise MismatchError(whole.failure)
+        lossy = ", ".join(sorted({step.pass_name for step in self._lossy.values()}))
+        if lossy and whole.apart:
+            moved = f"With the lossy {lossy}, the outputs move by up to {whole.distance:.2g}."
+            return f"{moved} Whether that is acceptable is not checked.", ()
+        if not lossy and (whole.apart or self._doubts.keys() - self._edits.keys()):
+            evidence = Differences(twins, whole, self._judge).explained()
+            is_complete = not evidence.doubts and not evidence.warnings
+            return whole.summary(evidence.findings), set(self._doubts) if is_complete else ()
+        result = whole.summary(())
+        if lossy:
+            note = f"The lossy {lossy} kept the outputs on these inputs; on others it may not."
+            result.notes.append(note)
+        return result, {*self._lossy, *(self._edits if whole.shows_every_operator else ())}
+
+    def _is_wrong_after(self, given: Given, step: Step) -> bool:
+        self._progress(f"Looking for the cause at rewrite {step.number:,}")
+        try:
+            self._compare(self._replay(step.number), given)
+        except MismatchError:
+            return True
+        return False
+
+    def _check_edit(self, step: Step) -> None:
+        """By the regions in which the graphs before and after it differ. Most leave none."""
+        models = self._replay(step.number - 1), self._replay(step.number)
+        try:
+            twins = Twins(*models, self._child.runtime)
+            doubts = Differences(twins, None, self._judge).explained().doubts
+        except MismatchError as error:
+            raise MismatchError(f"{_named(step)} is wrong: {error}") from None
+        if doubts:
+            self._doubts[step.number] = doubts[0]
+        else:
+            del self._doubts[step.number]
+
+    def _finished(self, result: Verification | str) -> Verification:
+        for number in sorted(self._edits.keys() & self._doubts.keys()):
+            self._check_edit(self._edits[number])
+        reasons = {self._steps[number - 1].pass_name: why for number, why in self._doubts.items()}
+        gaps = [f"{name} is not verified: {why}" for name, why in reasons.items()]
+        if isinstance(result, str):
+            if not self._findings:
+                return Verification("not_verified", notes=[result, *gaps])
+            total = len(self._steps)
+            notes = [result, f"{total - len(self._doubts)} of {total} rewrites were checked alone."]
+            result = Verification("verified", runtime=self._child.runtime, notes=notes)
+            rest_on_regions(result, self._findings)
+        result.regions_checked = len(self._findings)
+        result.notes += gaps
+        if gaps:
+            result.status = "partly_verified"
+        return result
+
+
+def _named(step: Step) -> str:
+    where = "" if step.tensor is None else f" at tensor {step.tensor!r}"
+    return f"rewrite {step.number}, by {step.pass_name}{where}"

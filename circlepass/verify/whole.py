@@ -1,0 +1,150 @@
+"""Runs two whole models on the same inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from circlepass.graph import Array, Model
+from circlepass.runtime.child import Child, OutOfTime, RunFailure
+from circlepass.runtime.given import Given
+from circlepass.runtime.inputs import USUAL, Entry, generated
+from circlepass.runtime.trials import Results, Runner
+from circlepass.verify.closeness import TOLERANCE, largest, sample
+from circlepass.verify.comparison import Comparison, Reading, work_of
+from circlepass.verify.interfaces import compare_interfaces
+from circlepass.verify.regions import Finding
+from circlepass.verify.twin import as_stored, float_twin
+from circlepass.verify.verdict import Verification, rest_on_regions
+
+_HEAVY = 1 << 23
+_ROUNDS_WITH_STATE = 8
+_STORED_MARGIN, _STORED_FLOOR = 4, 0.1
+"""With its own weights, the result may be so many times as far from the float twin as the original
+is, plus this share of the output's size."""
+
+
+class Twins:
+    """Two models in the form in which they are compared, and the ways to call both."""
+
+    def __init__(self, first: Model, second: Model, runtime: str) -> None:
+        self.stored = as_stored(first, runtime), as_stored(second, runtime)
+        self.models = float_twin(self.stored[0]), float_twin(self.stored[1])
+        self.ways = [*zip(*compare_interfaces(*self.models).pairs, strict=True)]
+
+
+class WholeRun:
+    """Raises RunFailure if the first model does not run."""
+
+    def __init__(self, child: Child, twins: Twins, given: Given) -> None:
+        self._child, self._twins, self.given = child, twins, given
+        reference, ways = twins.models[0], twins.ways[0]
+        self._has_state = any(node.is_stateful for node in reference.nodes())
+        self._kinds = USUAL * (_ROUNDS_WITH_STATE if self._has_state else 1)
+        self._is_heavy = work_of(reference) > _HEAVY
+        counts = len(self._kinds), len(self._kinds)
+        if self._is_heavy:  # The regions carry the evidence.
+            counts = 1, len(USUAL) if any(way.is_dynamic for way in ways) else 2
+        self.comparison = Comparison(child, reference, ways, self._draws, counts)
+        self.failure: str | None = None
+        """Why the second model does not run, or is far off, as it is stored."""
+        self.readings: list[Reading] = []
+        try:
+            self.runner = Runner(child, twins.models[1], twins.ways[1])
+            self.readings = self.comparison.against(self.runner)
+        except OutOfTime:
+            raise
+        except RunFailure as failure:
+            self.failure = f"only the first model runs: {failure}"
+        self.apart = sorted(
+            (r for r in self.readings if not r.is_close), key=lambda r: -r.gap.excess
+        )
+        """The outputs that are past the tolerance, from the worst."""
+        if self.failure is None and twins.models != twins.stored:
+            self.failure = self._as_stored()
+
+    @property
+    def shows_every_operator(self) -> bool:
+        """Whether the trials ran all that there is, and every output answered to them."""
+        calls = {node.op for node in self._twins.models[0].nodes() if node.subgraphs}
+        hides = self._has_state or self.comparison.skipped or calls - {"STABLEHLO_COMPOSITE"}
+        return not hides and self.comparison.outputs_vary
+
+    @property
+    def distance(self) -> float:
+        return largest(each.gap.error for each in self.readings).absolute
+
+    def describe(self, reading: Reading) -> str:
+        name = self.comparison.value(reading.trial, reading.output).name or reading.output
+        return f"output {name!r} {self.comparison.describe(reading)}"
+
+    def summary(self, findings: Sequence[Finding]) -> Verification:
+        """`findings` are the regions that show any difference in the outputs to be rounding."""
+        comparison, model = self.comparison, self._twins.models[0]
+        ran = {comparison.ways[trial.way].graph for trial in comparison.trials}
+        error = largest(each.gap.error for each in self.readings)
+        notes = [f"Not run with {what}: {why}" for what, why in comparison.skipped.items()]
+        if self._twins.models != self._twins.stored:
+            notes.append("Dynamic-range layers were compared with their weights de-quantized.")
+        result = Verification(
+            "verified" if all(way.graph in ran for way in comparison.ways) else "partly_verified",
+            "whole_model",
+            self._child.runtime,
+            list(comparison.expected),
+            signatures=[each.key or "" for each in model.signatures if each.graph in ran],
+            trials=sum(map(len, comparison.expected.values())),
+            max_abs_error=error.absolute,
+            max_rel_error=error.relative,
+            tolerance=TOLERANCE,
+            notes=notes,
+        )
+        if self.apart:
+            notes.append(
+                f"The model magnifies rounding: its outputs move by up to {error.absolute:.2g}, "
+                "although each region that differs agrees, also on the values that it gets there."
+            )
+            rest_on_regions(result, findings)
+        return result
+
+    def _draws(self, way: Entry) -> Iterable[Sequence[Array]]:
+        if way.signature not in self.given:
+            return (list(inputs.values()) for inputs in generated(way, self._kinds))
+        inputs = [self.given[way.signature][key] for key in way.inputs]
+        return [inputs] * (len(self._kinds) if self._has_state else 1)
+
+    def _as_stored(self) -> str | None:
+        """The twins say nothing of the kernels that take quantized weights."""
+        expected = list(self.comparison.expected.items())
+        runners = [
+            Runner(self._child, model, ways)
+            for model, ways in zip(self._twins.stored, self._twins.ways, strict=True)
+        ]
+        for kernels, twin in expected[-1:] if self._is_heavy else expected:
+            try:
+                before = _distance(twin, runners[0].run(kernels, list(twin)))
+            except RunFailure:
+                continue
+            try:
+                after = _distance(twin, runners[1].run(kernels, list(twin)))
+            except RunFailure as failure:
+                return f"only the first model runs with its weights as they are stored: {failure}"
+            if after > _STORED_MARGIN * before + _STORED_FLOOR:
+                return (
+                    f"with its weights as they are stored, the second model is {after:.2g} away "
+                    f"from the de-quantized ones, and the first {before:.2g}"
+                )
+        return None
+
+
+def _distance(twin: Results, results: Results) -> float:
+    """The mean share by which a float output is off."""
+    shares = [
+        np.nan_to_num(
+            np.abs(sample(b) - sample(a)).sum() / np.abs(sample(a)).sum(), nan=1, posinf=1
+        )
+        for trial, outputs in twin.items()
+        for a, b in zip(outputs, results[trial], strict=True)
+        if a.dtype.kind == "f" and a.shape == b.shape and a.any() and np.isfinite(a).all()
+    ]
+    return float(np.mean(shares or [0]))
