@@ -1,0 +1,245 @@
+"""Plants one fault in a model or in a rule, and finds out whether the verifier refuses it.
+
+Whether a fault matters is judged apart from the verifier: by outputs alone, on other inputs.
+"""
+
+import random
+from dataclasses import replace
+from functools import cache
+from itertools import islice
+from typing import NamedTuple
+from unittest import mock
+
+import numpy as np
+
+import circlepass
+from circlepass.formats import load, pack
+from circlepass.graph import Buffer, Value
+from circlepass.graph.operators import ACTIVATION, names
+from circlepass.rewrite.patch import Patch
+from circlepass.rewrite.registry import builtin_passes
+from circlepass.runtime.child import RunFailure
+from circlepass.runtime.inputs import entries, generated
+from circlepass.runtime.trials import Runner, Trial
+from circlepass.verify.models import verify_models
+from circlepass.verify.twin import as_stored
+
+_ACTIVATIONS = names("GELU HARD_SWISH LEAKY_RELU LOGISTIC RELU RELU6 RELU_0_TO_1 TANH")
+_ORDERED = names("BATCH_MATMUL CONCATENATION DIV GREATER LESS PACK POW SELECT SELECT_V2 SUB")
+_TAKE_AXES = names("ARG_MAX CUMSUM MEAN REDUCE_MAX REVERSE_V2 SUM TRANSPOSE")
+_SWITCHES = "adj_x", "adj_y", "align_corners", "approximate", "half_pixel_centers", "exclusive"
+
+
+def weight(node, rng):
+    """One element."""
+    for place in _places(node, rng, _holds_numbers):
+        array = node.inputs[place].array.copy()
+        flat, index = array.reshape(-1), rng.randrange(array.size)
+        if array.dtype.kind == "f":
+            flat[index] += 0.1 + np.abs(array[np.isfinite(array)]).mean(dtype=np.float64)
+        else:
+            flat[index] ^= 64
+        return _swap_in(node, place, buffer=Buffer.of(array))
+    return False
+
+
+def scale(node, rng):
+    factor = rng.choice([1.01, 1.1, 1.5, -1])
+    for place in _places(node, rng, _holds_numbers):
+        value = node.inputs[place]
+        if value.dtype.is_float:
+            return _swap_in(node, place, buffer=Buffer.of(value.array * factor))
+        scales = value.quantization.scale * max(factor, 1.25)
+        return _swap_in(node, place, quantization=replace(value.quantization, scale=scales))
+    return False
+
+
+def zero_point(node, rng):
+    for value in rng.sample([*node.inputs, *node.outputs], len(node.inputs) + len(node.outputs)):
+        if value.quantization and value.dtype.bits == 8 and not value.is_input:
+            points = value.quantization.zero_point
+            moved = points + rng.choice([1, 2, 8]) * np.where(points > 0, -1, 1)
+            value.quantization = replace(value.quantization, zero_point=moved)
+            return True
+    return False
+
+
+def axis(node, rng):
+    rank = node.input(0).rank or 0
+    if rank > 1 and "axis" in node.options:
+        node.options = node.options | {
+            "axis": (node.option("axis") + rng.randrange(1, rank)) % rank
+        }
+        return True
+    if rank < 2 or node.op not in _TAKE_AXES or not node.inputs[1].ints:
+        return False
+    axes = node.inputs[1].array
+    renamed = np.array(rng.sample(range(rank), rank), axes.dtype)
+    return _swap_in(node, 1, buffer=Buffer.of(renamed[axes]))
+
+
+def swapped_operands(node, rng):
+    if node.op not in _ORDERED or len(node.inputs) < 2:
+        return False
+    node.inputs = [*node.inputs[:-2], *node.inputs[:-3:-1]]
+    return True
+
+
+def dropped_activation(node, rng):
+    if node.activation:
+        node.options = node.options | {ACTIVATION: 0}
+        return True
+    if node.op not in _ACTIVATIONS:
+        return False
+    node.op, node.inputs, node.options, node.carried = "MAXIMUM", node.inputs[:1] * 2, {}, {}
+    return True
+
+
+def option(node, rng):
+    changes = {name: not node.option(name) for name in _SWITCHES if name in node.options}
+    changes |= {name: node.option(name) * 1.1 for name in ("alpha", "beta") if name in node.options}
+    for name in ("dilation_w_factor", "filter_width"):
+        changes |= {name: node.option(name) + 1} if name in node.options else {}
+    if ACTIVATION in node.options and not changes:
+        changes[ACTIVATION] = 3 if node.activation == 1 else 1
+    node.options = node.options | dict(rng.sample(sorted(changes.items()), bool(changes)))
+    return bool(changes)
+
+
+FAULTS = weight, scale, zero_point, axis, swapped_operands, dropped_activation, option
+
+
+def _holds_numbers(value):
+    return value.array is not None and value.size and (value.dtype.is_float or value.quantization)
+
+
+def _places(node, rng, wanted):
+    places = [place for place, value in enumerate(node.inputs) if wanted(value)]
+    return rng.sample(places, len(places))
+
+
+def _swap_in(node, place, **changes):
+    old = node.inputs[place]
+    fresh = Value(old.dtype, old.shape, old.name, old.quantization, old.buffer)
+    node.inputs = [
+        replace(fresh, **changes) if n == place else v for n, v in enumerate(node.inputs)
+    ]
+    return True
+
+
+class Mutant(NamedTuple):
+    asked: str
+    fault: str
+    place: str
+    answer: str | None
+    """None if the fault changes no output by more than the tolerance, or leaves nothing to run."""
+
+
+def in_a_model(child, path, seed):
+    """Half the time the fault is in the optimized model, so that it lies among right rewrites."""
+    rng, original = random.Random(seed), load(path)
+    model = load(_optimized(path).data if rng.random() < 0.5 else path)
+    nodes = [node for node in model.nodes() if node.outputs]
+    for fault in rng.sample(FAULTS, len(FAULTS)):
+        for node in rng.sample(nodes, len(nodes)):
+            graph = node.graph
+            graph.remove(node)
+            place, is_planted = f"{node.op} {node.output.name!r}", fault(node, rng)
+            graph.add(node, node.position)
+            if is_planted:
+                node.version = None
+                mutant = load(pack(model).to_bytes())
+                matters = _matters(child, path, mutant)
+                answer = _answer(lambda m=mutant: verify_models(original, m)) if matters else None
+                return Mutant("verify", fault.__name__, place, answer)
+    return Mutant("verify", "", "", None)
+
+
+def in_a_rule(child, path, seed):
+    """One of the rules that fire on the model spoils every patch that it can."""
+    rng, fired = random.Random(seed), _optimized(path).report.rewrites
+    steps = [
+        step
+        for kind in fired
+        for step in builtin_passes()[kind.pass_name].steps
+        if type(step).__name__ == kind.rule and hasattr(step, "patches")
+    ]
+    pairs = [(step, fault) for step in steps for fault in FAULTS]
+    for step, fault in rng.sample(pairs, min(len(pairs), 8)):
+        with mock.patch.object(step, "patches", _spoilt(step.patches, fault, seed)):
+            try:
+                data = circlepass.optimize(path, verify=False).data
+            except circlepass.CirclepassError:
+                continue
+            if data != _optimized(path).data and _matters(child, path, load(data)):
+                answer = _answer(lambda: circlepass.optimize(path).report.verification)
+                return Mutant("run", fault.__name__, type(step).__name__, answer)
+    return Mutant("run", "", "", None)
+
+
+def _spoilt(patches, fault, seed):
+    def spoilt(scene, node):
+        for patch in patches(scene, node):
+            if isinstance(patch, Patch) and fault is not zero_point:
+                rng = random.Random(seed)
+                any(fault(each, rng) for each in rng.sample(patch.nodes, len(patch.nodes)))
+            yield patch
+
+    return spoilt
+
+
+def _answer(ask):
+    try:
+        return ask().status
+    except circlepass.MismatchError:
+        return "refused"
+
+
+@cache
+def _optimized(path):
+    return circlepass.optimize(path, verify=False)
+
+
+def _matters(child, path, mutant):
+    try:
+        expected = _expected(child, path)
+        model = as_stored(mutant, "litert")
+        found = Runner(child, model, entries(model)).run("xnnpack", list(expected))
+    except RunFailure:
+        return False
+    ways = entries(model)
+    return any(
+        _is_apart(value, old, new)
+        for trial, olds in expected.items()
+        for value, old, new in zip(
+            ways[trial.way].outputs.values(), olds, found[trial], strict=True
+        )
+    )
+
+
+@cache
+def _expected(child, path):
+    model, rng = as_stored(load(path), "litert"), np.random.default_rng(1)
+    ways = entries(model)
+    trials = [
+        Trial(number, [_redrawn(way.inputs[key], array, rng) for key, array in inputs.items()])
+        for number, way in enumerate(ways)
+        for inputs in [*islice(generated(way), 3)] * 3
+    ]
+    return Runner(child, model, ways).run("xnnpack", trials)
+
+
+def _redrawn(value, array, rng):
+    """Ids and masks stay, since not all are valid."""
+    if value.dtype.is_float or value.quantization:
+        return rng.choice(array.reshape(-1), array.shape) if array.size else array
+    return array
+
+
+def _is_apart(value, old, new):
+    if old.shape != new.shape or old.dtype.kind not in "fiu":
+        return not np.array_equal(old, new)
+    if old.dtype.kind != "f":
+        return np.abs(old.astype(int) - new).max(initial=0) > bool(value.quantization)
+    usual = np.abs(old[np.isfinite(old)]).mean() if np.isfinite(old).any() else 0
+    return not np.allclose(new, old, rtol=1e-4, atol=1e-4 * usual, equal_nan=True)

@@ -1,0 +1,24 @@
+"""A quick part of what tools/mutate.py measures."""
+
+from pathlib import Path
+
+import pytest
+
+from circlepass.runtime.child import Child
+from tests.support import SHARED, mutants
+
+EXAMPLE = Path(__file__).parents[2] / "examples/bert.tflite"
+SAMPLES = "exporters/onnx2tf_gpt2_op17", "quantized/gelu_chain_int8", "quantized/tcn_dyn_int8"
+PATHS = [EXAMPLE, *filter(Path.exists, (SHARED / f"models/{name}.tflite" for name in SAMPLES))]
+
+
+@pytest.mark.parametrize(
+    ("plant", "path"),
+    [(mutants.in_a_rule, EXAMPLE), *((mutants.in_a_model, path) for path in PATHS)],
+    ids=lambda each: getattr(each, "stem", None),
+)
+def test_faults_that_change_the_function_are_refused(plant, path):
+    with Child() as child:
+        counted = [each for seed in range(8) if (each := plant(child, path, seed)).answer]
+    assert len(counted) >= 3
+    assert [each for each in counted if each.answer != "refused"] == []
