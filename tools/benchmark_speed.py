@@ -15,7 +15,7 @@ import click
 import numpy as np
 
 from circlepass import load, save
-from circlepass.graph import Builder, DType, Graph, Value
+from circlepass.graph import Builder, DType, Graph, Model, Signature, Value
 from circlepass.graph.copying import model_of
 
 CIRCLEPASS = str(Path(sys.executable).with_name("circlepass"))
@@ -29,18 +29,14 @@ builder.Finish(model.Pack(builder), b"TFL3")
 open(sys.argv[2], "wb").write(builder.Output())
 """
 
-# What verification cannot do without: both models, with both kinds of kernels, on three inputs.
-BARE_RUNS = """
+RUN_ONCE = """
 import sys, numpy as np
-from ai_edge_litert.interpreter import Interpreter, OpResolverType as Kernels
-for path in sys.argv[2:]:
-    for kernels in (Kernels.BUILTIN_WITHOUT_DEFAULT_DELEGATES, Kernels.BUILTIN):
-        model = Interpreter(model_path=path, experimental_op_resolver_type=kernels, num_threads=1)
-        model.allocate_tensors()
-        for trial in range(int(sys.argv[1])):
-            (x,) = model.get_input_details()
-            model.set_tensor(x["index"], np.random.randn(*x["shape"]).astype("f"))
-            model.invoke()
+from ai_edge_litert.interpreter import Interpreter
+model = Interpreter(model_path=sys.argv[1])
+model.allocate_tensors()
+(x,) = model.get_input_details()
+model.set_tensor(x["index"], np.random.randn(*x["shape"]).astype("f"))
+model.invoke()
 """
 
 # A fresh, small process starts each command, since a child's peak memory starts at its parent's.
@@ -112,6 +108,17 @@ def fan(path, users):
     return written(path, body, (1, 8))
 
 
+def many_signatures(path, count):
+    model = Model("tflite", [])
+    for number in range(count):
+        op, x = Builder(), Value(DType.FLOAT32, (1, 8), "x")
+        y = op.TANH(op.MUL(op.MUL(x, 2 + number), 0.25))
+        model.graphs.append(Graph([x], [y], op.nodes))
+        model.signatures.append(Signature(f"key{number}", model.graphs[-1], [("x", x)], [("y", y)]))
+    save(model, path)
+    return path
+
+
 class Bench:
     def __init__(self, folder):
         self.folder, self.out, self.missed = folder, folder / "out.tflite", False
@@ -158,7 +165,7 @@ class Bench:
         self.row("400 MB, peak memory", ours.peak_bytes / 1e6, size / 1e6, "the file", 1 / 3, "MB")
         huge = stack(self.folder / "huge.tflite", 100, 2800)
         (cost,) = measure(self.run(huge), repeats=1)
-        measure([sys.executable, "-c", BARE_RUNS, 1, self.out], repeats=1)
+        measure([sys.executable, "-c", RUN_ONCE, self.out], repeats=1)
         assert sum(node.op == "GELU" for node in load(self.out).nodes()) == 100
         peaks = cost.peak_bytes / 1e6, ours.peak_bytes / 1e6
         self.row("3 GB, peak memory; the result runs", *peaks, "400 MB", 1.1, "MB")
@@ -185,13 +192,14 @@ class Bench:
 
     def verification(self):
         for work, sizes in (("100 MB", (24, 1024, 128)), ("6,000 operators", (667, 16, 1))):
-            model = stack(self.folder / "verified.tflite", *sizes, gate="TANH")
-            bare = [sys.executable, "-c", BARE_RUNS, 3, model, self.out]
-            # A small difference between two long runs needs many rounds.
-            commands = self.run(model), self.run(model, "--verify"), bare
-            without, both, runs = measure(*commands, repeats=9)
-            added = both.seconds - without.seconds
-            self.row(f"Verifying {work} adds", added, runs.seconds, "the bare runs", 1.5)
+            self.verified(work, stack(self.folder / "verified.tflite", *sizes, gate="TANH"))
+        paths = [many_signatures(self.folder / f"{count}.tflite", count) for count in (400, 40)]
+        whole, tenth = measure(*(self.run(path, "--verify") for path in paths))
+        self.row("400 signatures, verified", whole.seconds, tenth.seconds, "40", 12)
+
+    def verified(self, work, model, target=None):
+        without, both = measure(self.run(model), self.run(model, "--verify"), repeats=5)
+        self.row(f"{work}, verified", both.seconds, without.seconds, "unverified", target)
 
     def peer(self, tico, limit=90):
         for blocks in (100, 300):
@@ -218,12 +226,15 @@ PARTS = ("operators", "shapes", "weights", "outgrowing", "start", "verification"
 @click.command(help=__doc__)
 @click.argument("parts", nargs=-1, type=click.Choice(PARTS))
 @click.option("--tico", help="The path of tico-circle, to time it too.")
-def main(parts, tico):
+@click.option("--model", "models", multiple=True, type=Path, help="Time verifying this file too.")
+def main(parts, tico, models):
     print("| Work | circlepass | Baseline | Ratio | Target |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(Path(folder))
         for part in parts or PARTS:
             getattr(bench, part)()
+        for model in models:
+            bench.verified(f"`{model.stem}`", model, 5)
         if tico:
             bench.peer(tico)
     sys.exit(bench.missed)

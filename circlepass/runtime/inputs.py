@@ -19,6 +19,9 @@ from circlepass.runtime.child import RunFailure
 _SIZES = [(2, 7), (3, 4), (1, 5), (1, 16), (2, 2), (3, 3), (1, 32), (1, 64), (1, 1), (1, 224)]
 """For a dynamic first dimension and for the others. Later pairs serve where earlier ones fail."""
 
+_PERIOD = 65_521
+"""Larger tensors repeat their draws, which saves time. A prime fits no axis."""
+
 _WORDS = np.array([b"a graph", b"of", b"the same values", b"Hello, world!"], dtype=object)
 
 
@@ -139,12 +142,8 @@ def _filled(
         numbers = np.full(shape, kind is not Kind.POSITIVE)
     elif dtype.kind == "b" or is_mask(value):
         numbers = _mask(shape, rng)
-    elif dtype.kind in "fc" and kind is Kind.POSITIVE:
-        numbers = 0.05 + 0.95 * rng.random(shape, np.float32)
-    elif dtype.kind in "fc" and kind is Kind.WHOLE:
-        numbers = rng.integers(0, 2, shape, np.int8)
     elif dtype.kind in "fc":
-        numbers = rng.standard_normal(shape, np.float32) * scale
+        numbers = np.resize(_floats(min(math.prod(shape), _PERIOD), kind, scale, rng), shape)
     elif value.quantization is not None or dtype.itemsize <= 2:
         numbers = _codes(value, shape, kind, rng)
     elif kind is Kind.ZEROS:
@@ -154,6 +153,14 @@ def _filled(
     else:  # A mask under another name.
         numbers = _mask(shape, rng)
     return np.asarray(numbers).astype(dtype, copy=False)
+
+
+def _floats(count: int, kind: Kind, scale: float, rng: np.random.Generator) -> Array:
+    if kind is Kind.POSITIVE:
+        return 0.05 + 0.95 * rng.random(count, np.float32)
+    if kind is Kind.WHOLE:
+        return rng.integers(0, 2, count, np.int8)
+    return rng.standard_normal(count, np.float32) * scale
 
 
 def _codes(value: Value, shape: Shape, kind: Kind, rng: np.random.Generator) -> Array:

@@ -76,7 +76,9 @@ class Judge:
                 kinds = USUAL  # On extreme values a loop may never end.
             elif min(value.size or 0 for value in old.outputs) < _FEW_ELEMENTS:
                 kinds = _KINDS * 3
-            counts = (1, 3) if work_of(model_of(old)) > _HEAVY else (len(kinds), len(kinds))
+            counts = len(kinds), min(len(kinds), len(_KINDS))
+            if work_of(model_of(old)) > _HEAVY:
+                counts = 1, 3
             if any(value.is_const for value in (*old.outputs, *new.outputs)):
                 counts = counts[0] if old.inputs else 1, 0  # XNNPACK cannot give one as an output.
             finding = self._judged(old, new, partial(_draws, kinds), counts)
@@ -113,7 +115,7 @@ class Judge:
         return _weighed(comparison, readings, needs_reach)
 
     def _twin(self, graph: Graph) -> Model:
-        return float_twin(as_stored(model_of(graph, self._format), self._child.runtime))
+        return float_twin(as_stored(model_of(graph, self._format), self._child.runtime), {})
 
 
 def _sides(change: Change, context: Collection[Node] = ()) -> tuple[Graph, Graph]:

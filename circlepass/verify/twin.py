@@ -21,6 +21,9 @@ _LAYERS = names(
 """With quantized weights, these round their float input to 8 bits on the way in."""
 _WIDENED_BYTES = 1 << 30
 
+Widened = dict[object, Value | None]
+"""The weights that are de-quantized already, which two models may share."""
+
 
 def as_stored(model: Model, runtime: str) -> Model:
     """`model` as the runtime can load it, with the same random draws in every run."""
@@ -34,13 +37,12 @@ def as_stored(model: Model, runtime: str) -> Model:
     return model
 
 
-def float_twin(model: Model) -> Model:
+def float_twin(model: Model, known: Widened) -> Model:
     """With the weights of dynamic-range layers de-quantized, if there is room for them."""
     sizes = {each.buffer: each.size or 0 for node in model.nodes() for each in _codes_of(node)}
     if not sizes or 4 * sum(sizes.values()) > _WIDENED_BYTES:
         return model
     model = copy_model(model)
-    known: dict[object, Value | None] = {}
     for graph in model.graphs:
         for node in graph.nodes:
             floats = {}

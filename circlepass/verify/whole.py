@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from circlepass.verify.closeness import TOLERANCE, largest, sample
 from circlepass.verify.comparison import Comparison, Reading, work_of
 from circlepass.verify.interfaces import compare_interfaces
 from circlepass.verify.regions import Finding
-from circlepass.verify.twin import as_stored, float_twin
+from circlepass.verify.twin import Widened, as_stored, float_twin
 from circlepass.verify.verdict import Verification, rest_on_regions
 
 _HEAVY = 1 << 23
@@ -30,7 +31,8 @@ class Twins:
 
     def __init__(self, first: Model, second: Model, runtime: str) -> None:
         self.stored = as_stored(first, runtime), as_stored(second, runtime)
-        self.models = float_twin(self.stored[0]), float_twin(self.stored[1])
+        known: Widened = {}
+        self.models = float_twin(self.stored[0], known), float_twin(self.stored[1], known)
         self.ways = [*zip(*compare_interfaces(*self.models).pairs, strict=True)]
 
 
@@ -43,10 +45,7 @@ class WholeRun:
         self._has_state = any(node.is_stateful for node in reference.nodes())
         self._kinds = USUAL * (_ROUNDS_WITH_STATE if self._has_state else 1)
         self._is_heavy = work_of(reference) > _HEAVY
-        counts = len(self._kinds), len(self._kinds)
-        if self._is_heavy:  # The regions carry the evidence.
-            counts = 1, len(USUAL) if any(way.is_dynamic for way in ways) else 2
-        self.comparison = Comparison(child, reference, ways, self._draws, counts)
+        self.comparison = self._reference(reference, ways)
         self.failure: str | None = None
         """Why the second model does not run, or is far off, as it is stored."""
         self.readings: list[Reading] = []
@@ -107,6 +106,19 @@ class WholeRun:
             rest_on_regions(result, findings)
         return result
 
+    def _reference(self, model: Model, ways: Sequence[Entry]) -> Comparison:
+        """The regions carry the evidence, so a heavy model runs less."""
+        run = partial(Comparison, self._child, model, ways, self._draws)
+        if not self._is_heavy:
+            return run((len(self._kinds), len(self._kinds)))
+        count = len(USUAL) if any(way.is_dynamic for way in ways) else 2
+        try:
+            return run((0, count))
+        except OutOfTime:
+            raise
+        except RunFailure:
+            return run((count, 0))
+
     def _draws(self, way: Entry) -> Iterable[Sequence[Array]]:
         if way.signature not in self.given:
             return (list(inputs.values()) for inputs in generated(way, self._kinds))
@@ -115,12 +127,14 @@ class WholeRun:
 
     def _as_stored(self) -> str | None:
         """The twins say nothing of the kernels that take quantized weights."""
-        expected = list(self.comparison.expected.items())
         runners = [
             Runner(self._child, model, ways)
             for model, ways in zip(self._twins.stored, self._twins.ways, strict=True)
         ]
-        for kernels, twin in expected[-1:] if self._is_heavy else expected:
+        for kernels, twin in self.comparison.expected.items():
+            if self._is_heavy:
+                firsts = {trial.way: trial for trial in reversed(twin)}
+                twin = {trial: twin[trial] for trial in twin if firsts[trial.way] is trial}
             try:
                 before = _distance(twin, runners[0].run(kernels, list(twin)))
             except RunFailure:
