@@ -93,3 +93,10 @@ def test_reported_faults_do_not_recur(path):
         if outcome.rewrites:
             assert_same_values(data, after)
     assert interface(run_passes(data)[0]) == interface(data)
+
+
+@shared_files("models/pitfalls")
+def test_pitfalls_keep_their_values_on_the_inputs_that_show_them(path):
+    data, recorded = path.read_bytes(), np.load(path.with_suffix(".npz"))
+    inputs = [recorded[f"in/{value.name}"] for value in circlepass.load(data).main.inputs]
+    assert_same_values(data, circlepass.optimize(path).data, inputs)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from circlepass.graph.copying import Copier
+from circlepass.graph.dtypes import Shape
 from circlepass.graph.model import Graph, execution_order
 from circlepass.graph.node import Node
 from circlepass.graph.value import Value
@@ -19,15 +20,25 @@ class Change:
     old_outputs: Sequence[Value]
     new_nodes: Collection[Node]
     new_outputs: Sequence[Value]
+    declared: Mapping[Value, Shape | None] = field(default_factory=dict)
+    """The shapes of values that look more dynamic to the rules than the model declares them."""
 
     def sides(self, context: Collection[Node] = ()) -> tuple[Graph, Graph]:
         """Before and after, with the same inputs. Each takes in what it needs of `context`."""
         inputs = self.inputs(context)
         before, after = (
-            Copier().part(inputs, outputs, execution_order(nodes))
-            for nodes, outputs in self.parts(context)
+            self._copied(inputs, outputs, nodes) for nodes, outputs in self.parts(context)
         )
         return before, after
+
+    def _copied(
+        self, inputs: Sequence[Value], outputs: Sequence[Value], nodes: Collection[Node]
+    ) -> Graph:
+        copier = Copier()
+        graph = copier.part(inputs, outputs, execution_order(nodes))
+        for value, twin in copier.values.items():
+            twin.shape = self.declared.get(value, value.shape)
+        return graph
 
     def inputs(self, context: Collection[Node] = ()) -> list[Value]:
         return list({value: None for part in self.parts(context) for value in free_values(*part)})

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from circlepass.graph import Node
+from circlepass.graph.shapes.resizing import swapped
 from circlepass.graph.targets import Target
 from circlepass.graph.wiring import MANY_READERS, Wiring
 from circlepass.rewrite.patch import Miss, Scene
@@ -58,7 +59,8 @@ def _check(
         lead -= len(wiring.removed) + len(region.new_nodes)
         if lead <= 0 or before.refusals or after.refusals:
             nodes = [node for node in scene.graph.nodes if node not in wiring.removed]
-            lead = _measure_lead(runtime, nodes + region.new_nodes, wiring)
+            with swapped(scene.declared):
+                lead = _measure_lead(runtime, nodes + region.new_nodes, wiring)
         if lead is not None and lead <= 0:
             raise _miss(f"{runtime.name} would then take an operator that it miscomputes", region)
         scene.memory[runtime] = lead
@@ -83,7 +85,8 @@ def _faults(runtime: Target, nodes: Iterable[Node], wiring: Wiring) -> _Faults:
 def _lead(scene: Scene, runtime: Target) -> int | None:
     """None unless the graph has hazards, and they are harmless because they stay on the CPU."""
     if runtime.takes_one_partition and runtime not in scene.memory:
-        lead = _measure_lead(runtime, scene.graph.nodes, Wiring())
+        with swapped(scene.declared):
+            lead = _measure_lead(runtime, scene.graph.nodes, Wiring())
         scene.memory[runtime] = lead if lead and lead > 0 else None
     return scene.memory.get(runtime)
 

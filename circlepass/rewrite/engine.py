@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from circlepass.errors import CirclepassError, PassError
 from circlepass.graph import Graph, Model, Node, Value
@@ -17,6 +18,7 @@ from circlepass.rewrite import guards, surgery
 from circlepass.rewrite.outcome import NearMiss, Outcome, Rewrite, closest
 from circlepass.rewrite.patch import Miss, Patch, Scene
 from circlepass.rewrite.region import Region
+from circlepass.rewrite.resizing import Resizing
 from circlepass.rewrite.rule import Edit, Pass, Rule, Stage
 from circlepass.rewrite.sites import SiteLog
 from circlepass.rewrite.worklist import RuleIndex, Worklist
@@ -65,6 +67,7 @@ class _Engine:
         self._misses: dict[Graph, list[NearMiss]] = {}
         self._sites = SiteLog(self._outcome.sites)
         self._replaced: Counter[Value] = Counter()
+        self._resizing, self._probed_at = Resizing(), -1
         called = set(reachable_graphs(model.entry_graphs))
         self._root_graphs = [graph for graph in model.graphs if graph not in called]
         self._root_graphs += model.entry_graphs
@@ -89,19 +92,36 @@ class _Engine:
     def _settle(self, index: RuleIndex) -> None:
         # A long pattern can be completed by a change far from its root, so sweeps repeat until
         # one finds nothing. That last sweep is also what makes a second run change nothing.
-        rewrites = self._outcome.rewrites
         self._edit([each for each in self._edits if not each[1].waits])
+        self._probe_inputs()
         while True:
-            swept: set[Graph] = set()
-            while pending := [graph for graph in self._model.graphs if graph not in swept]:
-                swept.update(pending)
-                for graph in pending:
-                    count = -1
-                    while count < len(rewrites) and self._is_usable(graph):
-                        count = len(rewrites)
-                        self._sweep(graph, index)
-            if not self._edit(self._edits):
+            with self._resizing.as_dynamic():
+                self._sweep_all(index)
+            edited = self._edit(self._edits)
+            if not self._probe_inputs() and not edited:
                 return
+
+    def _probe_inputs(self) -> bool:
+        """Tell if rules can now rely on more sizes, as after a custom operator is resolved."""
+        # Named passes take sizes at their word, as luci's do, and tflite-micro cannot resize.
+        if self._settings.passes_are_named or self._settings.target.name == "micro":
+            return False
+        if self._probed_at == len(self._outcome.rewrites):
+            return False
+        self._probed_at, entries = len(self._outcome.rewrites), set(self._model.entry_graphs)
+        usable = [graph for graph in self._model.graphs if self._is_usable(graph)]
+        return self._resizing.finds_fewer(graph for graph in usable if graph in entries)
+
+    def _sweep_all(self, index: RuleIndex) -> None:
+        rewrites = self._outcome.rewrites
+        swept: set[Graph] = set()
+        while pending := [graph for graph in self._model.graphs if graph not in swept]:
+            swept.update(pending)
+            for graph in pending:
+                count = -1
+                while count < len(rewrites) and self._is_usable(graph):
+                    count = len(rewrites)
+                    self._sweep(graph, index)
 
     def _is_usable(self, graph: Graph) -> bool:
         if graph not in self._numbers:  # It has lost its last caller.
@@ -135,6 +155,7 @@ class _Engine:
 
     def _sweep(self, graph: Graph, index: RuleIndex) -> None:
         self._scene = Scene(self._model, graph, self._settings.target, self._settings.explain)
+        self._scene.declared = self._resizing.declared
         self._number = self._numbers[graph]
         self._namer: surgery.Namer | None = None
         self._misses[graph] = []
@@ -143,7 +164,11 @@ class _Engine:
         for node, rules in worklist:
             self._scene.scratch.clear()
             for owner, rule in rules:
-                region = self._propose(owner, rule, node)
+                if rule.trusts_sizes:
+                    propose = partial(self._propose, owner, rule, node)
+                    region = self._resizing.trusting(self._scene, node, propose)
+                else:
+                    region = self._propose(owner, rule, node)
                 if region is not None:
                     worklist.push(self._apply(owner, rule, region))
                     break
@@ -184,7 +209,7 @@ class _Engine:
             region = Region(patch)
             if not guards.is_worthwhile(region, rule, self._permits):
                 return None
-            guards.check(region, rule, self._permits)
+            self._resizing.check(region, partial(guards.check, region, rule, self._permits))
         except Miss as miss:
             return miss
         return region
@@ -194,7 +219,8 @@ class _Engine:
         record = self._describe(owner, rule)
         record.subgraph, record.tensor = self._number, next(iter(region.patch.replacements)).name
         olds, news = zip(*region.patch.replacements.items(), strict=True)
-        self._record(record, Change(region.nodes, olds, region.new_nodes, news))
+        change = Change(region.nodes, olds, region.new_nodes, news, self._resizing.declared)
+        self._record(record, change)
         self._sites.hand_on(region)
         self._calls_changed |= any(n.subgraphs for n in (*region.nodes, *region.new_nodes))
         self._namer = self._namer or surgery.Namer(self._scene.graph)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from circlepass.graph import ACTIVATION, Builder, Graph, Model, Node, Operand, Value
+from circlepass.graph import ACTIVATION, Builder, Graph, Model, Node, Operand, Shape, Value
 from circlepass.graph.operators import CIRCLE_ONLY
 from circlepass.graph.targets import Target
 
@@ -52,6 +52,8 @@ class Scene:
     """For rules' own indexes. It lasts for one sweep of the graph, so entries can be stale."""
     scratch: dict[Hashable, Any] = field(default_factory=dict)
     """For work that several rules share. It is emptied before the next node."""
+    declared: Mapping[Value, Shape | None] = field(default_factory=dict)
+    """The fixed shapes of values that look dynamic because an input can be resized."""
 
     def remembered(self, compute: Callable[[Scene], _Item]) -> _Item:
         """`compute(self)`, worked out once in each sweep."""
@@ -59,6 +61,10 @@ class Scene:
             self.memory[compute] = compute(self)
         result: _Item = self.memory[compute]
         return result
+
+    def declared_shape(self, value: Value) -> Shape | None:
+        """For a choice between forms that are right at every size, or that refuse other sizes."""
+        return self.declared.get(value, value.shape)
 
     def has(self, op: str) -> bool:
         """Whether the format and the target both have `op`, for a rule with a choice of forms."""

@@ -62,6 +62,8 @@ class Rule:
     """It may make the file larger."""
     stateful = False
     """It may replace operators that have state."""
+    trusts_sizes = False
+    """It sees the declared sizes, also those that a caller can resize. Users' rules do."""
 
     def check_definition(self) -> None:
         """Raise if a user's rule cannot work."""
@@ -138,6 +140,7 @@ class Pass:
         try:
             instance = rule() if isinstance(rule, type) else rule
             instance.check_definition()
+            instance.trusts_sizes = True
         except Exception as error:
             raise PassError(
                 f"pass {name} is not well defined: {type(error).__name__}: {error}"

@@ -29,7 +29,7 @@ def settle_shapes(graph: Graph) -> None:
 def _settle(graph: Graph, depth: int) -> None:
     for node in graph.nodes:
         try:
-            shapes = _inferred(node)
+            shapes = inferred_shapes(node)
         except ShapeError as error:
             name = node.output.name if node.outputs else None
             raise ShapeError(f"at {node.kind} {name!r}, {error}") from None
@@ -82,7 +82,7 @@ def refine(node: Node) -> bool:
     if all(value.static_shape is not None for value in node.outputs):
         return False
     changed = False
-    for value, shape in zip(node.outputs, _inferred(node), strict=True):
+    for value, shape in zip(node.outputs, inferred_shapes(node), strict=True):
         better = completed(value.shape, shape)
         if value and better != value.shape:
             changed, value.shape = True, better
@@ -127,7 +127,7 @@ def placeholder_shapes(graph: Graph, stored: Callable[[Value], Shape | None]) ->
     for node in graph.nodes:
         if any(value.static_shape is None and stored(value) is None for value in node.outputs):
             try:
-                shapes = _inferred(replace(node, inputs=[stand_in(v) for v in node.inputs]))
+                shapes = inferred_shapes(replace(node, inputs=[stand_in(v) for v in node.inputs]))
             except ShapeError:
                 continue  # The stored sizes contradict each other, so none can be right.
             for value, shape in zip(node.outputs, shapes, strict=True):
@@ -137,7 +137,7 @@ def placeholder_shapes(graph: Graph, stored: Callable[[Value], Shape | None]) ->
     return found
 
 
-def _inferred(node: Node) -> list[Shape | None]:
+def inferred_shapes(node: Node) -> list[Shape | None]:
     types = infer(node)
     if types is None:
         return [None] * len(node.outputs)

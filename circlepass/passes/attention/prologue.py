@@ -10,7 +10,7 @@ import math
 
 import numpy as np
 
-from circlepass.graph import DType, Graph, Model, Node, Value
+from circlepass.graph import DYNAMIC, DType, Graph, Model, Node, Value
 from circlepass.graph.operators import VIEWS
 from circlepass.passes.attention.products import reshaped
 from circlepass.rewrite import Edit, Numbers, Pass, Patch, Rule
@@ -23,10 +23,20 @@ class IndexedInOrder(Rule):
 
     roots = ("GATHER_ND", "SCATTER_ND")
     numbers = Numbers.EXACT
+    spends = True
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
         gathers = node.op == "GATHER_ND"
         data, indices = node.inputs[:2][:: 1 if gathers else -1]
+        op.stop_at(data, *node.inputs[2:])
+        declared = op.scene.declared_shape(data) or (DYNAMIC,)
+        if gathers and declared != data.shape and DYNAMIC not in declared:
+            if (indices.shape or ())[-1:] != (len(declared),):
+                return None
+            if op.scene.target.objection(node):  # It ran at no size, so none has to stay right.
+                data = op.RESHAPE(data, declared)
+            else:
+                data = op.SLICE(data, [0] * len(declared), declared)  # Its part of a larger one.
         indexed, shape = (data if gathers else node.output).static_shape, node.output.static_shape
         if not indexed or shape is None or not data.size or data.size != node.output.size:
             return None
@@ -38,7 +48,6 @@ class IndexedInOrder(Rule):
         in_order = np.indices(axes).reshape(len(axes), -1).T
         if not np.array_equal(np.reshape(np.asarray(indices.const), in_order.shape), in_order):
             return None
-        op.stop_at(data, *node.inputs[2:])
         return op.RESHAPE(data, shape)
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from circlepass.graph import DYNAMIC, DType, Node, Padding, Value
+from circlepass.graph import DType, Node, Padding, Value
 from circlepass.limits import MAX_FOLDED_BYTES
 from circlepass.passes.custom.attributes import Attribute, attributes
 from circlepass.passes.custom.resolver import Resolver, spellings
@@ -50,11 +50,12 @@ def _spatial(attribute: Attribute) -> tuple[int, ...]:
     return sizes[1:3]
 
 
-def _places(op: Patch, x: Value, rows: _Axis, columns: _Axis, channels: int) -> Value:
+def _places(op: Patch, x: Value, batch: int, rows: _Axis, columns: _Axis, channels: int) -> Value:
     """For each window and channel, the place of the first maximum, counted row by row."""
     # Halved and clamped, numbers keep their order, the filters' zeros meet no infinity, and the
-    # padding lies below them all.
-    x = op.MAXIMUM(op.MINIMUM(op.MUL(x, 0.5), 0.75 * _LARGEST), -0.75 * _LARGEST)
+    # padding lies below them all. The halves refuse another width, whose indices would be wrong.
+    halves = np.full((columns.size, 1), 0.5, np.float32)
+    x = op.MAXIMUM(op.MINIMUM(op.MUL(x, halves), 0.75 * _LARGEST), -0.75 * _LARGEST)
     if any(rows.pads + columns.pads):
         x = op.PADV2(x, [(0, 0), rows.pads, columns.pads, (0, 0)], -_LARGEST)
     area = rows.window * columns.window
@@ -66,7 +67,7 @@ def _places(op: Patch, x: Value, rows: _Axis, columns: _Axis, channels: int) -> 
         for plane in op.node("SPLIT", [3, x], {"num_splits": channels}).outputs
     ]
     joined = op.CONCATENATION(*windows, axis=3)
-    apart = op.RESHAPE(joined, [DYNAMIC, rows.count, columns.count, channels, area])
+    apart = op.RESHAPE(joined, [batch, rows.count, columns.count, channels, area])
     return op.ARG_MAX(apart, 4, output_type=DType.INT32)
 
 
@@ -86,7 +87,7 @@ class MaxPoolWithArgmax(Resolver):
 
     def resolve(self, op: Patch, node: Node) -> list[Value]:
         x, index_type, given = node.inputs[0], node.outputs[1].dtype, attributes(node)
-        shape = x.shape or ()
+        shape = op.scene.declared_shape(x) or ()
         require(x.dtype is DType.FLOAT32 and len(shape) == 4, "this is no float32 image", x)
         require(index_type in (DType.INT32, DType.INT64), "the indices are not integers")
         batch, height, width, channels = shape
@@ -113,7 +114,7 @@ class MaxPoolWithArgmax(Resolver):
             stride_h=rows.stride,
             stride_w=columns.stride,
         )
-        offsets = _offsets(op, _places(op, x, rows, columns, channels), rows, columns)
+        offsets = _offsets(op, _places(op, x, batch, rows, columns, channels), rows, columns)
         n, top, left, channel = np.ix_(range(counted), rows.starts, columns.starts, range(channels))
         corners = ((n * height + top) * width + left) * channels + channel
         whole = op.CAST(offsets, like=Value(index_type, offsets.shape))

@@ -6,6 +6,7 @@ from collections import Counter
 
 from circlepass.graph import ABSENT, DType, Graph, Node, Value
 from circlepass.graph.shapes import settle_shapes
+from circlepass.graph.shapes.propagation import completed
 from circlepass.rewrite import Numbers, Patch, Rule, Stage
 
 
@@ -38,7 +39,10 @@ class TakenBranch(Rule):
             copies.update(zip(inner.outputs, twin.outputs, strict=True))
         op.stop_at(*arguments)
         for old, result in zip(node.outputs, branch.outputs, strict=True):
-            op.replace(old, copies[result])
+            new = copies[result]
+            if new.producer in op.nodes and completed(old.shape, new.shape) == new.shape:
+                new.shape = old.shape  # Less is known of an IF's result than of its branch's.
+            op.replace(old, new)
 
 
 def _fit(arguments: list[Value], parameters: tuple[Value, ...]) -> bool:

@@ -63,6 +63,7 @@ class FasterProduct(AnyProduct):
     """Only where one BATCH_MATMUL does it all, and has enough rows to be the faster."""
 
     only_when_named = False
+    trusts_sizes = True  # They only tell which form is faster.
 
     def pays(self, node: Node) -> bool:
         x, weights, result = node.inputs[0], node.inputs[1], node.output

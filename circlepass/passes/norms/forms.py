@@ -140,7 +140,8 @@ def _in_layout(op: Patch, norm: Norm, factor: Parameter, layout: Layout) -> Valu
 
 def has_kernel(op: Patch, kind: str, x: Value) -> bool:
     """onert runs RMS_NORM and ROPE only at fixed sizes, though it runs their chains at any."""
-    return op.scene.has(kind) and (x.static_shape is not None or op.scene.target.name != "onert")
+    is_fixed = DYNAMIC not in (op.scene.declared_shape(x) or (DYNAMIC,))
+    return op.scene.has(kind) and (is_fixed or op.scene.target.name != "onert")
 
 
 def kernel_epsilon(epsilon: float) -> float:
