@@ -4,7 +4,7 @@
     python tools/sweep_runtimes.py models/ a.tflite        files, and folders of them
 
 It lists each model that the default pipeline made wrong, unable to run, or no longer whole on the
-GPU. The exit status is 1 if there is one. docs/targets.md tells how to set up the two runtimes.
+GPU. The exit status is 1 if there is one. `source .ci/runtimes` sets up the runtimes.
 """
 
 import argparse

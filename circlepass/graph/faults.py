@@ -31,6 +31,10 @@ class Faults:
 
         return register
 
+    @property
+    def descriptions(self) -> set[str]:
+        return {what for tests in self._tests.values() for _, what in tests}
+
     def of(self, node: Node, wiring: Wiring) -> list[str]:
         tests = (*self._tests.get(node.op, ()), *self._tests.get("*", ()))
         return [what for test, what in tests if test(node, wiring)]

@@ -5,7 +5,10 @@ tests/graph/test_bystanders.py holds all this against the accelerator.
 
 from __future__ import annotations
 
+import numpy as np
+
 from circlepass.graph.conditions import data
+from circlepass.graph.dtypes import Array, DType
 from circlepass.graph.evaluate import EVALUABLE
 from circlepass.graph.faults import Faults
 from circlepass.graph.node import Node
@@ -32,6 +35,8 @@ DENSIFY LSTM STABLEHLO_COMPOSITE CUSTOM:Convolution2DTransposeBias CUSTOM:MaxPoo
 LIMITS = Faults("""
 *: rank>4|out:rank>4 -> above rank 4
 *: 1:int64|out:int64|out:float64 -> with 64-bit numbers
+DEQUANTIZE: float16 computed:0 -> on computed float16
+FULLY_CONNECTED: uint8 -> on uint8
 GATHER: !1:rank=1 -> unless its indices have rank 1
 MIRROR_PAD PAD PADV2: 0:rank<3 -> below rank 3
 MIRROR_PAD: mode -> in the symmetric mode
@@ -49,13 +54,21 @@ TRANSPOSE_CONV: fused_activation_function -> with a fused activation
 HAZARDS = Faults("""
 ARG_MAX: bool -> on bool
 CAST: quantized !out:bool !out:int8 !out:uint8 -> on quantized numbers
+CAST: !quantized out:int8|out:uint8 -> to 8 bits
+FLOOR_DIV: int8 -> on int8
+BATCH_MATMUL: hybrid -> with quantized weights
 FULLY_CONNECTED: hybrid 0:rank>2 !keep_num_dims -> with quantized weights, where it drops axes
 PADV2: int32 -> on int32
+RESHAPE: out:rank=0 -> to a scalar
 SOFTMAX: 0:rank=1 -> at rank 1
 LEAKY_RELU: alpha<0|alpha>1 -> with a slope outside 0 to 1
 """)
 
+FLOAT16_HAZARDS = Faults()
+"""Where it computes in float16, as it does on phones."""
+
 _SMALL = 1024
+_FLOAT16 = np.finfo(np.float16)
 _PAIRWISE = BINARY | COMPARISONS
 _SELECTS = names("SELECT SELECT_V2")
 _LAYERS = names("CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED TRANSPOSE_CONV")
@@ -243,3 +256,19 @@ def _inner_values(node: Node, wiring: Wiring) -> list[Value]:
         step = sources[-1]
         found.append(step.output)
     return found if found[-2] in wiring.inputs(node) else []
+
+
+@FLOAT16_HAZARDS.add(_LAYERS | names("DIV MUL"), "with factors beyond its range")
+def _leaves_float16(node: Node, _: Wiring) -> bool:
+    for value in node.inputs[:2]:
+        if value.buffer is not None and value.dtype is DType.FLOAT32 and value.is_const:
+            # The first few nearly always settle it, and large weights are best left unread.
+            first = value.buffer.read(0, 4 * min(_SMALL, value.size or 0)).view(np.float32)
+            if _is_beyond_float16(first) and _is_beyond_float16(np.asarray(value.array)):
+                return True
+    return False
+
+
+def _is_beyond_float16(numbers: Array) -> bool:
+    largest = float(max(numbers.max(initial=0), -numbers.min(initial=0)))
+    return largest > float(_FLOAT16.max) or 0 < largest < float(_FLOAT16.smallest_normal)

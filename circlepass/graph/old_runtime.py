@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import groupby
+
 from circlepass.graph.faults import Faults
 from circlepass.graph.node import Node
 from circlepass.graph.versions import oldest_runtime
@@ -16,7 +18,14 @@ RESIZE_NEAREST_NEIGHBOR: float32 int8 uint8 int16
 
 LIMITS = Faults("""
 EQUAL FLOOR_DIV FLOOR_MOD GREATER GREATER_EQUAL LESS LESS_EQUAL LOGICAL_AND LOGICAL_OR NOT_EQUAL POW
-    PRELU: rank>4 broadcasts -> with a broadcast above rank 4
+    PRELU SQUARED_DIFFERENCE: rank>4 broadcasts -> with a broadcast above rank 4
+DIV MAXIMUM MINIMUM SUB: rank>5 broadcasts -> with a broadcast above rank 5
+EQUAL FLOOR GATHER GREATER GREATER_EQUAL LESS LESS_EQUAL LOGISTIC MAXIMUM MINIMUM NOT_EQUAL PAD
+    PADV2 QUANTIZE REVERSE_V2 ROUND SELECT SELECT_V2 STRIDED_SLICE TANH TILE: float16 -> on float16
+FILL SELECT SELECT_V2 SLICE STRIDED_SLICE TILE TRANSPOSE: out:float64 -> on float64
+GELU GREATER LESS_EQUAL PRELU TILE: int16 -> on int16
+FILL: out:uint8 -> on uint8
+SPLIT: int64 -> on int64
 L2_NORMALIZATION: rank>4 -> above rank 4
 TRANSPOSE_CONV: hybrid -> on floats with quantized weights
 """)
@@ -27,6 +36,17 @@ HAZARDS = Faults()
 @LIMITS.add(["*"], "in a form that came later")
 def _is_newer(node: Node, _: Wiring) -> bool:
     return oldest_runtime(node)[:2] > (2, 14)
+
+
+@LIMITS.add(["MUL"], "above rank 4, with an operand that is broadcast along axes apart")
+def _broadcasts_apart(node: Node, _: Wiring) -> bool:
+    full = node.output.shape or ()
+    for value in node.inputs if len(full) > 4 else ():
+        sizes = zip((*[1] * len(full), *(value.shape or ()))[-len(full) :], full, strict=True)
+        runs = groupby(size == 1 for size, wanted in sizes if wanted != 1)
+        if sum(is_broadcast for is_broadcast, _ in runs) > 1:
+            return True
+    return False
 
 
 @HAZARDS.add(["PRELU"], "with one slope for several channels")

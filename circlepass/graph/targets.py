@@ -103,6 +103,7 @@ GPU = Target(
     hazards=gpu.HAZARDS,
     takes_one_partition=True,
 )
+GPU_FLOAT16 = Target("a GPU in float16", "", Faults(), frozenset(), hazards=gpu.FLOAT16_HAZARDS)
 OLD_RUNTIME = Target(
     "tflite-runtime 2.14",
     old_runtime.TYPES,
@@ -110,7 +111,7 @@ OLD_RUNTIME = Target(
     TARGETS["litert"].missing,
     hazards=old_runtime.HAZARDS,
 )
-_ANY_LITERT = replace(TARGETS["litert"], bystanders=(GPU, OLD_RUNTIME))
+_ANY_LITERT = replace(TARGETS["litert"], bystanders=(GPU, GPU_FLOAT16, OLD_RUNTIME))
 
 
 def find_target(name: str | None, format: Format) -> Target:

@@ -88,6 +88,8 @@ def compare(models, run=run_all, runtimes=RUNTIMES):
     """(name, runtime, before, after) for each named model that the default pipeline changes."""
     names, jobs = [], []
     for name, data in models.items():
+        if any(value.dtype.numpy is None for value in load(data).main.inputs):
+            continue
         after, outcome = run_passes(data)
         if outcome.rewrites:
             # A file declares 1 for a dynamic size, and the GPU takes only what is declared.

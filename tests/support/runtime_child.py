@@ -31,15 +31,15 @@ def interpreted(module, xnnpack):
     return run
 
 
-def gpu():
-    """In float32, with the CPU for what the accelerator refuses, at the declared sizes."""
+def gpu(float32):
+    """With the CPU for what the accelerator refuses, at the declared sizes."""
     from ai_edge_litert import schema_py_generated as schema
     from ai_edge_litert.compiled_model import CompiledModel, HardwareAccelerator, Options
 
     def run(data, inputs, folder):
         os.environ["XDG_RUNTIME_DIR"] = str(folder)
         options = Options(HardwareAccelerator.GPU | HardwareAccelerator.CPU)
-        options.gpu_options.enforce_f32 = True
+        options.gpu_options.enforce_f32 = float32
         model = CompiledModel.from_buffer(data, options=options)
         file = schema.Model.GetRootAs(data)
         graph, signatures = file.Subgraphs(0), range(file.SignatureDefsLength())
@@ -112,7 +112,8 @@ RUNNERS = {
     "litert": partial(interpreted, "ai_edge_litert", xnnpack=False),
     "2.14": partial(interpreted, "tflite_runtime", xnnpack=True),
     "2.14 plain": partial(interpreted, "tflite_runtime", xnnpack=False),
-    "gpu": gpu,
+    "gpu": partial(gpu, float32=True),
+    "gpu float16": partial(gpu, float32=False),
     "onert": onert,
     "micro": micro,
 }

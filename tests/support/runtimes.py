@@ -1,8 +1,8 @@
 """Runs a file as it is in a real runtime. In a child process, since kernels abort.
 
-"gpu" is LiteRT's GPU accelerator, on the Vulkan driver whose JSON file CIRCLEPASS_TEST_VULKAN
-names. "2.14" is tflite-runtime 2.14, and "2.14 plain" the same without XNNPACK, in the Python that
-CIRCLEPASS_TEST_OLD_PYTHON names. Tests skip if the variable is unset, and fail if it is wrong.
+"gpu" and "gpu float16" are LiteRT's GPU accelerator. "2.14" is tflite-runtime 2.14, and
+"2.14 plain" the same without XNNPACK. Each is found through a variable that .ci/runtimes sets.
+Tests skip if the variable is unset, and fail if it is wrong.
 """
 
 import importlib.util
@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 
 _MODULES = {"litert": "ai_edge_litert", "onert": "onert", "micro": "tflite_micro"}
+_DRIVERS = {"gpu": "CIRCLEPASS_TEST_VULKAN", "gpu float16": "CIRCLEPASS_TEST_VULKAN16"}
 _CHILD = Path(__file__).with_name("runtime_child.py")
 
 
@@ -38,8 +39,8 @@ def _setting(name):
 def run_all(runtime, jobs):
     """For each (data, inputs) its Outputs, or a Refused. Skips the test without the runtime."""
     python, environment = sys.executable, dict(os.environ)
-    if runtime == "gpu":
-        environment["VK_ICD_FILENAMES"] = _setting("CIRCLEPASS_TEST_VULKAN")
+    if runtime in _DRIVERS:
+        environment["VK_ICD_FILENAMES"] = _setting(_DRIVERS[runtime])
     elif runtime not in _MODULES:
         python = _setting("CIRCLEPASS_TEST_OLD_PYTHON")
     elif importlib.util.find_spec(_MODULES[runtime]) is None:

@@ -1,0 +1,160 @@
+"""With no target, a model gets no worse on the GPU or in tflite-runtime 2.14."""
+
+import numpy as np
+import pytest
+
+import circlepass
+from circlepass.graph import DType
+from tests.support import assert_fires, assert_stays, build, ops_of, run_passes, tensor, weights
+from tests.support.elsewhere import RUNTIMES, loss, standings
+from tests.support.models import SHARED, needs_shared
+from tests.support.parity import random_inputs
+
+
+def leaky_relu(slope):
+    return lambda op, x: op.ADD(op.RELU(x), op.MUL(op.MINIMUM(x, 0), slope))
+
+
+def rotary_embedding(op, x):
+    x = op.TANH(x)
+    lower, upper = (op.SLICE(x, [0, 0, 0, start], [1, 4, 12, 4]) for start in (0, 4))
+    turned = op.CONCATENATION(op.NEG(upper), lower, axis=3)
+    return op.ADD(op.MUL(x, weights(1, 1, 12, 8)), op.MUL(turned, weights(1, 1, 12, 8, seed=1)))
+
+
+def computed_weights(op, x, w):
+    return op.FULLY_CONNECTED(x, w, None, keep_num_dims=True)
+
+
+def positions_between_transposes(op, x):
+    return op.TRANSPOSE(op.ADD(op.TRANSPOSE(x, [1, 0, 2]), weights(1, 6, 8)), [1, 0, 2])
+
+
+def padding_behind_a_refusal(op, x):
+    """The GPU would get the PAD wrong, but takes the longer stretch after the EXPAND_DIMS."""
+    x = op.EXPAND_DIMS(op.PAD(x, [[0, 0], [1, 1], [0, 0]]), 1)
+    return op.SIN(op.TANH(x))
+
+
+PITFALLS = {
+    "a gentle slope": (
+        build(leaky_relu(0.2), (1, 4, 6, 8)),
+        {"LEAKY_RELU": 1},
+    ),
+    "a steep slope": (
+        build(leaky_relu(1.5), (1, 4, 6, 8)),
+        {"PRELU": 1},
+    ),
+    "a rotary embedding": (
+        build(rotary_embedding, (1, 4, 12, 8)),
+        {"TANH": 1, "SLICE": 2, "CONCATENATION": 1, "MUL": 2, "ADD": 1},
+    ),
+    "computed weights": (
+        build(computed_weights, (2, 8, 4), (6, 4)),
+        {"FULLY_CONNECTED": 1},
+    ),
+    "positions between transposes": (
+        build(positions_between_transposes, (6, 1, 8)),
+        {"RESHAPE": 2, "ADD": 1},
+    ),
+    "a folded operand": (
+        build(lambda op, x: op.ADD(x, op.NEG(op.ABS(weights(3, 4)))), (3, 4)),
+        {"NEG": 1, "ADD": 1},
+    ),
+    "a scalar": (
+        build(lambda op, x: op.SQUEEZE(op.TANH(x), squeeze_dims=(0,)), (1,)),
+        {"TANH": 1, "SQUEEZE": 1},
+    ),
+    "padding behind a refusal": (
+        build(padding_behind_a_refusal, (2, 3, 4)),
+        {"PAD": 1, "EXPAND_DIMS": 1, "TANH": 1, "SIN": 1},
+    ),
+}
+
+
+def judged(runtime, *models, inputs=None):
+    inputs = inputs or random_inputs(models[0])
+    return standings(runtime, [(data, inputs) for data in models])
+
+
+@pytest.mark.parametrize("name", PITFALLS)
+def test_the_form_that_is_chosen(name):
+    data, leaves = PITFALLS[name]
+    assert ops_of(run_passes(data)[0]) == leaves
+
+
+@pytest.mark.parametrize("runtime", RUNTIMES)
+@pytest.mark.parametrize("name", PITFALLS)
+def test_it_stays_right_and_whole(name, runtime):
+    data, _ = PITFALLS[name]
+    before, after = judged(runtime, data, run_passes(data)[0])
+    assert max(before.error, after.error) < 1e-3
+    assert loss(before, after) is None
+
+
+@pytest.mark.parametrize("name", [name for name in PITFALLS if "slope" not in name])
+def test_the_form_for_the_cpu_alone_is_worse_on_the_gpu(name):
+    data, _ = PITFALLS[name]
+    assert loss(*judged("gpu", data, run_passes(data, target="litert")[0]))
+
+
+def large_factors(op, x):
+    return op.MUL(op.MUL(op.MUL(op.MUL(x, 1e-3), op.TANH(x)), 1e3), 1e3)
+
+
+def test_factors_merge_only_within_the_range_of_float16():
+    data = build(large_factors, (1, 4, 8))
+    forms = [run_passes(data, target=target)[0] for target in (None, "litert")]
+    before, after, for_cpu = judged("gpu float16", data, *forms)
+    assert max(before.error, after.error) < 0.01 < for_cpu.error
+
+
+def test_a_norm_keeps_the_scale_that_saves_it_from_overflow_in_float16():
+    def norm(op, x):
+        small = op.MUL(x, 1 / 64)
+        mean = op.MEAN(small, [2], keep_dims=True)
+        variance = op.MEAN(op.SQUARED_DIFFERENCE(small, mean), [2], keep_dims=True)
+        return op.DIV(op.SUB(small, mean), op.SQRT(op.ADD(variance, 1e-6)))
+
+    after = assert_fires(build(norm, (1, 4, 256)), None)
+    [standing] = judged("gpu float16", after, inputs=[300 * weights(1, 4, 256)])
+    assert standing.error < 0.01
+
+
+def test_a_gelu_table_stays_right_on_the_gpu():
+    x, y = (tensor([1, 128], DType.INT8, *scheme) for scheme in [(0.037, -9), (0.019, -109)])
+    data = build(lambda op, x: op.GELU(x, like=y), x)
+    after, _ = run_passes(data, "decompose_gelu")
+    assert "GELU" not in ops_of(after)
+    assert judged("gpu", after)[0].error < 1e-4
+
+
+def test_the_reason_names_the_runtime_and_the_way_out():
+    data, _ = PITFALLS["computed weights"]
+    assert_stays(data, None, "GPU accelerator cannot run BATCH_MATMUL")
+    assert_stays(data, None, "--target litert allows that")
+    assert_fires(data, None, {"BATCH_MATMUL": 1}, target="litert")
+
+
+def test_a_named_pass_may_bring_a_refusal_but_no_wrong_value():
+    data, _ = PITFALLS["computed weights"]
+    assert_fires(data, "replace_non_const_fc_with_batch_matmul", {"BATCH_MATMUL": 1})
+    data = build(lambda op, x: op.ADD(x, op.NEG(weights(3, 4))), (3, 4))
+    assert_stays(data, "fold_constants", "miscomputes ADD")
+
+
+def test_the_report_names_litert():
+    result = circlepass.optimize(PITFALLS["a gentle slope"][0], verify=False)
+    assert result.report.target == "litert"
+
+
+@needs_shared
+@pytest.mark.parametrize("name", ["literttorch_llama_sdpa", "onnx2tf_llama_op17"])
+def test_an_exported_llama_stays_right_on_the_gpu(name):
+    data = (SHARED / "models/exporters" / f"{name}.tflite").read_bytes()
+    rng = np.random.default_rng(0)
+    ids, *rest = random_inputs(data)
+    inputs = [rng.integers(0, 32, ids.shape).astype(ids.dtype), *map(np.ones_like, rest)]
+    before, after = judged("gpu", data, run_passes(data)[0], inputs=inputs)
+    assert after.error < 1e-3
+    assert loss(before, after) is None
