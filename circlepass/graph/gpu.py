@@ -8,7 +8,7 @@ from __future__ import annotations
 import numpy as np
 
 from circlepass.graph.conditions import data
-from circlepass.graph.dtypes import Array, DType
+from circlepass.graph.dtypes import DYNAMIC, Array, DType
 from circlepass.graph.evaluate import EVALUABLE
 from circlepass.graph.faults import Faults
 from circlepass.graph.node import Node
@@ -87,11 +87,14 @@ def _is_unpacked(value: Value) -> bool:
     return _is_unpacked(node.inputs[0]) if node else value.buffer is not None
 
 
-def _will_fold(value: Value, depth: int = 4) -> bool:
+def _will_fold(value: Value, wiring: Wiring, depth: int = 8) -> bool:
+    """Whether it comes of constants alone, by steps that no other reader could hold up."""
     node = value.made_by(*EVALUABLE)
-    if node is None or not depth or not 0 < (value.size or 0) <= _SMALL:
+    if value.is_const or node is None or not depth or not 0 < (value.size or 0) <= _SMALL:
         return value.is_const
-    return all(_will_fold(each, depth - 1) for each in node.inputs if each)
+    operands = [each for each in wiring.inputs(node) if each]
+    is_private = len(wiring.readers(value)) == 1
+    return is_private and all(_will_fold(each, wiring, depth - 1) for each in operands)
 
 
 def _layout(value: Value) -> tuple[int, ...]:
@@ -114,7 +117,7 @@ def _has_only_constants(node: Node, _: Wiring) -> bool:
     if not all(_is_stored(value) for value in node.inputs if value):
         return False
     is_folded = node.op in ("ADD", "SUB") and node.input(0).rank == node.input(1).rank
-    return not is_folded and node.op not in ("DENSIFY", "DEQUANTIZE")
+    return not is_folded and node.op not in ("DENSIFY", "DEQUANTIZE", "PAD", "PADV2")
 
 
 @LIMITS.add(_PAIRWISE, "on a computed scalar")
@@ -155,12 +158,12 @@ def _has_slopes_for_batch(node: Node, _: Wiring) -> bool:
 
 
 @HAZARDS.add(_PAIRWISE | {"ADD_N"}, "with a constant of this shape")
-def _misplaces_constant(node: Node, _: Wiring) -> bool:
+def _misplaces_constant(node: Node, wiring: Wiring) -> bool:
     """The constant is laid out as broadcasting has it, and the other operand is not."""
     x, constant = sorted((node.input(0), node.input(1)), key=_is_unpacked)
     if not (_is_unpacked(constant) and x.shape and node.output.shape):
         return False
-    if _is_unpacked(x) or _will_fold(x):  # Else neither of two operands could be folded first.
+    if _is_unpacked(x) or _will_fold(x, wiring):  # Else neither operand could be folded first.
         return False
     if not constant.dtype.is_float and not constant.quantization and constant.size != 1:
         is_swapped = constant is node.inputs[0] and node.op not in COMMUTATIVE
@@ -202,12 +205,34 @@ def _rejoins(node: Node, wiring: Wiring) -> bool:
     split = node.input(0).made_by("SPLIT", "SPLIT_V")
     if split is None or any(value.producer is not split for value in node.inputs):
         return False
+    whole = data(wiring.wired(split))
+    is_identity = node.inputs == split.outputs and node.output.shape == whole.shape
+    if is_identity and _is_passed_on(whole, wiring):
+        return False
     return len(set(node.inputs)) > 1 and len(wiring.readers(split.output)) <= 1
 
 
-@HAZARDS.add(["CONCATENATION"], "of one tensor that others read too")
+@HAZARDS.add(["CONCATENATION"], "of one tensor that is an input, or has other readers")
 def _joins_one(node: Node, wiring: Wiring) -> bool:
-    return len(node.inputs) == 1 and len(wiring.readers(node.inputs[0])) > 1
+    return len(node.inputs) == 1 and not _is_passed_on(node.inputs[0], wiring)
+
+
+def _is_passed_on(value: Value, wiring: Wiring) -> bool:
+    """Whether it is safe to drop an identity on it."""
+    return not value.is_input and len(wiring.readers(value)) == 1
+
+
+@HAZARDS.add(["TRANSPOSE_CONV"], "with SAME padding at these sizes")
+def _guesses_padding(node: Node, _: Wiring) -> bool:
+    """It works the padding out as for a convolution, without the size of the result."""
+    shapes = [(each.shape or ())[1:3] for each in (node.input(2), node.input(1), node.output)]
+    strides = node.option("stride_h"), node.option("stride_w")
+    return not node.option("padding") and any(
+        max(0, kernel - 1 - (size - 1) % stride) // 2
+        != max(0, kernel + (size - 1) * stride - result) // 2
+        for size, kernel, result, stride in zip(*shapes, strides, strict=False)
+        if stride > 0 and DYNAMIC not in (size, result)
+    )
 
 
 def _scales_channels(node: Node, wiring: Wiring) -> bool:

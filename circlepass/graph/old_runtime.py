@@ -58,3 +58,10 @@ def _has_one_slope(node: Node, _: Wiring) -> bool:
 def _transposes_and_broadcasts(node: Node, _: Wiring) -> bool:
     right, result = node.input(1).shape or (), node.output.shape or ()
     return bool(node.option("adj_x")) and len(right) > 2 and right[-3] == 1 != result[-3:][0]
+
+
+@HAZARDS.add(["CONV_2D", "DEPTHWISE_CONV_2D"], "with SAME padding and a stride beyond its kernel")
+def _pads_negatively(node: Node, _: Wiring) -> bool:
+    kernel, strides = (node.input(1).shape or ())[1:3], (node.option(f"stride_{a}") for a in "hw")
+    is_skipping = any(stride > size for size, stride in zip(kernel, strides, strict=False))
+    return not node.option("padding") and kernel != (1, 1) and is_skipping

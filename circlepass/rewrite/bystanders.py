@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from circlepass.graph import Node
+from circlepass.graph import Buffer, Node, Value
+from circlepass.graph.evaluate import EVALUABLE
 from circlepass.graph.shapes.resizing import swapped
 from circlepass.graph.targets import Target
 from circlepass.graph.wiring import MANY_READERS, Wiring
@@ -53,7 +54,7 @@ def _check(
                 raise _miss(f"{runtime.name} miscomputes {node.kind} {what}", region)
     if not may_refuse and before.refusals.keys().isdisjoint(wiring.removed):
         for node, objection in after.refusals.items():
-            if node not in before.refusals:
+            if node not in before.refusals and not _folds_next(runtime, node, wiring):
                 raise _miss(objection, region)
     if lead is not None:
         lead -= len(wiring.removed) + len(region.new_nodes)
@@ -64,6 +65,15 @@ def _check(
         if lead is not None and lead <= 0:
             raise _miss(f"{runtime.name} would then take an operator that it miscomputes", region)
         scene.memory[runtime] = lead
+
+
+def _folds_next(runtime: Target, node: Node, wiring: Wiring) -> bool:
+    """Whether `node` is left with only constants, and its readers can take one in its place."""
+    if node.op not in EVALUABLE or not all(each.is_const for each in wiring.inputs(node) if each):
+        return False
+    result = node.output
+    folded = Wiring({result: Value(result.dtype, result.shape, buffer=Buffer.of(b""))})
+    return not _faults(runtime, result.users, folded).hazards
 
 
 def _miss(fault: str, region: Region) -> Miss:

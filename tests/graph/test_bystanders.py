@@ -17,6 +17,7 @@ from tests.support.parity import random_inputs
 
 IMAGE, ROWS, ROW = (1, 4, 4, 4), (2, 3, 4), (1, 4)
 BORDER = [[0, 0], [1, 1], [1, 1], [0, 0]]
+STRIDED = {"padding": 0, "stride_h": 2, "stride_w": 2}
 CODES, INTS = tensor(IMAGE, DType.INT8, 0.05), tensor(IMAGE, DType.INT32)
 
 
@@ -157,8 +158,21 @@ GPU_HAZARDS = [
         lambda op, x: op.TANH(op.CONCATENATION(*halves(op, op.TANH(x))[::-1], axis=3)),
         IMAGE,
     ),
+    ("on nothing but the pieces of one SPLIT", lambda op, x: op.ADD(*halves(op, x)), IMAGE),
     (
-        "of one tensor that others read too",
+        "with SAME padding at these sizes",
+        lambda op, x: op.TRANSPOSE_CONV(
+            [1, 7, 7, 4], weights(4, 3, 3, 4), x, like=tensor((1, 7, 7, 4)), **STRIDED
+        ),
+        IMAGE,
+    ),
+    (
+        "of one tensor that is an input, or has other readers",
+        lambda op, x: op.TANH(op.CONCATENATION(x, axis=3)),
+        IMAGE,
+    ),
+    (
+        "of one tensor that is an input, or has other readers",
         lambda op, x: op.MUL(y := op.TANH(x), op.SIN(op.CONCATENATION(y, axis=3))),
         IMAGE,
     ),
@@ -203,6 +217,11 @@ OLD_LIMITS = [
 ]
 
 OLD_HAZARDS = [
+    (
+        "with SAME padding and a stride beyond its kernel",
+        lambda op, x: op.CONV_2D(x, weights(4, 3, 1, 4), weights(4), **STRIDED),
+        IMAGE,
+    ),
     ("with one slope for several channels", lambda op, x: op.PRELU(x, weights(1)), IMAGE),
     (
         "with adj_x and a right operand that is broadcast",

@@ -30,6 +30,12 @@ def positions_between_transposes(op, x):
     return op.TRANSPOSE(op.ADD(op.TRANSPOSE(x, [1, 0, 2]), weights(1, 6, 8)), [1, 0, 2])
 
 
+def cropped_upsampling(op, x):
+    options = {"padding": 1, "stride_h": 2, "stride_w": 2, "like": tensor((1, 9, 9, 4))}
+    y = op.TRANSPOSE_CONV([1, 9, 9, 4], weights(4, 3, 3, 2), x, **options)
+    return op.SLICE(y, [0, 1, 1, 0], [1, 7, 7, 4])
+
+
 def padding_behind_a_refusal(op, x):
     """The GPU would get the PAD wrong, but takes the longer stretch after the EXPAND_DIMS."""
     x = op.EXPAND_DIMS(op.PAD(x, [[0, 0], [1, 1], [0, 0]]), 1)
@@ -60,6 +66,10 @@ PITFALLS = {
     "a folded operand": (
         build(lambda op, x: op.ADD(x, op.NEG(op.ABS(weights(3, 4)))), (3, 4)),
         {"NEG": 1, "ADD": 1},
+    ),
+    "a cropped transposed convolution": (
+        build(cropped_upsampling, (1, 4, 4, 2)),
+        {"TRANSPOSE_CONV": 1, "SLICE": 1},
     ),
     "a scalar": (
         build(lambda op, x: op.SQUEEZE(op.TANH(x), squeeze_dims=(0,)), (1,)),
@@ -127,6 +137,14 @@ def test_a_gelu_table_stays_right_on_the_gpu():
     after, _ = run_passes(data, "decompose_gelu")
     assert "GELU" not in ops_of(after)
     assert judged("gpu", after)[0].error < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("shape", "leaves"), [((1, 4), {"MUL": 1}), ((3, 4), {"ADD": 1, "NEG": 1, "MUL": 1})]
+)
+def test_constants_fold_past_a_refusal_only_if_it_folds_too(shape, leaves):
+    data = build(lambda op, x: op.MUL(x, op.NEG(op.ADD(weights(*shape), weights(*shape)))), shape)
+    assert ops_of(run_passes(data)[0]) == leaves
 
 
 def test_the_reason_names_the_runtime_and_the_way_out():

@@ -37,7 +37,7 @@ def test_a_mean_that_is_large_against_its_deviation_keeps_its_digits(fold, colum
     mean, deviation = np.float32([[0.5, 0, -1, 0], [1, 2, 0.5, 1]])
     mean[1], deviation[1] = COLUMNS[column]
     data = build(lambda op, x: FOLDS[fold](op, x, mean, deviation), IMAGE)
-    after, outcome = run_passes(data)
+    after, outcome = run_passes(data, target="litert")
     assert_same_values(data, after, [mean + deviation * weights(*IMAGE)], tolerance=2e-6)
     assert any(re.search("lose digits|round anew", each.miss.reason) for each in outcome.misses)
 

@@ -57,8 +57,8 @@ def test_narrow_types_stay_narrow_until_they_are_dequantized(dtype, scheme):
     array = (9 * holey(8, 12)).astype(dtype)
     sparse = assert_fires(model_with(array, scheme), sparsify())
     assert len(stored(sparse).buffer) == np.count_nonzero(array) * array.itemsize
-    assert_fires(sparse, "fold_densify", {"DEQUANTIZE": 1, "ADD": 1})
-    assert_fires(sparse, ["fold_densify", "fold_dequantize"], {"ADD": 1})
+    assert_fires(sparse, "fold_densify", {"DEQUANTIZE": 1, "ADD": 1}, target="litert")
+    assert_fires(sparse, ["fold_densify", "fold_dequantize"], {"ADD": 1}, target="litert")
 
 
 @pytest.mark.parametrize(

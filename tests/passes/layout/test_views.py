@@ -45,9 +45,8 @@ def then_add(body):
     ],
 )
 def test_becomes_reshape(name, shape, body, kind):
-    assert_fires(
-        build(body, tensor(shape, **kind)), f"substitute_{name}_to_reshape", {"RESHAPE": 1}
-    )
+    data = build(body, tensor(shape, **kind))
+    assert_fires(data, f"substitute_{name}_to_reshape", {"RESHAPE": 1}, target="litert")
 
 
 @pytest.mark.parametrize(
