@@ -45,6 +45,7 @@ def test_both_kinds_of_kernels_are_run(format):
 
 @pytest.mark.parametrize(("runtime", "format"), [("tensorflow", "tflite"), ("onert", "circle")])
 def test_other_runtimes(runtime, format):
+    pytest.importorskip(runtime)
     result = checked(gelu_model(format), runtime=runtime)
     assert (result.status, result.method, result.runtime) == ("verified", "whole_model", runtime)
 
