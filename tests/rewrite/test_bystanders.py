@@ -16,7 +16,7 @@ def leaky_relu(slope):
 
 
 def rotary_embedding(op, x):
-    x = op.TANH(x)
+    x = op.RESHAPE(x, [1, 4, 12, 8])
     lower, upper = (op.SLICE(x, [0, 0, 0, start], [1, 4, 12, 4]) for start in (0, 4))
     turned = op.CONCATENATION(op.NEG(upper), lower, axis=3)
     return op.ADD(op.MUL(x, weights(1, 1, 12, 8)), op.MUL(turned, weights(1, 1, 12, 8, seed=1)))
@@ -38,8 +38,9 @@ def cropped_upsampling(op, x):
 
 def padding_behind_a_refusal(op, x):
     """The GPU would get the PAD wrong, but takes the longer stretch after the EXPAND_DIMS."""
-    x = op.EXPAND_DIMS(op.PAD(x, [[0, 0], [1, 1], [0, 0]]), 1)
-    return op.SIN(op.TANH(x))
+    x = op.RESHAPE(x, [2, 3, 4])
+    x = op.PAD(op.BATCH_MATMUL(x, op.ABS(x), adj_y=True), [[0, 0], [1, 1], [0, 0]])
+    return op.TANH(op.SIN(op.TANH(op.SIN(op.TANH(op.EXPAND_DIMS(x, 1))))))
 
 
 PITFALLS = {
@@ -48,12 +49,12 @@ PITFALLS = {
         {"LEAKY_RELU": 1},
     ),
     "a steep slope": (
-        build(leaky_relu(1.5), (1, 4, 6, 8)),
-        {"PRELU": 1},
+        build(lambda op, x: leaky_relu(1.5)(op, op.RESHAPE(x, [1, 4, 6, 8])), (1, 192)),
+        {"RESHAPE": 1, "PRELU": 1},
     ),
     "a rotary embedding": (
-        build(rotary_embedding, (1, 4, 12, 8)),
-        {"TANH": 1, "SLICE": 2, "CONCATENATION": 1, "MUL": 2, "ADD": 1},
+        build(rotary_embedding, (1, 384)),
+        {"RESHAPE": 1, "SLICE": 2, "CONCATENATION": 1, "MUL": 2, "ADD": 1},
     ),
     "computed weights": (
         build(computed_weights, (2, 8, 4), (6, 4)),
@@ -61,7 +62,7 @@ PITFALLS = {
     ),
     "positions between transposes": (
         build(positions_between_transposes, (6, 1, 8)),
-        {"RESHAPE": 2, "ADD": 1},
+        {"TRANSPOSE": 2, "ADD": 1},
     ),
     "a folded operand": (
         build(lambda op, x: op.ADD(x, op.NEG(op.ABS(weights(3, 4)))), (3, 4)),
@@ -76,8 +77,8 @@ PITFALLS = {
         {"TANH": 1, "SQUEEZE": 1},
     ),
     "padding behind a refusal": (
-        build(padding_behind_a_refusal, (2, 3, 4)),
-        {"PAD": 1, "EXPAND_DIMS": 1, "TANH": 1, "SIN": 1},
+        build(padding_behind_a_refusal, (1, 24)),
+        dict(RESHAPE=1, ABS=1, BATCH_MATMUL=1, PAD=1, EXPAND_DIMS=1, TANH=3, SIN=2),
     ),
 }
 
