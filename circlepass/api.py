@@ -51,6 +51,7 @@ def optimize(
     explain: bool = False,
     stop_after: int | None = None,
     strict: bool = False,
+    also: Iterable[PassLike] = (),
 ) -> Result:
     """Rewrite a model, and check in the interpreter that it still computes the same.
 
@@ -60,6 +61,7 @@ def optimize(
     """
     job = Job(
         passes=None if passes is None else _listed(passes),
+        also=_listed(also),
         skip=_listed(skip),
         target=target,
         verify=verify,

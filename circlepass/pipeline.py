@@ -28,6 +28,7 @@ _SHAPE_PASSES = ("fold_shape", "fold_constants")
 @dataclass(frozen=True)
 class Job:
     passes: Sequence[PassLike] | None = None
+    also: Sequence[PassLike] = ()
     skip: Sequence[PassLike] = ()
     plugins: Sequence[Pass] = ()
     target: str | Target | None = None
@@ -68,10 +69,15 @@ def run_job(source: ModelSource | Model, job: Job) -> tuple[Packed, Report]:
             verification = verifier.conclude(model, given, may_narrow=bool(history.resized))
     if job.strict:
         require_proof(verification)
-    names = [each.name for each in history.passes]
     after = Summary.of(model, packed.size)
     return packed, make_report(
-        model, history.settings, names, (before, after), outcome, verification, history.resized
+        model,
+        history.settings,
+        history.passes,
+        (before, after),
+        outcome,
+        verification,
+        history.resized,
     )
 
 
@@ -87,12 +93,9 @@ class _History:
         named = job.passes
         if named is not None and job.input_shapes:
             named = [*named, *_SHAPE_PASSES]
-        self.passes = select(named, target.name, job.skip, job.plugins)
+        self.passes = select(named, target.name, job.skip, job.plugins, job.also)
         # Whoever names a pass for a Circle operator, and no target, wants that operator.
-        beyond_target = named is not None and job.target is None
-        self.settings = Settings(
-            target, beyond_target, job.stop_after, job.explain, named is not None
-        )
+        self.settings = Settings(target, job.target is None, job.stop_after, job.explain)
 
     def start(self, is_last_use: bool = False) -> Model:
         model = self._original if is_last_use else copy_model(self._original)

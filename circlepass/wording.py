@@ -1,5 +1,8 @@
 """Text for messages."""
 
+from collections.abc import Iterable
+from difflib import get_close_matches
+
 
 def printable(text: str) -> str:
     """With control characters spelt out, so that a name from a model cannot drive a terminal."""
@@ -10,3 +13,7 @@ def printable(text: str) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + "s" * (count != 1)
+
+
+def suggestion(word: str, known: Iterable[str]) -> str | None:
+    return next((f"did you mean {each}?" for each in get_close_matches(word, known, 1)), None)

@@ -30,6 +30,7 @@ _NAMES: dict[str, Any] = {
 @click.argument("models", nargs=-1, required=True, type=FILE, metavar="IN...")
 @click.option("-o", "--output", type=FILE, metavar="OUT", help="A file, a folder, or - for stdout.")
 @click.option("--pass", "passes", **_NAMES, help="Run this pass in place of the default pipeline.")
+@click.option("--also", **_NAMES, help="Add this pass to the default pipeline.")
 @click.option("--skip", **_NAMES, help="Leave this pass out.")
 @click.option(
     "--target",
@@ -52,6 +53,7 @@ def command(
     models: tuple[str, ...],
     output: str | None,
     passes: tuple[str, ...],
+    also: tuple[str, ...],
     skip: tuple[str, ...],
     shapes: tuple[str, ...],
     verify: bool,
@@ -69,12 +71,14 @@ def command(
         passes=_split(passes) if passes else None,
         plugins=common.plugin_passes(plugins),
         input_shapes=dict(map(_shape, shapes)),
+        also=_split(also),
         skip=_split(skip),
         verify=verify and not check,
         strict=strict and not check,
         **options,
     )
-    select(job.passes, "litert", job.skip, job.plugins)  # A wrong name is told once, and first.
+    # A wrong name is told once, and first.
+    select(job.passes, "litert", job.skip, job.plugins, job.also)
     _check_reports(report, models, output)
     outputs = [None] * len(models) if check else _outputs(models, output)
     statuses = []

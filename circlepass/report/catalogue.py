@@ -10,10 +10,11 @@ from rich.text import Text
 from circlepass.graph.targets import TARGETS
 from circlepass.report.text import line, table
 from circlepass.rewrite import Pass
+from circlepass.rewrite.registry import is_default
 
 
 def when_it_runs(entry: Pass) -> str:
-    targets = [name for name in TARGETS if entry.is_default(name)]
+    targets = [name for name in TARGETS if is_default(entry, name)]
     if not targets:
         if entry.losses:
             return "named, lossy" if entry.is_lossy else "named, with a lossy form"
@@ -40,7 +41,7 @@ def catalogue_text(families: Mapping[str, Sequence[Pass]]) -> Iterator[Renderabl
 def pass_text(entry: Pass) -> Iterator[Text]:
     yield line(entry.name, "bold")
     yield line(entry.summary)
-    targets = [name for name in TARGETS if entry.is_default(name)]
+    targets = [name for name in TARGETS if is_default(entry, name)]
     yield line(
         f"In the default pipeline for {', '.join(targets)}." if targets else "Runs only when named."
     )

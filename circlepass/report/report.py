@@ -6,6 +6,7 @@ import json
 import math
 import os
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from circlepass.formats import dropped_metadata, write_file
 from circlepass.graph import Graph, Model
 from circlepass.graph.targets import Target
 from circlepass.report.oldest_runtime import OldestRuntime, RuntimeChange
+from circlepass.rewrite import Pass
 from circlepass.rewrite.engine import Settings
 from circlepass.rewrite.outcome import Outcome, Site
 from circlepass.verify.verdict import Verification
@@ -130,7 +132,7 @@ class Report:
 def make_report(
     model: Model,
     settings: Settings,
-    passes: list[str],
+    passes: Sequence[Pass],
     summaries: tuple[Summary, Summary],
     outcome: Outcome,
     verification: Verification,
@@ -145,10 +147,11 @@ def make_report(
             examples.append(step.graphs)
         kinds[key].places.append(Place(step.number, step.subgraph, step.tensor))
     misses = [Explanation(m.pass_name, m.subgraph, m.tensor, m.miss.reason) for m in outcome.misses]
+    named = {each.name for each in passes if each.is_named}
     notes = outcome.notes + [
         f"{each.pass_name} did not apply: {each.miss.reason}."
         for each in outcome.misses
-        if settings.passes_are_named and each.miss.is_unsupported
+        if each.pass_name in named and each.miss.is_unsupported
     ]
     notes += [f"{each.pass_name} is lossy: {each.lossy}." for each in kinds.values() if each.lossy]
     notes += [
@@ -158,7 +161,7 @@ def make_report(
     return Report(
         model.format,
         settings.target.name,
-        passes,
+        [each.name for each in passes],
         *summaries,
         list(kinds.values()),
         outcome.sites,

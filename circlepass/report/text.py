@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from circlepass.runtime.timing import Benchmark
     from circlepass.verify.verdict import Verification
 
+_LINE_WIDTH, _LEAST_NAME_WIDTH = 100, 12
 _STATES = {"rewritten": "rewritten", "already_best": "already in its best form", "left": "left"}
 
 
@@ -82,8 +83,18 @@ def report_notes(report: Report) -> Iterator[str]:
 
 
 def near_miss_text(report: Report) -> Iterator[Text]:
+    tensors: dict[tuple[str, str], list[str]] = {}
     for miss in report.near_misses:
-        yield line(f"{miss.pass_name}: {miss.tensor}: {miss.reason}", "yellow")
+        tensors.setdefault((miss.pass_name, miss.reason), []).append(str(miss.tensor))
+    for (name, reason), (first, *others) in tensors.items():
+        rest = f" and {len(others):,} more" * bool(others) + f": {reason}"
+        room = max(_LINE_WIDTH - len(f"{name}: {rest}"), _LEAST_NAME_WIDTH)
+        yield line(f"{name}: {_end_of(printable(first), room)}{rest}", "yellow")
+
+
+def _end_of(name: str, width: int) -> str:
+    """Converters put the path first, and join the names of all that they fused."""
+    return name if len(name) <= width else f"…{name[1 - width :]}"
 
 
 def site_lines(report: Report) -> Iterator[str]:

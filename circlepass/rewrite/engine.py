@@ -32,10 +32,9 @@ _REWRITES_PER_TENSOR = 1000
 class Settings:
     target: Target
     beyond_target: bool = False
-    """Give a Circle file operators even where the target has no kernel for them."""
+    """A named pass may give a file operators that its usual runtimes lack."""
     stop_after: int | None = None
     explain: bool = False
-    passes_are_named: bool = False
     on_rewrite: Callable[[Rewrite, Change | None], None] = field(default=lambda *_: None)
     """Hears of a patch just before it is applied, and of an edit, which has no Change, after."""
 
@@ -60,8 +59,7 @@ class _Engine:
         steps = dict.fromkeys(step for owner in passes for step in owner.steps)
         self._rules = [(owners[step], step) for step in steps if isinstance(step, Rule)]
         self._edits = [(owners[step], step) for step in steps if isinstance(step, Edit)]
-        sizes = {} if settings.passes_are_named else {graph: len(graph) for graph in model.graphs}
-        self._permits = guards.Permits((), settings.beyond_target, sizes)
+        self._permits = guards.Permits(sizes={graph: len(graph) for graph in model.graphs})
         self._budget = 1000 + _REWRITES_PER_NODE * sum(map(len, model.graphs))
         self._usable: dict[Graph, bool] = {}
         self._misses: dict[Graph, list[NearMiss]] = {}
@@ -182,7 +180,9 @@ class _Engine:
             for proposal in rule.patches(self._scene, node):
                 if isinstance(proposal, Patch):
                     site = self._sites.found_by(proposal, self._number) or site
-                verdict = proposal if isinstance(proposal, Miss) else self._judge(rule, proposal)
+                verdict = (
+                    proposal if isinstance(proposal, Miss) else self._judge(owner, rule, proposal)
+                )
                 if isinstance(verdict, Region):
                     if site is not None:
                         site.state, site.reason = "rewritten", None
@@ -202,14 +202,17 @@ class _Engine:
             site.state, site.reason = "left" if refusal else "already_best", refusal
         return None
 
-    def _judge(self, rule: Rule, patch: Patch) -> Region | Miss | None:
+    def _judge(self, owner: Pass, rule: Rule, patch: Patch) -> Region | Miss | None:
         if not patch.replacements:
             return None
+        permits = self._permits
+        if owner.is_named:
+            permits = replace(permits, sizes={}, beyond_target=self._settings.beyond_target)
         try:
             region = Region(patch)
-            if not guards.is_worthwhile(region, rule, self._permits):
+            if not guards.is_worthwhile(region, rule, permits):
                 return None
-            self._resizing.check(region, partial(guards.check, region, rule, self._permits))
+            self._resizing.check(region, partial(guards.check, region, rule, permits))
         except Miss as miss:
             return miss
         return region

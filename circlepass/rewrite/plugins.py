@@ -24,6 +24,8 @@ def passes_in_file(path: Path) -> list[Pass]:
     passes = _passes_among(m for m in members if getattr(m, "__module__", None) == _MODULE_NAME)
     if not passes:
         raise UsageError(f"plugin {path} defines no Pattern class with a pattern and a replacement")
+    for each in passes:
+        each.joins_default = True
     return passes
 
 
@@ -39,7 +41,7 @@ def installed_passes() -> list[Pass]:
             raise UsageError(
                 f"entry point {entry.value} gives no Pattern class: {error}"
             ) from error
-        passes.append(Pass(entry.name, found.summary, *found.steps, default=False))
+        passes.append(Pass(entry.name, found.summary, *found.steps))
     return passes
 
 

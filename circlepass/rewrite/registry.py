@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import importlib
 import pkgutil
 from collections.abc import Iterable
@@ -12,6 +11,7 @@ from typing import TypeAlias
 from circlepass.errors import UsageError
 from circlepass.rewrite.plugins import installed_passes
 from circlepass.rewrite.rule import Pass, Rule
+from circlepass.wording import suggestion
 
 PassLike: TypeAlias = str | Pass | Rule | type[Rule]
 
@@ -29,12 +29,22 @@ def _families() -> dict[str, list[Pass]]:
 
 
 def families() -> dict[str, list[Pass]]:
-    """The built-in passes by the folder that holds them. Within a stage, rules go in this order."""
+    """The built-in passes by the folder that holds them."""
     return dict(_families())
 
 
+def _pipeline() -> tuple[str, ...]:
+    return tuple(importlib.import_module(f"{_PACKAGE}.default").PIPELINE)
+
+
 def builtin_passes() -> dict[str, Pass]:
-    return {each.name: each for family in _families().values() for each in family}
+    """In the order in which their rules are tried."""
+    found = {each.name: each for family in _families().values() for each in family}
+    return {name: found[name] for name in (*sorted(found.keys() - _pipeline()), *_pipeline())}
+
+
+def is_default(entry: Pass, target: str) -> bool:
+    return (entry.joins_default or entry.name in _pipeline()) and entry.suits(target)
 
 
 def find_pass(wanted: PassLike, known: dict[str, Pass]) -> Pass:
@@ -49,8 +59,7 @@ def find_pass(wanted: PassLike, known: dict[str, Pass]) -> Pass:
         known = {each.name: each for each in installed_passes()} | known
     if found := known.get(wanted) or known.get(name):
         return found
-    similar = difflib.get_close_matches(name, known, n=1)
-    hint = f"did you mean {similar[0]}?" if similar else "`circlepass passes` lists them"
+    hint = suggestion(name, known) or "`circlepass passes` lists them"
     raise UsageError(f"unknown pass {wanted!r}: {hint}")
 
 
@@ -59,17 +68,18 @@ def select(
     target: str,
     skip: Iterable[PassLike] = (),
     plugins: Iterable[Pass] = (),
+    also: Iterable[PassLike] = (),
 ) -> list[Pass]:
-    """The named passes, or else the target's default pipeline; in either case without `skip`."""
-    known = {each.name: each for each in plugins}
-    if taken := sorted(known.keys() & builtin_passes().keys()):
+    """The named passes, or else the target's default pipeline; with `also`, and without `skip`."""
+    own = {each.name: each for each in plugins}
+    if taken := sorted(own.keys() & builtin_passes().keys()):
         raise UsageError(f"a plugin's pass is named {taken[0]}, as a built-in one is: rename it")
-    known |= builtin_passes()
-    if named is None:
-        chosen = [each.as_default() for each in known.values() if each.is_default(target)]
-    else:
-        order = {each: place for place, each in enumerate(known.values())}
-        found = dict.fromkeys(find_pass(each, known) for each in named)
-        chosen = sorted(found, key=lambda each: order.get(each, -1))
+    known = own | builtin_passes()
+    chosen = {each: each for each in (find_pass(e, known) for e in (*(named or ()), *also))}
+    for each in known.values() if named is None else ():
+        if is_default(each, target):
+            chosen.setdefault(each, each.as_default())
+    order = {each: place for place, each in enumerate(known.values())}
     skipped = {find_pass(each, known).name for each in skip}
-    return [each for each in chosen if each.name not in skipped]
+    ordered = sorted(chosen, key=lambda each: order.get(each, -1))
+    return [chosen[each] for each in ordered if each.name not in skipped]

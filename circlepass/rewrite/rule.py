@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Collection, Iterator
+from copy import copy
 from enum import Enum, IntEnum, auto
 
 from circlepass.errors import PassError
@@ -115,15 +116,20 @@ class Edit:
 class Pass:
     """Rules under one name. A module in `circlepass.passes` lists its passes in `PASSES`."""
 
+    is_named = True
+    """The user asked for it, and so accepts a larger model, or one for fewer runtimes."""
+    joins_default = False
+    """It runs in the default pipeline although that does not list it."""
+
     def __init__(
         self,
         name: str,
         summary: str,
         *steps: Rule | Edit | type[Rule | Edit],
-        default: bool | Collection[str] = True,
+        default: Collection[str] | None = None,
         changes_interface: bool = False,
     ) -> None:
-        """`default` tells whether the default pipeline has it, or for which targets."""
+        """`default` names the only targets for which the default pipeline has it."""
         self.name, self.summary = name, summary
         self.steps = tuple(step() if isinstance(step, type) else step for step in steps)
         self.changes_interface = changes_interface
@@ -156,11 +162,13 @@ class Pass:
         """Whether it has no form that keeps the values."""
         return all(step.lossy for step in self.steps)
 
-    def is_default(self, target: str) -> bool:
-        wanted = self._default if isinstance(self._default, bool) else target in self._default
+    def suits(self, target: str) -> bool:
+        wanted = self._default is None or target in self._default
         return wanted and not self.is_lossy and not self.changes_interface
 
     def as_default(self) -> Pass:
         """Without the forms that apply only when it is named."""
-        steps = [step for step in self.steps if not step.lossy and not step.only_when_named]
-        return Pass(self.name, self.summary, *steps, default=self._default)
+        twin = copy(self)
+        twin.steps = tuple(s for s in self.steps if not s.lossy and not s.only_when_named)
+        twin.is_named = False
+        return twin

@@ -16,9 +16,7 @@ def run_passes(data, passes=None, target=None):
     model = load(data)
     runtime = find_target(target, model.format)
     chosen = select([passes] if isinstance(passes, str) else passes, runtime.name)
-    named = passes is not None
-    settings = Settings(runtime, named and target is None, explain=True, passes_are_named=named)
-    outcome = rewrite(model, chosen, settings)
+    outcome = rewrite(model, chosen, Settings(runtime, target is None, explain=True))
     return pack(model).to_bytes(), outcome
 
 

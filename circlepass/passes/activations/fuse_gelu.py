@@ -76,6 +76,5 @@ PASSES = [
         "replace_with_fc_gelu_fc",
         "Recover a GELU whose constants were folded into the layers on both sides.",
         *DOUBLED,
-        default=False,
     ),
 ]

@@ -123,6 +123,5 @@ PASSES = [
         "outline_composites",
         "Wrap each LayerNorm, RMSNorm, attention and masked softmax in one STABLEHLO_COMPOSITE.",
         *(OutlineNorm, OdmlAttention, OtherAttention, MaskedSoftmax),
-        default=False,
     )
 ]

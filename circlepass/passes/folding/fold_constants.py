@@ -138,7 +138,7 @@ class DequantizedTable(Rule):
 
 def _switch(name: str, op: str) -> Pass:
     summary = f"Do what fold_constants does, for {op.removeprefix('CUSTOM:')} alone."
-    return Pass(f"fold_{name}", summary, Fold([op]), default=False)
+    return Pass(f"fold_{name}", summary, Fold([op]))
 
 
 PASSES = [
@@ -160,19 +160,16 @@ PASSES = [
         "fold_sparse_to_dense",
         "Turn a SPARSE_TO_DENSE of constants into a constant, even if the file grows.",
         Fold(["SPARSE_TO_DENSE"], expands=True),
-        default=False,
     ),
     Pass(
         "fold_densify",
         "Store the sparse constant behind a DENSIFY in dense form. The file grows.",
         Fold(["DENSIFY"], expands=True),
-        default=False,
     ),
     Pass(
         "fold_dequantize",
         "Store the float16 or quantized constant behind a DEQUANTIZE as float32. The file grows.",
         Fold(["DEQUANTIZE"], expands=True),
         DequantizedTable,
-        default=False,
     ),
 ]

@@ -194,6 +194,5 @@ PASSES = [
         "make_batchnorm_gamma_positive",
         "Set each negative gamma of a batch norm before a RELU to 1e-10.",
         PositiveGamma,
-        default=False,
     ),
 ]

@@ -134,6 +134,5 @@ PASSES = [
         "convert_nchw_to_nhwc",
         "Have operators on NCHW tensors work in NHWC, between TRANSPOSEs that other passes cancel.",
         ConvertToNhwc,
-        default=False,
     )
 ]

@@ -33,12 +33,10 @@ PASSES = [
         "forward_reshape_to_unaryop",
         "Move a RESHAPE below the elementwise operator or MEAN that reads it.",
         Forward("RESHAPE", "MEAN"),
-        default=False,
     ),
     Pass(
         "forward_transpose_op",
         "Move a TRANSPOSE below the elementwise operator that reads it.",
         Forward("TRANSPOSE"),
-        default=False,
     ),
 ]

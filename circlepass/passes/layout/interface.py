@@ -99,7 +99,7 @@ class SingleBatch(Edit):
 
 
 PASSES = [
-    Pass(name, summary, edit, default=False, changes_interface=True)
+    Pass(name, summary, edit, changes_interface=True)
     for name, summary, edit in (
         ("dynamic_batch_to_single_batch", "Fix a dynamic first dimension at 1.", SingleBatch),
         ("nchw_to_nhwc_input_shape", "Make the inputs of rank 4 channels-last.", NhwcInputs),

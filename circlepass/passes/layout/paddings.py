@@ -112,7 +112,6 @@ PASSES = [
         "narrow_paddings",
         "Store the constant int64 paddings of PAD and PADV2 as int32.",
         NarrowPaddings,
-        default=False,
     ),
     Pass(
         "substitute_padv2_to_pad",

@@ -120,7 +120,7 @@ class ShuffledWeights(_Form):
 
 
 PASSES = [
-    Pass(name, summary, rule, default=False)
+    Pass(name, summary, rule)
     for name, summary, rule in (
         (
             "expand_broadcast_const",

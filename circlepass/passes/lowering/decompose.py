@@ -74,7 +74,6 @@ PASSES = [
         "decompose_softmax",
         "Spell a float SOFTMAX with REDUCE_MAX, EXP, SUM and DIV.",
         Softmax,
-        default=False,
     ),
     Pass(
         "decompose_pow",

@@ -123,6 +123,5 @@ PASSES = [
         "unroll_unidirseqlstm",
         "Unroll a float UNIDIRECTIONAL_SEQUENCE_LSTM into FULLY_CONNECTED and elementwise steps.",
         UnrolledLstm,
-        default=False,
     )
 ]

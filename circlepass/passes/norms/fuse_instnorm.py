@@ -66,6 +66,5 @@ PASSES = [
         "fuse_instnorm",
         "Turn each chain that normalises every channel of an image into one INSTANCE_NORM.",
         *(InstanceNorm, InstanceNormWithOuterEpsilon, RepeatSingleParameters),
-        default=False,
     )
 ]

@@ -8,7 +8,7 @@ import pytest
 
 from circlepass.formats import load
 from circlepass.graph import Activation, DType
-from circlepass.rewrite.registry import families
+from circlepass.rewrite.registry import families, is_default
 from tests.support import (
     assert_fires,
     assert_same_values,
@@ -248,7 +248,7 @@ def random_graph(rng):
 
 def test_random_graphs_keep_their_values(count=300):
     family = [each for each in families()["layout"] if not each.changes_interface]
-    default = [each for each in family if each.is_default("litert")]
+    default = [each for each in family if is_default(each, "litert")]
     fired = Counter()
     for seed in range(count):
         data = random_graph(random.Random(seed))

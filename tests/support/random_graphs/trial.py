@@ -55,7 +55,7 @@ def pipelines(seed, format):
     if "outline_composites" in names and "inline_composites" in names:
         names.remove(rng.choice(["outline_composites", "inline_composites"]))
     explain = rng.random() < 0.2
-    settings = Settings(find_target(None, format), True, explain=explain, passes_are_named=True)
+    settings = Settings(find_target(None, format), True, explain=explain)
     yield f"{len(names)} named passes", [known[name] for name in names], settings
 
 
@@ -89,11 +89,12 @@ def _check(before, data, original, passes, settings):
     after = load(data)
     assert _interface(after) == _interface(before), "the interface changed"
     original.compare(_content(after, data))
-    if not settings.passes_are_named and settings.target.name == "litert":
+    are_named = any(each.is_named for each in passes)
+    if not are_named and settings.target.name == "litert":
         is_larger = sum(map(len, after.graphs)) > sum(map(len, before.graphs))
         assert not is_larger or has_erf(before), "there are more operators than before"
     # Named passes may undo each other, as fuse_gelu and decompose_gelu do.
-    steps = [step for each in passes for step in each.steps] if settings.passes_are_named else []
+    steps = [step for each in passes for step in each.steps] if are_named else []
     if not any(getattr(step, "once", False) for step in steps):
         operators = _census(after)
         again = [each.pass_name for each in rewrite(after, passes, settings).rewrites]
@@ -178,7 +179,7 @@ def _content(model, data):
         # The target lacks the builtin, so the default pipeline left the custom operator.
         resolving = [each for name, each in sound_passes().items() if name.startswith("resolve_")]
         model = copy_model(model)
-        rewrite(model, resolving, Settings(ANY_TARGET, passes_are_named=True))
+        rewrite(model, resolving, Settings(ANY_TARGET))
         return pack(runnable(model)).to_bytes()
     lowered = runnable(model)
     return data if lowered is model else pack(lowered).to_bytes()

@@ -1,0 +1,51 @@
+"""The default pipeline: each pass that keeps values and interface, and does not slow the target.
+
+A rule's stage comes first. This order decides only between rules of one stage that fit the same
+operator, and between edits. Passes that are not listed run when named, ahead of these and by name.
+"""
+
+# fmt: off
+PIPELINE = (
+    # One operator for a whole chain, before the rules below take the chain apart.
+    "fuse_activation_function", "fuse_gelu", "fuse_hardswish", "fuse_prelu",
+    "transform_min_max_to_relu6", "transform_min_relu_to_relu6",
+    # Constants merge with each other before they move into weights, which are then rounded only
+    # once.
+    "fuse_mul_with_div", "merge_constants", "remove_unnecessary_add", "remove_unnecessary_mul",
+    "remove_unnecessary_div", "transform_sqrt_div_to_rsqrt_mul",
+    # Attention, while its copies still stand beside its products.
+    "fuse_scaled_masked_softmax", "remove_repeated_kv_heads", "fuse_attention_heads",
+    "remove_broadcast_before_arithmetic", "keep_transformer_in_xnnpack", "simplify_batch_matmul",
+    "simplify_attention_masks", "hoist_attention_masks", "share_dynamic_sizes",
+    # Equals merge before they are folded, so that each is folded once.
+    "remove_unnecessary_cast", "common_subexpression_elimination", "remove_dead_code",
+    "remove_duplicate_const",
+    # What is hidden in composites and custom operators comes into view, and constants are worked
+    # out.
+    "inline_composites", "resolve_customop_max_pool_with_argmax", "resolve_customop_add",
+    "resolve_customop_batchmatmul", "resolve_customop_matmul", "resolve_customop_splitv",
+    "resolve_former_customop", "fold_constants", "fold_shape",
+    # Scales and shifts move into the layers beside them.
+    "fuse_horizontal_fc_layers", "fuse_add_to_fullyconnected_bias",
+    "fuse_mul_to_fullyconnected_weights", "fuse_add_with_conv", "fuse_add_with_dwconv",
+    "fuse_add_with_tconv", "fuse_add_with_fully_connected", "fuse_mul_with_conv",
+    "fuse_mul_with_dwconv", "fuse_mul_with_tconv", "fuse_mul_with_fullyconnected",
+    "fuse_batchnorm_with_conv", "fuse_batchnorm_with_dwconv", "fuse_batchnorm_with_tconv",
+    "fuse_preactivation_batchnorm", "fuse_slice_with_tconv",
+    "replace_non_const_fc_with_batch_matmul",
+    # Copies cancel or go before what is left of them is respelt as a RESHAPE.
+    "cancel_transposes", "fuse_mean_with_mean", "fuse_transpose_with_mean",
+    "fuse_reshape_with_fully_connected", "substitute_padv2_to_pad", "remove_redundant_reshape",
+    "remove_redundant_transpose", "remove_unnecessary_reshape", "remove_unnecessary_slice",
+    "remove_unnecessary_split", "remove_unnecessary_strided_slice", "remove_unnecessary_transpose",
+    "substitute_expand_dims_to_reshape", "substitute_pack_to_reshape",
+    "substitute_squeeze_to_reshape", "substitute_strided_slice_to_reshape",
+    "substitute_transpose_to_reshape", "substitute_unpack_to_reshape", "substitute_splitv_to_split",
+    # What the target lacks is spelt in what it has.
+    "decompose_hardswish", "decompose_pow", "replace_embedding_lookup_with_gather", "decompose_erf",
+    "decompose_gelu",
+    # Their stages put norms early. Of two rules for 1 / SQRT(x), the general one above goes first.
+    "fuse_layernorm", "fuse_rmsnorm", "fuse_mul_with_rmsnorm", "fuse_rope", "fuse_rsqrt",
+    "remove_redundant_quantize",
+)
+# fmt: on
