@@ -8,6 +8,7 @@ from circlepass.match import (
     erf,
     erfc,
     exp,
+    factor,
     fill,
     log,
     maximum,
@@ -16,9 +17,11 @@ from circlepass.match import (
     relu,
     relu6,
     rsqrt,
+    shared,
     sigmoid,
     sqrt,
     tanh,
+    viewed,
 )
 from circlepass.rewrite import Patch, Pattern, require
 
@@ -33,6 +36,7 @@ __all__ = [
     "erf",
     "erfc",
     "exp",
+    "factor",
     "fill",
     "log",
     "maximum",
@@ -42,7 +46,9 @@ __all__ = [
     "relu6",
     "require",
     "rsqrt",
+    "shared",
     "sigmoid",
     "sqrt",
     "tanh",
+    "viewed",
 ]

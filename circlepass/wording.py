@@ -17,3 +17,8 @@ def counted(count: int, noun: str) -> str:
 
 def suggestion(word: str, known: Iterable[str]) -> str | None:
     return next((f"did you mean {each}?" for each in get_close_matches(word, known, 1)), None)
+
+
+def unknown(kind: str, word: str, known: Iterable[str]) -> str:
+    hint = suggestion(word, known)
+    return f"there is no {kind} {word!r}" + (f": {hint}" if hint else "")

@@ -68,7 +68,7 @@ class Dialect:
         return BindingsSchema(self.module_of, self.retired, _RENAMED)
 
     @cached_property
-    def _codes(self) -> dict[str, int]:
+    def operators(self) -> dict[str, int]:
         return {name: code for code, name in self.schema.enum("BuiltinOperator").items()}
 
     @cached_property
@@ -89,7 +89,7 @@ class Dialect:
         }
 
     def has_operator(self, op: str) -> bool:
-        return op in self._codes or op.startswith(CUSTOM)
+        return op in self.operators or op.startswith(CUSTOM)
 
     def read_operator(self, record: Record) -> str:
         narrow, wide = record.get("deprecated_builtin_code", 0), record.get("builtin_code", 0)
@@ -106,7 +106,7 @@ class Dialect:
         if not self.has_operator(op):
             raise ModelError(f"the {self.format} format has no operator {op}")
         custom = {"custom_code": op.removeprefix(CUSTOM)} if op.startswith(CUSTOM) else {}
-        code = self._codes["CUSTOM" if custom else op]
+        code = self.operators["CUSTOM" if custom else op]
         narrow = min(code, _WIDE_CODE)
         return {
             "deprecated_builtin_code": narrow,
@@ -127,6 +127,10 @@ class Dialect:
     def options_table(self, op: str) -> tuple[str, str] | None:
         """The operator's field, and the table in it, that hold the options of `op`."""
         return self._options_tables.get(_OPTIONS_STEMS.get(op, op).replace("_", "").lower())
+
+    def option_names(self, op: str) -> list[str]:
+        found = self.options_table(op)
+        return [*self.schema.table(found[1]).fields] if found else []
 
 
 @cache

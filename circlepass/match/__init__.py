@@ -9,6 +9,7 @@ from circlepass.match.expressions import (
     erf,
     erfc,
     exp,
+    factor,
     log,
     maximum,
     minimum,
@@ -16,9 +17,11 @@ from circlepass.match.expressions import (
     relu,
     relu6,
     rsqrt,
+    shared,
     sigmoid,
     sqrt,
     tanh,
+    viewed,
 )
 from circlepass.match.matcher import fill
 
@@ -32,6 +35,7 @@ __all__ = [
     "erfc",
     "exp",
     "expand",
+    "factor",
     "fill",
     "is_close",
     "log",
@@ -41,7 +45,9 @@ __all__ = [
     "relu",
     "relu6",
     "rsqrt",
+    "shared",
     "sigmoid",
     "sqrt",
     "tanh",
+    "viewed",
 ]

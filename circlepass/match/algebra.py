@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeAlias, TypeVar
 
@@ -120,14 +120,32 @@ def combine(op: str, operands: Sequence[Polynomial[Atom]]) -> Polynomial[Atom]:
     return (first - last) ** 2
 
 
-def arithmetic_producer(value: Value) -> Node | None:
+def arithmetic_producer(value: Value, any_constant: bool = False) -> Node | None:
+    """With `any_constant`, a divisor need not be one number."""
     node = value.producer
     if node is None or node.op not in ARITHMETIC or value.dtype is not DType.FLOAT32:
         return None
-    return node if is_polynomial(node.op, node.inputs[-1].scalar) else None
+    last = node.inputs[-1]
+    is_usual = node.op not in ("DIV", "POW") or is_polynomial(node.op, last.scalar)
+    return node if is_usual or (any_constant and node.op == "DIV" and last.is_const) else None
 
 
-def expand(value: Value, is_atom: Callable[[Value], bool]) -> Polynomial[Value] | None:
+def reach(value: Value, max_nodes: int, ends: Collection[Value] = ()) -> list[Value]:
+    """`value`, and what the arithmetic above it reads within so many steps."""
+    found, level = [value], [value]
+    while level and max_nodes and len(found) < 4 * MAX_NODES:
+        nodes = [node for v in level if v not in ends and (node := arithmetic_producer(v, True))]
+        level, max_nodes = (
+            [v for node in nodes for v in node.inputs if v not in found],
+            max_nodes - 1,
+        )
+        found += level
+    return found
+
+
+def expand(
+    value: Value, is_atom: Callable[[Value], bool], any_constant: bool = False
+) -> Polynomial[Value] | None:
     """`value` as a polynomial, or None if it is too large a one.
 
     The atoms are the values that `is_atom` picks, and those that no arithmetic computes.
@@ -139,13 +157,16 @@ def expand(value: Value, is_atom: Callable[[Value], bool]) -> Polynomial[Value] 
 
     def view(part: Value) -> Polynomial[Value]:
         if part not in known:
-            node, number = arithmetic_producer(part), part.scalar
+            node, number = arithmetic_producer(part, any_constant), part.scalar
             if is_atom(part) or (node is None and number is None):
                 known[part] = Polynomial.atom(part)
             elif node is None:
                 known[part] = Polynomial.number(number or 0.0)
             elif next(budget, None) is None:
                 raise TooComplex
+            elif node.op == "DIV" and node.inputs[1].scalar is None:
+                inverse = Polynomial({frozenset({(node.inputs[1], -1)}): 1.0})
+                known[part] = view(node.inputs[0]) * inverse
             else:
                 known[part] = combine(node.op, [view(each) for each in node.inputs])
         return known[part]
@@ -156,7 +177,9 @@ def expand(value: Value, is_atom: Callable[[Value], bool]) -> Polynomial[Value] 
         return None
 
 
-def cuts(value: Value, atom_count: int, max_nodes: int) -> Iterator[tuple[Value, ...]]:
+def cuts(
+    value: Value, atom_count: int, max_nodes: int, any_constant: bool
+) -> Iterator[tuple[Value, ...]]:
     """Each way to pick `atom_count` values so that `value` is a polynomial of just those."""
 
     def search(
@@ -171,11 +194,11 @@ def cuts(value: Value, atom_count: int, max_nodes: int) -> Iterator[tuple[Value,
             yield from search(rest, atoms, seen, nodes)
             return
         seen |= {first}
-        if first.scalar is not None:
+        if first.is_const if any_constant else first.scalar is not None:
             yield from search(rest, atoms, seen, nodes)
         if len(atoms) < atom_count and first is not value:
             yield from search(rest, (*atoms, first), seen, nodes)
-        node = arithmetic_producer(first)
+        node = arithmetic_producer(first, any_constant)
         if node is not None and nodes < max_nodes:
             yield from search((*rest, *node.inputs), atoms, seen, nodes + 1)
 
@@ -187,3 +210,9 @@ def is_close(found: float, wanted: float, half_precision: bool = False) -> bool:
     is_round = (wanted * 64).is_integer()
     tolerance = 1e-6 if is_round else 1e-3 if half_precision else 2e-5
     return abs(found - wanted) <= tolerance * abs(wanted)
+
+
+def wrong_number(found: float, needed: float, label: str) -> str:
+    digits = next((n for n in range(4, 9) if f"{found:.{n}g}" != f"{needed:.{n}g}"), 9)
+    shown = f"{found:.2f}" if float(f"{found:.7g}") == round(found, 2) else f"{found:.{digits}g}"
+    return f"the constant is {shown}, {label} needs {needed:.{digits}g}"

@@ -3,20 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import product
+from types import EllipsisType
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from circlepass.graph import Value
+from circlepass.graph import Activation, DType, Node, Value
 from circlepass.graph.elementwise import compute
-from circlepass.graph.operators import ERF, ERFC
+from circlepass.graph.operators import COMMUTATIVE, ERF, ERFC, VIEWS
+from circlepass.match import algebra
+from circlepass.match.algebra import Polynomial
+from circlepass.wording import unknown
 
 Term: TypeAlias = "Expr | float"
+
+_FACTS = "dtype", "ints", "is_const", "rank", "scalar", "shape", "size"
+_MAX_VIEWS = 8
 
 
 class Expr:
     """Arithmetic on expressions matches however the graph orders, groups or distributes it."""
+
+    args: tuple[Expr, ...] | None = None
 
     def __add__(self, other: Term) -> Expr:
         return _formula("ADD", self, other)
@@ -52,16 +63,40 @@ class Expr:
         """Either of two patterns."""
         return Either((self, expression(other)))
 
+    def where(
+        self, test: Callable[[Value], object] | None = None, reason: str | None = None, **facts: Any
+    ) -> Expr:
+        """Only a value that passes `test` and has these facts. With a `reason`, another one is a
+        near miss."""
+        tests = [*filter(None, [test]), *(_fact(name, wanted) for name, wanted in facts.items())]
+        return Tested((self,), lambda value: all(each(value) for each in tests), reason)
+
     def walk(self) -> Iterator[Expr]:
         yield self
+        for part in self.args or ():
+            yield from part.walk()
+
+    def admits(self, value: Value) -> bool:
+        """A quick look at the operators alone, which spares most values the search."""
+        return True
+
+    @property
+    def is_arithmetic(self) -> bool:
+        return False
 
 
 @dataclass(frozen=True)
 class Var(Expr):
-    """Any value that passes `test`. A name that is used twice must bind the same value."""
+    """Any value. A name that is used twice must bind the same value."""
 
     name: str | None = None
-    test: Callable[[Value], bool] | None = None
+
+
+@dataclass(frozen=True)
+class Factor(Expr):
+    """The product of all constants, of any shape, by which the graph multiplies a term."""
+
+    name: str | None
 
 
 @dataclass(frozen=True)
@@ -70,15 +105,51 @@ class Number(Expr):
 
     value: float
 
+    def admits(self, value: Value) -> bool:
+        return value.is_const
+
 
 @dataclass(frozen=True)
 class Either(Expr):
-    choices: tuple[Expr, ...]
+    args: tuple[Expr, ...] = field()
 
-    def walk(self) -> Iterator[Expr]:
-        yield self
-        for choice in self.choices:
-            yield from choice.walk()
+    def admits(self, value: Value) -> bool:
+        return any(each.admits(value) for each in self.args)
+
+
+@dataclass(frozen=True)
+class Around(Expr):
+    """Says more about one expression."""
+
+    args: tuple[Expr] = field()
+
+    def admits(self, value: Value) -> bool:
+        return self.args[0].admits(value)
+
+
+@dataclass(frozen=True)
+class Tested(Around):
+    test: Callable[[Value], object]
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
+class Shared(Around):
+    pass
+
+
+@dataclass(frozen=True)
+class Viewed(Around):
+    def admits(self, value: Value) -> bool:
+        return any(map(self.args[0].admits, behind_views(value)))
+
+
+def behind_views(value: Value) -> list[Value]:
+    """`value`, and each value of which it is a view, from the nearest."""
+    found = [value]
+    while len(found) <= _MAX_VIEWS and (view := found[-1].made_by(*VIEWS)):
+        found.append(view.inputs[0])
+    return found
 
 
 @dataclass(frozen=True)
@@ -91,19 +162,107 @@ class Call(Expr):
     name: str | None = None
     is_formula: bool = False
     """Stands for its mathematics, not for this very operator."""
+    is_open: bool = False
+    """It may have further inputs and options."""
+    result: int | None = None
 
-    def __call__(self, *args: Term, **options: Any) -> Call:
-        """With these inputs and options. Other options must be unset, unless it is `named`."""
-        return replace(self, args=tuple(map(expression, args)), options=tuple(options.items()))
+    __iter__ = None  # Python would otherwise count through the results without end.
+
+    def __call__(self, *args: Term | EllipsisType, **options: Any) -> Call:
+        """With these inputs and options. Other options must be unset, unless it is `named` or the
+        last argument is `...`."""
+        terms = tuple(expression(each) for each in args if each is not ...)
+        if len(terms) + (args[-1:] == (...,)) < len(args):
+            raise TypeError("only the last input may be ...")
+        is_open = len(terms) < len(args)
+        return replace(self, args=terms, options=tuple(options.items()), is_open=is_open)
+
+    def __getitem__(self, result: int) -> Call:
+        """One of several results."""
+        return replace(self, result=result)
 
     def named(self, name: str) -> Call:
         """Bind the node to `name`. The rule then answers for the node's other options."""
         return replace(self, name=name, is_formula=False)
 
-    def walk(self) -> Iterator[Expr]:
-        yield self
-        for arg in self.args or ():
-            yield from arg.walk()
+    def admits(self, value: Value) -> bool:
+        node = value.producer
+        if node is None:
+            return False
+        if self.is_arithmetic:
+            if node.op not in algebra.ARITHMETIC:
+                return False
+            near = algebra.reach(value, self.most_nodes)
+            return all(any(map(atom.admits, near)) for atom in self._computed_atoms)
+        if self.is_relu:
+            return node.op in ("MAXIMUM", "RELU") or node.activation == Activation.RELU
+        if node.op not in self.ops:
+            return False
+        for inputs in orders(node):
+            for part, each in zip(self.args or (), inputs, strict=False):
+                if not part.admits(each):
+                    break
+            else:
+                return True
+        return False
+
+    @cached_property
+    def is_relu(self) -> bool:
+        return self.is_formula and self.ops == ("RELU",)
+
+    @cached_property
+    def is_arithmetic(self) -> bool:
+        if not self.is_formula or not self.args:
+            return False
+        last = self.args[-1]
+        return algebra.is_polynomial(self.ops[0], last.value if isinstance(last, Number) else None)
+
+    @cached_property
+    def polynomial(self) -> Polynomial[Expr]:
+        return algebra.combine(self.ops[0], [_polynomial(each) for each in self.args or ()])
+
+    @cached_property
+    def atoms(self) -> list[Expr]:
+        return [part for part in dict.fromkeys(self.walk()) if part in self.polynomial.atoms]
+
+    @cached_property
+    def most_nodes(self) -> int:
+        """How many operators the graph may spend on this arithmetic."""
+        return 2 * sum(part.is_arithmetic for part in self.walk()) + 1
+
+    @cached_property
+    def _computed_atoms(self) -> list[Expr]:
+        return [each for each in reversed(self.atoms) if not isinstance(each, Var | Factor)]
+
+
+def _polynomial(expr: Expr) -> Polynomial[Expr]:
+    if isinstance(expr, Number):
+        return Polynomial.number(expr.value)
+    return (
+        expr.polynomial if isinstance(expr, Call) and expr.is_arithmetic else Polynomial.atom(expr)
+    )
+
+
+def orders(node: Node) -> list[list[Value]]:
+    """Its inputs, and those swapped where the operator allows it."""
+    inputs = node.inputs
+    return (
+        [inputs, inputs[::-1]]
+        if node.op in COMMUTATIVE and inputs[0] is not inputs[-1]
+        else [inputs]
+    )
+
+
+def _fact(name: str, wanted: Any) -> Callable[[Value], bool]:
+    if name not in _FACTS:
+        raise TypeError(unknown("condition", name, _FACTS))
+    if name == "dtype" and isinstance(wanted, str):
+        types = {each.name.lower(): each for each in DType}
+        if wanted.lower() not in types:
+            raise TypeError(unknown("type", wanted, types))
+        wanted = types[wanted.lower()]
+    wanted = tuple(wanted) if isinstance(wanted, list) else wanted
+    return lambda value: bool(getattr(value, name) == wanted)
 
 
 class _Operators:
@@ -122,11 +281,34 @@ ops = _Operators()
 anything = Var()
 
 
-def constant(variable: Expr = anything) -> Var:
+def constant(variable: Expr = anything) -> Expr:
     """The same variable, for dense constants only."""
+    return Tested((_parameter(variable, "constant"),), _is_const)
+
+
+def factor(variable: Expr) -> Expr:
+    """Whatever constants a term is multiplied or divided by, merged into one."""
+    return Factor(_parameter(variable, "factor").name)
+
+
+def viewed(expr: Expr) -> Expr:
+    """`expr`, as it is or behind RESHAPE, SQUEEZE and EXPAND_DIMS."""
+    return Viewed((expr,))
+
+
+def shared(expr: Expr) -> Expr:
+    """`expr`, which other operators may read too. It lives on for them."""
+    return Shared((expr,))
+
+
+def _is_const(value: Value) -> bool:
+    return value.is_const
+
+
+def _parameter(variable: Expr, function: str) -> Var:
     if not isinstance(variable, Var):
-        raise TypeError("constant() takes one of the pattern's parameters")
-    return replace(variable, test=lambda value: value.is_const)
+        raise TypeError(f"{function}() takes one of the pattern's parameters")
+    return variable
 
 
 def expression(term: Term) -> Expr:
@@ -146,16 +328,25 @@ def _function(*names: str) -> Callable[..., Expr]:
 
 
 def folded(expr: Expr) -> Expr:
-    """With every formula of numbers alone, such as sqrt(2), worked out."""
-    if isinstance(expr, Either):
-        return Either(tuple(map(folded, expr.choices)))
-    if not isinstance(expr, Call) or expr.args is None:
+    """With formulas of numbers alone, such as sqrt(2), worked out; and with each choice between
+    polynomials lifted out of the arithmetic around it, which the graph may group another way."""
+    if not isinstance(expr, Call | Either | Around) or expr.args is None:
         return expr
-    args = tuple(map(folded, expr.args))
+    args: Any = tuple(map(folded, expr.args))
     numbers = [np.asarray(arg.value) for arg in args if isinstance(arg, Number)]
-    if expr.is_formula and len(numbers) == len(args):
+    if isinstance(expr, Call) and expr.is_formula and len(numbers) == len(args):
         return Number(float(compute(expr.ops[0], {}, *numbers)))
-    return replace(expr, args=args)
+    expr = replace(expr, args=args)
+    ways = [each.args if _chooses_arithmetic(each) else [each] for each in args]
+    if expr.is_arithmetic and max(map(len, ways)) > 1:
+        return Either(tuple(folded(replace(expr, args=each)) for each in product(*ways)))
+    return expr
+
+
+def _chooses_arithmetic(expr: Expr) -> bool:
+    return isinstance(expr, Either) and any(
+        each.is_arithmetic or _chooses_arithmetic(each) for each in expr.args
+    )
 
 
 absolute = _function("ABS")

@@ -6,8 +6,18 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from circlepass.graph import ACTIVATION, Builder, Graph, Model, Node, Operand, Shape, Value
-from circlepass.graph.operators import CIRCLE_ONLY
+from circlepass.graph import (
+    ACTIVATION,
+    Activation,
+    Builder,
+    Graph,
+    Model,
+    Node,
+    Operand,
+    Shape,
+    Value,
+)
+from circlepass.graph.operators import CIRCLE_ONLY, CLAMPS
 from circlepass.graph.targets import Target
 
 _Item = TypeVar("_Item")
@@ -114,6 +124,13 @@ class Patch(Builder):
         """The fused activation of `node`, which the rule promises to apply in the right place."""
         self.honoured.add(node)
         return node.activation
+
+    def activated(self, value: Value, node: Node | None = None) -> Value:
+        """`value` after the fused clamp of `node`, or of the root, as an operator of its own."""
+        node = node or self.root
+        if node.activation not in CLAMPS:
+            return value
+        return self.call(Activation(self.take_activation(node)).name, value)
 
     def stop_at(self, *values: Value) -> None:
         """End the region at values that the new nodes rightly do not read."""

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from functools import cached_property, partial
 from typing import Any
 
 from circlepass.graph import Node, Value
+from circlepass.graph.operators import VIEWS
 from circlepass.graph.shapes import ShapeError
 from circlepass.match import algebra
 from circlepass.match.curves import SAMPLED, Formula
-from circlepass.match.expressions import Call, Either, Expr, Var, folded
-from circlepass.match.matcher import Match, is_arithmetic, matches
+from circlepass.match.expressions import Call, Expr, Var, Viewed, folded
+from circlepass.match.matcher import Match, Merged, matches
 from circlepass.rewrite import sampling
 from circlepass.rewrite.patch import Miss, Patch, Scene
 from circlepass.rewrite.rule import Rule, Stage, as_miss
+from circlepass.rewrite.spelling import check_builder_calls, check_spelling
+from circlepass.rewrite.weights import stored_like
 
 
 class Pattern(Rule):
@@ -42,7 +45,7 @@ class Pattern(Rule):
     def _formula(self) -> Formula | None:
         """Set where the pattern is a function of one value, and more than a polynomial."""
         calls = [part for part in self._expression.walk() if isinstance(part, Call)]
-        if len(self._variables) != 1 or all(map(is_arithmetic, calls)):
+        if len(self._variables) != 1 or all(each.is_arithmetic for each in calls):
             return None
         return Formula.of(self._expression, self._variables[0])
 
@@ -54,59 +57,91 @@ class Pattern(Rule):
     def roots(self) -> Collection[str] | None:  # type: ignore[override]
         if self._formula is None:
             return _root_operators(self._expression)
-        is_product = self._formula.is_forked and is_arithmetic(self._expression)
+        is_product = self._formula.is_forked and self._expression.is_arithmetic
         return (*algebra.ARITHMETIC, "SELECT_V2") if is_product else SAMPLED
 
     def check_definition(self) -> None:
-        _root_operators(self._expression)
-        bound = {getattr(part, "name", None) for part in self._expression.walk()}
+        _root_calls(self._expression)
+        super().check_definition()
+        parts = list(self._expression.walk())
+        bound = {getattr(part, "name", None) for part in parts}
         if unbound := [name for name in self._wanted if name not in bound]:
             raise TypeError(f"the replacement takes {unbound[0]}, which the pattern does not bind")
+        for call in (part for part in parts if isinstance(part, Call)):
+            for op in call.ops:
+                check_spelling(op, dict(call.options) if len(call.ops) == 1 else ())
+        check_builder_calls(self.replacement)
 
-    def patches(self, scene: Scene, node: Node) -> Iterator[Patch | Miss]:
+    def patches(self, scene: Scene, node: Node) -> Iterable[Patch | Miss]:
         if self._formula:
-            name = str(self._variables[0].name)
-            for fit in sampling.fits(scene, node, self._formula, self.label):
-                if isinstance(fit, Miss):
-                    yield fit
-                else:
-                    yield self._proposal(scene, node, fit.argument(name), fit.finish)
-            return
-        for match in matches(self._expression, node.output, Match(lenient=scene.explain)):
-            if match.flaw is None:
-                yield self._proposal(scene, node, _given(match.bound), lambda _, result: result)
+            return self._fits(scene, node, self._formula)
+        return self._matches(scene, node) if self._expression.admits(node.output) else ()
+
+    def _fits(self, scene: Scene, node: Node, formula: Formula) -> Iterator[Patch | Miss]:
+        name = str(self._variables[0].name)
+        for fit in sampling.fits(scene, node, formula, self.label):
+            if isinstance(fit, Miss):
+                yield fit
             else:
-                yield Miss(sampling.wrong_number(*match.flaw, self.label), distance=1e-9)
+                yield self._proposal(scene, node.output, fit.argument(name), fit.finish)
+
+    def _matches(self, scene: Scene, node: Node) -> Iterator[Patch | Miss]:
+        start = Match(label=self.label if scene.explain else None)
+        for old in node.outputs if self._picks_result else node.outputs[:1]:
+            for match in matches(self._expression, old, start):
+                if match.flaw is None:
+                    yield self._proposal(scene, old, partial(_bound, match), lambda _, new: new)
+                else:
+                    yield Miss(*match.flaw, distance=1e-9)
+
+    @cached_property
+    def _picks_result(self) -> bool:
+        return any(call.result is not None for call in _root_calls(self._expression))
 
     def _proposal(
         self,
         scene: Scene,
-        node: Node,
+        old: Value,
         bind: Callable[[Patch], Mapping[str, Any]],
         finish: Callable[[Patch, Value], Value | None],
     ) -> Patch | Miss:
-        op = Patch(scene, node)
+        assert old.producer is not None
+        op = Patch(scene, old.producer)
         try:
             bound = bind(op)
             result = self.replacement(op, **{name: bound.get(name) for name in self._wanted})
             if result is not None and (finished := finish(op, result)) is not None:
-                op.replace(node.output, finished)
+                op.replace(old, finished)
         except (Miss, ShapeError) as error:
             return as_miss(error)
         return op
 
 
-def _given(bound: Mapping[str, Any]) -> Callable[[Patch], Mapping[str, Any]]:
-    def bind(op: Patch) -> Mapping[str, Any]:
-        op.stop_at(*(item for item in bound.values() if isinstance(item, Value)))
-        return bound
+def _bound(match: Match, op: Patch) -> Mapping[str, Any]:
+    op.stop_at(*match.ends)
+    op.keep(*match.kept)
+    op.honoured.update(match.honoured)
+    return {k: _stored(op, v) if isinstance(v, Merged) else v for k, v in match.bound.items()}
 
-    return bind
+
+def _stored(op: Patch, factor: Merged) -> Value:
+    numbers, original = factor
+    return (
+        stored_like(op, numbers, original)
+        if original and numbers.size > 1
+        else op.constant(numbers)
+    )
 
 
-def _root_operators(expr: Expr) -> frozenset[str]:
-    if isinstance(expr, Either):
-        return frozenset().union(*map(_root_operators, expr.choices))
-    if not isinstance(expr, Call):
+def _root_calls(expr: Expr) -> list[Call]:
+    if isinstance(expr, Call):
+        return [expr]
+    if expr.args is None:
         raise TypeError("a pattern must hold at least one operator")
-    return frozenset(algebra.ARITHMETIC if is_arithmetic(expr) else expr.ops)
+    views = [Call(tuple(VIEWS))] * isinstance(expr, Viewed)
+    return views + [call for each in expr.args for call in _root_calls(each)]
+
+
+def _root_operators(expr: Expr) -> set[str]:
+    calls = _root_calls(expr)
+    return {op for call in calls for op in (algebra.ARITHMETIC if call.is_arithmetic else call.ops)}

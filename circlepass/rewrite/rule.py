@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable
 from copy import copy
 from enum import Enum, IntEnum, auto
 
@@ -12,6 +12,7 @@ from circlepass.errors import PassError
 from circlepass.graph import Model, Node, Value
 from circlepass.graph.shapes import ShapeError
 from circlepass.rewrite.patch import Miss, Patch, Scene
+from circlepass.rewrite.spelling import check_builder_calls, check_spelling
 
 
 class Stage(IntEnum):
@@ -67,7 +68,10 @@ class Rule:
     """It sees the declared sizes, also those that a caller can resize. Users' rules do."""
 
     def check_definition(self) -> None:
-        """Raise if a user's rule cannot work."""
+        """Raise if the rule cannot work."""
+        for op in self.roots or ():
+            check_spelling(op)
+        check_builder_calls(self.rewrite)
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
         """Return what replaces the node's result, or call `op.replace`, or do neither.
@@ -76,7 +80,7 @@ class Rule:
         """
         raise NotImplementedError
 
-    def patches(self, scene: Scene, node: Node) -> Iterator[Patch | Miss]:
+    def patches(self, scene: Scene, node: Node) -> Iterable[Patch | Miss]:
         """The proposals, of which the engine applies the first that passes the guards."""
         op = Patch(scene, node)
         try:

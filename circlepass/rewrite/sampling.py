@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from circlepass.graph import DYNAMIC, Node, Value
 from circlepass.graph.operators import VIEWS
 from circlepass.match import function
+from circlepass.match.algebra import wrong_number
 from circlepass.match.curves import Curve, Formula, Traced, curves
 from circlepass.match.twins import LINEAR_LAYERS
 from circlepass.rewrite.patch import Miss, Patch, Scene, require
@@ -117,9 +118,3 @@ def _near_misses(curve: Curve, formula: Formula, label: str) -> Iterator[Miss]:
         elif _CLOSE[0] < distance < _CLOSE[1]:
             reason = f"the chain is close to {label}, but differs from it by {distance:.2g}"
             yield Miss(reason, distance=distance, subject=subject)
-
-
-def wrong_number(found: float, needed: float, label: str) -> str:
-    digits = next((n for n in range(4, 9) if f"{found:.{n}g}" != f"{needed:.{n}g}"), 9)
-    shown = f"{found:.2f}" if float(f"{found:.7g}") == round(found, 2) else f"{found:.{digits}g}"
-    return f"the constant is {shown}, {label} needs {needed:.{digits}g}"

@@ -36,7 +36,7 @@ def weight(node, rng):
         array = node.inputs[place].array.copy()
         flat, index = array.reshape(-1), rng.randrange(array.size)
         if array.dtype.kind == "f":
-            flat[index] += 0.1 + np.abs(array[np.isfinite(array)]).mean(dtype=np.float64)
+            flat[index] += 0.1 + np.abs(np.nan_to_num(array, posinf=0, neginf=0)).mean(dtype=float)
         else:
             flat[index] ^= 64
         return _swap_in(node, place, buffer=Buffer.of(array))

@@ -1,10 +1,13 @@
 """Runs passes, and compares before and after in LiteRT, apart from circlepass's own check."""
 
+from functools import cache
+
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from circlepass.formats import load, pack
 from circlepass.graph.targets import find_target
+from circlepass.rewrite import Rule
 from circlepass.rewrite.engine import Settings, rewrite
 from circlepass.rewrite.registry import select
 from circlepass.runtime.reference import runnable
@@ -16,8 +19,16 @@ def run_passes(data, passes=None, target=None):
     model = load(data)
     runtime = find_target(target, model.format)
     chosen = select([passes] if isinstance(passes, str) else passes, runtime.name)
+    for step in chosen[0].steps if isinstance(passes, str) else ():
+        _check_definition(step)
     outcome = rewrite(model, chosen, Settings(runtime, target is None, explain=True))
     return pack(model).to_bytes(), outcome
+
+
+@cache
+def _check_definition(step):
+    if isinstance(step, Rule):
+        step.check_definition()
 
 
 def random_inputs(data, dynamic_size=3):

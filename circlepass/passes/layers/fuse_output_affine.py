@@ -1,6 +1,6 @@
 """A scale or a shift of each channel, after a linear layer, moves into its weights and bias."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -28,7 +28,7 @@ class FuseAffine(Rule):
         self.layer, self.kinds = layer, set(kinds)
         self.roots = frozenset().union(*kinds)
 
-    def patches(self, scene: Scene, node: Node) -> Iterator[Patch | Miss]:
+    def patches(self, scene: Scene, node: Node) -> Iterable[Patch | Miss]:
         # Eleven of these rules look at each operator, so they share the walk to the layer.
         if FuseAffine not in scene.scratch:
             steps = chain(node, _MAX_STEPS)

@@ -1,0 +1,44 @@
+"""The default pipeline, and what it makes of the sample models."""
+
+import pytest
+
+import circlepass
+from circlepass.passes.default import PIPELINE
+from circlepass.rewrite.registry import builtin_passes, select
+from tests.support import SHARED, build, ops_of
+from tests.support.command import invoke
+from tests.support.results import recorded, result_of
+from tests.support.samples import SHAPE, gelu_chain
+
+
+def test_it_lists_sound_passes_once_and_runs_them_in_its_order():
+    assert len(set(PIPELINE)) == len(PIPELINE)
+    assert not [n for n in PIPELINE if (p := builtin_passes()[n]).is_lossy or p.changes_interface]
+    names = [each.name for each in select(None, "litert")]
+    assert names == [name for name in PIPELINE if name in names]
+
+
+def test_also_adds_a_pass_to_it(tmp_path):
+    data = build(lambda op, x: op.SOFTMAX(gelu_chain(op, x), beta=1.0), SHAPE)
+    assert ops_of(circlepass.optimize(data).data) == {"GELU": 1, "SOFTMAX": 1}
+    result = circlepass.optimize(data, also=["decompose_softmax"])
+    assert {"GELU", "EXP"} <= ops_of(result.data).keys()
+    (path := tmp_path / "model").write_bytes(data)
+    invoke("run", path, "-o", path, "--also", "Decompose-Softmax")
+    assert path.read_bytes() == result.data
+
+
+def test_also_lends_no_other_pass_its_lossy_form():
+    data = build(lambda op, x, y: op.DIV(x, op.SQRT(y)), SHAPE, SHAPE)
+    assert not circlepass.optimize(data, also=["decompose_softmax"]).report.changed
+    result = circlepass.optimize(data, also="transform_sqrt_div_to_rsqrt_mul", verify=False)
+    assert "RSQRT" in ops_of(result.data)
+    assert result.report.passes.count("transform_sqrt_div_to_rsqrt_mul") == 1
+
+
+@pytest.mark.parametrize("case", recorded() if SHARED.is_dir() else [], ids=" ".join)
+def test_results_are_as_recorded(case):
+    """If this one is better, run tools/record_results.py."""
+    if not (SHARED / "models" / case.path).exists():
+        pytest.skip("the model is absent")
+    assert result_of(case) == recorded()[case]
