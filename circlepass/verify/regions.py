@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -9,13 +10,14 @@ from functools import partial
 from circlepass.graph import Array, DType, Format, Graph, Model, Node
 from circlepass.graph.change import Change
 from circlepass.graph.copying import model_of
+from circlepass.graph.operators import MOVEMENT
 from circlepass.runtime.child import Child, OutOfTime, RunFailure
 from circlepass.runtime.inputs import USUAL, Entry, Kind, entries, generated, is_mask
 from circlepass.runtime.trials import Runner
 from circlepass.verify.closeness import FLOAT16_TOLERANCE, TOLERANCE, Error, largest, varies
 from circlepass.verify.comparison import Comparison, Reading, work_of
 from circlepass.verify.context import MEASURES, context_of
-from circlepass.verify.identity import content, fingerprint
+from circlepass.verify.identity import content, fingerprint, scheme
 from circlepass.verify.noise import past_own_rounding
 from circlepass.verify.twin import as_stored, float_twin
 
@@ -112,7 +114,15 @@ class Judge:
             if comparison is None:
                 return Finding(doubt=f"its region does not run: {failure}")
             return Finding(fault=f"cannot be computed ({failure})")
-        return _weighed(comparison, readings, needs_reach)
+        finding = _weighed(comparison, readings, needs_reach)
+        inexact = {each.kernels for each in readings if each.gap.error.absolute}
+        if (
+            finding.fault is None
+            and len(inexact) == len(comparison.expected)
+            and _round_alike(old, new)
+        ):
+            return Finding(fault="is off by a step, although the same operators round it")
+        return finding
 
     def _twin(self, graph: Graph) -> Model:
         return float_twin(as_stored(model_of(graph, self._format), self._child.runtime), {})
@@ -149,6 +159,20 @@ def _weighed(comparison: Comparison, readings: list[Reading], needs_reach: bool)
         tolerance=max(map(comparison.tolerance, graph.outputs)),
         kernels=tuple(comparison.expected),
     )
+
+
+def _round_alike(old: Graph, new: Graph) -> bool:
+    """Whether both do the same integer arithmetic, at the same scales. Then no step is rounding."""
+    ours, theirs = (
+        Counter(
+            (node.op, *map(scheme, (*node.inputs, *node.outputs)))
+            for node in graph.nodes
+            if node.op not in MOVEMENT
+        )
+        for graph in (old, new)
+    )
+    has_floats = any(v.dtype.is_float for v in old.values) or any(n.subgraphs for n in old.nodes)
+    return ours == theirs and not has_floats
 
 
 def _dependent_outputs(graph: Graph) -> list[int]:

@@ -22,7 +22,7 @@ from circlepass.runtime.child import RunFailure
 from circlepass.runtime.inputs import entries, generated
 from circlepass.runtime.trials import Runner, Trial
 from circlepass.verify.models import verify_models
-from circlepass.verify.twin import as_stored
+from circlepass.verify.twin import as_stored, float_twin
 
 _ACTIVATIONS = names("GELU HARD_SWISH LEAKY_RELU LOGISTIC RELU RELU6 RELU_0_TO_1 TANH")
 _ORDERED = names("BATCH_MATMUL CONCATENATION DIV GREATER LESS PACK POW SELECT SELECT_V2 SUB")
@@ -203,7 +203,7 @@ def _optimized(path):
 def _matters(child, path, mutant):
     try:
         expected = _expected(child, path)
-        model = as_stored(mutant, "litert")
+        model = _comparable(mutant)
         found = Runner(child, model, entries(model)).run("xnnpack", list(expected))
     except RunFailure:
         return False
@@ -219,7 +219,7 @@ def _matters(child, path, mutant):
 
 @cache
 def _expected(child, path):
-    model, rng = as_stored(load(path), "litert"), np.random.default_rng(1)
+    model, rng = _comparable(load(path)), np.random.default_rng(1)
     ways = entries(model)
     trials = [
         Trial(number, [_redrawn(way.inputs[key], array, rng) for key, array in inputs.items()])
@@ -227,6 +227,11 @@ def _expected(child, path):
         for inputs in [*islice(generated(way), 3)] * 3
     ]
     return Runner(child, model, ways).run("xnnpack", trials)
+
+
+def _comparable(model):
+    """With dynamic-range layers, even a right rewrite moves the outputs."""
+    return float_twin(as_stored(model, "litert"), {})
 
 
 def _redrawn(value, array, rng):

@@ -56,6 +56,14 @@ def scaled_within_a_step(op, x, wrong):
     return op.SOFTMAX(wide, beta=1.1 if wrong else 1.0, like=shares)
 
 
+def one_code_of_a_weight(op, x, wrong):
+    codes = np.clip(40 * weights(8, 8), -100, 100).astype(np.int8)
+    codes[3, 3] += wrong
+    x = op.QUANTIZE(op.TILE(x, [32, 1]), like=tensor([64, 8], DType.INT8, 0.03))
+    kernel = op.constant(codes, quantization=Quantization.of(0.01))
+    return op.FULLY_CONNECTED(x, kernel, None, like=tensor([64, 8], DType.INT8, 0.05))
+
+
 def mask_that_hides_all(op, x, wrong):
     mask = op.CAST(op.GREATER(x, 0), like=x)
     fill = op.MUL(op.SUB(1.01 if wrong else 1.0, mask), np.finfo(np.float32).min)
@@ -103,6 +111,7 @@ def zeroed(op):
         fault_beside_float16,
         off_by_a_step,
         scaled_within_a_step,
+        one_code_of_a_weight,
         mask_that_hides_all,
         in_a_loop_never_entered,
         late_in_a_delay_line,
