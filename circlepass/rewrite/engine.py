@@ -60,6 +60,7 @@ class _Engine:
         self._rules = [(owners[step], step) for step in steps if isinstance(step, Rule)]
         self._edits = [(owners[step], step) for step in steps if isinstance(step, Edit)]
         self._permits = guards.Permits(sizes={graph: len(graph) for graph in model.graphs})
+        self._all_named = all(each.is_named for each in passes)
         self._budget = 1000 + _REWRITES_PER_NODE * sum(map(len, model.graphs))
         self._usable: dict[Graph, bool] = {}
         self._misses: dict[Graph, list[NearMiss]] = {}
@@ -102,7 +103,7 @@ class _Engine:
     def _probe_inputs(self) -> bool:
         """Tell if rules can now rely on more sizes, as after a custom operator is resolved."""
         # Named passes take sizes at their word, as luci's do, and tflite-micro cannot resize.
-        if self._settings.passes_are_named or self._settings.target.name == "micro":
+        if self._all_named or self._settings.target.name == "micro":
             return False
         if self._probed_at == len(self._outcome.rewrites):
             return False
@@ -162,7 +163,7 @@ class _Engine:
         for node, rules in worklist:
             self._scene.scratch.clear()
             for owner, rule in rules:
-                if rule.trusts_sizes:
+                if rule.trusts_sizes or owner.is_named:
                     propose = partial(self._propose, owner, rule, node)
                     region = self._resizing.trusting(self._scene, node, propose)
                 else:
