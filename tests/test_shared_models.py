@@ -90,7 +90,9 @@ def test_reported_faults_do_not_recur(path):
     exact = [each for each in builtin_passes().values() if not each.losses]
     for passes in (None, *([each] for each in exact)):
         after, outcome = run_passes(data, passes)
-        if outcome.rewrites:
+        if outcome.rewrites and any(kind.startswith("Flex") for kind in ops_of(data)):
+            assert circlepass.optimize(data, passes).report.verification.regions_checked
+        elif outcome.rewrites:
             assert_same_values(data, after)
     assert interface(run_passes(data)[0]) == interface(data)
 

@@ -130,7 +130,7 @@ def test_rounding_that_a_model_magnifies_is_no_mismatch():
 def test_a_folded_float16_constant_is_checked():
     half = weights(16).astype(np.float16)
     data = build(lambda op, x: op.ADD(x, op.RESHAPE(op.DEQUANTIZE(half), SHAPE)), SHAPE)
-    assert checked(data, ["fold_constants"]).status == "verified"
+    assert checked(data, ["fold_constants"], target="litert").status == "verified"
 
 
 def test_no_temporary_folder_is_needed(monkeypatch, tmp_path):
