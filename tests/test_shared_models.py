@@ -91,7 +91,8 @@ def test_reported_faults_do_not_recur(path):
     for passes in (None, *([each] for each in exact)):
         after, outcome = run_passes(data, passes)
         if outcome.rewrites and any(kind.startswith("Flex") for kind in ops_of(data)):
-            assert circlepass.optimize(data, passes).report.verification.regions_checked
+            notes = circlepass.optimize(data, passes).report.verification.notes
+            assert "The whole model does not run" in notes[0]
         elif outcome.rewrites:
             assert_same_values(data, after)
     assert interface(run_passes(data)[0]) == interface(data)
