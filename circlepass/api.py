@@ -10,7 +10,7 @@ from pathlib import Path
 
 from circlepass.errors import MismatchError, UsageError
 from circlepass.formats import ModelSource, Packed, load, save, write_file
-from circlepass.graph import Model
+from circlepass.ir import Model
 from circlepass.pipeline import Job, run_job
 from circlepass.report import Report
 from circlepass.rewrite.registry import PassLike

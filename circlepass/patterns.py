@@ -1,6 +1,6 @@
 """All that a pass of one's own needs. docs/writing-a-pass.md shows how to use it."""
 
-from circlepass.graph import Node, Value
+from circlepass.ir import Node, Value
 from circlepass.match import (
     Expr,
     absolute,

@@ -7,10 +7,9 @@ from dataclasses import dataclass, field, replace
 
 from circlepass.errors import UsageError
 from circlepass.formats import ModelSource, Packed, load, pack, source_size
-from circlepass.graph import Model
-from circlepass.graph.change import Change
-from circlepass.graph.copying import copy_model
-from circlepass.graph.targets import Target, find_target
+from circlepass.ir import Model
+from circlepass.ir.change import Change
+from circlepass.ir.copying import copy_model
 from circlepass.passes.interface.shapes import declare_shapes, fix_input_shapes
 from circlepass.report import Report, Summary, make_report
 from circlepass.rewrite import Pass
@@ -19,6 +18,7 @@ from circlepass.rewrite.outcome import Outcome, Rewrite
 from circlepass.rewrite.registry import PassLike, select
 from circlepass.runtime.child import Child, check_runtime
 from circlepass.runtime.given import InputSource, given_inputs
+from circlepass.targets import Target, find_target
 from circlepass.verify.rewrites import Verifier
 from circlepass.verify.verdict import Verification, require_proof
 

@@ -15,7 +15,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import circlepass
-from circlepass.graph import Model
+from circlepass.ir import Model
 from circlepass.runtime.timing import Benchmark, Timing, benchmark
 
 SPEEDUP_TARGETS = {"tf213_minilm": 1.5, "tf222_minilm": 1.05}

@@ -15,8 +15,9 @@ import click
 import numpy as np
 
 from circlepass import load, save
-from circlepass.graph import Builder, DType, Graph, Model, Signature, Value
-from circlepass.graph.copying import model_of
+from circlepass.ir import DType, Graph, Model, Signature, Value
+from circlepass.ir.copying import model_of
+from circlepass.ops import Builder
 
 CIRCLEPASS = str(Path(sys.executable).with_name("circlepass"))
 

@@ -20,7 +20,7 @@ def command(model: str, output: str, starts: tuple[str, ...], ends: tuple[str, .
     stay inputs. Without --to, the outputs stay.
     """
     from circlepass.formats import load, pack
-    from circlepass.graph.extraction import extract
+    from circlepass.ir.extraction import extract
 
     if not starts and not ends:
         raise UsageError("say where to cut with --from TENSOR or --to TENSOR")

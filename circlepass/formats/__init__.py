@@ -13,7 +13,7 @@ from circlepass.formats.packing import Packed, pack
 from circlepass.formats.reader import declared_shape, read
 from circlepass.formats.source import Source, open_source
 from circlepass.formats.writer import dropped_metadata, is_changed, tensor_numbers
-from circlepass.graph import Model
+from circlepass.ir import Model
 
 __all__ = [
     "ModelSource",

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from circlepass.errors import ModelError
-from circlepass.graph import Model
-from circlepass.graph.lowering import CIRCLE_LOWERINGS, is_circle_only, lower
+from circlepass.ir import Model
+from circlepass.ops.lowering import CIRCLE_LOWERINGS, is_circle_only, lower
 
 
 def convert(model: Model) -> None:

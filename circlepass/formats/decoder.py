@@ -11,7 +11,7 @@ import numpy as np
 
 from circlepass.errors import ModelError
 from circlepass.formats.layout import DTYPES, SIZES, Field, Kind, Layout, Record, Schema
-from circlepass.graph import Array
+from circlepass.ir import Array
 
 _U32 = struct.Struct("<I").unpack_from
 _I32 = struct.Struct("<i").unpack_from

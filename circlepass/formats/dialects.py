@@ -12,8 +12,8 @@ from types import ModuleType
 from circlepass.errors import ModelError
 from circlepass.formats.decoder import too_new
 from circlepass.formats.layout import BindingsSchema, Field, Kind, Record
-from circlepass.graph import CUSTOM, DType, Format
-from circlepass.graph.operators import REDUCTIONS
+from circlepass.ir import CUSTOM, DType, Format
+from circlepass.ops import REDUCTIONS
 
 _WIDE_CODE = 127
 """In an operator code's old one-byte field: the real code is in the new field."""

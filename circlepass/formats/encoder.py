@@ -9,7 +9,7 @@ import numpy as np
 
 from circlepass.errors import ModelError
 from circlepass.formats.layout import DTYPES, SIZES, Field, Kind, Record, Schema
-from circlepass.graph import Buffer
+from circlepass.ir import Buffer
 
 ALIGNMENT = 16
 

@@ -13,7 +13,7 @@ from circlepass.formats import provenance
 from circlepass.formats.decoder import Decoder
 from circlepass.formats.encoder import Encoder
 from circlepass.formats.layout import Field, Kind, Layout, Record, Schema
-from circlepass.graph import CUSTOM, Buffer, Graph, Metadata, Model, Value
+from circlepass.ir import CUSTOM, Buffer, Graph, Metadata, Model, Value
 
 _COMPRESSION = "COMPRESSION_METADATA"
 _CONTROL_EDGES = "model_control_dependencies"

@@ -14,7 +14,7 @@ from circlepass.formats.encoder import ALIGNMENT, Encoder
 from circlepass.formats.layout import Record
 from circlepass.formats.source import Source
 from circlepass.formats.writer import Writer
-from circlepass.graph import Buffer, Model
+from circlepass.ir import Buffer, Model
 
 _OUTSIDE_MARK = "buffer_location", b"outside flatbuffers"
 _SMALL_BYTES = 1024

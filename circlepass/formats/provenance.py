@@ -6,7 +6,7 @@ import struct
 
 import numpy as np
 
-from circlepass.graph import Buffer, Graph, Metadata, Model
+from circlepass.ir import Buffer, Graph, Metadata, Model
 
 SOURCE_TABLE = "ONE_source_table"
 OPERATOR_TABLE = "ONE_op_table"

@@ -17,7 +17,7 @@ from circlepass.formats.layout import Record
 from circlepass.formats.metadata import apply_metadata
 from circlepass.formats.source import Source
 from circlepass.formats.tail import TailReader
-from circlepass.graph import (
+from circlepass.ir import (
     ABSENT,
     DYNAMIC,
     Buffer,
@@ -30,9 +30,9 @@ from circlepass.graph import (
     Signature,
     Value,
 )
-from circlepass.graph.node import SUBGRAPH_OPTIONS
-from circlepass.graph.versions import understated_versions
+from circlepass.ir.node import SUBGRAPH_OPTIONS
 from circlepass.limits import MAX_OPERATORS, MAX_RANK
+from circlepass.ops import understated_versions
 
 _Item = TypeVar("_Item")
 

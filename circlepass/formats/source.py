@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from circlepass.errors import ModelError
-from circlepass.graph import Array
+from circlepass.ir import Array
 
 _MAP_FROM_BYTES = 1 << 20
 _MAY_MAP = sys.platform != "win32"

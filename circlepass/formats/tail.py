@@ -15,7 +15,7 @@ from flatbuffers import flexbuffers
 from circlepass.errors import ModelError
 from circlepass.formats.decoder import damaged
 from circlepass.formats.source import Source
-from circlepass.graph import CUSTOM, Array, Buffer, Model
+from circlepass.ir import CUSTOM, Array, Buffer, Model
 
 DISPATCH = CUSTOM + "DISPATCH_OP"
 BYTECODE_METADATA = "NPU_BYTE_CODE"

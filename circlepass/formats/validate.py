@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from circlepass.errors import ModelError
 from circlepass.formats.decoder import damaged
-from circlepass.graph import Graph, Model, Value
-from circlepass.graph.model import execution_order
+from circlepass.ir import Graph, Model, Value
+from circlepass.ir.model import execution_order
 from circlepass.limits import MAX_NESTING
 
 _CALLERS = ("CALL_ONCE", "IF", "STABLEHLO_COMPOSITE", "WHILE")

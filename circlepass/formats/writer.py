@@ -12,20 +12,9 @@ from circlepass.formats import metadata
 from circlepass.formats.dialects import DIALECTS
 from circlepass.formats.layout import Record
 from circlepass.formats.reader import OperatorCode
-from circlepass.graph import (
-    ABSENT,
-    Buffer,
-    Graph,
-    Model,
-    Node,
-    Quantization,
-    Shape,
-    Signature,
-    Value,
-)
-from circlepass.graph.node import SUBGRAPH_OPTIONS
-from circlepass.graph.shapes import placeholder_shapes
-from circlepass.graph.versions import first_runtime, operator_version
+from circlepass.ir import ABSENT, Buffer, Graph, Model, Node, Quantization, Shape, Signature, Value
+from circlepass.ir.node import SUBGRAPH_OPTIONS
+from circlepass.ops import first_runtime, operator_version, placeholder_shapes
 
 _NOTHING = Buffer.of(b"")
 

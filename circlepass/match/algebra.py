@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, S
 from dataclasses import dataclass
 from typing import Generic, TypeAlias, TypeVar
 
-from circlepass.graph import DType, Node, Value
+from circlepass.ir import DType, Node, Value
 
 MAX_DEGREE = 6
 MAX_TERMS = 64

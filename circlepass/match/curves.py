@@ -8,12 +8,11 @@ from itertools import dropwhile
 
 import numpy as np
 
-from circlepass.graph import ACTIVATION, DYNAMIC, Activation, DType, Node, Shape, Value
-from circlepass.graph.elementwise import ELEMENTWISE
-from circlepass.graph.operators import CLAMPS, VIEWS, names
+from circlepass.ir import ACTIVATION, DYNAMIC, Activation, DType, Node, Shape, Value
 from circlepass.match.expressions import Call, Expr, Number
 from circlepass.match.function import Function, Step
 from circlepass.match.twins import may_be_twins, twin_ratios
+from circlepass.ops import CLAMPS, ELEMENTWISE, VIEWS, names
 
 _MAX_NODES = 64
 _MAX_WIDTH = 8

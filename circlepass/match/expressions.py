@@ -11,11 +11,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from circlepass.graph import Activation, DType, Node, Value
-from circlepass.graph.elementwise import compute
-from circlepass.graph.operators import COMMUTATIVE, ERF, ERFC, VIEWS
+from circlepass.ir import Activation, DType, Node, Value
 from circlepass.match import algebra
 from circlepass.match.algebra import Polynomial
+from circlepass.ops import COMMUTATIVE, ERF, ERFC, VIEWS, compute
 from circlepass.wording import unknown
 
 Term: TypeAlias = "Expr | float"

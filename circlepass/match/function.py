@@ -13,9 +13,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from circlepass.graph import Array
-from circlepass.graph.elementwise import compute
+from circlepass.ir import Array
 from circlepass.match.algebra import NEAR
+from circlepass.ops import compute
 
 TOLERANCE = 2.5e-5
 """Of the formula's size near 0. It admits constants typed to four digits, such as 0.7071."""

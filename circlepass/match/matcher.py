@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from circlepass.graph import ACTIVATION, Activation, Array, Node, Value
-from circlepass.graph.operators import OPTION_DEFAULTS, VIEWS
+from circlepass.ir import ACTIVATION, OPTION_DEFAULTS, Activation, Array, Node, Value
 from circlepass.match import algebra
 from circlepass.match.algebra import Monomial, Polynomial
 from circlepass.match.expressions import (
@@ -29,6 +28,7 @@ from circlepass.match.expressions import (
     folded,
     orders,
 )
+from circlepass.ops import VIEWS
 
 _MAX_CUTS = 200
 _MAX_FACTOR = 2.0**40

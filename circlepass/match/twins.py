@@ -10,8 +10,8 @@ import math
 
 import numpy as np
 
-from circlepass.graph import Array, DType, Node, Value
-from circlepass.graph.operators import VIEWS, names
+from circlepass.ir import Array, DType, Node, Value
+from circlepass.ops import VIEWS, names
 
 LINEAR_LAYERS = names("BATCH_MATMUL CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED")
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from rich.console import RenderableType
 from rich.text import Text
 
-from circlepass.graph.targets import TARGETS
 from circlepass.report.text import line, table
 from circlepass.rewrite import Pass
 from circlepass.rewrite.registry import is_default
+from circlepass.targets import TARGETS
 
 
 def when_it_runs(entry: Pass) -> str:

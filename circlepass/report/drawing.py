@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from circlepass.graph import Activation, Graph, Node, Value
+from circlepass.ir import Activation, Graph, Node, Value
 
 _MAX_NODES = 48
 _CHARACTER, _PADDING, _GAP, _ROW, _HEIGHT = 7.3, 20, 16, 50, 26

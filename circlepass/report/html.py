@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import jinja2
 
-from circlepass.graph import Graph
+from circlepass.ir import Graph
 from circlepass.report.drawing import drawing
 from circlepass.report.text import report_notes, site_lines, verdict
 from circlepass.wording import counted, printable

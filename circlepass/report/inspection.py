@@ -9,14 +9,13 @@ from dataclasses import asdict
 from typing import Any
 
 from circlepass.formats import associated_files, source_size
-from circlepass.graph import Buffer, DType, Model, Node, Value
-from circlepass.graph.copying import copy_model
-from circlepass.graph.operators import MOVEMENT
-from circlepass.graph.shapes import ShapeError, settle_shapes
-from circlepass.graph.targets import TARGETS, Target
+from circlepass.ir import Buffer, DType, Model, Node, Value
+from circlepass.ir.copying import copy_model
+from circlepass.ops import MOVEMENT, ShapeError, settle_shapes
 from circlepass.report.oldest_runtime import OldestRuntime
 from circlepass.rewrite.engine import Settings, rewrite
 from circlepass.rewrite.registry import select
+from circlepass.targets import TARGETS, Target
 
 FORMAT_VERSION = 1
 
@@ -134,7 +133,7 @@ def _quantization(model: Model, constants: list[Value]) -> str:
 
 
 def _objections(model: Model, target: Target) -> list[dict[str, Any]]:
-    found = Counter((node.kind, target.objection(node)) for node in model.nodes())
+    found = Counter((node.kind, target.refusal(node)) for node in model.nodes())
     return [
         {"operator": kind, "count": count, "reason": reason}
         for (kind, reason), count in found.items()

@@ -8,7 +8,7 @@ from typing import Any
 from rich.console import RenderableType
 from rich.text import Text
 
-from circlepass.graph import Model
+from circlepass.ir import Model
 from circlepass.report.oldest_runtime import OldestRuntime
 from circlepass.report.text import line, table
 from circlepass.wording import counted, printable

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from circlepass.graph import Model
-from circlepass.graph.versions import oldest_runtime
+from circlepass.ir import Model
+from circlepass.ops import oldest_runtime
 
 
 @dataclass(frozen=True)

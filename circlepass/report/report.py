@@ -13,12 +13,12 @@ from typing import Any
 
 from circlepass import __version__
 from circlepass.formats import dropped_metadata, write_file
-from circlepass.graph import Graph, Model
-from circlepass.graph.targets import Target
+from circlepass.ir import Graph, Model
 from circlepass.report.oldest_runtime import OldestRuntime, RuntimeChange
 from circlepass.rewrite import Pass
 from circlepass.rewrite.engine import Settings
 from circlepass.rewrite.outcome import Outcome, Site
+from circlepass.targets import Target
 from circlepass.verify.verdict import Verification
 
 FORMAT_VERSION = 1

@@ -9,10 +9,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from circlepass.graph import Node, Value
-from circlepass.graph.operators import VIEWS, names
-from circlepass.graph.wiring import Wiring
-from circlepass.rewrite.patch import Miss
+from circlepass.analysis.failure import MatchFailure
+from circlepass.ir import Node, Value
+from circlepass.ir.wiring import Wiring
+from circlepass.ops import VIEWS, names
 from circlepass.rewrite.region import Region
 
 _OVERWRITE = names("ADD DIV MUL SOFTMAX SUB")
@@ -21,7 +21,7 @@ _LONGEST_CHAIN = 16
 
 
 def check_aliasing(region: Region, wiring: Wiring) -> None:
-    """Raise a Miss if the patch would lead the planner into that fault. `wiring` is after it."""
+    """Raise if the patch would lead the planner into that fault. `wiring` is after it."""
     replacements = region.patch.replacements
     made = [value for node in region.new_nodes for value in node.outputs]
     after = _Planner(wiring).spoiled([*region.read, *made])
@@ -29,7 +29,7 @@ def check_aliasing(region: Region, wiring: Wiring) -> None:
         old = [value for node in region.nodes for value in node.outputs]
         if len(after) > len(_Planner(Wiring()).spoiled([*region.read, *old])):
             reason = "LiteRT would overwrite a value that is still needed, through a RESHAPE of it"
-            raise Miss(reason, next(iter(replacements)))
+            raise MatchFailure(reason, next(iter(replacements)))
 
 
 class _Planner:

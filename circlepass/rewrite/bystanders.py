@@ -6,13 +6,14 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from circlepass.graph import Buffer, Node, Value
-from circlepass.graph.evaluate import EVALUABLE
-from circlepass.graph.shapes.resizing import swapped
-from circlepass.graph.targets import Target
-from circlepass.graph.wiring import MANY_READERS, Wiring
-from circlepass.rewrite.patch import Miss, Scene
+from circlepass.analysis.failure import MatchFailure
+from circlepass.analysis.resizing import swapped
+from circlepass.ir import Buffer, Node, Value
+from circlepass.ir.wiring import MANY_READERS, Wiring
+from circlepass.ops import EVALUABLE
+from circlepass.rewrite.patch import Context
 from circlepass.rewrite.region import Region
+from circlepass.targets import Target
 
 
 class _Faults(NamedTuple):
@@ -22,28 +23,28 @@ class _Faults(NamedTuple):
 
 
 def check_bystanders(region: Region, wiring: Wiring, may_refuse: bool) -> None:
-    """Raise a Miss if the patch brings a fault that was not there. `wiring` is after it."""
-    scene = region.patch.scene
-    if not scene.target.bystanders:
+    """Raise a MatchFailure if the patch brings a fault that was not there. `wiring` is after it."""
+    context = region.patch.context
+    if not context.target.bystanders:
         return
     readers = [user for old in region.patch.replacements for user in old.users]
     readers += [user for v in region.read if len(v.users) <= MANY_READERS for user in v.users]
     around = [node for node in dict.fromkeys(readers) if node not in wiring.removed]
     try:
-        for runtime in scene.target.bystanders:
+        for runtime in context.target.bystanders:
             _check(region, runtime, wiring, around, may_refuse)
-    except Miss:
+    except MatchFailure:
         # A model that cannot run at all has nothing to lose.
-        if not any(map(scene.target.objection, wiring.removed)):
+        if not any(map(context.target.refusal, wiring.removed)):
             raise
 
 
 def _check(
     region: Region, runtime: Target, wiring: Wiring, around: list[Node], may_refuse: bool
 ) -> None:
-    scene = region.patch.scene
+    context = region.patch.context
     after = _faults(runtime, [*region.new_nodes, *around], wiring)
-    lead = _lead(scene, runtime)
+    lead = _lead(context, runtime)
     if not after.refusals and not after.hazards and lead is None:
         return
     before = _faults(runtime, [*wiring.removed, *around], Wiring())
@@ -53,18 +54,18 @@ def _check(
             if what not in known:
                 raise _miss(f"{runtime.name} miscomputes {node.kind} {what}", region)
     if not may_refuse and before.refusals.keys().isdisjoint(wiring.removed):
-        for node, objection in after.refusals.items():
+        for node, refusal in after.refusals.items():
             if node not in before.refusals and not _folds_next(runtime, node, wiring):
-                raise _miss(objection, region)
+                raise _miss(refusal, region)
     if lead is not None:
         lead -= len(wiring.removed) + len(region.new_nodes)
         if lead <= 0 or before.refusals or after.refusals:
-            nodes = [node for node in scene.graph.nodes if node not in wiring.removed]
-            with swapped(scene.declared):
+            nodes = [node for node in context.graph.nodes if node not in wiring.removed]
+            with swapped(context.declared):
                 lead = _measure_lead(runtime, nodes + region.new_nodes, wiring)
         if lead is not None and lead <= 0:
             raise _miss(f"{runtime.name} would then take an operator that it miscomputes", region)
-        scene.memory[runtime] = lead
+        context.memory[runtime] = lead
 
 
 def _folds_next(runtime: Target, node: Node, wiring: Wiring) -> bool:
@@ -76,29 +77,29 @@ def _folds_next(runtime: Target, node: Node, wiring: Wiring) -> bool:
     return not _faults(runtime, result.users, folded).hazards
 
 
-def _miss(fault: str, region: Region) -> Miss:
-    reason = f"{fault}; --target {region.patch.scene.target.name} allows that"
-    return Miss(reason, next(iter(region.patch.replacements)), is_unsupported=True)
+def _miss(fault: str, region: Region) -> MatchFailure:
+    reason = f"{fault}; --target {region.patch.context.target.name} allows that"
+    return MatchFailure(reason, next(iter(region.patch.replacements)), is_unsupported=True)
 
 
 def _faults(runtime: Target, nodes: Iterable[Node], wiring: Wiring) -> _Faults:
     faults = _Faults({}, {})
     for node in nodes:
         wired = wiring.wired(node)
-        if objection := runtime.objection(wired):
-            faults.refusals[node] = objection
+        if refusal := runtime.refusal(wired):
+            faults.refusals[node] = refusal
         elif found := runtime.hazards.of(wired, wiring):
             faults.hazards[node] = found
     return faults
 
 
-def _lead(scene: Scene, runtime: Target) -> int | None:
+def _lead(context: Context, runtime: Target) -> int | None:
     """None unless the graph has hazards, and they are harmless because they stay on the CPU."""
-    if runtime.takes_one_partition and runtime not in scene.memory:
-        with swapped(scene.declared):
-            lead = _measure_lead(runtime, scene.graph.nodes, Wiring())
-        scene.memory[runtime] = lead if lead and lead > 0 else None
-    return scene.memory.get(runtime)
+    if runtime.takes_one_partition and runtime not in context.memory:
+        with swapped(context.declared):
+            lead = _measure_lead(runtime, context.graph.nodes, Wiring())
+        context.memory[runtime] = lead if lead and lead > 0 else None
+    return context.memory.get(runtime)
 
 
 def _measure_lead(runtime: Target, nodes: list[Node], wiring: Wiring) -> int | None:
@@ -120,7 +121,7 @@ def _measure_lead(runtime: Target, nodes: list[Node], wiring: Wiring) -> int | N
 def _partitions(runtime: Target, nodes: list[Node], wiring: Wiring) -> dict[Node, int]:
     """The runtime and the CPU take turns, each running all that is ready. The number of the turn,
     for each node that the runtime accepts."""
-    is_taken = {n: not (runtime.objection(wiring.wired(n)) or n.output.is_const) for n in nodes}
+    is_taken = {n: not (runtime.refusal(wiring.wired(n)) or n.output.is_const) for n in nodes}
     turns: dict[Node, int] = {}
     pending = nodes[::-1]
     while pending:

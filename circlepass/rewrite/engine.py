@@ -8,20 +8,21 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from circlepass.analysis.failure import MatchFailure
 from circlepass.errors import CirclepassError, PassError
-from circlepass.graph import Graph, Model, Node, Value
-from circlepass.graph.change import Change
-from circlepass.graph.copying import reachable_graphs
-from circlepass.graph.shapes import ShapeError, settle_shapes
-from circlepass.graph.targets import Target
+from circlepass.ir import Graph, Model, Node, Value
+from circlepass.ir.change import Change
+from circlepass.ir.copying import reachable_graphs
+from circlepass.ops import ShapeError, settle_shapes
 from circlepass.rewrite import guards, surgery
 from circlepass.rewrite.outcome import NearMiss, Outcome, Rewrite, closest
-from circlepass.rewrite.patch import Miss, Patch, Scene
+from circlepass.rewrite.patch import Context, Patch
 from circlepass.rewrite.region import Region
 from circlepass.rewrite.resizing import Resizing
-from circlepass.rewrite.rule import Edit, Pass, Rule, Stage
+from circlepass.rewrite.rule import ModelRewrite, Pass, Rule, Stage
 from circlepass.rewrite.sites import SiteLog
 from circlepass.rewrite.worklist import RuleIndex, Worklist
+from circlepass.targets import Target
 
 _REWRITES_PER_NODE = 200
 _REWRITES_PER_TENSOR = 1000
@@ -58,7 +59,7 @@ class _Engine:
         owners = {step: owner for owner in reversed(passes) for step in owner.steps}
         steps = dict.fromkeys(step for owner in passes for step in owner.steps)
         self._rules = [(owners[step], step) for step in steps if isinstance(step, Rule)]
-        self._edits = [(owners[step], step) for step in steps if isinstance(step, Edit)]
+        self._edits = [(owners[step], step) for step in steps if isinstance(step, ModelRewrite)]
         self._permits = guards.Permits(sizes={graph: len(graph) for graph in model.graphs})
         self._all_named = all(each.is_named for each in passes)
         self._budget = 1000 + _REWRITES_PER_NODE * sum(map(len, model.graphs))
@@ -135,7 +136,7 @@ class _Engine:
                 self._usable[graph] = False
         return self._usable[graph]
 
-    def _edit(self, edits: list[tuple[Pass, Edit]]) -> bool:
+    def _edit(self, edits: list[tuple[Pass, ModelRewrite]]) -> bool:
         changed = False
         for owner, edit in edits:
             self._check_count()
@@ -145,7 +146,7 @@ class _Engine:
                     if owner.changes_interface:
                         self._usable.clear()  # The shapes have to be settled again.
                     self._record(self._describe(owner, edit))
-            except Miss as miss:
+            except MatchFailure as miss:
                 note = f"{owner.name} did not apply: {miss.reason}."
                 self._outcome.notes += [note] * (note not in self._outcome.notes)
         self._edits = [each for each in self._edits if not (each in edits and each[1].once)]
@@ -153,19 +154,19 @@ class _Engine:
         return changed
 
     def _sweep(self, graph: Graph, index: RuleIndex) -> None:
-        self._scene = Scene(self._model, graph, self._settings.target, self._settings.explain)
-        self._scene.declared = self._resizing.declared
+        self._context = Context(self._model, graph, self._settings.target, self._settings.explain)
+        self._context.declared = self._resizing.declared
         self._number = self._numbers[graph]
         self._namer: surgery.Namer | None = None
         self._misses[graph] = []
         self._calls_changed = False
         worklist = Worklist(index, graph.nodes)
         for node, rules in worklist:
-            self._scene.scratch.clear()
+            self._context.scratch.clear()
             for owner, rule in rules:
                 if rule.trusts_sizes or owner.is_named:
                     propose = partial(self._propose, owner, rule, node)
-                    region = self._resizing.trusting(self._scene, node, propose)
+                    region = self._resizing.trusting(self._context, node, propose)
                 else:
                     region = self._propose(owner, rule, node)
                 if region is not None:
@@ -178,11 +179,13 @@ class _Engine:
         """The rule's first proposal that passes the guards."""
         site, refusal = None, None
         try:
-            for proposal in rule.patches(self._scene, node):
+            for proposal in rule.patches(self._context, node):
                 if isinstance(proposal, Patch):
                     site = self._sites.found_by(proposal, self._number) or site
                 verdict = (
-                    proposal if isinstance(proposal, Miss) else self._judge(owner, rule, proposal)
+                    proposal
+                    if isinstance(proposal, MatchFailure)
+                    else self._judge(owner, rule, proposal)
                 )
                 if isinstance(verdict, Region):
                     if site is not None:
@@ -191,7 +194,7 @@ class _Engine:
                 if verdict is not None:
                     refusal, verdict.__traceback__ = verdict.reason, None
                     miss = NearMiss(owner.name, self._number, node, verdict)
-                    self._misses[self._scene.graph].append(miss)
+                    self._misses[self._context.graph].append(miss)
         except CirclepassError:
             raise
         except Exception as error:
@@ -203,7 +206,7 @@ class _Engine:
             site.state, site.reason = "left" if refusal else "already_best", refusal
         return None
 
-    def _judge(self, owner: Pass, rule: Rule, patch: Patch) -> Region | Miss | None:
+    def _judge(self, owner: Pass, rule: Rule, patch: Patch) -> Region | MatchFailure | None:
         if not patch.replacements:
             return None
         permits = self._permits
@@ -214,7 +217,7 @@ class _Engine:
             if not guards.is_worthwhile(region, rule, permits):
                 return None
             self._resizing.check(region, partial(guards.check, region, rule, permits))
-        except Miss as miss:
+        except MatchFailure as miss:
             return miss
         return region
 
@@ -227,7 +230,7 @@ class _Engine:
         self._record(record, change)
         self._sites.hand_on(region)
         self._calls_changed |= any(n.subgraphs for n in (*region.nodes, *region.new_nodes))
-        self._namer = self._namer or surgery.Namer(self._scene.graph)
+        self._namer = self._namer or surgery.Namer(self._context.graph)
         around = surgery.apply(region, self._namer, owner.name)
         for old in region.patch.replacements:
             self._replaced[old] += 1
@@ -235,7 +238,7 @@ class _Engine:
                 del self._replaced[old]  # It may now be a large constant that is soon to go.
         return around
 
-    def _describe(self, owner: Pass, step: Rule | Edit) -> Rewrite:
+    def _describe(self, owner: Pass, step: Rule | ModelRewrite) -> Rewrite:
         number = len(self._outcome.rewrites) + 1
         return Rewrite(number, owner.name, type(step).__name__, lossy=step.lossy)
 

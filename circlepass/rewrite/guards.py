@@ -6,18 +6,19 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from circlepass.analysis.failure import MatchFailure
 from circlepass.formats import declared_shape
-from circlepass.graph import Activation, DType, Graph, Node, Value
-from circlepass.graph.lowering import is_circle_only
-from circlepass.graph.operators import CIRCLE_ONLY, CLAMPS, MOVEMENT
-from circlepass.graph.targets import ANY_TARGET
-from circlepass.graph.wiring import Wiring
+from circlepass.ir import Activation, DType, Graph, Node, Value
+from circlepass.ir.wiring import Wiring
 from circlepass.limits import MAX_FOLDED_BYTES
+from circlepass.ops import CIRCLE_ONLY, CLAMPS, MOVEMENT
+from circlepass.ops.lowering import is_circle_only
 from circlepass.rewrite.aliasing import check_aliasing
 from circlepass.rewrite.bystanders import check_bystanders
-from circlepass.rewrite.patch import Miss, Patch
+from circlepass.rewrite.patch import Patch
 from circlepass.rewrite.region import Region
 from circlepass.rewrite.rule import Numbers, Rule
+from circlepass.targets import ANY_TARGET
 
 _FREE_BYTES = 32 << 10
 """What one rewrite may add to the file without saying that it grows it."""
@@ -56,12 +57,12 @@ def _is_round_trip(region: Region, lowering: Sequence[Rule]) -> bool:
         and Counter(each.op for each in patch.nodes) == Counter(each.op for each in region.nodes)
         for rule in lowering
         if node.op in rule.removes and node.op in (rule.roots or ())
-        for patch in rule.patches(region.patch.scene, node)
+        for patch in rule.patches(region.patch.context, node)
     )
 
 
 def check(region: Region, rule: Rule, permits: Permits) -> None:
-    """Raise a Miss unless the patch is safe."""
+    """Raise a MatchFailure unless the patch is safe."""
     _check_numbers(region, rule)
     _check_nodes(region, rule)
     _check_users(region, rule)
@@ -69,10 +70,10 @@ def check(region: Region, rule: Rule, permits: Permits) -> None:
         _check_replacement(region, old, new)
     for node in region.new_nodes:
         _check_support(region, node, permits)
-    if region.patch.scene.target.overwrites_read_outputs:
+    if region.patch.context.target.overwrites_read_outputs:
         _check_outputs_stay_unread(region)
     if region.added_bytes() > (MAX_FOLDED_BYTES if rule.grows else _FREE_BYTES):
-        raise Miss(f"it would add {region.added_bytes():,} bytes to the file")
+        raise MatchFailure(f"it would add {region.added_bytes():,} bytes to the file")
     if rule.spends:
         _check_size(region, permits)
     removed = region.nodes.keys() - region.surviving
@@ -82,10 +83,12 @@ def check(region: Region, rule: Rule, permits: Permits) -> None:
 
 
 def _check_size(region: Region, permits: Permits) -> None:
-    graph = region.patch.scene.graph
+    graph = region.patch.context.graph
     added = len(region.new_nodes) - len(region.nodes) + len(region.surviving)
     if added > 0 and graph in permits.sizes and len(graph) + added > permits.sizes[graph]:
-        raise Miss("the faster form has more operators, and is used only if the pass is named")
+        raise MatchFailure(
+            "the faster form has more operators, and is used only if the pass is named"
+        )
 
 
 def _is_quantized(value: Value) -> bool:
@@ -106,10 +109,12 @@ def _check_numbers(region: Region, rule: Rule) -> None:
             and only_moves
             and len({value.quantization for value in quantized}) == 1
         ):
-            raise Miss("this value is quantized, and the rewrite would round it anew", quantized[0])
+            raise MatchFailure(
+                "this value is quantized, and the rewrite would round it anew", quantized[0]
+            )
         for value in node.outputs:
             if rule.numbers is Numbers.FLOAT and value.dtype not in (DType.FLOAT32, DType.BOOL):
-                raise Miss(f"this value is {value.dtype.name.lower()}, not float32", value)
+                raise MatchFailure(f"this value is {value.dtype.name.lower()}, not float32", value)
 
 
 def _check_nodes(region: Region, rule: Rule) -> None:
@@ -118,21 +123,23 @@ def _check_nodes(region: Region, rule: Rule) -> None:
             require_plain(node)
         if not rule.stateful:
             if node.is_stateful:
-                raise Miss(f"this {node.kind} has state or side effects", node.output)
+                raise MatchFailure(f"this {node.kind} has state or side effects", node.output)
             # In a recurrent cell, which is stateful, the field means something else.
             if node.activation and node.activation not in CLAMPS:
-                raise Miss("runtimes disagree on this operator's fused activation", node.output)
+                raise MatchFailure(
+                    "runtimes disagree on this operator's fused activation", node.output
+                )
         if node.option("weights_format") or node.option("quant_spec"):
-            raise Miss("the weights are stored in a special layout", node.output)
+            raise MatchFailure("the weights are stored in a special layout", node.output)
         if opaque := [value for value in node.inputs if value.opaque]:
-            raise Miss("this constant is compressed or stored in another file", opaque[0])
+            raise MatchFailure("this constant is compressed or stored in another file", opaque[0])
 
 
 def require_plain(node: Node) -> None:
     """This and `require_unshared` also serve a rule that would otherwise do costly work in vain."""
     if node.activation:
         name = next((each.name for each in Activation if each == node.activation), "activation")
-        raise Miss(f"this {node.kind} has a fused {name}", node.output)
+        raise MatchFailure(f"this {node.kind} has a fused {name}", node.output)
 
 
 def require_unshared(value: Value) -> None:
@@ -140,9 +147,9 @@ def require_unshared(value: Value) -> None:
         raise _shared(value)
 
 
-def _shared(value: Value) -> Miss:
+def _shared(value: Value) -> MatchFailure:
     where = "a graph output" if value.is_visible else "used elsewhere"
-    return Miss(f"this value is also {where}", value)
+    return MatchFailure(f"this value is also {where}", value)
 
 
 def _check_users(region: Region, rule: Rule) -> None:
@@ -156,31 +163,35 @@ def _check_users(region: Region, rule: Rule) -> None:
 
 def _check_replacement(region: Region, old: Value, new: Value) -> None:
     if old in region.read:
-        raise Miss("the replacement reads the value that it replaces", old)
+        raise MatchFailure("the replacement reads the value that it replaces", old)
     if new.dtype is not old.dtype:
-        raise Miss(f"the type would change from {old.dtype.name} to {new.dtype.name}", old)
+        raise MatchFailure(f"the type would change from {old.dtype.name} to {new.dtype.name}", old)
     if new.shape != old.shape:
         before, after = ("unknown" if v.shape is None else list(v.shape) for v in (old, new))
-        raise Miss(f"the shape would change from {before} to {after}", old)
+        raise MatchFailure(f"the shape would change from {before} to {after}", old)
     is_computed = new not in region.read
     inherits = old.dtype.is_float or (is_computed and new.quantization is None)
     if new.quantization != old.quantization and not inherits:
-        raise Miss("the quantization would change", old)
+        raise MatchFailure("the quantization would change", old)
     if not old.is_visible:
         return
-    scene = region.patch.scene
+    context = region.patch.context
     if new.buffer is not None:
         if declared_shape(old) != old.shape:
-            raise Miss("this output is declared with another shape than the constant's", old)
-        if scene.graph not in scene.model.entry_graphs:
-            raise Miss("this value is a subgraph's output, which an operator must compute", old)
+            raise MatchFailure(
+                "this output is declared with another shape than the constant's", old
+            )
+        if context.graph not in context.model.entry_graphs:
+            raise MatchFailure(
+                "this value is a subgraph's output, which an operator must compute", old
+            )
     elif (
         new.producer is None
         or _is_unpacked_on_load(new.producer)
         or new.is_visible
         or sum(each is new for each in region.patch.replacements.values()) > 1
     ):
-        raise Miss("this value is a graph output, and needs an operator of its own", old)
+        raise MatchFailure("this value is a graph output, and needs an operator of its own", old)
 
 
 def _is_unpacked_on_load(node: Node) -> bool:
@@ -201,23 +212,25 @@ def _check_outputs_stay_unread(region: Region) -> None:
         )
     ]
     if exposed:
-        name = region.patch.scene.target.name
-        raise Miss(f"{name} may overwrite this graph output if an operator reads it", exposed[0])
+        name = region.patch.context.target.name
+        raise MatchFailure(
+            f"{name} may overwrite this graph output if an operator reads it", exposed[0]
+        )
 
 
 def _check_support(region: Region, node: Node, permits: Permits) -> None:
-    scene = region.patch.scene
-    is_circle, target = scene.model.format == "circle", scene.target
+    context = region.patch.context
+    is_circle, target = context.model.format == "circle", context.target
     if is_circle_only(node) and not is_circle:
         what = node.kind if node.op in CIRCLE_ONLY else "the shuffled weights format"
         reason = f"{what} exists only in Circle: run `circlepass convert` first"
-        raise Miss(reason, is_unsupported=True)
+        raise MatchFailure(reason, is_unsupported=True)
     if is_circle and permits.beyond_target and (is_circle_only(node) or not target.has(node.op)):
         target = ANY_TARGET
-    objection = target.objection(node)
-    if objection is None:
+    refusal = target.refusal(node)
+    if refusal is None:
         return
     # What the target could not run before the rewrite is no reason to refuse it.
     feeding = [each.producer for old in region.nodes for each in old.inputs if each.is_const]
-    if objection not in [target.objection(old) for old in (*region.nodes, *feeding) if old]:
-        raise Miss(objection, is_unsupported=True)
+    if refusal not in [target.refusal(old) for old in (*region.nodes, *feeding) if old]:
+        raise MatchFailure(refusal, is_unsupported=True)

@@ -6,8 +6,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from circlepass.graph import Graph, Node
-from circlepass.rewrite.patch import Miss
+from circlepass.analysis.failure import MatchFailure
+from circlepass.ir import Graph, Node
 
 
 @dataclass(slots=True)
@@ -39,7 +39,7 @@ class NearMiss:
     pass_name: str
     subgraph: int
     node: Node
-    miss: Miss
+    miss: MatchFailure
 
     @property
     def tensor(self) -> str | None:

@@ -6,52 +6,15 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from circlepass.graph import (
-    ACTIVATION,
-    Activation,
-    Builder,
-    Graph,
-    Model,
-    Node,
-    Operand,
-    Shape,
-    Value,
-)
-from circlepass.graph.operators import CIRCLE_ONLY, CLAMPS
-from circlepass.graph.targets import Target
+from circlepass.ir import ACTIVATION, Activation, Graph, Model, Node, Shape, Value
+from circlepass.ops import CIRCLE_ONLY, CLAMPS, Builder, Operand
+from circlepass.targets import Target
 
 _Item = TypeVar("_Item")
 
 
-class Miss(Exception):
-    """A pattern almost applied. `--explain` shows the reason."""
-
-    def __init__(
-        self,
-        reason: str,
-        value: Value | None = None,
-        *,
-        distance: float = 0.0,
-        subject: Hashable = None,
-        is_unsupported: bool = False,
-    ) -> None:
-        super().__init__(reason)
-        self.reason, self.value = reason, value
-        self.distance, self.subject = distance, subject
-        """Of a pass's misses with one subject, only the one at the least distance is shown."""
-        self.is_unsupported = is_unsupported
-        """The format or the target is in the way. Whoever named the pass is always told."""
-
-
-def require(condition: _Item | None, reason: str, value: Value | None = None) -> _Item:
-    """Give up on this match, with a reason for `--explain`, if `condition` is None or False."""
-    if condition is None or (getattr(condition, "ndim", 0) == 0 and not condition):
-        raise Miss(reason, value)
-    return condition
-
-
 @dataclass
-class Scene:
+class Context:
     """Where a rule is being tried."""
 
     model: Model
@@ -65,7 +28,7 @@ class Scene:
     declared: Mapping[Value, Shape | None] = field(default_factory=dict)
     """The fixed shapes of values that look dynamic because an input can be resized."""
 
-    def remembered(self, compute: Callable[[Scene], _Item]) -> _Item:
+    def remembered(self, compute: Callable[[Context], _Item]) -> _Item:
         """`compute(self)`, worked out once in each sweep."""
         if compute not in self.memory:
             self.memory[compute] = compute(self)
@@ -88,9 +51,9 @@ class Patch(Builder):
     The guards judge that region. Methods here tell them what the rule has taken care of.
     """
 
-    def __init__(self, scene: Scene, root: Node) -> None:
+    def __init__(self, context: Context, root: Node) -> None:
         self.nodes = []
-        self.scene, self.root = scene, root
+        self.context, self.root = context, root
         self.replacements: dict[Value, Value] = {}
         self.boundary: set[Value] = set()
         self.kept: set[Value] = set()

@@ -7,15 +7,15 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import cached_property, partial
 from typing import Any
 
-from circlepass.graph import Node, Value
-from circlepass.graph.operators import VIEWS
-from circlepass.graph.shapes import ShapeError
+from circlepass.analysis.failure import MatchFailure
+from circlepass.ir import Node, Value
 from circlepass.match import algebra
 from circlepass.match.curves import SAMPLED, Formula
 from circlepass.match.expressions import Call, Expr, Var, Viewed, folded
 from circlepass.match.matcher import Match, Merged, matches
+from circlepass.ops import VIEWS, ShapeError
 from circlepass.rewrite import sampling
-from circlepass.rewrite.patch import Miss, Patch, Scene
+from circlepass.rewrite.patch import Context, Patch
 from circlepass.rewrite.rule import Rule, Stage, as_miss
 from circlepass.rewrite.spelling import check_builder_calls, check_spelling
 from circlepass.rewrite.weights import stored_like
@@ -72,27 +72,29 @@ class Pattern(Rule):
                 check_spelling(op, dict(call.options) if len(call.ops) == 1 else ())
         check_builder_calls(self.replacement)
 
-    def patches(self, scene: Scene, node: Node) -> Iterable[Patch | Miss]:
+    def patches(self, context: Context, node: Node) -> Iterable[Patch | MatchFailure]:
         if self._formula:
-            return self._fits(scene, node, self._formula)
-        return self._matches(scene, node) if self._expression.admits(node.output) else ()
+            return self._fits(context, node, self._formula)
+        return self._matches(context, node) if self._expression.admits(node.output) else ()
 
-    def _fits(self, scene: Scene, node: Node, formula: Formula) -> Iterator[Patch | Miss]:
+    def _fits(
+        self, context: Context, node: Node, formula: Formula
+    ) -> Iterator[Patch | MatchFailure]:
         name = str(self._variables[0].name)
-        for fit in sampling.fits(scene, node, formula, self.label):
-            if isinstance(fit, Miss):
+        for fit in sampling.fits(context, node, formula, self.label):
+            if isinstance(fit, MatchFailure):
                 yield fit
             else:
-                yield self._proposal(scene, node.output, fit.argument(name), fit.finish)
+                yield self._proposal(context, node.output, fit.argument(name), fit.finish)
 
-    def _matches(self, scene: Scene, node: Node) -> Iterator[Patch | Miss]:
-        start = Match(label=self.label if scene.explain else None)
+    def _matches(self, context: Context, node: Node) -> Iterator[Patch | MatchFailure]:
+        start = Match(label=self.label if context.explain else None)
         for old in node.outputs if self._picks_result else node.outputs[:1]:
             for match in matches(self._expression, old, start):
                 if match.flaw is None:
-                    yield self._proposal(scene, old, partial(_bound, match), lambda _, new: new)
+                    yield self._proposal(context, old, partial(_bound, match), lambda _, new: new)
                 else:
-                    yield Miss(*match.flaw, distance=1e-9)
+                    yield MatchFailure(*match.flaw, distance=1e-9)
 
     @cached_property
     def _picks_result(self) -> bool:
@@ -100,19 +102,19 @@ class Pattern(Rule):
 
     def _proposal(
         self,
-        scene: Scene,
+        context: Context,
         old: Value,
         bind: Callable[[Patch], Mapping[str, Any]],
         finish: Callable[[Patch, Value], Value | None],
-    ) -> Patch | Miss:
+    ) -> Patch | MatchFailure:
         assert old.producer is not None
-        op = Patch(scene, old.producer)
+        op = Patch(context, old.producer)
         try:
             bound = bind(op)
             result = self.replacement(op, **{name: bound.get(name) for name in self._wanted})
             if result is not None and (finished := finish(op, result)) is not None:
                 op.replace(old, finished)
-        except (Miss, ShapeError) as error:
+        except (MatchFailure, ShapeError) as error:
             return as_miss(error)
         return op
 

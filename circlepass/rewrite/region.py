@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from circlepass.graph import Node, Value
-from circlepass.graph.change import is_stored
-from circlepass.graph.operators import VIEWS
-from circlepass.rewrite.patch import Miss, Patch
+from circlepass.analysis.failure import MatchFailure
+from circlepass.ir import Node, Value
+from circlepass.ir.change import is_stored
+from circlepass.ops import VIEWS
+from circlepass.rewrite.patch import Patch
 
 _MAX_NODES = 4096
 
@@ -38,7 +39,9 @@ class Region:
             value = pending.pop()
             node = value.producer
             if node is None or len(nodes) > _MAX_NODES:
-                raise Miss("the replacement ignores this value, which the result depends on", value)
+                raise MatchFailure(
+                    "the replacement ignores this value, which the result depends on", value
+                )
             if node not in nodes:
                 nodes[node] = None
                 pending += [

@@ -10,11 +10,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain, islice
 
-from circlepass.graph import DYNAMIC, Graph, Node, Value
-from circlepass.graph.copying import reachable_graphs
-from circlepass.graph.shapes import ShapeError, refine, settle_shapes
-from circlepass.graph.shapes.propagation import completed, inferred_shapes
-from circlepass.graph.shapes.resizing import (
+from circlepass.analysis.failure import MatchFailure
+from circlepass.analysis.resizing import (
     Axis,
     Shapes,
     held,
@@ -25,7 +22,10 @@ from circlepass.graph.shapes.resizing import (
     spread,
     swapped,
 )
-from circlepass.rewrite.patch import Miss, Scene
+from circlepass.ir import DYNAMIC, Graph, Node, Value
+from circlepass.ir.copying import reachable_graphs
+from circlepass.ops import ShapeError, completed, inferred_shapes, refine, settle_shapes
+from circlepass.rewrite.patch import Context
 from circlepass.rewrite.region import Region
 
 _RULE_REACH = 16
@@ -75,15 +75,15 @@ class Resizing:
         self.declared.update({v: s for v, s in changed.items() if v not in self.declared})
 
     def trusting(
-        self, scene: Scene, root: Node, propose: Callable[[], Region | None]
+        self, context: Context, root: Node, propose: Callable[[], Region | None]
     ) -> Region | None:
         """Run a rule on the declared shapes. Other rules see its new values as dynamic again."""
         if not (near := self.declared and self._near({*root.outputs}, _RULE_REACH)):
             return propose()
-        scene.scratch.clear()
+        context.scratch.clear()
         with swapped(near):
             region = propose()
-        scene.scratch.clear()
+        context.scratch.clear()
         for node in region.new_nodes if region else ():
             for value, shape in zip(node.outputs, inferred_shapes(node), strict=True):
                 self.declared.setdefault(value, value.shape)
@@ -102,7 +102,7 @@ class Resizing:
             declared = {v: v.shape for v, shape in made.items() if shape != v.shape}
         for old, new in region.patch.replacements.items():
             if old.shape != new.shape:
-                raise Miss("this would be wrong, or fail, once an input is resized", old)
+                raise MatchFailure("this would be wrong, or fail, once an input is resized", old)
         return self.declared.update(declared)
 
     def _near(self, values: set[Value], reach: int) -> Shapes:
@@ -138,7 +138,7 @@ def _declare(region: Region) -> None:
         try:
             shapes = inferred_shapes(node)
         except ShapeError as error:
-            raise Miss(f"the replacement does not fit: {error}") from None
+            raise MatchFailure(f"the replacement does not fit: {error}") from None
         for value, shape in zip(node.outputs, shapes, strict=True):
             hint = olds[value].shape if value in olds else None
             value.shape = completed(completed(value.shape, shape), hint)

@@ -8,10 +8,11 @@ from collections.abc import Collection, Iterable
 from copy import copy
 from enum import Enum, IntEnum, auto
 
+from circlepass.analysis.failure import MatchFailure
 from circlepass.errors import PassError
-from circlepass.graph import Model, Node, Value
-from circlepass.graph.shapes import ShapeError
-from circlepass.rewrite.patch import Miss, Patch, Scene
+from circlepass.ir import Model, Node, Value
+from circlepass.ops import ShapeError
+from circlepass.rewrite.patch import Context, Patch
 from circlepass.rewrite.spelling import check_builder_calls, check_spelling
 
 
@@ -80,12 +81,12 @@ class Rule:
         """
         raise NotImplementedError
 
-    def patches(self, scene: Scene, node: Node) -> Iterable[Patch | Miss]:
+    def patches(self, context: Context, node: Node) -> Iterable[Patch | MatchFailure]:
         """The proposals, of which the engine applies the first that passes the guards."""
-        op = Patch(scene, node)
+        op = Patch(context, node)
         try:
             result = self.rewrite(op, node)
-        except (Miss, ShapeError) as error:
+        except (MatchFailure, ShapeError) as error:
             op.replacements.clear()
             yield op
             yield as_miss(error)
@@ -96,11 +97,15 @@ class Rule:
             yield op
 
 
-def as_miss(error: Miss | ShapeError) -> Miss:
-    return error if isinstance(error, Miss) else Miss(f"the replacement does not fit: {error}")
+def as_miss(error: MatchFailure | ShapeError) -> MatchFailure:
+    return (
+        error
+        if isinstance(error, MatchFailure)
+        else MatchFailure(f"the replacement does not fit: {error}")
+    )
 
 
-class Edit:
+class ModelRewrite:
     """A change to the whole model that no patch can express, such as one to its interface.
 
     No guard checks it. It is repeated until it reports no change.
@@ -129,7 +134,7 @@ class Pass:
         self,
         name: str,
         summary: str,
-        *steps: Rule | Edit | type[Rule | Edit],
+        *steps: Rule | ModelRewrite | type[Rule | ModelRewrite],
         default: Collection[str] | None = None,
         changes_interface: bool = False,
     ) -> None:

@@ -6,13 +6,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from circlepass.graph import DYNAMIC, Node, Value
-from circlepass.graph.operators import VIEWS
+from circlepass.analysis.failure import MatchFailure, require
+from circlepass.ir import DYNAMIC, Node, Value
 from circlepass.match import function
 from circlepass.match.algebra import wrong_number
 from circlepass.match.curves import Curve, Formula, Traced, curves
 from circlepass.match.twins import LINEAR_LAYERS
-from circlepass.rewrite.patch import Miss, Patch, Scene, require
+from circlepass.ops import VIEWS
+from circlepass.rewrite.patch import Context, Patch
 from circlepass.rewrite.weights import scaled_result
 
 _FAR = 2.0
@@ -58,12 +59,14 @@ def _census(nodes: list[Node]) -> Counter[str]:
     return Counter(node.op for node in nodes if node.op not in VIEWS)
 
 
-def fits(scene: Scene, node: Node, formula: Formula, label: str) -> Iterator[Fit | Miss]:
+def fits(
+    context: Context, node: Node, formula: Formula, label: str
+) -> Iterator[Fit | MatchFailure]:
     def found(lenient: bool) -> list[Curve]:
         key = curves, formula.is_closed, lenient
-        if key not in scene.scratch:
-            scene.scratch[key] = list(curves(node.output, formula.is_closed, lenient))
-        listed: list[Curve] = scene.scratch[key]
+        if key not in context.scratch:
+            context.scratch[key] = list(curves(node.output, formula.is_closed, lenient))
+        listed: list[Curve] = context.scratch[key]
         return listed
 
     for curve in found(lenient=False):
@@ -71,7 +74,7 @@ def fits(scene: Scene, node: Node, formula: Formula, label: str) -> Iterator[Fit
             yield fit
             return
     # A search of its own, so that asking for reasons never changes the result.
-    for curve in found(lenient=True) if scene.explain else ():
+    for curve in found(lenient=True) if context.explain else ():
         if curve.is_forked == formula.is_forked:
             yield from _near_misses(curve, formula, label)
 
@@ -99,7 +102,7 @@ def _fit(curve: Curve, formula: Formula) -> Fit | None:
     return Fit(curve, traced, x, scale) if distance <= _tolerance(traced, curve) else None
 
 
-def _near_misses(curve: Curve, formula: Formula, label: str) -> Iterator[Miss]:
+def _near_misses(curve: Curve, formula: Formula, label: str) -> Iterator[MatchFailure]:
     subject = next(iter(curve.sources))
     for x in curve.sources:
         traced = curve.traced(x, formula.has_clamps)
@@ -108,13 +111,13 @@ def _near_misses(curve: Curve, formula: Formula, label: str) -> Iterator[Miss]:
             continue
         if traced.uneven is not None and distance <= _tolerance(traced, curve):
             reason = f"the constant differs between channels, {label} needs one number"
-            yield Miss(reason, traced.uneven.output, subject=subject)
+            yield MatchFailure(reason, traced.uneven.output, subject=subject)
         elif traced.uneven is not None:
             continue
         elif wrong := function.wrong_constant(traced.function, formula.function):
             step, found, needed = wrong
             reason = wrong_number(found, needed, label)
-            yield Miss(reason, traced.step_results[step], distance=1e-9, subject=subject)
+            yield MatchFailure(reason, traced.step_results[step], distance=1e-9, subject=subject)
         elif _CLOSE[0] < distance < _CLOSE[1]:
             reason = f"the chain is close to {label}, but differs from it by {distance:.2g}"
-            yield Miss(reason, distance=distance, subject=subject)
+            yield MatchFailure(reason, distance=distance, subject=subject)

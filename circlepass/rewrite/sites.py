@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from circlepass.graph import Node
+from circlepass.ir import Node
 from circlepass.rewrite.outcome import Site
 from circlepass.rewrite.patch import Patch
 from circlepass.rewrite.region import Region

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 
 from circlepass.formats.dialects import DIALECTS
-from circlepass.graph import CUSTOM
+from circlepass.ir import CUSTOM
 from circlepass.wording import unknown
 
 

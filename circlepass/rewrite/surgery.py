@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from circlepass.graph import Graph, Node, Value
-from circlepass.graph.shapes import ShapeError, refine
+from circlepass.ir import Graph, Node, Value
+from circlepass.ops import ShapeError, refine
 from circlepass.rewrite.region import Region
 
 
@@ -25,7 +25,7 @@ class Namer:
 
 def apply(region: Region, namer: Namer, pass_name: str) -> list[Node]:
     """Return the nodes around the change, where a rule may now match."""
-    graph, replacements = region.patch.scene.graph, region.patch.replacements
+    graph, replacements = region.patch.context.graph, region.patch.replacements
     lineage = tuple(node.lineage for node in region.nodes)
     position = max(node.position for node in region.nodes)
     for value in region.read:

@@ -7,11 +7,12 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from circlepass.graph import Array, Buffer, DType, Quantization, Value
-from circlepass.graph.operators import VIEWS
+from circlepass.analysis.failure import MatchFailure, require
+from circlepass.ir import Array, Buffer, DType, Quantization, Value
 from circlepass.limits import MAX_FOLDED_BYTES
 from circlepass.match.twins import LINEAR_LAYERS
-from circlepass.rewrite.patch import Miss, Patch, require
+from circlepass.ops import VIEWS
+from circlepass.rewrite.patch import Patch
 
 _WIDENED_VECTOR = 8192
 _WIDENED_MATRIX = 1024
@@ -72,7 +73,7 @@ def _rescaled(weights: Value, quantization: Quantization, factors: Array, axis: 
         quantization.axis == axis % (weights.rank or 1)
     )
     if not (factors.size == 1 or along_scales) or quantization.details or weights.opaque:
-        raise Miss("the weights do not have one scale for each factor", weights)
+        raise MatchFailure("the weights do not have one scale for each factor", weights)
     with np.errstate(all="ignore"):
         scale = quantization.scale * np.abs(factors)
     usable = (scale >= np.finfo(np.float32).tiny).all() and np.isfinite(scale).all()
@@ -81,7 +82,7 @@ def _rescaled(weights: Value, quantization: Quantization, factors: Array, axis: 
     if (factors < 0).any():
         codes = weights.array if weights.dtype is DType.INT8 else None
         if codes is None or quantization.zero_point.any() or codes.min(initial=0) == -128:
-            raise Miss("these quantized weights take only a positive factor", weights)
+            raise MatchFailure("these quantized weights take only a positive factor", weights)
         buffer = Buffer.of(codes * _along(np.sign(factors).astype(np.int8), axis, codes.ndim))
     quantization = replace(quantization, scale=scale, carried={})
     return Value(weights.dtype, weights.shape, None, quantization, buffer, weights.sparsity)
@@ -93,7 +94,7 @@ def scaled_result(op: Patch, value: Value, factor: float) -> Value:
     if layer is not None and not layer.activation and value.dtype is DType.FLOAT32:
         try:
             constants = [scaled(op, each, factor) for each in layer.inputs[1:]]
-        except Miss:
+        except MatchFailure:
             return op.MUL(value, factor)
         op.boundary.discard(value)
         return op.clone(layer, [layer.inputs[0], *constants], like=value)
@@ -114,7 +115,7 @@ def scale_next_layer(op: Patch, old: Value, new: Value, factor: float) -> bool:
         return False
     try:
         weights = scaled(op, user.inputs[1], factor)
-    except Miss:
+    except MatchFailure:
         return False
     if new.shape != value.shape:
         new = op.RESHAPE(new, value.shape, like=value)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 
-from circlepass.graph import Node
+from circlepass.ir import Node
 from circlepass.rewrite.rule import Pass, Rule, Stage
 
 

@@ -21,7 +21,7 @@ import numpy as np
 from circlepass import limits
 from circlepass.errors import ModelError, OutputError, UsageError
 from circlepass.formats import Packed, pack, unchanged_source
-from circlepass.graph import Buffer, Model
+from circlepass.ir import Buffer, Model
 
 RUNTIMES = ("litert", "tensorflow", "onert")
 

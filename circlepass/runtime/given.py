@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from circlepass.errors import UsageError
-from circlepass.graph import DYNAMIC, Array, DType, Model, Value
+from circlepass.ir import DYNAMIC, Array, DType, Model, Value
 from circlepass.limits import MAX_INPUT_BYTES
 from circlepass.runtime.inputs import Entry, Inputs, entries
 

@@ -11,9 +11,9 @@ from itertools import cycle, islice, repeat
 import numpy as np
 from numpy.random import default_rng  # Loading it can swallow a Ctrl-C, so not in mid-work.
 
-from circlepass.graph import DYNAMIC, Array, DType, Graph, Model, Node, Shape, Value
-from circlepass.graph.operators import MOVEMENT, data_position
+from circlepass.ir import DYNAMIC, Array, DType, Graph, Model, Node, Shape, Value
 from circlepass.limits import MAX_INPUT_BYTES
+from circlepass.ops import MOVEMENT, data_position
 from circlepass.runtime.child import RunFailure
 
 _SIZES = [(2, 7), (3, 4), (1, 5), (1, 16), (2, 2), (3, 3), (1, 32), (1, 64), (1, 1), (1, 224)]

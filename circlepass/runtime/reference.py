@@ -8,10 +8,10 @@ from functools import cache
 
 import numpy as np
 
-from circlepass.graph import Builder, Model, Node, Value
-from circlepass.graph.copying import copy_model
-from circlepass.graph.lowering import CIRCLE_LOWERINGS, Lowering, lower
-from circlepass.graph.operators import ERF, ERFC
+from circlepass.ir import Model, Node, Value
+from circlepass.ir.copying import copy_model
+from circlepass.ops import ERF, ERFC, Builder
+from circlepass.ops.lowering import CIRCLE_LOWERINGS, Lowering, lower
 
 _FAR = 10.0
 """erfc is 0 in float32 from here on."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from circlepass.errors import ModelError
-from circlepass.graph import Model
+from circlepass.ir import Model
 from circlepass.runtime.child import Child, Program, RunFailure
 from circlepass.runtime.given import InputSource, given_inputs
 from circlepass.runtime.inputs import Inputs, entries, generated

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import TypeAlias
 
-from circlepass.graph import Array, Model, Value
+from circlepass.ir import Array, Model, Value
 from circlepass.limits import MAX_TENSOR_BYTES
 from circlepass.runtime.child import Child, OutOfTime, RunFailure
 from circlepass.runtime.inputs import Entry

@@ -14,10 +14,10 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
 
-from circlepass.graph import DType, Graph, Node, Value
-from circlepass.graph.change import Change, is_stored
-from circlepass.graph.copying import Copier
-from circlepass.graph.operators import names
+from circlepass.ir import DType, Graph, Node, Value
+from circlepass.ir.change import Change, is_stored
+from circlepass.ir.copying import Copier
+from circlepass.ops import names
 from circlepass.verify.identity import content, operation, scheme
 from circlepass.verify.observation import Counterparts, Observation
 from circlepass.verify.regions import Finding, Judge

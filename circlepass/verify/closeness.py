@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from circlepass.graph import Array
+from circlepass.ir import Array
 
 TOLERANCE = 1e-4
 FLOAT16_TOLERANCE = 2e-3

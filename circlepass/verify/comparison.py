@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import tee
 from statistics import median
 
-from circlepass.graph import Array, Model, Value
+from circlepass.ir import Array, Model, Value
 from circlepass.runtime.child import Child, OutOfTime, RunFailure
 from circlepass.runtime.inputs import Entry
 from circlepass.runtime.trials import Results, Runner, Trial

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from circlepass.graph import Node, Value
-from circlepass.graph.change import Change, free_values
-from circlepass.graph.operators import MOVEMENT, names
+from circlepass.ir import Node, Value
+from circlepass.ir.change import Change, free_values
+from circlepass.ops import MOVEMENT, names
 
 _FLOAT_STEPS = 4
 _MAX_NODES = 256

@@ -7,10 +7,10 @@ from contextlib import suppress
 
 from circlepass.errors import MismatchError
 from circlepass.formats import tensor_numbers
-from circlepass.graph import Array, Graph, Model, Value
-from circlepass.graph.change import Change
-from circlepass.graph.copying import Copier
-from circlepass.graph.shapes import ShapeError, settle_shapes
+from circlepass.ir import Array, Graph, Model, Value
+from circlepass.ir.change import Change
+from circlepass.ir.copying import Copier
+from circlepass.ops import ShapeError, settle_shapes
 from circlepass.runtime.inputs import Entry
 from circlepass.runtime.trials import Trial
 from circlepass.verify.alignment import Alignment, Evidence, Parted

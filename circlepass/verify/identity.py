@@ -7,9 +7,8 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from circlepass.graph import Graph, Node, Value
-from circlepass.graph.node import SUBGRAPH_OPTIONS
-from circlepass.graph.operators import OPTION_DEFAULTS
+from circlepass.ir import OPTION_DEFAULTS, Graph, Node, Value
+from circlepass.ir.node import SUBGRAPH_OPTIONS
 
 
 def content(value: Value) -> Hashable:

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from circlepass.errors import MismatchError
-from circlepass.graph import DYNAMIC, Model, Signature, Value
-from circlepass.graph.copying import copy_model
+from circlepass.ir import DYNAMIC, Model, Signature, Value
+from circlepass.ir.copying import copy_model
 from circlepass.runtime.inputs import Entry, entries
 from circlepass.verify.identity import scheme
 

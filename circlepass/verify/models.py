@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from circlepass.errors import MismatchError
-from circlepass.graph import Model
+from circlepass.ir import Model
 from circlepass.runtime.child import Child, RunFailure, check_runtime
 from circlepass.runtime.given import InputSource, given_inputs
 from circlepass.verify.differences import Differences

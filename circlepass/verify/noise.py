@@ -8,8 +8,9 @@ from contextlib import suppress
 
 import numpy as np
 
-from circlepass.graph import Array, Buffer, Builder, DType, Graph, Model
-from circlepass.graph.copying import copy_model
+from circlepass.ir import Array, Buffer, DType, Graph, Model
+from circlepass.ir.copying import copy_model
+from circlepass.ops import Builder
 from circlepass.runtime.child import RunFailure
 from circlepass.runtime.trials import Results, Runner, Trial
 from circlepass.verify.closeness import FLOAT16_TOLERANCE, TOLERANCE

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from circlepass.graph import Array, Value
+from circlepass.ir import Array, Value
 from circlepass.verify.closeness import Gap, gap_between, has_numbers, sample, typical_size
 from circlepass.verify.identity import scheme
 

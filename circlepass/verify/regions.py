@@ -7,10 +7,10 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, 
 from dataclasses import dataclass, field
 from functools import partial
 
-from circlepass.graph import Array, DType, Format, Graph, Model, Node
-from circlepass.graph.change import Change
-from circlepass.graph.copying import model_of
-from circlepass.graph.operators import MOVEMENT
+from circlepass.ir import Array, DType, Format, Graph, Model, Node
+from circlepass.ir.change import Change
+from circlepass.ir.copying import model_of
+from circlepass.ops import MOVEMENT
 from circlepass.runtime.child import Child, OutOfTime, RunFailure
 from circlepass.runtime.inputs import USUAL, Entry, Kind, entries, generated, is_mask
 from circlepass.runtime.trials import Runner

@@ -8,8 +8,8 @@ from functools import partial
 from typing import Protocol
 
 from circlepass.errors import MismatchError
-from circlepass.graph import Model
-from circlepass.graph.change import Change
+from circlepass.ir import Model
+from circlepass.ir.change import Change
 from circlepass.runtime.child import Child, RunFailure
 from circlepass.runtime.given import Given
 from circlepass.verify.differences import Differences

@@ -6,10 +6,9 @@ import math
 
 import numpy as np
 
-from circlepass.graph import Array, DType, Model, Node, Value
-from circlepass.graph.copying import copy_model
-from circlepass.graph.evaluate.storage import dequantized, stored_elements
-from circlepass.graph.operators import data_position, names
+from circlepass.ir import Array, DType, Model, Node, Value
+from circlepass.ir.copying import copy_model
+from circlepass.ops import data_position, dequantized, names, stored_elements
 from circlepass.runtime.reference import runnable
 
 _RANDOM = names("MULTINOMIAL RANDOM_STANDARD_NORMAL RANDOM_UNIFORM")

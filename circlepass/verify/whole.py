@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from circlepass.graph import Array, Model
+from circlepass.ir import Array, Model
 from circlepass.runtime.child import Child, OutOfTime, RunFailure
 from circlepass.runtime.given import Given
 from circlepass.runtime.inputs import USUAL, Entry, generated

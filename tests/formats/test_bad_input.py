@@ -7,7 +7,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 from circlepass import ModelError, load, optimize
 from circlepass.formats import reader
-from circlepass.graph import DType
+from circlepass.ir import DType
 from tests.support import build, raw, samples, tensor
 from tests.support.fuzzing import exercise
 from tests.support.models import graph_of

@@ -9,7 +9,7 @@ import circlepass
 from circlepass import limits
 from circlepass.formats import load, pack
 from circlepass.formats.conversion import convert
-from circlepass.graph import DType
+from circlepass.ir import DType
 from tests.support import assert_same_values, build, raw, run_passes, samples, shared_files, weights
 
 

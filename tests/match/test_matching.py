@@ -1,6 +1,6 @@
 import pytest
 
-from circlepass.graph import Activation
+from circlepass.ir import Activation
 from circlepass.match import Polynomial, constant, expand, fill, ops, tanh
 from circlepass.match.expressions import Var
 from circlepass.match.matcher import Match, matches

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import circlepass
-from circlepass.graph import DType
+from circlepass.ir import DType
 from tests.support import assert_fires, assert_stays, build, ops_of, run_passes, tensor, weights
 from tests.support.elsewhere import RUNTIMES, loss, standings
 from tests.support.models import SHARED, needs_shared
@@ -78,7 +78,15 @@ PITFALLS = {
     ),
     "padding behind a refusal": (
         build(padding_behind_a_refusal, (1, 24)),
-        dict(RESHAPE=1, ABS=1, BATCH_MATMUL=1, PAD=1, EXPAND_DIMS=1, TANH=3, SIN=2),
+        {
+            "RESHAPE": 1,
+            "ABS": 1,
+            "BATCH_MATMUL": 1,
+            "PAD": 1,
+            "EXPAND_DIMS": 1,
+            "TANH": 3,
+            "SIN": 2,
+        },
     ),
 }
 

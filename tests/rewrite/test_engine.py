@@ -5,12 +5,12 @@ import pytest
 
 import circlepass
 from circlepass.formats import load
-from circlepass.graph import Activation, DType, Value
-from circlepass.graph.targets import TARGETS
+from circlepass.ir import Activation, DType, Value
 from circlepass.patterns import Pattern, constant, ops, tanh
 from circlepass.rewrite import Numbers, Rule
 from circlepass.rewrite.engine import Settings, rewrite
 from circlepass.rewrite.registry import select
+from circlepass.targets import TARGETS
 from tests.support import (
     assert_fires,
     assert_stays,
@@ -165,9 +165,9 @@ def test_an_inconsistent_graph_is_left_alone():
 class Counting(DropRoundTrip):
     attempts = 0
 
-    def patches(self, scene, node):
+    def patches(self, context, node):
         self.attempts += 1
-        return super().patches(scene, node)
+        return super().patches(context, node)
 
 
 def deep(op, x, size):

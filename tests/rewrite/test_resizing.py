@@ -4,11 +4,11 @@ import pytest
 
 import circlepass
 from circlepass.formats import load, pack
-from circlepass.graph import DType, Value
-from circlepass.graph.targets import find_target
+from circlepass.ir import DType, Value
 from circlepass.patterns import Pattern, ops
 from circlepass.rewrite import Pass
 from circlepass.rewrite.engine import Settings, rewrite
+from circlepass.targets import find_target
 from tests.support import (
     SHARED,
     assert_same_values,

@@ -4,8 +4,8 @@ from functools import partial
 
 import numpy as np
 
-from circlepass.graph import Builder, DType, Graph, Quantization, Value
-from circlepass.graph.operators import COMPARISONS, REDUCTIONS, names
+from circlepass.ir import DType, Graph, Quantization, Value
+from circlepass.ops import COMPARISONS, REDUCTIONS, Builder, names
 from tests.support.models import weights
 
 TYPES = ["float32", "float16", "float64", "int8", "uint8", "int16", "int32", "int64", "bool"]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from circlepass.graph import Activation, Padding, Quantization
+from circlepass.ir import Activation, Padding, Quantization
 from tests.support import weights
 
 C = 4

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from circlepass.formats import load, pack
-from circlepass.graph import Builder, DType, Graph, Quantization, Value
-from circlepass.graph.copying import model_of
+from circlepass.ir import DType, Graph, Quantization, Value
+from circlepass.ir.copying import model_of
+from circlepass.ops import Builder
 
 SHARED = Path(__file__).parents[2].parent / "shared"
 

@@ -14,8 +14,8 @@ import numpy as np
 
 import circlepass
 from circlepass.formats import load, pack
-from circlepass.graph import Buffer, Value
-from circlepass.graph.operators import ACTIVATION, names
+from circlepass.ir import ACTIVATION, Buffer, Value
+from circlepass.ops import names
 from circlepass.rewrite.patch import Patch
 from circlepass.rewrite.registry import builtin_passes
 from circlepass.runtime.child import RunFailure
@@ -178,8 +178,8 @@ def in_a_rule(child, path, seed):
 
 
 def _spoilt(patches, fault, seed):
-    def spoilt(scene, node):
-        for patch in patches(scene, node):
+    def spoilt(context, node):
+        for patch in patches(context, node):
             if isinstance(patch, Patch) and fault is not zero_point:
                 rng = random.Random(seed)
                 any(fault(each, rng) for each in rng.sample(patch.nodes, len(patch.nodes)))

@@ -6,11 +6,11 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from circlepass.formats import load, pack
-from circlepass.graph.targets import find_target
 from circlepass.rewrite import Rule
 from circlepass.rewrite.engine import Settings, rewrite
 from circlepass.rewrite.registry import select
 from circlepass.runtime.reference import runnable
+from circlepass.targets import find_target
 from tests.support.models import ops_of
 
 

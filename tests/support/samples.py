@@ -8,8 +8,8 @@ from ai_edge_litert import schema_py_generated as schema
 from flatbuffers import flexbuffers
 
 from circlepass.formats import load, pack
-from circlepass.graph import DType, Quantization, Signature
-from circlepass.graph.copying import model_of
+from circlepass.ir import DType, Quantization, Signature
+from circlepass.ir.copying import model_of
 from tests.support import raw
 from tests.support.models import build, graph_of, tensor, weights
 

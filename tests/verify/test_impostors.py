@@ -7,7 +7,7 @@ import pytest
 
 import circlepass
 from circlepass import MismatchError, assert_parity
-from circlepass.graph import DType, Quantization
+from circlepass.ir import DType, Quantization
 from circlepass.patterns import Pattern, ops
 from tests.support import SHARED, build, needs_shared, tensor, weights
 from tests.support.command import invoke, refusal

@@ -9,7 +9,7 @@ import pytest
 
 import circlepass
 from circlepass import MismatchError, limits, load
-from circlepass.graph import DType, Quantization
+from circlepass.ir import DType, Quantization
 from circlepass.patterns import Pattern, ops
 from circlepass.runtime import child
 from circlepass.runtime.inputs import entries, generated

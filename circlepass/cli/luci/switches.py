@@ -1,6 +1,6 @@
 """The names of luci's passes. Each is a pass in the registry."""
 
-from circlepass.graph.operators import names
+from circlepass.ops import names
 
 O1 = names(
     """common_subexpression_elimination fold_add_v2 fold_cast fold_densify fold_dequantize

@@ -1,7 +1,7 @@
 """A clamp becomes the fused activation of the operator before it."""
 
-from circlepass.graph import Activation, DType, Node, Value
-from circlepass.graph.operators import CLAMPS, names
+from circlepass.ir import Activation, DType, Node, Value
+from circlepass.ops import CLAMPS, names
 from circlepass.passes.layers.route import Route
 from circlepass.rewrite import Numbers, Pass, Patch, Rule, Stage
 

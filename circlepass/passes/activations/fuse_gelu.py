@@ -2,7 +2,7 @@
 
 from math import pi
 
-from circlepass.graph import Value
+from circlepass.ir import Value
 from circlepass.match import Expr, erf, sqrt, tanh
 from circlepass.rewrite import Pass, Patch, Pattern
 from circlepass.rewrite.weights import scale_next_layer

@@ -1,6 +1,6 @@
 """Hard swish, however it is spelt."""
 
-from circlepass.graph import Value
+from circlepass.ir import Value
 from circlepass.match import Expr, relu6
 from circlepass.rewrite import Pass, Patch, Pattern
 

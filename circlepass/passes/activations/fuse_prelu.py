@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from circlepass.graph import DYNAMIC, Value
+from circlepass.ir import DYNAMIC, Value
 from circlepass.match import Expr, absolute, factor, minimum, relu
 from circlepass.rewrite import Pass, Patch, Pattern, require
 
@@ -22,7 +22,7 @@ class Prelu(Pattern):
         require(x.rank in (1, 2, 3, 4), "PRELU takes ranks from 1 to 4", x)
         if slope.size == 1:  # Older kernels misread one slope for several channels.
             channels = (x.shape or ())[-1]
-            is_kept = op.scene.model.format == "circle" or channels == DYNAMIC
+            is_kept = op.context.model.format == "circle" or channels == DYNAMIC
             slope = op.constant(np.full(1 if is_kept else channels, slope.scalar))
         return op.activated(op.PRELU(x, slope))
 
@@ -31,7 +31,7 @@ class LeakyRelu(Prelu):
     """A Circle file gets PRELU even for one slope, as it does from luci."""
 
     def replacement(self, op: Patch, x: Value, slope: Value) -> Value | None:
-        if slope.size != 1 or op.scene.model.format == "circle":
+        if slope.size != 1 or op.context.model.format == "circle":
             return None
         return op.activated(op.LEAKY_RELU(x, alpha=slope.scalar))
 

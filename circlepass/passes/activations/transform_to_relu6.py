@@ -1,6 +1,6 @@
 """A clamp to [0, 6] in two operators becomes RELU6."""
 
-from circlepass.graph import Activation, DType, Node, Value
+from circlepass.ir import Activation, DType, Node, Value
 from circlepass.passes.activations.fuse_activation_function import HOSTS
 from circlepass.rewrite import Pass, Patch, Rule
 

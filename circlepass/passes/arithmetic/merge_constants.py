@@ -5,16 +5,9 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from circlepass.graph import Array, Node, Value
-from circlepass.passes.arithmetic.affine import (
-    SCALES,
-    SHIFTS,
-    Affine,
-    Step,
-    chain,
-    is_moderate,
-)
-from circlepass.passes.arithmetic.downstream import is_rounded_later
+from circlepass.analysis.affine import SCALES, SHIFTS, Affine, Step, chain, is_moderate
+from circlepass.analysis.downstream import is_rounded_later
+from circlepass.ir import Array, Node, Value
 from circlepass.rewrite import Pass, Patch, Rule
 from circlepass.rewrite.weights import stored_like
 

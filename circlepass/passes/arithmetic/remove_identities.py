@@ -1,9 +1,8 @@
 """x + 0, x - 0, x * 1 and x / 1."""
 
-from circlepass.graph import DType, Node, Value
-from circlepass.graph.operators import CLAMPS, COMMUTATIVE
-from circlepass.passes.arithmetic.affine import activated
-from circlepass.passes.arithmetic.downstream import shows_sign_of_zero
+from circlepass.analysis.downstream import shows_sign_of_zero
+from circlepass.ir import DType, Node, Value
+from circlepass.ops import CLAMPS, COMMUTATIVE
 from circlepass.rewrite import Numbers, Pass, Patch, Rule
 
 
@@ -29,7 +28,7 @@ class RemoveIdentity(Rule):
         if x.made_by("SELECT", "SELECT_V2") and any(n.op == "SOFTMAX" for n in result.users):
             return None  # LiteRT's own kernel makes -inf finite, so a masked row is not NaN.
         if node.activation in CLAMPS and x.dtype is DType.FLOAT32:
-            return activated(op, x, op.take_activation(node))
+            return op.activated(x)
         return x
 
 

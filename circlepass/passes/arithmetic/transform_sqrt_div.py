@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from circlepass.graph import Activation, DType, Node, Value
-from circlepass.graph.operators import VIEWS, names
-from circlepass.passes.arithmetic.downstream import is_rounded_later
+from circlepass.analysis.downstream import is_rounded_later
+from circlepass.ir import Activation, DType, Node, Value
+from circlepass.ops import VIEWS, names
 from circlepass.rewrite import Pass, Patch, Rule
 
 _SMALLEST_EPSILON = 1e-30

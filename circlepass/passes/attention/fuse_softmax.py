@@ -10,14 +10,14 @@ from itertools import chain
 
 import numpy as np
 
-from circlepass.graph import Node, Value
-from circlepass.graph.shapes import ShapeError
+from circlepass.ir import Node, Value
+from circlepass.ops import ShapeError
 from circlepass.passes.attention.masks import broadcasts_as_numpy, levels, mask_changes
 from circlepass.passes.attention.recognise import SELECTS, Kind, Step, read_softmax, read_step
 from circlepass.passes.attention.scales import scale_changes
 from circlepass.passes.attention.sharing import shared
-from circlepass.rewrite import Miss, Numbers, Pass, Patch, Rule, Stage
-from circlepass.rewrite.patch import Scene
+from circlepass.rewrite import MatchFailure, Numbers, Pass, Patch, Rule, Stage
+from circlepass.rewrite.patch import Context
 from circlepass.rewrite.rule import as_miss
 
 
@@ -29,14 +29,14 @@ class ScaledMaskedSoftmax(Rule):
     numbers = Numbers.EXACT  # The scores are float32, but SHAPE may read them.
     spends = True
 
-    def patches(self, scene: Scene, node: Node) -> Iterator[Patch | Miss]:
+    def patches(self, context: Context, node: Node) -> Iterator[Patch | MatchFailure]:
         softmax = read_softmax(node)
         if softmax is None:
             return
         is_masked = softmax.is_masked
 
         def new_patch() -> Patch:
-            op = Patch(scene, node)
+            op = Patch(context, node)
             if is_masked:
                 op.found("masked_softmax")
             return op
@@ -46,7 +46,7 @@ class ScaledMaskedSoftmax(Rule):
             op = new_patch()
             try:
                 change(op)
-            except (Miss, ShapeError) as error:
+            except (MatchFailure, ShapeError) as error:
                 yield as_miss(error)
             else:
                 if op.replacements:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from circlepass.graph import Node, Value
-from circlepass.graph.operators import VIEWS
+from circlepass.ir import Node, Value
+from circlepass.ops import VIEWS
 from circlepass.passes.attention.products import MAX_RANK, ProductRule, is_of_activations, reshaped
 from circlepass.passes.attention.recognise import unbatched
 from circlepass.rewrite import Pass, Patch

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from circlepass.graph import DYNAMIC, Node, Value
-from circlepass.graph.operators import VIEWS, data_position
-from circlepass.passes.arithmetic.precision import require_precision
+from circlepass.analysis.precision import require_precision
+from circlepass.analysis.slices import Cut, read_cut
+from circlepass.ir import DYNAMIC, Node, Value
+from circlepass.ops import VIEWS, data_position
 from circlepass.passes.attention.recognise import Kind, Step, read_step
-from circlepass.passes.attention.slices import Cut, read_cut
-from circlepass.rewrite import Miss, Patch, require
+from circlepass.rewrite import MatchFailure, Patch, require
 from circlepass.rewrite.weights import scaled
 
 MOVES = VIEWS | {"BROADCAST_TO", "TILE", "TRANSPOSE"}
@@ -27,10 +27,10 @@ _MAX_COPIED_ELEMENTS = 4096
 def attempt(op: Patch, last: Node, route: Route, build: Callable[[Rebuild], Value]) -> None:
     """Replace the result of `last`. Weights are read only once a rehearsal has gone through."""
     try:
-        for patch in (Patch(op.scene, op.root), op):
+        for patch in (Patch(op.context, op.root), op):
             rebuild = Rebuild(patch, route, is_rehearsal=patch is not op)
             rebuild.finish(last, build(rebuild))
-    except Miss:
+    except MatchFailure:
         op.replacements.clear()  # No near miss: a scale that stays is ordinary, and costs little.
 
 

@@ -13,9 +13,9 @@ from functools import partial
 
 import numpy as np
 
-from circlepass.graph import Array, DType, Node, Value
-from circlepass.graph.operators import VIEWS
+from circlepass.ir import Array, DType, Node, Value
 from circlepass.match import expand
+from circlepass.ops import VIEWS
 from circlepass.passes.attention.recognise import (
     MASKING,
     PRODUCTS,

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 
-from circlepass.graph import DType, Node, Shape, Value
-from circlepass.graph.operators import BINARY
-from circlepass.graph.shapes.inference import broadcast
+from circlepass.analysis.slices import read_cut
+from circlepass.ir import DType, Node, Shape, Value
+from circlepass.ops import BINARY, broadcast
 from circlepass.passes.attention.products import reshaped
-from circlepass.passes.attention.slices import read_cut
 from circlepass.rewrite import Pass, Patch, Rule, Stage
-from circlepass.rewrite.patch import Scene
+from circlepass.rewrite.patch import Context
 
 _MAX_RANK = 4
 """Up to which every kernel broadcasts and slices."""
@@ -39,8 +38,8 @@ class BroadcastOperand(Rule):
         return None
 
 
-def _has_attention(scene: Scene) -> bool:
-    return {"BATCH_MATMUL", "SOFTMAX"} <= {node.op for node in scene.graph.nodes}
+def _has_attention(context: Context) -> bool:
+    return {"BATCH_MATMUL", "SOFTMAX"} <= {node.op for node in context.graph.nodes}
 
 
 class InsideTransformer(Rule):
@@ -56,7 +55,7 @@ class InsideTransformer(Rule):
             return None
         if not any(result.users for result in node.outputs):
             return None
-        return self.respell(op, node) if op.scene.remembered(_has_attention) else None
+        return self.respell(op, node) if op.context.remembered(_has_attention) else None
 
     def respell(self, op: Patch, node: Node) -> Value | None:
         raise NotImplementedError

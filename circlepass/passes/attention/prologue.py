@@ -10,10 +10,10 @@ import math
 
 import numpy as np
 
-from circlepass.graph import DYNAMIC, DType, Graph, Model, Node, Value
-from circlepass.graph.operators import VIEWS
+from circlepass.ir import DYNAMIC, DType, Graph, Model, Node, Value
+from circlepass.ops import VIEWS
 from circlepass.passes.attention.products import reshaped
-from circlepass.rewrite import Edit, Numbers, Pass, Patch, Rule
+from circlepass.rewrite import ModelRewrite, Numbers, Pass, Patch, Rule
 
 _BEYOND_INTEGERS = 2.0**65
 
@@ -29,11 +29,11 @@ class IndexedInOrder(Rule):
         gathers = node.op == "GATHER_ND"
         data, indices = node.inputs[:2][:: 1 if gathers else -1]
         op.stop_at(data, *node.inputs[2:])
-        declared = op.scene.declared_shape(data) or (DYNAMIC,)
+        declared = op.context.declared_shape(data) or (DYNAMIC,)
         if gathers and declared != data.shape and DYNAMIC not in declared:
             if (indices.shape or ())[-1:] != (len(declared),):
                 return None
-            if op.scene.target.objection(node):  # It ran at no size, so none has to stay right.
+            if op.context.target.refusal(node):  # It ran at no size, so none has to stay right.
                 data = op.RESHAPE(data, declared)
             else:
                 data = op.SLICE(data, [0] * len(declared), declared)  # Its part of a larger one.
@@ -78,7 +78,7 @@ class ComparedAsIntegers(Rule):
         return op.LOGICAL_AND(is_padding, op.constant(numbers == 0))
 
 
-class PrologueFirst(Edit):
+class PrologueFirst(ModelRewrite):
     """LiteRT's first partition is of the kind of the first operator, and takes in all of that
     kind that are ready. So it is enough to move one operator to the front."""
 

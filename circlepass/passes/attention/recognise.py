@@ -6,8 +6,8 @@ import math
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from circlepass.graph import ABSENT, DYNAMIC, DType, Node, Value
-from circlepass.graph.operators import VIEWS
+from circlepass.ir import ABSENT, DYNAMIC, DType, Node, Value
+from circlepass.ops import VIEWS
 
 MASKING = 9e3
 """A score that is lowered by this much is masked out. Exporters use 1e4 or more."""

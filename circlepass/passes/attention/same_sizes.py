@@ -7,9 +7,9 @@ from __future__ import annotations
 
 from itertools import zip_longest
 
-from circlepass.graph import DYNAMIC, Node, Shape, Value
-from circlepass.graph.operators import BINARY
-from circlepass.passes.folding.sizes import SHAPE_ARITHMETIC, Sizes, is_small_integer
+from circlepass.analysis.sizes import SHAPE_ARITHMETIC, Sizes, is_small_integer
+from circlepass.ir import DYNAMIC, Node, Shape, Value
+from circlepass.ops import BINARY
 from circlepass.rewrite import Numbers, Pass, Patch, Rule, Stage
 
 _MAX_ANCESTORS = 256
@@ -49,12 +49,12 @@ class SameSizes(Rule):
     numbers = Numbers.EXACT
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
-        value, memory = node.output, op.scene.memory
+        value, memory = node.output, op.context.memory
         if not is_small_integer(value) or value.is_visible or node.is_stateful or node.activation:
             return None
         if SameSizes not in memory:
-            is_measured = any(each.op == "SHAPE" for each in op.scene.graph.nodes)
-            memory[SameSizes] = _SizesThroughAttention(op.scene) if is_measured else None
+            is_measured = any(each.op == "SHAPE" for each in op.context.graph.nodes)
+            memory[SameSizes] = _SizesThroughAttention(op.context) if is_measured else None
         sizes: Sizes | None = memory[SameSizes]
         elements = sizes.elements(value) if sizes and sizes.is_trusted(value) else None
         if not elements or None in elements:

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from circlepass.graph import Array, Value
+from circlepass.ir import Array, Value
 from circlepass.rewrite import Patch
 
 Change: TypeAlias = Callable[[Patch], None]
@@ -33,9 +33,9 @@ def shared(op: Patch, kind: str, *operands: Value | float) -> Value:
     values = [each if isinstance(each, Value) else op.constant(each) for each in operands]
     op.stop_at(*values)
     key = (__name__, kind, *map(_identity, values))
-    known: Value | None = op.scene.memory.get(key)
+    known: Value | None = op.context.memory.get(key)
     if known is None or not known.users:
-        known = op.scene.memory[key] = _stored(op, kind, values) or op.call(kind, *values)
+        known = op.context.memory[key] = _stored(op, kind, values) or op.call(kind, *values)
     return known
 
 

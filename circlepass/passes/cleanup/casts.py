@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from circlepass.graph import DType, Node, Value
-from circlepass.passes.layout.views import passed_on
+from circlepass.ir import DType, Node, Value
 from circlepass.rewrite import Numbers, Pass, Patch, Rule
+from circlepass.rewrite.views import passed_on
 
 
 class NeedlessCast(Rule):

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from circlepass.graph import Node, Value
-from circlepass.graph.operators import COMMUTATIVE, ERF, ERFC, OPTION_DEFAULTS, VIEWS
-from circlepass.passes.layout.views import reshaped
+from circlepass.ir import OPTION_DEFAULTS, Node, Value
+from circlepass.ops import COMMUTATIVE, ERF, ERFC, VIEWS
 from circlepass.rewrite import Numbers, Pass, Patch, Rule, Stage
+from circlepass.rewrite.views import reshaped
 
 _SMALL_BYTES = 256
 """Constants up to this size are compared by their contents."""
@@ -29,7 +29,7 @@ class SameOperator(Rule):
                 return
         if not is_repeatable(node) or node.intermediates or not all(node.outputs):
             return
-        key, seen = _key(node), op.scene.memory.setdefault(SameOperator, {})
+        key, seen = _key(node), op.context.memory.setdefault(SameOperator, {})
         twin = seen.get(key, node)
         if twin is node or twin.graph is None or _key(twin) != key:
             seen[key] = node

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from circlepass.graph import Buffer, Graph, Model
+from circlepass.ir import Buffer, Graph, Model
 from circlepass.passes.cleanup.common_subexpressions import is_repeatable
-from circlepass.rewrite import Edit, Pass
+from circlepass.rewrite import ModelRewrite, Pass
 from circlepass.rewrite.surgery import remove_dead
 
 
-class DeadCode(Edit):
+class DeadCode(ModelRewrite):
     def apply(self, model: Model) -> bool:
         pruned = [_prune(graph) for graph in model.graphs]
         # Converters leave empty entries behind, which alone are no reason to change a file.

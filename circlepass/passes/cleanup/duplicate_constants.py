@@ -7,15 +7,15 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import TypeVar
 
-from circlepass.graph import Array, Buffer, Graph, Model, Value
+from circlepass.ir import Array, Buffer, Graph, Model, Value
 from circlepass.passes.cleanup.common_subexpressions import is_repeatable
-from circlepass.rewrite import Edit, Pass
+from circlepass.rewrite import ModelRewrite, Pass
 
 _Item = TypeVar("_Item")
 _SAMPLE_BYTES = 64
 
 
-class DuplicateConstants(Edit):
+class DuplicateConstants(ModelRewrite):
     """Within a graph the tensors merge. Across graphs they share one buffer."""
 
     waits = True

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from circlepass.graph import Node, Value
+from circlepass.ir import Node, Value
 from circlepass.rewrite import Numbers, Pass, Patch, Rule
 
 

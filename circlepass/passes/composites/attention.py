@@ -8,12 +8,13 @@ from __future__ import annotations
 import math
 from functools import partial
 
-from circlepass.graph import Builder, DType, Node, Shape, Value
+from circlepass.ir import DType, Node, Shape, Value
+from circlepass.ops import Builder
 from circlepass.passes.attention.recognise import Attention, read_attention
 from circlepass.passes.composites.calls import composite, is_decomposition
-from circlepass.passes.layout.views import permutation
 from circlepass.passes.norms.forms import reshaped
 from circlepass.rewrite import Patch, Rule
+from circlepass.rewrite.views import permutation
 
 _SWAP = (0, 2, 1, 3)
 """Between heads first and positions first."""
@@ -70,7 +71,7 @@ class OdmlAttention(Rule):
     def rewrite(self, op: Patch, node: Node) -> None:
         attention = read_attention(node)
         shape = _scores_shape(attention) if attention else None
-        if attention is None or shape is None or is_decomposition(op.scene):
+        if attention is None or shape is None or is_decomposition(op.context):
             return
         # XNNPACK gets a batch wrong if it has a single head, so the batch passes for the heads.
         batch = (1, shape[0]) if shape[1] == 1 else shape[:2]

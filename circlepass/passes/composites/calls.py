@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 from flatbuffers import flexbuffers
 
-from circlepass.graph import Builder, Graph, Node, Value
-from circlepass.graph.copying import Copier
-from circlepass.graph.shapes import infer
-from circlepass.graph.shapes.propagation import completed
-from circlepass.rewrite.patch import Scene
+from circlepass.ir import Graph, Node, Value
+from circlepass.ir.copying import Copier
+from circlepass.ops import Builder, completed, infer
+from circlepass.rewrite.patch import Context
 
 COMPOSITE = "STABLEHLO_COMPOSITE"
 
@@ -69,12 +68,12 @@ def replay(
     return copier.value
 
 
-def is_decomposition(scene: Scene) -> bool:
+def is_decomposition(context: Context) -> bool:
     """Whether the graph at hand is already the inside of a composite."""
-    return scene.remembered(_is_called_by_composite)
+    return context.remembered(_is_called_by_composite)
 
 
-def _is_called_by_composite(scene: Scene) -> bool:
-    return scene.graph not in scene.model.entry_graphs and any(
-        node.op == COMPOSITE and scene.graph in node.subgraphs for node in scene.model.nodes()
+def _is_called_by_composite(context: Context) -> bool:
+    return context.graph not in context.model.entry_graphs and any(
+        node.op == COMPOSITE and context.graph in node.subgraphs for node in context.model.nodes()
     )

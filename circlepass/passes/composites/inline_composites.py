@@ -1,11 +1,10 @@
 """Puts a composite's decomposition in its place."""
 
-from circlepass.graph import Graph, Node, Value
-from circlepass.graph.shapes import settle_shapes
-from circlepass.graph.shapes.propagation import completed
+from circlepass.ir import Graph, Node, Value
+from circlepass.ops import completed, settle_shapes
 from circlepass.passes.composites.calls import COMPOSITE, replay
-from circlepass.passes.layout.views import can_stand_for, reshaped
 from circlepass.rewrite import Numbers, Pass, Patch, Rule, Stage, require
+from circlepass.rewrite.views import can_stand_for, reshaped
 
 
 def _agree(outer: list[Value], inner: tuple[Value, ...]) -> bool:

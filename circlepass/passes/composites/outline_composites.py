@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from functools import partial
 from itertools import takewhile
 
-from circlepass.graph import Builder, Node, Value
-from circlepass.graph.operators import VIEWS
+from circlepass.ir import Node, Value
+from circlepass.ops import VIEWS, Builder
 from circlepass.passes.attention.recognise import read_softmax
 from circlepass.passes.composites.attention import OdmlAttention
 from circlepass.passes.composites.calls import composite, is_decomposition, replay
@@ -18,7 +18,7 @@ from circlepass.passes.norms.forms import Statistics, affine, as_rows, placed, r
 from circlepass.passes.norms.rebuilding import Form, NormRule
 from circlepass.passes.norms.recognition import Norm
 from circlepass.rewrite import Pass, Patch, Rule, Stage
-from circlepass.rewrite.patch import Scene
+from circlepass.rewrite.patch import Context
 from circlepass.rewrite.region import Region
 
 
@@ -62,8 +62,8 @@ class OutlineNorm(NormRule):
     def accepts(self, norm: Norm) -> bool:
         return norm.site is not None
 
-    def forms(self, scene: Scene) -> Sequence[Form]:
-        return () if is_decomposition(scene) else (as_odml, as_own)
+    def forms(self, context: Context) -> Sequence[Form]:
+        return () if is_decomposition(context) else (as_odml, as_own)
 
     def is_gain(self, region: Region, norm: Norm) -> bool:
         return True
@@ -94,7 +94,7 @@ class OtherAttention(Rule):
         last = nodes[0].inputs[0].producer
         softmax = read_softmax(last) if last else None
         product = softmax.scores.made_by("BATCH_MATMUL") if softmax else None
-        if softmax is None or product is None or is_decomposition(op.scene):
+        if softmax is None or product is None or is_decomposition(op.context):
             return None
         nodes = [product, *(step.node for step in softmax.steps), softmax.node, *nodes]
         if any(each.output.sole_user is None for each in nodes[:-1]):
@@ -111,7 +111,7 @@ class MaskedSoftmax(Rule):
         softmax = read_softmax(node)
         nearest = reversed(softmax.steps if softmax else [])
         steps = list(takewhile(lambda step: step.node.output.sole_user, nearest))[::-1]
-        if not any(step.is_mask for step in steps) or is_decomposition(op.scene):
+        if not any(step.is_mask for step in steps) or is_decomposition(op.context):
             return None
         operands = [steps[0].source, *(step.operand for step in steps)]
         nodes = [*(step.node for step in steps), node]

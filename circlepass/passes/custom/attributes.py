@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 
 from flatbuffers import flexbuffers
 
-from circlepass.graph import Node
-from circlepass.rewrite import Miss
+from circlepass.ir import Node
+from circlepass.rewrite import MatchFailure
 
 Attribute: TypeAlias = int | bytes | tuple[int, ...] | None
 """None for a kind that no pass needs. A flag is an int."""
@@ -26,7 +26,7 @@ _LIST, _TEXT, _INT, _FLAG = 1, 2, 3, 5
 
 
 def attributes(node: Node) -> dict[bytes, Attribute]:
-    """Raises a Miss where they cannot be read."""
+    """Raises a MatchFailure where they cannot be read."""
     options = node.custom_options
     if not options:
         return {}
@@ -38,7 +38,7 @@ def attributes(node: Node) -> dict[bytes, Attribute]:
             return _from_map(root.AsMap)
     except _MALFORMED:
         pass
-    raise Miss(f"the attributes of this {node.kind} cannot be read")
+    raise MatchFailure(f"the attributes of this {node.kind} cannot be read")
 
 
 def _items(vector: Any) -> list[Any]:

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from circlepass.graph import DType, Node, Padding, Value
+from circlepass.ir import DType, Node, Padding, Value
 from circlepass.limits import MAX_FOLDED_BYTES
 from circlepass.passes.custom.attributes import Attribute, attributes
 from circlepass.passes.custom.resolver import Resolver, spellings
-from circlepass.rewrite import Miss, Pass, Patch, require
+from circlepass.rewrite import MatchFailure, Pass, Patch, require
 
 _PADDINGS: dict[Attribute, Padding] = {b"SAME": Padding.SAME, b"VALID": Padding.VALID}
 _LARGEST = float(np.finfo(np.float32).max)
@@ -87,7 +87,7 @@ class MaxPoolWithArgmax(Resolver):
 
     def resolve(self, op: Patch, node: Node) -> list[Value]:
         x, index_type, given = node.inputs[0], node.outputs[1].dtype, attributes(node)
-        shape = op.scene.declared_shape(x) or ()
+        shape = op.context.declared_shape(x) or ()
         require(x.dtype is DType.FLOAT32 and len(shape) == 4, "this is no float32 image", x)
         require(index_type in (DType.INT32, DType.INT64), "the indices are not integers")
         batch, height, width, channels = shape
@@ -95,7 +95,7 @@ class MaxPoolWithArgmax(Resolver):
         require(min(counted, *shape[1:]) > 0, "the indices depend on a size that is not fixed", x)
         padding = _PADDINGS.get(given.get(b"padding"))
         if padding is None:
-            raise Miss("the padding is neither SAME nor VALID")
+            raise MatchFailure("the padding is neither SAME nor VALID")
         windows, strides = _spatial(given.get(b"ksize")), _spatial(given.get(b"strides"))
         rows, columns = map(_Axis, (height, width), windows, strides, [padding] * 2)
         require(rows.count > 0 and columns.count > 0, "the window is larger than the image", x)

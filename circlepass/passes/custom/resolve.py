@@ -1,7 +1,7 @@
 """Custom operators that have a builtin of the same meaning."""
 
-from circlepass.graph import DType, Node, Value
-from circlepass.graph.shapes.inference import broadcast
+from circlepass.ir import DType, Node, Value
+from circlepass.ops import broadcast
 from circlepass.passes.custom.attributes import attributes
 from circlepass.passes.custom.resolver import Resolver, require_real_numbers, spellings
 from circlepass.rewrite import Pass, Patch, require

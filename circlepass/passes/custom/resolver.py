@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from circlepass.graph import CUSTOM, DType, Node, Value
-from circlepass.graph.shapes.propagation import completed
+from circlepass.ir import CUSTOM, DType, Node, Value
+from circlepass.ops import completed
 from circlepass.rewrite import Numbers, Patch, Rule, Stage, require
 
 

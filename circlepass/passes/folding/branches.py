@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 
-from circlepass.graph import ABSENT, DType, Graph, Node, Value
-from circlepass.graph.shapes import settle_shapes
-from circlepass.graph.shapes.propagation import completed
+from circlepass.ir import ABSENT, DType, Graph, Node, Value
+from circlepass.ops import completed, settle_shapes
 from circlepass.rewrite import Numbers, Patch, Rule, Stage
 
 
@@ -56,7 +55,7 @@ def _fit(arguments: list[Value], parameters: tuple[Value, ...]) -> bool:
 
 def _can_move(op: Patch, branch: Graph) -> bool:
     """Whether nothing else needs the branch, and it holds only what a patch can carry."""
-    memory, model = op.scene.memory, op.scene.model
+    memory, model = op.context.memory, op.context.model
     if TakenBranch not in memory:
         called = [graph for node in model.nodes() for graph in node.subgraphs]
         memory[TakenBranch] = Counter([*called, *model.entry_graphs])

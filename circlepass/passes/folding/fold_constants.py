@@ -4,12 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from circlepass.graph import Array, DType, Node, Value
-from circlepass.graph.change import is_stored
-from circlepass.graph.evaluate import EVALUABLE, evaluate
-from circlepass.graph.evaluate.storage import dequantized, stored_elements
-from circlepass.graph.operators import MOVEMENT, VIEWS, data_position
+from circlepass.ir import Array, DType, Node, Value
+from circlepass.ir.change import is_stored
 from circlepass.limits import MAX_FOLDED_BYTES
+from circlepass.ops import (
+    EVALUABLE,
+    MOVEMENT,
+    VIEWS,
+    data_position,
+    dequantized,
+    evaluate,
+    stored_elements,
+)
 from circlepass.passes.folding.branches import TakenBranch
 from circlepass.passes.folding.growth import FREE_BYTES, Allowance, byte_size
 from circlepass.rewrite import Numbers, Pass, Patch, Rule, Stage, require
@@ -59,7 +65,7 @@ class Fold(Rule):
 
 def can_be_constant(op: Patch, value: Value) -> bool:
     """A called subgraph has to compute its outputs, and an empty constant reads as none."""
-    is_returned = value.is_visible and op.scene.graph not in op.scene.model.entry_graphs
+    is_returned = value.is_visible and op.context.graph not in op.context.model.entry_graphs
     return bool(value.size) and not is_returned and not value.is_variable
 
 
@@ -94,7 +100,7 @@ def _has_room(op: Patch, node: Node, stays_half: bool) -> bool:
     if growth <= FREE_BYTES:
         return True
     require(growth <= MAX_FOLDED_BYTES, f"the constant would take {growth:,} bytes")
-    allowance = op.scene.remembered(Allowance)
+    allowance = op.context.remembered(Allowance)
     growth -= allowance.freed_by(node)
     if growth <= FREE_BYTES:
         return True

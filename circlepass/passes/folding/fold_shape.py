@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from circlepass.graph import Node, Value
+from circlepass.analysis.sizes import SHAPE_ARITHMETIC, Sizes, is_small_integer
+from circlepass.ir import Node, Value
 from circlepass.passes.folding.fold_constants import can_be_constant
-from circlepass.passes.folding.sizes import SHAPE_ARITHMETIC, Sizes, is_small_integer
-from circlepass.passes.layout.views import is_spellable
 from circlepass.rewrite import Numbers, Pass, Patch, Rule, Stage
+from circlepass.rewrite.views import is_spellable
 
 
 class _ShapeRule(Rule):
@@ -26,7 +26,7 @@ class KnownSizes(_ShapeRule):
             return
         if node.op not in ("RANK", "SHAPE") and not _may_read_a_shape(op, node):
             return
-        sizes, rank = op.scene.remembered(Sizes), node.inputs[0].rank
+        sizes, rank = op.context.remembered(Sizes), node.inputs[0].rank
         op.stop_at(*node.inputs)
         for value in node.outputs:
             numbers = sizes.numbers(value)
@@ -38,9 +38,9 @@ class KnownSizes(_ShapeRule):
 
 
 def _may_read_a_shape(op: Patch, node: Node) -> bool:
-    memory = op.scene.memory
+    memory = op.context.memory
     if KnownSizes not in memory:
-        memory[KnownSizes] = any(each.op == "SHAPE" for each in op.scene.graph.nodes)
+        memory[KnownSizes] = any(each.op == "SHAPE" for each in op.context.graph.nodes)
     return memory[KnownSizes] and any(value.made_by(*SHAPE_ARITHMETIC) for value in node.inputs)
 
 
@@ -52,7 +52,7 @@ class ConstantTarget(_ShapeRule):
     def rewrite(self, op: Patch, node: Node) -> Value | None:
         if node.input(1).producer is None or node.is_stateful:
             return None
-        target = op.scene.remembered(Sizes).target(node)
+        target = op.context.remembered(Sizes).target(node)
         if not is_spellable(target):
             return None
         op.stop_at(node.inputs[1])
@@ -68,7 +68,7 @@ class EarliestShape(_ShapeRule):
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
         value = node.inputs[0]
-        earliest = op.scene.remembered(Sizes).earliest(value)
+        earliest = op.context.remembered(Sizes).earliest(value)
         if earliest is value or earliest.is_variable or node.is_stateful:
             return None
         op.stop_at(value)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import defaultdict
 from functools import cached_property
 
-from circlepass.graph import Buffer, Node, Value
-from circlepass.graph.change import is_stored
-from circlepass.graph.evaluate import EVALUABLE
-from circlepass.rewrite.patch import Scene
+from circlepass.ir import Buffer, Node, Value
+from circlepass.ir.change import is_stored
+from circlepass.ops import EVALUABLE
+from circlepass.rewrite.patch import Context
 
 FREE_BYTES = 512
 """About what an operator, its tensors and their names take up in a file."""
@@ -29,8 +29,8 @@ class Allowance:
     It is granted only if it covers them all. Otherwise each run would spend it anew.
     """
 
-    def __init__(self, scene: Scene) -> None:
-        self._model, self._graph, self._spent = scene.model, scene.graph, 0
+    def __init__(self, context: Context) -> None:
+        self._model, self._graph, self._spent = context.model, context.graph, 0
 
     def freed_by(self, node: Node) -> int:
         """The node's share of the constants that go once all their users are folded."""

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from circlepass.errors import UsageError
-from circlepass.graph import Buffer, DType, Format, Graph, Model, Node, Value
-from circlepass.graph.sparsity import Tiling, to_sparse
-from circlepass.rewrite import Edit, Miss
+from circlepass.ir import Buffer, DType, Format, Graph, Model, Node, Value
+from circlepass.ir.sparsity import Tiling, to_sparse
+from circlepass.rewrite import MatchFailure, ModelRewrite
 from circlepass.rewrite.surgery import Namer
 
 _TYPES = (DType.FLOAT32, DType.FLOAT16, DType.INT8)
@@ -20,7 +20,7 @@ _ONERT_BLOCKS = (0, 1), (16, 1)
 
 
 @dataclass(eq=False)
-class Sparsify(Edit):
+class Sparsify(ModelRewrite):
     """Users whose kernel cannot take sparse data read it through a DENSIFY."""
 
     tensor: str
@@ -44,7 +44,9 @@ class Sparsify(Edit):
             if value.name == self.tensor and value.buffer is not None and value.users
         ]
         if not named:
-            raise Miss(f"no operator reads a constant named {self.tensor!r}", is_unsupported=True)
+            raise MatchFailure(
+                f"no operator reads a constant named {self.tensor!r}", is_unsupported=True
+            )
         dense = [(graph, value) for graph, value in named if not value.sparsity]
         for graph, value in dense:
             self._sparsify(graph, value, model.format)

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from circlepass.errors import UsageError
-from circlepass.graph import Model
-from circlepass.graph.extraction import find_tensor
-from circlepass.rewrite import Edit
+from circlepass.ir import Model
+from circlepass.ir.extraction import find_tensor
+from circlepass.rewrite import ModelRewrite
 from circlepass.rewrite.surgery import remove_dead
 
 
-class ChangeOutputs(Edit):
+class ChangeOutputs(ModelRewrite):
     lossy = "other tensors become the outputs"
 
     def __init__(self, names: Sequence[str]) -> None:

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from circlepass.errors import UsageError
-from circlepass.graph import DYNAMIC, Model, Value
-from circlepass.graph.shapes import ShapeError, commit_shapes, settle_shapes
+from circlepass.ir import DYNAMIC, Model, Value
 from circlepass.limits import MAX_DIMENSION, MAX_RANK
+from circlepass.ops import ShapeError, commit_shapes, settle_shapes
 
 
 def fix_input_shapes(model: Model, shapes: Mapping[str, Sequence[int]]) -> None:

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from circlepass.graph import Node, Value
+from circlepass.analysis.affine import SHIFTS
+from circlepass.analysis.precision import require_precision
+from circlepass.ir import Node, Value
 from circlepass.limits import MAX_FOLDED_BYTES
-from circlepass.passes.arithmetic.affine import SHIFTS
-from circlepass.passes.arithmetic.precision import require_precision
 from circlepass.passes.layers.linear import Layer
 from circlepass.rewrite import Pass, Patch, Rule, require
 from circlepass.rewrite.weights import stored_like

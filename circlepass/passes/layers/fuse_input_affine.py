@@ -6,12 +6,12 @@ from collections.abc import Collection
 
 import numpy as np
 
-from circlepass.graph import Array, Node, Value
-from circlepass.passes.arithmetic.affine import SCALES, SHIFTS, Step, is_moderate
-from circlepass.passes.arithmetic.precision import RAW_UNIT, is_raw, require_precision
+from circlepass.analysis.affine import SCALES, SHIFTS, Step, is_moderate
+from circlepass.analysis.precision import RAW_UNIT, is_raw, require_precision
+from circlepass.ir import Array, Node, Value
 from circlepass.passes.layers.linear import Layer
 from circlepass.passes.layers.route import by_channel
-from circlepass.rewrite import Miss, Pass, Patch, Rule
+from circlepass.rewrite import MatchFailure, Pass, Patch, Rule
 from circlepass.rewrite.weights import scaled
 
 MAX_READERS = 8
@@ -50,7 +50,7 @@ class FuseIntoReaders(Rule):
             return None
         try:
             fused = [self.fused(op, layer, step.source, numbers) for layer in layers]
-        except Miss:
+        except MatchFailure:
             if self.only_when_named:
                 raise
             return None  # Float16 weights after a norm's scale are nothing to remark on.

@@ -4,16 +4,16 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from circlepass.graph import DYNAMIC, Node, Value
-from circlepass.passes.arithmetic.affine import SCALES, SHIFTS, Affine, activated, chain
-from circlepass.passes.arithmetic.downstream import is_recentred_later
-from circlepass.passes.arithmetic.precision import MAX_LOSS
+from circlepass.analysis.affine import SCALES, SHIFTS, Affine, chain
+from circlepass.analysis.downstream import is_recentred_later
+from circlepass.analysis.precision import MAX_LOSS
+from circlepass.ir import DYNAMIC, Node, Value
 from circlepass.passes.layers.int16_bias import FuseInt16Shift
 from circlepass.passes.layers.linear import Layer
 from circlepass.passes.layers.route import Route, by_channel
-from circlepass.rewrite import Miss, Pass, Patch, Rule
+from circlepass.rewrite import MatchFailure, Pass, Patch, Rule
 from circlepass.rewrite.guards import require_plain, require_unshared
-from circlepass.rewrite.patch import Scene
+from circlepass.rewrite.patch import Context
 from circlepass.rewrite.weights import scaled
 
 _NEED_A_BIAS = ("CONV_2D", "DEPTHWISE_CONV_2D")
@@ -28,22 +28,22 @@ class FuseAffine(Rule):
         self.layer, self.kinds = layer, set(kinds)
         self.roots = frozenset().union(*kinds)
 
-    def patches(self, scene: Scene, node: Node) -> Iterable[Patch | Miss]:
+    def patches(self, context: Context, node: Node) -> Iterable[Patch | MatchFailure]:
         # Eleven of these rules look at each operator, so they share the walk to the layer.
-        if FuseAffine not in scene.scratch:
+        if FuseAffine not in context.scratch:
             steps = chain(node, _MAX_STEPS)
             # A scalar on a shared result starts many an activation function, and is no near miss.
             may_be_shared = bool(steps) and (
                 steps[0].source.is_visible or steps[0].constant.size != 1
             )
             route = Route.of_moves(steps[0].source, may_be_shared) if steps else None
-            scene.scratch[FuseAffine] = steps, route
-        _, route = scene.scratch[FuseAffine]
+            context.scratch[FuseAffine] = steps, route
+        _, route = context.scratch[FuseAffine]
         is_near = route is not None and route.start.made_by(self.layer)
-        return super().patches(scene, node) if is_near else iter(())
+        return super().patches(context, node) if is_near else iter(())
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
-        steps, route = op.scene.scratch[FuseAffine]
+        steps, route = op.context.scratch[FuseAffine]
         layer = Layer.of(route.start.producer, [self.layer])
         if layer is None:
             return None
@@ -64,7 +64,9 @@ class FuseAffine(Rule):
         # Kernels start their sums from the bias, so a large one rounds every term.
         is_large = SHIFTS in self.kinds and np.abs(affine.shift).max() > MAX_LOSS
         if is_large and is_recentred_later(node.output):
-            raise Miss("this large shift would round the layer's sums coarsely", node.output)
+            raise MatchFailure(
+                "this large shift would round the layer's sums coarsely", node.output
+            )
         weights = None
         if (affine.scale != 1).any():
             weights = scaled(op, layer.weights, affine.scale, layer.channel_axis)
@@ -73,7 +75,7 @@ class FuseAffine(Rule):
         activation = op.take_activation(node)
         if layer.is_transposed:  # Older kernels ignore its fused activation.
             plain = layer.rebuilt(op, None, weights, bias)
-            return activated(op, route.followed(op, plain), activation)
+            return op.activated(route.followed(op, plain))
         fused = layer.rebuilt(op, None, weights, bias, fused_activation_function=activation)
         result: Value = route.followed(op, fused)
         return op.RESHAPE(result, shape, like=node.output) if gains_rank else result

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from circlepass.graph import Activation, Array, Node, Value
-from circlepass.passes.arithmetic.affine import MAX_SHIFT, Step, chain
-from circlepass.passes.arithmetic.precision import MAX_LOSS, loss, require_precision
+from circlepass.analysis.affine import MAX_SHIFT, Step, chain
+from circlepass.analysis.precision import MAX_LOSS, loss, require_precision
+from circlepass.ir import Activation, Array, Node, Value
 from circlepass.passes.layers.fuse_input_affine import MAX_READERS, reader
 from circlepass.passes.layers.linear import Layer
 from circlepass.passes.layers.route import Route, by_channel
-from circlepass.rewrite import Miss, Pass, Patch, Rule
+from circlepass.rewrite import MatchFailure, Pass, Patch, Rule
 from circlepass.rewrite.weights import scaled, stored_like
 
 _CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D")
@@ -137,7 +137,7 @@ def _scale_downwards(op: Patch, node: Node, gamma: Array) -> list[tuple[Layer, R
     try:
         found = _readers(node.output) or ()
         return [(layer, route, scaled(op, layer.weights, gamma, -1)) for layer, route in found]
-    except Miss:
+    except MatchFailure:
         return []
 
 

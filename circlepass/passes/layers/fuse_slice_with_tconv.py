@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from circlepass.graph import Node, Padding, Value
+from circlepass.ir import Node, Padding, Value
 from circlepass.passes.layers.linear import Layer
 from circlepass.rewrite import Pass, Patch, Rule, require
 from circlepass.rewrite.weights import stored_like

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from circlepass.graph import Array, DType, Node, Quantization, Value
+from circlepass.ir import Array, DType, Node, Quantization, Value
 from circlepass.match import anything, fill, ops
 from circlepass.rewrite import Numbers, Patch, Rule, require
 

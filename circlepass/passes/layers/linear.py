@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from circlepass.graph import Array, DType, Node, Value
-from circlepass.graph.change import is_stored
+from circlepass.ir import Array, DType, Node, Value
+from circlepass.ir.change import is_stored
 from circlepass.rewrite import Patch
 from circlepass.rewrite.weights import stored_like
 

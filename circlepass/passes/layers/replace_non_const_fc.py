@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from circlepass.graph import DYNAMIC, DType, Node, Value
-from circlepass.graph.operators import CLAMPS
-from circlepass.passes.arithmetic.affine import activated
+from circlepass.ir import DYNAMIC, DType, Node, Value
+from circlepass.ops import CLAMPS
 from circlepass.passes.layers.linear import is_fixed
 from circlepass.rewrite import Numbers, Pass, Patch, Rule, Stage, require
 
@@ -50,7 +49,7 @@ class AnyProduct(Rule):
             product = op.RESHAPE(product, result.shape, like=result)
         activation = op.take_activation(node) if node.activation in CLAMPS else 0
         if not has_bias:
-            return activated(op, product, activation)
+            return op.activated(product, node)
         if bias.rank != 1:
             bias = op.RESHAPE(bias, [-1])
         return op.ADD(product, bias, fused_activation_function=activation)

@@ -8,9 +8,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from circlepass.graph import DYNAMIC, Array, Node, Value
-from circlepass.graph.operators import VIEWS
-from circlepass.passes.arithmetic.affine import Step
+from circlepass.analysis.affine import Step
+from circlepass.ir import DYNAMIC, Array, Node, Value
+from circlepass.ops import VIEWS
 from circlepass.rewrite import Patch
 
 _MAX_MOVES = 4

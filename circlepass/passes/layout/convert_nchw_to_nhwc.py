@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from circlepass.graph import Builder, Graph, Model, Node, Shape, Value
-from circlepass.graph.operators import REDUCTIONS, data_position, names
-from circlepass.graph.shapes import ShapeError, settle_shapes
+from circlepass.ir import Graph, Model, Node, Shape, Value
+from circlepass.ops import REDUCTIONS, Builder, ShapeError, data_position, names, settle_shapes
 from circlepass.passes.layout.fuse_mean import reduced_axes, reduced_first
 from circlepass.passes.layout.layouts import Transposed, inverse, stored
 from circlepass.passes.layout.rebuilding import (
@@ -16,9 +15,9 @@ from circlepass.passes.layout.rebuilding import (
     operands,
     rebuild,
 )
-from circlepass.passes.layout.views import MOVERS
-from circlepass.rewrite import Edit, Pass
+from circlepass.rewrite import ModelRewrite, Pass
 from circlepass.rewrite.surgery import Namer, remove_dead
+from circlepass.rewrite.views import MOVERS
 
 TO_NHWC: Shape = (0, 2, 3, 1)
 TO_NCHW = inverse(TO_NHWC)
@@ -30,8 +29,8 @@ _CHANNELS_LAST = names(
 )
 
 
-class ConvertToNhwc(Edit):
-    """An Edit, since other passes remove the TRANSPOSEs by which a rule would know its own work."""
+class ConvertToNhwc(ModelRewrite):
+    """No rule, since other passes remove the TRANSPOSEs by which it would know its own work."""
 
     once = True
 

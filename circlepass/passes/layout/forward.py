@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from circlepass.graph import Node
-from circlepass.graph.operators import BINARY, UNARY
+from circlepass.ir import Node
+from circlepass.ops import BINARY, UNARY
 from circlepass.passes.layout.island import Island, layout_across
 from circlepass.passes.layout.rebuilding import operands
 from circlepass.rewrite import Numbers, Pass, Patch, Rule

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from circlepass.graph import Builder, DType, Node, Shape, Value
-from circlepass.graph.operators import REDUCTIONS
+from circlepass.ir import DType, Node, Shape, Value
+from circlepass.ops import REDUCTIONS, Builder
 from circlepass.passes.layout.rebuilding import has_plain_type, is_axis_blind
-from circlepass.passes.layout.views import keeps_order, passed_on, permutation, reshaped
 from circlepass.rewrite import Numbers, Pass, Patch, Rule
+from circlepass.rewrite.views import keeps_order, passed_on, permutation, reshaped
 
 
 def reduced_axes(node: Node) -> set[int] | None:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from circlepass.graph import Node, Shape, Value
-from circlepass.graph.operators import BINARY, UNARY, VIEWS
-from circlepass.graph.shapes import Symbols, plain_shape
+from circlepass.analysis.symbols import Symbols, plain_shape
+from circlepass.ir import Node, Shape, Value
+from circlepass.ops import BINARY, UNARY, VIEWS
 from circlepass.passes.layout.island import MANY_USERS
 from circlepass.passes.layout.layouts import stored
 from circlepass.passes.layout.rebuilding import has_plain_type
-from circlepass.passes.layout.views import is_spellable
 from circlepass.rewrite import Numbers, Pass, Patch, Rule
+from circlepass.rewrite.views import is_spellable
 
 _RANKS = range(2, 5)
 """What delegates take."""
@@ -82,7 +82,7 @@ def _depth(op: Patch, layer: Node) -> int | None:
     weights = layer.inputs[1]
     is_plain = len(layer.outputs) == 1 and not (layer.option("weights_format") or weights.sparsity)
     shape = weights.static_shape
-    return shape[1] if is_plain and shape and not op.scene.target.objection(layer) else None
+    return shape[1] if is_plain and shape and not op.context.target.refusal(layer) else None
 
 
 def _chain_from_layer(reshape: Node) -> list[Node] | None:

@@ -8,12 +8,12 @@ from __future__ import annotations
 from contextlib import suppress
 
 from circlepass.errors import ModelError
-from circlepass.graph import DYNAMIC, Builder, Graph, Model, Shape, Value
-from circlepass.graph.shapes import ShapeError, commit_shapes, settle_shapes
+from circlepass.ir import DYNAMIC, Graph, Model, Shape, Value
+from circlepass.ops import Builder, ShapeError, commit_shapes, settle_shapes
 from circlepass.passes.layout.convert_nchw_to_nhwc import TO_NCHW, TO_NHWC
 from circlepass.passes.layout.layouts import Transposed
 from circlepass.passes.layout.rebuilding import has_plain_type
-from circlepass.rewrite import Edit, Pass
+from circlepass.rewrite import ModelRewrite, Pass
 from circlepass.rewrite.surgery import Namer
 
 
@@ -23,7 +23,7 @@ def _outermost(model: Model) -> list[Graph]:
     return [graph for graph in model.entry_graphs if graph not in called]
 
 
-class _ChannelsLast(Edit):
+class _ChannelsLast(ModelRewrite):
     once = True
 
     def values(self, graph: Graph) -> tuple[Value, ...]:
@@ -76,7 +76,7 @@ class NhwcOutputs(_ChannelsLast):
         return graph.outputs
 
 
-class SingleBatch(Edit):
+class SingleBatch(ModelRewrite):
     lossy = "an input whose first dimension was dynamic takes only a batch of 1"
 
     def apply(self, model: Model) -> bool:

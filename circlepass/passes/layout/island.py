@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from circlepass.graph import Node, Value
-from circlepass.graph.model import execution_order
-from circlepass.graph.shapes import ShapeError
+from circlepass.ir import Node, Value
+from circlepass.ir.model import execution_order
+from circlepass.ops import ShapeError
 from circlepass.passes.layout.layouts import Layout, Reshaped, Transposed, inverse, stored
 from circlepass.passes.layout.rebuilding import fits, moved_constant, operands, rebuild
-from circlepass.passes.layout.views import MOVERS, permutation
 from circlepass.rewrite import Patch
+from circlepass.rewrite.views import MOVERS, permutation
 
 MANY_USERS = 16
 """The users of a value with more than this are not looked at one by one."""
@@ -50,8 +50,8 @@ class Island:
 
     def add(self, node: Node) -> Cost:
         """Take in `node` if it can move. Return what moving the whole island would then add."""
-        scene = self._op.scene
-        if node.is_custom or not fits(node, self._layout) or scene.target.objection(node):
+        context = self._op.context
+        if node.is_custom or not fits(node, self._layout) or context.target.refusal(node):
             return _IMPOSSIBLE
         self.members[node] = None
         for value in (*operands(node), *node.outputs):

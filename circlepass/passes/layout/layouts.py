@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 
-from circlepass.graph import Builder, Node, Shape, Value
-from circlepass.graph.shapes import Symbols, plain_shape, reshape_target
+from circlepass.analysis.symbols import Symbols, plain_shape
+from circlepass.ir import Node, Shape, Value
+from circlepass.ops import Builder, reshape_target
 from circlepass.passes.layout.order import Loop, by_axis, joined, loops_of
-from circlepass.passes.layout.views import is_spellable, keeps_order, permutation, reshaped_as
+from circlepass.rewrite.views import is_spellable, keeps_order, permutation, reshaped_as
 
 
 def stored(value: Value) -> Value | None:

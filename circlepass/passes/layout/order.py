@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple, TypeAlias
 
-from circlepass.graph import Shape
+from circlepass.ir import Shape
 
 
 class Loop(NamedTuple):

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from circlepass.graph import DYNAMIC, Activation, DType, Node, Padding, Value
-from circlepass.graph.operators import names
-from circlepass.passes.layout.views import permutation
+from circlepass.ir import DYNAMIC, Activation, DType, Node, Padding, Value
+from circlepass.ops import names
 from circlepass.rewrite import Numbers, Pass, Patch, Rule, Stage
+from circlepass.rewrite.views import permutation
 
 _RECTIFIERS = names("RELU RELU6 RELU_0_TO_1")
 _CLAMPING = names(

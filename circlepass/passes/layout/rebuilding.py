@@ -7,9 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from circlepass.graph import Builder, DType, Node, Operand, Value
-from circlepass.graph.operators import BINARY, COMPARISONS, REDUCTIONS, UNARY, data_position, names
-from circlepass.graph.shapes import ShapeError
+from circlepass.ir import DType, Node, Value
+from circlepass.ops import (
+    BINARY,
+    COMPARISONS,
+    REDUCTIONS,
+    UNARY,
+    Builder,
+    Operand,
+    ShapeError,
+    data_position,
+    names,
+)
 from circlepass.passes.layout.layouts import Layout, stored
 
 ELEMENTWISE = UNARY | BINARY | COMPARISONS | names("CAST DEQUANTIZE QUANTIZE SELECT_V2")

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from circlepass.graph import Node, Value
-from circlepass.graph.operators import VIEWS
-from circlepass.graph.shapes import reshape_target
-from circlepass.passes.layout.views import passed_on, permutation, reshaped, reshaped_as
+from circlepass.ir import Node, Value
+from circlepass.ops import VIEWS, reshape_target
 from circlepass.rewrite import Numbers, Pass, Patch, Rule
+from circlepass.rewrite.views import passed_on, permutation, reshaped, reshaped_as
 
 
 class MergeReshapes(Rule):

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from circlepass.graph import Node, Value
+from circlepass.ir import Node, Value
 from circlepass.passes.layout.cancel import CancelAcross
-from circlepass.passes.layout.views import can_stand_for, has_same_shape, passed_on, viewed
 from circlepass.rewrite import Numbers, Pass, Patch, Rule
+from circlepass.rewrite.views import can_stand_for, has_same_shape, passed_on, viewed
 
 
 class RemoveIdentity(Rule):

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from circlepass.graph import Node, Shape, Value
-from circlepass.graph.shapes import Symbols, plain_shape
+from circlepass.analysis.symbols import Symbols, plain_shape
+from circlepass.ir import Node, Shape, Value
 from circlepass.passes.layout.order import Loop, Order, by_axis, joined, loops_of, transposed
-from circlepass.passes.layout.views import MOVERS, is_spellable, passed_on, permutation, reshaped
 from circlepass.rewrite import Numbers, Pass, Patch, Rule, Stage
+from circlepass.rewrite.views import MOVERS, is_spellable, passed_on, permutation, reshaped
 
 _LONGEST_CHAIN = 6
 _FAST_RANK = 4

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from circlepass.graph import Node, Value
-from circlepass.passes.layout.views import reshaped, viewed
+from circlepass.ir import Node, Value
 from circlepass.rewrite import Numbers, Pass, Patch, Rule
+from circlepass.rewrite.views import reshaped, viewed
 
 
 class ToReshape(Rule):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from circlepass.graph import DYNAMIC, DType, Node
+from circlepass.ir import DYNAMIC, DType, Node
 from circlepass.rewrite import Numbers, Pass, Patch, Rule
 
 

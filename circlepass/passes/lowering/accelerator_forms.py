@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from circlepass.graph import ACTIVATION, DYNAMIC, Activation, Array, DType, Node, Padding, Value
-from circlepass.graph.operators import SHUFFLED_FLOAT
+from circlepass.ir import ACTIVATION, DYNAMIC, Activation, Array, DType, Node, Padding, Value
 from circlepass.limits import MAX_FOLDED_BYTES
+from circlepass.ops import SHUFFLED_FLOAT
 from circlepass.rewrite import Pass, Patch, Rule, Stage, require
 
 _BLOCK = 16
@@ -113,10 +113,10 @@ class ShuffledWeights(_Form):
         require(is_plain, "the weights are not a dense float32 matrix", weights)
         require(rows % _BLOCK == 0, f"{rows} output channels are no multiple of 16", weights)
         key = ShuffledWeights, weights  # Layers that share their weights go on sharing them.
-        if key not in op.scene.memory:
+        if key not in op.context.memory:
             blocks = np.asarray(weights.const).reshape(rows // _BLOCK, _BLOCK, *columns)
-            op.scene.memory[key] = op.constant(blocks.transpose(0, 2, 1).reshape(rows, *columns))
-        return op.clone(node, [x, op.scene.memory[key], *bias], weights_format=SHUFFLED_FLOAT)
+            op.context.memory[key] = op.constant(blocks.transpose(0, 2, 1).reshape(rows, *columns))
+        return op.clone(node, [x, op.context.memory[key], *bias], weights_format=SHUFFLED_FLOAT)
 
 
 PASSES = [

@@ -1,6 +1,6 @@
 """Operators that have a short exact definition in plainer ones."""
 
-from circlepass.graph import DType, Node, Value
+from circlepass.ir import DType, Node, Value
 from circlepass.rewrite import Pass, Patch, Rule, Stage
 
 _MAX_EXPONENT = 16

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from circlepass.graph import Activation, Node, Value
-from circlepass.graph.operators import ERF, ERFC
+from circlepass.ir import Activation, Node, Value
+from circlepass.ops import ERF, ERFC
 from circlepass.rewrite import Pass, Patch, Rule, Stage
 
 ERF_SERIES = (
@@ -71,7 +71,7 @@ class UnsupportedErf(AnyErf):
     only_when_named = False
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
-        return None if op.scene.has(node.op) else super().rewrite(op, node)
+        return None if op.context.has(node.op) else super().rewrite(op, node)
 
 
 PASSES = [

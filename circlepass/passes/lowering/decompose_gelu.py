@@ -5,12 +5,12 @@ from math import sqrt
 
 import numpy as np
 
-from circlepass.graph import Activation, DType, Node, Value
-from circlepass.graph.elementwise import compute
-from circlepass.graph.targets import ANY_TARGET
+from circlepass.ir import Activation, DType, Node, Value
+from circlepass.ops import compute
 from circlepass.passes.activations.fuse_gelu import BEND, SLOPE
 from circlepass.passes.lowering.decompose_erf import ERF_SERIES, odd_polynomial
-from circlepass.rewrite import Miss, Numbers, Pass, Patch, Rule, Stage
+from circlepass.rewrite import MatchFailure, Numbers, Pass, Patch, Rule, Stage
+from circlepass.targets import ANY_TARGET
 
 _ERF = "CUSTOM:Erf"
 
@@ -38,7 +38,7 @@ class _Lowering(Rule):
 class GeluByErf(_Lowering):
     def rewrite(self, op: Patch, node: Node) -> Value | None:
         x = node.inputs[0]
-        has_erf = op.scene.target is not ANY_TARGET and op.scene.has(_ERF)
+        has_erf = op.context.target is not ANY_TARGET and op.context.has(_ERF)
         if not has_erf or node.option("approximate") or x.dtype is not DType.FLOAT32:
             return None
         return op.MUL(op.MUL(x, 0.5), op.ADD(op.call(_ERF, op.MUL(x, sqrt(0.5))), 1))
@@ -67,7 +67,9 @@ class GeluByTable(_Lowering):
             return None
         before, after = x.quantization, y.quantization
         if x.dtype.bits != 8 or not (before and before.per_tensor and after and after.per_tensor):
-            raise Miss(f"no plainer operators give GELU's results on {x.dtype.name.lower()}", x)
+            raise MatchFailure(
+                f"no plainer operators give GELU's results on {x.dtype.name.lower()}", x
+            )
         limits = np.iinfo(np.int8 if x.dtype is DType.INT8 else np.uint8)
         steps = np.arange(limits.min, limits.max + 1) - before.zero_point[0]
         real = compute("GELU", node.options, steps * float(before.scale[0])) / after.scale[0]

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from circlepass.graph import ABSENT, Activation, DType, Node, Value
-from circlepass.graph.operators import CLAMPS
-from circlepass.rewrite import Miss, Pass, Patch, Rule, Stage, require
+from circlepass.ir import ABSENT, Activation, DType, Node, Value
+from circlepass.ops import CLAMPS
+from circlepass.rewrite import MatchFailure, Pass, Patch, Rule, Stage, require
 from circlepass.rewrite.weights import stored_like
 
 _MAX_STEPS = 2048
@@ -95,7 +95,7 @@ class UnrolledLstm(Rule):
         x, shape = node.inputs[0], node.output.shape
         require(x.dtype is DType.FLOAT32, "the cell is not float32", x)
         if x.shape is None or len(x.shape) != 3 or shape is None:
-            raise Miss("the input is not of rank 3", x)
+            raise MatchFailure("the input is not of rank 3", x)
         axis = 0 if node.option("time_major") else 1
         steps = x.shape[axis]
         require(0 < steps <= _MAX_STEPS, f"it takes a fixed number of steps up to {_MAX_STEPS}", x)

@@ -8,9 +8,9 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from circlepass.graph import DYNAMIC, Activation, Builder, DType, Shape, Value
-from circlepass.graph.operators import CLAMPS
+from circlepass.ir import DYNAMIC, Activation, DType, Shape, Value
 from circlepass.match.algebra import Polynomial
+from circlepass.ops import CLAMPS, Builder
 from circlepass.passes.norms.layouts import Axes, Layout, extent, flat, lies_within
 from circlepass.passes.norms.moments import (
     CENTRED,
@@ -140,8 +140,8 @@ def _in_layout(op: Patch, norm: Norm, factor: Parameter, layout: Layout) -> Valu
 
 def has_kernel(op: Patch, kind: str, x: Value) -> bool:
     """onert runs RMS_NORM and ROPE only at fixed sizes, though it runs their chains at any."""
-    is_fixed = DYNAMIC not in (op.scene.declared_shape(x) or (DYNAMIC,))
-    return op.scene.has(kind) and (is_fixed or op.scene.target.name != "onert")
+    is_fixed = DYNAMIC not in (op.context.declared_shape(x) or (DYNAMIC,))
+    return op.context.has(kind) and (is_fixed or op.context.target.name != "onert")
 
 
 def kernel_epsilon(epsilon: float) -> float:

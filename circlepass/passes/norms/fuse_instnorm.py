@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from circlepass.graph import DType, Node, Value
+from circlepass.ir import DType, Node, Value
 from circlepass.passes.norms.forms import Statistics, affine, kernel_epsilon, vectors
 from circlepass.passes.norms.layouts import flat
 from circlepass.passes.norms.moments import Parameter
 from circlepass.passes.norms.rebuilding import Form, NormRule
 from circlepass.passes.norms.recognition import Norm
 from circlepass.rewrite import Pass, Patch, Rule
-from circlepass.rewrite.patch import Scene
+from circlepass.rewrite.patch import Context
 
 _CHANNELS = {3: 1, 4: 3}
 """The dimension of the channels, by rank."""
@@ -37,7 +37,7 @@ class InstanceNorm(NormRule):
             )
         return len(layout) == 4 and axes == set(flat(layout[1:3]))
 
-    def forms(self, scene: Scene) -> Sequence[Form]:
+    def forms(self, context: Context) -> Sequence[Form]:
         return (as_instance_norm,)
 
 

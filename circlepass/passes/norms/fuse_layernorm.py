@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from circlepass.graph import DYNAMIC, DType, Node, Value
+from circlepass.ir import DYNAMIC, DType, Node, Value
 from circlepass.match import constant, fill, ops
 from circlepass.passes.norms.forms import (
     Statistics,
@@ -22,7 +22,7 @@ from circlepass.passes.norms.moments import Parameter
 from circlepass.passes.norms.rebuilding import Form, NormRule
 from circlepass.passes.norms.recognition import Norm, is_centred
 from circlepass.rewrite import Pass, Patch, Rule, Stage
-from circlepass.rewrite.patch import Scene
+from circlepass.rewrite.patch import Context
 from circlepass.rewrite.region import Region
 from circlepass.rewrite.weights import stored_like
 
@@ -56,8 +56,8 @@ class Normalisation(NormRule):
     def accepts(self, norm: Norm) -> bool:
         return norm.is_centred == self.centred and not norm.moments.outer_epsilon
 
-    def forms(self, scene: Scene) -> Sequence[Form]:
-        return (as_rms_norm, as_chain) if scene.has("RMS_NORM") else (as_chain,)
+    def forms(self, context: Context) -> Sequence[Form]:
+        return (as_rms_norm, as_chain) if context.has("RMS_NORM") else (as_chain,)
 
     def is_gain(self, region: Region, norm: Norm) -> bool:
         # RMS_NORM keeps its statistics to itself: whoever else reads them would compute them again.

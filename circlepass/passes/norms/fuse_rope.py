@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from circlepass.graph import DType, Node, Value
+from circlepass.ir import DType, Node, Value
 from circlepass.match import expand
 from circlepass.passes.norms.forms import activated, has_kernel, reshaped
 from circlepass.passes.norms.halves import CUTS, half_of
@@ -102,7 +102,7 @@ def _stored(op: Patch, table: Table, width: int) -> Value | None:
     first = table.parts[0]
     if table == Table((first,)):
         return first
-    known: Value | None = op.scene.memory.get(table)
+    known: Value | None = op.context.memory.get(table)
     if known is not None and known.users:
         return known
     if not first.is_const or (first.shape or ())[-1:] != (width // len(table.parts),):
@@ -111,7 +111,7 @@ def _stored(op: Patch, table: Table, width: int) -> Value | None:
         return None
     numbers = np.concatenate([np.asarray(part.const) for part in table.parts], axis=-1)
     stored = stored_like(op, numbers * np.repeat(table.signs, width // 2), first)
-    op.scene.memory[table] = stored
+    op.context.memory[table] = stored
     return stored
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from circlepass.graph import DYNAMIC, Node, Shape, Value
-from circlepass.graph.operators import data_position, names
+from circlepass.ir import DYNAMIC, Node, Shape, Value
+from circlepass.ops import data_position, names
 
 CUTS = names("SLICE SPLIT SPLIT_V STRIDED_SLICE")
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from circlepass.graph import DYNAMIC, Node, Shape
-from circlepass.graph.shapes.inference import product
+from circlepass.ir import DYNAMIC, Node, Shape
+from circlepass.ops import product
 
 Axes: TypeAlias = tuple[int, ...]
 Layout: TypeAlias = tuple[Axes, ...]

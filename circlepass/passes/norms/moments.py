@@ -10,10 +10,10 @@ import math
 from collections.abc import Hashable
 from typing import NamedTuple, TypeAlias
 
-from circlepass.graph import DYNAMIC, Activation, DType, Node, Value
-from circlepass.graph.operators import VIEWS, names
-from circlepass.graph.shapes import Symbols
+from circlepass.analysis.symbols import Symbols
+from circlepass.ir import DYNAMIC, Activation, DType, Node, Value
 from circlepass.match.algebra import ARITHMETIC, Polynomial, TooComplex, combine
+from circlepass.ops import VIEWS, names
 from circlepass.passes.norms.layouts import (
     Layout,
     extent,

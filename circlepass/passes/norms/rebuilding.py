@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeAlias
 
-from circlepass.graph import DType, Node, Value
-from circlepass.graph.operators import VIEWS
-from circlepass.graph.shapes import ShapeError
+from circlepass.ir import DType, Node, Value
+from circlepass.ops import VIEWS, ShapeError
 from circlepass.passes.norms.forms import Statistics, Unfit, activated, elements, reshaped
 from circlepass.passes.norms.layouts import flat
 from circlepass.passes.norms.moments import (
@@ -15,8 +14,8 @@ from circlepass.passes.norms.moments import (
     ELEMENTWISE,
 )
 from circlepass.passes.norms.recognition import ROOTS, Norm, norms_at
-from circlepass.rewrite import Miss, Patch, Rule, Stage, require
-from circlepass.rewrite.patch import Scene
+from circlepass.rewrite import MatchFailure, Patch, Rule, Stage, require
+from circlepass.rewrite.patch import Context
 from circlepass.rewrite.region import Region
 from circlepass.rewrite.rule import Numbers, as_miss
 
@@ -41,7 +40,7 @@ class NormRule(Rule):
     def accepts(self, norm: Norm) -> bool:
         raise NotImplementedError
 
-    def forms(self, scene: Scene) -> Sequence[Form]:
+    def forms(self, context: Context) -> Sequence[Form]:
         raise NotImplementedError
 
     def is_gain(self, region: Region, norm: Norm) -> bool:
@@ -51,25 +50,25 @@ class NormRule(Rule):
         before, after = _work(dying, norm), _work(region.new_nodes, norm)
         return saved >= 0 and after < before * (1.001 if saved else 0.98)
 
-    def patches(self, scene: Scene, node: Node) -> Iterator[Patch | Miss]:
-        norms = [norm for norm in norms_at(scene, node) if self.accepts(norm)]
+    def patches(self, context: Context, node: Node) -> Iterator[Patch | MatchFailure]:
+        norms = [norm for norm in norms_at(context, node) if self.accepts(norm)]
         site = (
             next(filter(None, (norm.site for norm in norms)), None) if self.counts_sites else None
         )
         if site:
-            marker = Patch(scene, node)
+            marker = Patch(context, node)
             marker.found(site)
             yield marker
         judged: set[Node] = set()
         for norm in norms:
-            for form in () if norm.result.producer in judged else self.forms(scene):
-                op = Patch(scene, node)
+            for form in () if norm.result.producer in judged else self.forms(context):
+                op = Patch(context, node)
                 op.site = site
                 try:
                     region = _rebuilt(op, norm, form)
                 except Unfit:
                     continue
-                except (Miss, ShapeError) as error:
+                except (MatchFailure, ShapeError) as error:
                     yield as_miss(error)
                     continue
                 judged.update(region.nodes)
@@ -77,7 +76,9 @@ class NormRule(Rule):
                     yield op
                 elif len(region.new_nodes) < len(region.nodes):
                     held = [v for v in region.escaping() if v.made_by(*ELEMENTWISE, *ROOTS)]
-                    yield from (Miss("this value is also used elsewhere", v) for v in held[:1])
+                    yield from (
+                        MatchFailure("this value is also used elsewhere", v) for v in held[:1]
+                    )
 
 
 def _rebuilt(op: Patch, norm: Norm, form: Form) -> Region:

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from circlepass.graph import DType, Node, Value
-from circlepass.graph.operators import CLAMPS, names
+from circlepass.ir import DType, Node, Value
 from circlepass.match.algebra import Polynomial
+from circlepass.ops import CLAMPS, names
 from circlepass.passes.norms.layouts import Layout, flat, lies_within, moved, own_layout
 from circlepass.passes.norms.moments import (
     AVERAGES,
@@ -25,7 +25,7 @@ from circlepass.passes.norms.moments import (
     X,
     spread,
 )
-from circlepass.rewrite.patch import Scene
+from circlepass.rewrite.patch import Context
 
 ROOTS = names("POW RSQRT SQRT")
 
@@ -67,11 +67,11 @@ class Norm:
         return "layernorm" if self.is_centred else "rmsnorm"
 
 
-def norms_at(scene: Scene, root: Node) -> list[Norm]:
+def norms_at(context: Context, root: Node) -> list[Norm]:
     """The values that are norms through the square root `root`, the most complete first."""
-    if norms_at not in scene.scratch:
-        scene.scratch[norms_at] = _recognised(root)
-    found: list[Norm] = scene.scratch[norms_at]
+    if norms_at not in context.scratch:
+        context.scratch[norms_at] = _recognised(root)
+    found: list[Norm] = context.scratch[norms_at]
     return found
 
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from circlepass.graph import Array, DType, Graph, Value
-from circlepass.rewrite import Miss
+from circlepass.ir import Array, DType, Graph, Value
+from circlepass.rewrite import MatchFailure
 
 _FIRST, _LAST = -1999999973, 1999999973
 _VERSION = 1
@@ -53,10 +53,14 @@ def read_bundles(graph: Graph) -> tuple[tuple[Value, ...], list[Bundle]] | None:
         return None
     version, count, size = header[1:4]
     if version != _VERSION:
-        raise Miss(f"version {version} of the BCQ data is unknown", first, is_unsupported=True)
+        raise MatchFailure(
+            f"version {version} of the BCQ data is unknown", first, is_unsupported=True
+        )
     rest = graph.outputs[1 + count :]
     if not 0 < count < len(graph.outputs) or size not in _BUNDLE_SIZES or len(rest) % size:
-        raise Miss("the BCQ header does not fit the model's outputs", first, is_unsupported=True)
+        raise MatchFailure(
+            "the BCQ header does not fit the model's outputs", first, is_unsupported=True
+        )
     bundles = [_bundle(rest[start : start + size]) for start in range(0, len(rest), size)]
     return graph.outputs[1 : 1 + count], bundles
 
@@ -71,7 +75,7 @@ def _bundle(values: tuple[Value, ...]) -> Bundle:
         or keeps_order.scalar is None
         or not 0 < len(row_counts) == len(bit_counts)
     ):
-        raise Miss("a bundle of BCQ data is malformed", weights, is_unsupported=True)
+        raise MatchFailure("a bundle of BCQ data is malformed", weights, is_unsupported=True)
     pairs = np.array([bit_counts, row_counts]).astype(np.int32).T
     clusters = Value.constant(pairs, f"{codes.name}/clusters")
     is_transposed = not keeps_order.scalar

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from circlepass.graph import DYNAMIC, Builder, DType, Graph, Model, Node, Value
-from circlepass.graph.lowering import lower
-from circlepass.passes.layout.views import is_spellable
+from circlepass.ir import DYNAMIC, DType, Graph, Model, Node, Value
+from circlepass.ops import Builder
+from circlepass.ops.lowering import lower
 from circlepass.passes.quantization.bcq_bundles import Bundle, read_bundles
-from circlepass.rewrite import Edit, Miss, Pass
+from circlepass.rewrite import MatchFailure, ModelRewrite, Pass
 from circlepass.rewrite.surgery import Namer
+from circlepass.rewrite.views import is_spellable
 
 
-class FuseBcq(Edit):
+class FuseBcq(ModelRewrite):
     lossy = "weights become their binary approximation, which no published runtime can check"
 
     def apply(self, model: Model) -> bool:
@@ -19,7 +20,7 @@ class FuseBcq(Edit):
             return False
         if model.format != "circle":
             reason = "the BCQ operators exist only in Circle: run `circlepass convert` first"
-            raise Miss(reason, is_unsupported=True)
+            raise MatchFailure(reason, is_unsupported=True)
         outputs, bundles = found
         model.main.set_interface(model.main.inputs, outputs)
         for signature in model.signatures:

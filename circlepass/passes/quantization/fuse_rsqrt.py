@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from circlepass.graph import DType, Node, Value
-from circlepass.graph.evaluate.storage import dequantized
+from circlepass.ir import DType, Node, Value
+from circlepass.ops import dequantized
 from circlepass.passes.arithmetic.transform_sqrt_div import DivisionByAnyRoot, DivisionByRoot
 from circlepass.rewrite import Numbers, Pass, Patch, Rule
 

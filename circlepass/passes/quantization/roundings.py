@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from circlepass.graph import DType, Node, Value
-from circlepass.passes.layout.views import passed_on
+from circlepass.ir import DType, Node, Value
 from circlepass.rewrite import Numbers, Pass, Patch, Rule
+from circlepass.rewrite.views import passed_on
 
 _CODES = (DType.INT8, DType.UINT8, DType.INT16)
 

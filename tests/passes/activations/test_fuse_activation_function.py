@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from circlepass.formats import load
-from circlepass.graph import Activation, DType, Quantization, Value
+from circlepass.ir import Activation, DType, Quantization, Value
 from tests.support import assert_fires, assert_stays, build, ops_of, run_passes, tensor, weights
 from tests.support.layers import IMAGE, RELU, C, conv, dwconv, fc, int8, pool, tconv
 from tests.support.runtimes import run_all

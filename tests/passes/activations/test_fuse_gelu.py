@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from circlepass.formats import load
-from circlepass.graph import Activation, DType, Quantization
+from circlepass.ir import Activation, DType, Quantization
 from tests.support import (
     assert_fires,
     assert_same_values,

@@ -1,6 +1,6 @@
 import pytest
 
-from circlepass.graph import Activation
+from circlepass.ir import Activation
 from tests.support import assert_fires, assert_stays, build
 
 RELU6 = {"fused_activation_function": Activation.RELU6}

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from circlepass.graph import DType, Quantization
+from circlepass.ir import DType, Quantization
 from tests.support import assert_fires, assert_stays, build, tensor
 from tests.support.layers import RELU, half
 

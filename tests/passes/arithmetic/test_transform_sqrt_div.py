@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from circlepass.graph import DType
+from circlepass.ir import DType
 from tests.support import assert_fires, assert_stays, build, run_passes, tensor
 from tests.support.layers import RELU
 

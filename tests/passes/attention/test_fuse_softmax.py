@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from circlepass.formats import load
-from circlepass.graph import Activation, DType, Quantization
+from circlepass.ir import Activation, DType, Quantization
 from tests.support import (
     assert_fires,
     assert_stays,

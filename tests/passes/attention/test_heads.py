@@ -1,6 +1,6 @@
 import pytest
 
-from circlepass.graph import Activation
+from circlepass.ir import Activation
 from tests.support import assert_fires, assert_stays, build, ops_of, run_passes, weights
 
 PASS = "fuse_attention_heads"

@@ -3,7 +3,7 @@ import pytest
 from ai_edge_litert.interpreter import Interpreter
 
 from circlepass.formats import load, pack
-from circlepass.graph import DType
+from circlepass.ir import DType
 from circlepass.runtime.reference import runnable
 from tests.support import (
     assert_fires,

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from circlepass.formats import load
-from circlepass.graph import Buffer, DType, Model, Quantization, Value
+from circlepass.ir import Buffer, DType, Model, Quantization, Value
 from circlepass.passes.cleanup.duplicate_constants import DuplicateConstants
 from tests.support import assert_fires, assert_stays, build, weights
 from tests.support.models import graph_of

@@ -1,6 +1,6 @@
 import pytest
 
-from circlepass.graph import Activation, DType
+from circlepass.ir import Activation, DType
 from tests.support import assert_fires, assert_stays, build, ops_of, run_passes, tensor
 
 GUARD = "remove_gather_guard"

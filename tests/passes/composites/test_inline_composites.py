@@ -2,7 +2,7 @@ import pytest
 from flatbuffers import flexbuffers
 
 from circlepass.formats import load
-from circlepass.graph import DType
+from circlepass.ir import DType
 from circlepass.passes.composites.calls import COMPOSITE
 from tests.passes.norms.spellings import BETA, GAMMA, SHAPE, layernorm
 from tests.support import assert_fires, assert_stays, build, ops_of, run_passes, tensor

@@ -3,7 +3,7 @@ import pytest
 from flatbuffers import flexbuffers
 
 from circlepass.formats import load
-from circlepass.graph import DType
+from circlepass.ir import DType
 from circlepass.passes.composites.calls import COMPOSITE
 from tests.passes.norms.spellings import BETA, GAMMA, SHAPE, layernorm, rmsnorm
 from tests.support import (

@@ -7,7 +7,7 @@ import pytest
 from flatbuffers import flexbuffers
 
 from circlepass.formats import load
-from circlepass.graph import DType, Value
+from circlepass.ir import DType, Value
 from tests.support import assert_stays, build, ops_of, run, run_passes, tensor, weights
 
 POOL = "resolve_customop_max_pool_with_argmax"

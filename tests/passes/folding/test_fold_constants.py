@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from circlepass.formats import load, pack
-from circlepass.graph import Activation, Buffer, DType, Model, Quantization, Signature, Value
+from circlepass.ir import Activation, Buffer, DType, Model, Quantization, Signature, Value
 from tests.support import assert_stays, build, ops_of, parity, run_passes, tensor, weights
 from tests.support.models import graph_of
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from circlepass.formats import load, pack
-from circlepass.graph import DType
-from circlepass.graph.shapes import commit_shapes, settle_shapes
+from circlepass.ir import DType
+from circlepass.ops import commit_shapes, settle_shapes
 from tests.support import (
     SHARED,
     assert_fires,

@@ -3,7 +3,7 @@ import pytest
 
 from circlepass.errors import UsageError
 from circlepass.formats import load
-from circlepass.graph import DType, Quantization, Value
+from circlepass.ir import DType, Quantization, Value
 from circlepass.passes.folding.sparsify import Sparsify
 from circlepass.rewrite import Pass
 from tests.support import assert_fires, assert_stays, build, run, run_passes, weights

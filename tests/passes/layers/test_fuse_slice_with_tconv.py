@@ -2,7 +2,7 @@ from itertools import product
 
 import pytest
 
-from circlepass.graph import Padding
+from circlepass.ir import Padding
 from tests.support import (
     assert_fires,
     assert_same_values,

@@ -1,6 +1,6 @@
 import pytest
 
-from circlepass.graph import Activation
+from circlepass.ir import Activation
 from tests.support import assert_fires, assert_stays, build, weights
 from tests.support.layers import RELU, half
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from circlepass.formats import load
-from circlepass.graph import Activation, DType
+from circlepass.ir import Activation, DType
 from circlepass.rewrite.registry import families, is_default
 from tests.support import (
     assert_fires,

@@ -5,7 +5,7 @@ import pytest
 
 from circlepass.errors import ModelError
 from circlepass.formats import load, pack
-from circlepass.graph import DType, Signature
+from circlepass.ir import DType, Signature
 from circlepass.rewrite.registry import builtin_passes
 from tests.passes.layout.test_cancel import MIDDLES, NCHW, NHWC
 from tests.support import (

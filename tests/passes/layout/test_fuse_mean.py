@@ -1,6 +1,6 @@
 import pytest
 
-from circlepass.graph import DType
+from circlepass.ir import DType
 from tests.support import assert_fires, assert_stays, build, ops_of, tensor
 
 SHAPE = (-1, 3, 4, 5)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from circlepass.graph import Activation, DType, Quantization
+from circlepass.ir import Activation, DType, Quantization
 from tests.support import assert_fires, assert_stays, build, ops_of, run, tensor, weights
 from tests.support.runtimes import run_in
 

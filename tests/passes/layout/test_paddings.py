@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from circlepass.formats import load
-from circlepass.graph import Activation, DType, Padding
+from circlepass.ir import Activation, DType, Padding
 from tests.support import assert_fires, assert_stays, build, ops_of, tensor
 
 PASS = "substitute_padv2_to_pad"

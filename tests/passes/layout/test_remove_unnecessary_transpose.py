@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from circlepass.graph import DType
+from circlepass.ir import DType
 from tests.support import (
     assert_fires,
     assert_same_values,

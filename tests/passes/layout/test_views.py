@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from circlepass.formats import load
-from circlepass.graph import DType, Value
+from circlepass.ir import DType, Value
 from tests.support import assert_fires, assert_stays, build, run, run_passes, tensor
 
 KINDS = {

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from circlepass.formats import load
-from circlepass.graph import Activation, DType
+from circlepass.ir import Activation, DType
 from tests.support import assert_fires, assert_stays, build, tensor, weights
 
 RELU = {"fused_activation_function": Activation.RELU}

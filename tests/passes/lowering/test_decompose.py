@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from circlepass.graph import DType, Quantization, Value
+from circlepass.ir import DType, Quantization, Value
 from tests.support import assert_fires, assert_stays, build, ops_of, tensor, weights
 
 SOFTMAX_PARTS = dict.fromkeys(["REDUCE_MAX", "SUB", "EXP", "SUM", "DIV"], 1)

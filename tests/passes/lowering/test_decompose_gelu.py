@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from circlepass.graph import DType
+from circlepass.ir import DType
 from tests.support import (
     assert_fires,
     assert_stays,

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from circlepass.graph import Activation, DType, Quantization, Value
+from circlepass.ir import Activation, DType, Quantization, Value
 from tests.support import assert_fires, assert_stays, build, ops_of, tensor, weights
 
 LSTM = "UNIDIRECTIONAL_SEQUENCE_LSTM"

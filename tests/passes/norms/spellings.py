@@ -1,6 +1,6 @@
 """Norms as exporters spell them, in parts that combine freely."""
 
-from circlepass.graph import Activation
+from circlepass.ir import Activation
 from tests.support import weights
 
 SHAPE = (2, 3, 8)

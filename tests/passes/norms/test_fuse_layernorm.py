@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from circlepass.formats import load
-from circlepass.graph import Activation, DType
+from circlepass.ir import Activation, DType
 from tests.passes.norms.spellings import (
     BETA,
     GAMMA,

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from circlepass.formats import load, pack
-from circlepass.graph import DType
-from circlepass.graph.lowering import lower
+from circlepass.ir import DType
+from circlepass.ops.lowering import lower
 from tests.support import (
     assert_same_values,
     assert_stays,

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from circlepass.formats import load
-from circlepass.graph import DType, Quantization, Value
+from circlepass.ir import DType, Quantization, Value
 from tests.support import assert_fires, assert_stays, build, ops_of, run, run_passes, tensor
 
 STEP = 2**-12

@@ -9,9 +9,9 @@ from typing import NamedTuple
 from flatbuffers import flexbuffers
 
 from circlepass.formats import pack
-from circlepass.graph import CUSTOM, DYNAMIC, DType, Graph
-from circlepass.graph.copying import model_of
-from circlepass.graph.shapes import ShapeError
+from circlepass.ir import CUSTOM, DYNAMIC, DType, Graph
+from circlepass.ir.copying import model_of
+from circlepass.ops import ShapeError
 from tests.support.random_graphs import arithmetic, layers, movement, transformers, typed
 from tests.support.random_graphs.draft import MOTIFS, Draft, Unfit, need
 

@@ -4,7 +4,7 @@ from math import pi, sqrt
 
 import numpy as np
 
-from circlepass.graph import Activation
+from circlepass.ir import Activation
 from tests.support.random_graphs.draft import motif
 
 CLAMP_OPS = ("RELU", "RELU6", "RELU_N1_TO_1")

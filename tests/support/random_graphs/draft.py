@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from circlepass.graph import ACTIVATION, DYNAMIC, Builder, DType, Quantization, Value
-from circlepass.graph.operators import CLAMPS, COMMUTATIVE, names
+from circlepass.ir import ACTIVATION, DYNAMIC, DType, Quantization, Value
+from circlepass.ops import CLAMPS, COMMUTATIVE, Builder, names
 
 _HOSTS = names(
     "ADD AVERAGE_POOL_2D CONV_2D DEPTHWISE_CONV_2D DIV FULLY_CONNECTED MAX_POOL_2D MUL SUB"

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from circlepass.graph import Activation, Padding
+from circlepass.ir import Activation, Padding
 from tests.support.random_graphs.arithmetic import CLAMP_OPS, step
 from tests.support.random_graphs.draft import motif, need
 

@@ -1,6 +1,6 @@
 """Operators that move elements, and reductions."""
 
-from circlepass.graph import DYNAMIC
+from circlepass.ir import DYNAMIC
 from tests.support.random_graphs.arithmetic import step, unary
 from tests.support.random_graphs.draft import motif, need
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from circlepass.graph import DType
+from circlepass.ir import DType
 from tests.support.random_graphs.draft import motif, need
 from tests.support.random_graphs.layers import dense
 

@@ -9,14 +9,14 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from circlepass.formats import load, pack
-from circlepass.graph import DType
-from circlepass.graph.copying import copy_model
-from circlepass.graph.operators import ERF
-from circlepass.graph.targets import ANY_TARGET, find_target
+from circlepass.ir import DType
+from circlepass.ir.copying import copy_model
+from circlepass.ops import ERF
 from circlepass.rewrite import Pass
 from circlepass.rewrite.engine import Settings, rewrite
 from circlepass.rewrite.registry import builtin_passes, select
 from circlepass.runtime.reference import has_erf, runnable
+from circlepass.targets import ANY_TARGET, find_target
 from circlepass.verify.noise import jittered_model
 from tests.support.random_graphs import random_model
 

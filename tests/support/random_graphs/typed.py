@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from circlepass.graph import DType, Graph, Quantization, Value
+from circlepass.ir import DType, Graph, Quantization, Value
 from tests.support.random_graphs.arithmetic import CLAMP_OPS
 from tests.support.random_graphs.draft import motif, need
 from tests.support.random_graphs.layers import UNIT_STRIDES, pool

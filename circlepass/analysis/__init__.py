@@ -1,0 +1,1 @@
+"""Facts about values, each worked out in one place."""

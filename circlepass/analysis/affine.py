@@ -1,0 +1,115 @@
+"""Operators that scale or shift a tensor by a constant, and when they may be regrouped."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from circlepass.analysis.failure import require
+from circlepass.analysis.precision import RAW_UNIT, is_raw, require_precision
+from circlepass.ir import Array, DType, Node, Value
+from circlepass.ops import CLAMPS
+
+SHIFTS = frozenset({"ADD", "SUB"})
+SCALES = frozenset({"MUL", "DIV"})
+
+MAX_SHIFT = 1024.0
+"""A larger one is a mask, or rounds on purpose as in (x + 2**23) - 2**23."""
+_MAX_SCALE = 2.0**40
+
+
+@dataclass(frozen=True)
+class Step:
+    """`node` adds a constant to `source` or multiplies it by one, in float32."""
+
+    node: Node
+    source: Value
+    constant: Value
+
+    @staticmethod
+    def of(node: Node | None) -> Step | None:
+        if node is None or not (node.op in SHIFTS or node.op in SCALES):
+            return None
+        source, constant = node.inputs
+        if source.is_const and node.op != "DIV":
+            source, constant = constant, source
+        if not constant.is_const or source.is_const or source.dtype is not DType.FLOAT32:
+            return None
+        is_usual = constant.size and (not node.activation or node.activation in CLAMPS)
+        return Step(node, source, constant) if is_usual else None
+
+    @property
+    def is_shift(self) -> bool:
+        return self.node.op in SHIFTS
+
+    @property
+    def negates(self) -> bool:
+        return self.node.op == "SUB" and self.node.inputs[1] is self.source
+
+    @property
+    def numbers(self) -> Array:
+        """The addend or the factor, in float64."""
+        numbers = np.asarray(self.constant.const, np.float64)
+        if self.node.op == "DIV":
+            with np.errstate(all="ignore"):
+                return np.asarray(1 / numbers)
+        return -numbers if self.node.op == "SUB" and not self.negates else numbers
+
+    @property
+    def previous(self) -> Step | None:
+        """The step before, if it has no activation and serves only this one."""
+        step = Step.of(self.source.producer) if self.source.sole_user else None
+        return None if step is None or step.node.activation else step
+
+
+def chain(node: Node, length: int) -> list[Step]:
+    """Up to `length` steps that end at `node`, in the order in which they run."""
+    steps: list[Step] = []
+    step = Step.of(node)
+    while step is not None and len(steps) < length:
+        steps.insert(0, step)
+        step = step.previous
+    return steps
+
+
+@dataclass(frozen=True)
+class Affine:
+    """x * scale + shift."""
+
+    scale: Array
+    shift: Array
+
+    @staticmethod
+    def of(
+        steps: Sequence[Step], numbers: Sequence[Array] | None = None, bias: Array | None = None
+    ) -> Affine:
+        """The steps in one. Raise a MatchFailure where regrouping could overflow or lose digits.
+
+        `numbers` stand in for the steps' own, and a layer has added `bias` before the first.
+        """
+        scale, shift = np.ones(()), np.zeros(()) if bias is None else bias
+        result, size, terms = steps[-1].node.output, np.abs(shift), np.zeros(())
+        for step, operand in zip(steps, numbers or [step.numbers for step in steps], strict=True):
+            if step.negates:
+                scale, shift = -scale, -shift
+            terms = np.maximum(terms, np.abs(shift))  # The data may have cancelled it by now.
+            if step.is_shift:
+                fits = max(np.abs(shift).max(), np.abs(operand).max()) <= MAX_SHIFT
+            else:
+                fits = is_moderate(operand) and is_moderate(scale * operand)
+            require(fits, "this constant is so large or small that it would round anew", result)
+            if step.is_shift:
+                shift = shift + operand
+            else:
+                scale, shift, terms = scale * operand, shift * operand, terms * np.abs(operand)
+                size = np.zeros(())  # The bias is rounded anew, and may be a mean that cancels.
+        require_precision(terms, result, np.minimum(size, np.abs(shift)))
+        if steps[0].is_shift and steps[-1].is_shift and is_raw(steps[0].source):
+            require_precision(terms, result, np.abs(steps[-1].numbers).max(), RAW_UNIT)
+        return Affine(scale, shift)
+
+
+def is_moderate(factors: Array) -> bool:
+    return bool(1 / _MAX_SCALE <= np.abs(factors).max() <= _MAX_SCALE)

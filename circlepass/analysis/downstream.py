@@ -1,0 +1,44 @@
+"""Looks a little way ahead for operators that bring the last bits of a number to light."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from itertools import islice
+
+from circlepass.ir import Node, Value
+from circlepass.ops import BINARY, COMPARISONS, MOVEMENT, names
+
+_HORIZON = 24
+_CARRYING = BINARY | MOVEMENT | names("ABS NEG RELU RELU6 RELU_N1_TO_1 SQRT")
+_STEPPING = COMPARISONS | names("CAST CEIL FLOOR FLOOR_DIV FLOOR_MOD ROUND SIGN")
+
+
+def is_rounded_later(value: Value) -> bool:
+    """As in index arithmetic, where FLOOR(i * 10 / 3) must land on whole numbers exactly."""
+    return _reaches(value, lambda node, _: node.op in _STEPPING)
+
+
+def is_recentred_later(value: Value) -> bool:
+    """Taking a large shift off again leaves the rounding that it brought."""
+    return _reaches(value, lambda node, _: node.op in ("ADD", "LOG_SOFTMAX", "SOFTMAX", "SUB"))
+
+
+def shows_sign_of_zero(value: Value) -> bool:
+    """1 / -0.0 is not 1 / 0.0."""
+    return _reaches(
+        value,
+        lambda node, operand: (
+            node.op in ("ATAN2", "POW", "RSQRT") or (node.op == "DIV" and node.inputs[1] is operand)
+        ),
+    )
+
+
+def _reaches(value: Value, is_wanted: Callable[[Node, Value], bool]) -> bool:
+    reached = [value]
+    for operand in islice(reached, _HORIZON):
+        for user in islice(operand.users, _HORIZON):
+            if is_wanted(user, operand):
+                return True
+            if user.op in _CARRYING and user.output not in reached:
+                reached.append(user.output)
+    return False

@@ -1,0 +1,124 @@
+"""Tells which dynamic dimensions are equal, or are products of one another.
+
+Each unknown size gets a prime of its own, larger than any real size. Equality, products and
+divisibility of sizes are then those of plain integers, and hold whatever the sizes turn out to be.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import replace
+from functools import cache
+
+from circlepass.ir.dtypes import DYNAMIC, Shape
+from circlepass.ir.node import Node
+from circlepass.ir.value import Value
+from circlepass.ops import (
+    BINARY,
+    COMPARISONS,
+    REDUCTIONS,
+    UNARY,
+    Partial,
+    ShapeError,
+    Tracer,
+    infer,
+    names,
+    reshape_target,
+)
+
+_FIRST_SYMBOL = 2**31
+_MAX_DEPTH = 16
+_MAX_TRACED = 64
+
+_COPY_SIZES = (UNARY | BINARY | COMPARISONS | REDUCTIONS) | names(
+    """BATCH_MATMUL CAST DEQUANTIZE EXPAND_DIMS FULLY_CONNECTED GATHER QUANTIZE RMS_NORM SELECT_V2
+    SOFTMAX TRANSPOSE"""
+)
+"""Their shape rules only pass sizes on or multiply them."""
+
+
+def plain_shape(sizes: Shape) -> Shape:
+    """`sizes` with DYNAMIC in the place of each symbol."""
+    return tuple(DYNAMIC if size >= _FIRST_SYMBOL else size for size in sizes)
+
+
+class Symbols(Tracer):
+    """Shapes without DYNAMIC. Only those from one instance can be compared."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._shapes: dict[Value, Shape] = {}
+        self._count = self._depth = self._traced_count = 0
+
+    def shape(self, value: Value) -> Shape | None:
+        """Ask for the earlier of two values first: the later one is then traced back to it."""
+        shape = value.shape
+        if shape is None or DYNAMIC not in shape:
+            return shape
+        if value not in self._shapes:
+            if not self._depth:
+                self._steps = self._traced_count = 0
+            self._depth += 1
+            self._traced_count += 1
+            is_near = self._depth <= _MAX_DEPTH and self._traced_count <= _MAX_TRACED
+            node = value.producer if is_near else None
+            traced = self._traced(node) if node else None
+            self._depth -= 1
+            if traced is None or len(traced) != len(shape):
+                traced = shape
+            sizes = [b if a == DYNAMIC else a for a, b in zip(shape, traced, strict=True)]
+            self._shapes[value] = tuple(self._fresh() if n == DYNAMIC else n for n in sizes)
+        return self._shapes[value]
+
+    def has_met(self, value: Value) -> bool:
+        """Whether `value` is dynamic, and was asked for or lies above one that was."""
+        return value in self._shapes
+
+    def combined(self, node: Node, parts: list[Partial]) -> Partial | None:
+        if node.op not in ("CONCATENATION", "MUL", "PACK"):
+            plain = parts if node.op in BINARY else parts[1:]
+            if any(size and abs(size) >= _FIRST_SYMBOL for part in plain for size in part):
+                return None
+        return super().combined(node, parts)
+
+    def _traced(self, node: Node) -> Shape | None:
+        if node.op == "RESHAPE":
+            return self._reshaped(node)
+        if node.op not in _COPY_SIZES and not (
+            node.op == "SQUEEZE" and node.option("squeeze_dims")
+        ):
+            return None
+        inputs = [v if v.size or not v else replace(v, shape=self.shape(v)) for v in node.inputs]
+        try:
+            types = infer(replace(node, inputs=inputs))
+        except ShapeError:
+            return None  # Two sizes meet that are not known to be equal.
+        return types[0].shape if types and len(types) == 1 else None
+
+    def _reshaped(self, node: Node) -> Shape | None:
+        source, declared = self.shape(node.inputs[0]), node.output.shape or ()
+        target = reshape_target(node, self.elements)
+        if target is None or len(target) != len(declared):
+            target = declared
+        sizes = [
+            known if known != DYNAMIC else size if size and size > 0 else DYNAMIC
+            for known, size in zip(declared, target, strict=True)
+        ]
+        rest = math.prod(size for size in sizes if size != DYNAMIC)
+        if source is not None and sizes.count(DYNAMIC) == 1 and rest:
+            size, remainder = divmod(math.prod(source), rest)
+            if not remainder:
+                sizes[sizes.index(DYNAMIC)] = size
+        return tuple(sizes)
+
+    def _fresh(self) -> int:
+        self._count += 1
+        return _prime(self._count)
+
+
+@cache
+def _prime(number: int) -> int:
+    """One from each stretch of 1024 numbers, none of which lacks a prime at this height."""
+    odd = itertools.count(_FIRST_SYMBOL + 1024 * number + 1, 2)
+    return next(n for n in odd if all(pow(base, n - 1, n) == 1 for base in (2, 3, 5, 7, 11)))

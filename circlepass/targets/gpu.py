@@ -1,0 +1,297 @@
+"""What LiteRT's GPU accelerator leaves to the CPU, and what it takes and gets wrong.
+
+tests/targets/test_bystanders.py holds all this against the accelerator.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from circlepass.ir.dtypes import DYNAMIC, Array, DType
+from circlepass.ir.node import Node
+from circlepass.ir.value import Value
+from circlepass.ir.wiring import Wiring
+from circlepass.ops import BINARY, COMMUTATIVE, COMPARISONS, EVALUABLE, REDUCTIONS, data, names
+from circlepass.targets.faults import Faults
+
+TYPES = """
+ADD_N AVERAGE_POOL_2D BATCH_MATMUL CEIL CONV_2D CUMSUM DEPTHWISE_CONV_2D DEPTH_TO_SPACE DEQUANTIZE
+    ELU EXP FLOOR FULLY_CONNECTED GELU HARD_SWISH LEAKY_RELU LOG LOGISTIC MAX_POOL_2D MEAN
+    MIRROR_PAD POW PRELU QUANTIZE RELU RELU6 RELU_N1_TO_1 RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR
+    ROUND RSQRT SOFTMAX SPACE_TO_DEPTH SPLIT SPLIT_V SQRT SQUARE SQUARED_DIFFERENCE TANH TOPK_V2
+    TRANSPOSE_CONV UNPACK: float32 float16 int8 uint8
+ABS ADD ATAN2 COS DIV FLOOR_DIV FLOOR_MOD MAXIMUM MINIMUM MUL NEG PADV2 REDUCE_MAX REDUCE_MIN
+    REDUCE_PROD SIGN SIN STRIDED_SLICE SUB SUM TILE: float32 float16 int8 uint8 int16 int32
+ARG_MAX CAST CONCATENATION DYNAMIC_UPDATE_SLICE EMBEDDING_LOOKUP EQUAL GATHER GREATER GREATER_EQUAL
+    LESS LESS_EQUAL LOGICAL_AND LOGICAL_NOT LOGICAL_OR NOT_EQUAL ONE_HOT PACK PAD REDUCE_ALL
+    REDUCE_ANY RESHAPE REVERSE_V2 SELECT SELECT_V2 SLICE TRANSPOSE:
+    float32 float16 int8 uint8 int16 int32 bool
+DENSIFY LSTM STABLEHLO_COMPOSITE CUSTOM:Convolution2DTransposeBias CUSTOM:MaxPoolingWithArgmax2D
+    CUSTOM:MaxUnpooling2D CUSTOM:Resampler: *
+"""
+
+LIMITS = Faults("""
+*: rank>4|out:rank>4 -> above rank 4
+*: 1:int64|out:int64|out:float64 -> with 64-bit numbers
+DEQUANTIZE: float16 computed:0 -> on computed float16
+FULLY_CONNECTED: uint8 -> on uint8
+GATHER: !1:rank=1 -> unless its indices have rank 1
+MIRROR_PAD PAD PADV2: 0:rank<3 -> below rank 3
+MIRROR_PAD: mode -> in the symmetric mode
+MEAN MIRROR_PAD PAD PADV2 REDUCE_ALL REDUCE_ANY REDUCE_MAX REDUCE_MIN REDUCE_PROD RESHAPE
+    RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR REVERSE_V2 SLICE STRIDED_SLICE SUM TILE TRANSPOSE:
+    computed:1 -> with computed sizes
+SLICE STRIDED_SLICE: computed:2 -> with computed sizes
+SELECT: int8 -> on int8
+SOFTMAX: !beta=1 -> with a beta
+STRIDED_SLICE: ellipsis_mask|new_axis_mask|shrink_axis_mask -> where it changes the rank
+TRANSPOSE: 0:rank<2 -> below rank 2
+TRANSPOSE_CONV: fused_activation_function -> with a fused activation
+""")
+
+HAZARDS = Faults("""
+ARG_MAX: bool -> on bool
+CAST: quantized !out:bool !out:int8 !out:uint8 -> on quantized numbers
+CAST: !quantized out:int8|out:uint8 -> to 8 bits
+FLOOR_DIV: int8 -> on int8
+BATCH_MATMUL: hybrid -> with quantized weights
+FULLY_CONNECTED: hybrid 0:rank>2 !keep_num_dims -> with quantized weights, where it drops axes
+PADV2: int32 -> on int32
+RESHAPE: out:rank=0 -> to a scalar
+SOFTMAX: 0:rank=1 -> at rank 1
+LEAKY_RELU: alpha<0|alpha>1 -> with a slope outside 0 to 1
+""")
+
+FLOAT16_HAZARDS = Faults()
+"""Where it computes in float16, as it does on phones."""
+
+_SMALL = 1024
+_FLOAT16 = np.finfo(np.float16)
+_PAIRWISE = BINARY | COMPARISONS
+_SELECTS = names("SELECT SELECT_V2")
+_LAYERS = names("CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED TRANSPOSE_CONV")
+_POOLS = names("AVERAGE_POOL_2D MAX_POOL_2D")
+_NORM_STEPS = ("RSQRT", "ADD", "MEAN", "SQUARE MUL", "SUB", "MEAN")
+"""A LayerNorm that becomes one kernel, from its last MUL upwards."""
+
+
+def _is_stored(value: Value) -> bool:
+    return value.buffer is not None or value.is_const
+
+
+def _is_unpacked(value: Value) -> bool:
+    """Whether the accelerator takes it for a constant."""
+    node = value.made_by("DENSIFY", "DEQUANTIZE")
+    return _is_unpacked(node.inputs[0]) if node else value.buffer is not None
+
+
+def _will_fold(value: Value, wiring: Wiring, depth: int = 8) -> bool:
+    """Whether it comes of constants alone, by steps that no other reader could hold up."""
+    node = value.made_by(*EVALUABLE)
+    if value.is_const or node is None or not depth or not 0 < (value.size or 0) <= _SMALL:
+        return value.is_const
+    operands = [each for each in wiring.inputs(node) if each]
+    is_private = len(wiring.readers(value)) == 1
+    return is_private and all(_will_fold(each, wiring, depth - 1) for each in operands)
+
+
+def _layout(value: Value) -> tuple[int, ...]:
+    """Batch, height, width and channels. Below rank 4 the first axis is still the batch."""
+    batch, *rest = value.shape or (1,)
+    return (batch, *[1] * (3 - len(rest)), *rest)
+
+
+def _aligned(value: Value) -> tuple[int, ...]:
+    """The four axes as broadcasting sees them."""
+    return (1, 1, 1, 1, *(value.shape or ()))[-4:]
+
+
+def _is_by_channel(slope: Value) -> bool:
+    return _aligned(slope)[:3] == (1, 1, 1)
+
+
+@LIMITS.add(["*"], "on constants alone")
+def _has_only_constants(node: Node, _: Wiring) -> bool:
+    if not all(_is_stored(value) for value in node.inputs if value):
+        return False
+    is_folded = node.op in ("ADD", "SUB") and node.input(0).rank == node.input(1).rank
+    return not is_folded and node.op not in ("DENSIFY", "DEQUANTIZE", "PAD", "PADV2")
+
+
+@LIMITS.add(_PAIRWISE, "on a computed scalar")
+def _reads_a_scalar(node: Node, _: Wiring) -> bool:
+    return any(value.rank == 0 and not _is_stored(value) for value in node.inputs)
+
+
+@LIMITS.add(_PAIRWISE - {"ADD", "MUL"}, "on one tensor twice")
+@HAZARDS.add(_SELECTS | {"BATCH_MATMUL", "FULLY_CONNECTED"}, "on one tensor twice")
+def _reads_twice(node: Node, _: Wiring) -> bool:
+    computed = [value for value in node.inputs if value and not _is_stored(value)]
+    return len(set(computed)) < len(computed)
+
+
+@LIMITS.add(["BATCH_MATMUL"], "with a constant on the left, or batches that broadcast")
+def _is_uneven_product(node: Node, _: Wiring) -> bool:
+    left, right = node.input(0), node.input(1)
+    is_layer = _is_stored(right) and right.rank == 2
+    return _is_stored(left) or (not is_layer and _aligned(left)[:2] != _aligned(right)[:2])
+
+
+@LIMITS.add(["PRELU"], "unless it has a constant slope for each channel")
+def _has_other_slopes(node: Node, _: Wiring) -> bool:
+    x, slope = node.input(0), node.input(1)
+    if _is_by_channel(slope):
+        return not _is_stored(slope) or slope.size != _layout(x)[3]
+    return not _is_stored(slope) or slope.rank == 2 or _aligned(slope) != (1, *_layout(x)[1:])
+
+
+@LIMITS.add(_SELECTS, "with branches that broadcast")
+def _broadcasts_branches(node: Node, _: Wiring) -> bool:
+    return any(each.shape not in ((), (1,), node.output.shape) for each in node.inputs[1:])
+
+
+@HAZARDS.add(["PRELU"], "with a slope for each element, on a batch")
+def _has_slopes_for_batch(node: Node, _: Wiring) -> bool:
+    return not _is_by_channel(node.input(1)) and _layout(node.input(0))[0] != 1
+
+
+@HAZARDS.add(_PAIRWISE | {"ADD_N"}, "with a constant of this shape")
+def _misplaces_constant(node: Node, wiring: Wiring) -> bool:
+    """The constant is laid out as broadcasting has it, and the other operand is not."""
+    x, constant = sorted((node.input(0), node.input(1)), key=_is_unpacked)
+    if not (_is_unpacked(constant) and x.shape and node.output.shape):
+        return False
+    if _is_unpacked(x) or _will_fold(x, wiring):  # Else neither operand could be folded first.
+        return False
+    if not constant.dtype.is_float and not constant.quantization and constant.size != 1:
+        is_swapped = constant is node.inputs[0] and node.op not in COMMUTATIVE
+        return is_swapped or constant.rank != x.rank
+    rank, batch = len(node.output.shape), node.output.shape[0]
+    if rank < 4 and _aligned(constant)[-rank] != 1:
+        return True
+    return x.shape[0] != batch or (x.rank != rank and batch != 1)
+
+
+@HAZARDS.add(_SELECTS, "with a condition of lower rank")
+def _misplaces_condition(node: Node, _: Wiring) -> bool:
+    return node.input(0).size != 1 and node.input(0).rank != node.output.rank
+
+
+@HAZARDS.add(["FULLY_CONNECTED"], "on an input that it has to flatten")
+def _flattens(node: Node, _: Wiring) -> bool:
+    return _layout(node.input(0))[3] != _aligned(node.input(1))[3]
+
+
+@HAZARDS.add(["FULLY_CONNECTED"], "with computed weights and a constant bias")
+def _drops_bias(node: Node, _: Wiring) -> bool:
+    return not _is_unpacked(node.input(1)) and _is_unpacked(node.input(2))
+
+
+@HAZARDS.add(["MIRROR_PAD", "PAD", "PADV2"], "at rank 3, on a batch")
+def _pads_batch(node: Node, _: Wiring) -> bool:
+    return node.output.rank == 3 and _layout(node.output)[0] != 1
+
+
+@HAZARDS.add(_LAYERS | _POOLS, "right after padding, which it takes for its own")
+def _absorbs_padding(node: Node, wiring: Wiring) -> bool:
+    pad = data(node).made_by("PADV2", *["PAD"] * (node.op in _POOLS))
+    return pad is not None and len(wiring.readers(data(node))) == 1
+
+
+@HAZARDS.add(_PAIRWISE | {"CONCATENATION"}, "on nothing but the pieces of one SPLIT")
+def _rejoins(node: Node, wiring: Wiring) -> bool:
+    split = node.input(0).made_by("SPLIT", "SPLIT_V")
+    if split is None or any(value.producer is not split for value in node.inputs):
+        return False
+    whole = data(wiring.wired(split))
+    is_identity = node.inputs == split.outputs and node.output.shape == whole.shape
+    if is_identity and _is_passed_on(whole, wiring):
+        return False
+    return len(set(node.inputs)) > 1 and len(wiring.readers(split.output)) <= 1
+
+
+@HAZARDS.add(["CONCATENATION"], "of one tensor that is an input, or has other readers")
+def _joins_one(node: Node, wiring: Wiring) -> bool:
+    return len(node.inputs) == 1 and not _is_passed_on(node.inputs[0], wiring)
+
+
+def _is_passed_on(value: Value, wiring: Wiring) -> bool:
+    """Whether it is safe to drop an identity on it."""
+    return not value.is_input and len(wiring.readers(value)) == 1
+
+
+@HAZARDS.add(["TRANSPOSE_CONV"], "with SAME padding at these sizes")
+def _guesses_padding(node: Node, _: Wiring) -> bool:
+    """It works the padding out as for a convolution, without the size of the result."""
+    shapes = [(each.shape or ())[1:3] for each in (node.input(2), node.input(1), node.output)]
+    strides = node.option("stride_h"), node.option("stride_w")
+    return not node.option("padding") and any(
+        max(0, kernel - 1 - (size - 1) % stride) // 2
+        != max(0, kernel + (size - 1) * stride - result) // 2
+        for size, kernel, result, stride in zip(*shapes, strides, strict=False)
+        if stride > 0 and DYNAMIC not in (size, result)
+    )
+
+
+def _scales_channels(node: Node, wiring: Wiring) -> bool:
+    operands = wiring.inputs(node) if node.op in ("ADD", "MUL") else ()
+    return any(_is_stored(value) and _is_by_channel(value) for value in operands)
+
+
+@HAZARDS.add(
+    _LAYERS | _POOLS | REDUCTIONS | names("ADD MUL RSQRT SQUARE SUB"),
+    "on a graph output, which it fuses away",
+)
+def _swallows_output(node: Node, wiring: Wiring) -> bool:
+    for value in node.inputs:
+        source = value.producer
+        if source is None or not wiring.is_output(value):
+            continue
+        if node.op in REDUCTIONS:
+            is_fused = source.op == "ADD" and not any(map(_is_stored, wiring.inputs(source)))
+        elif node.op in _LAYERS | _POOLS:
+            is_fused = source.op in ("PAD", "PADV2") or _scales_channels(source, wiring)
+        else:
+            is_fused = source.op in _LAYERS and _scales_channels(node, wiring)
+        is_fused = is_fused and not source.activation and len(wiring.readers(value)) == 1
+        if is_fused or _is_inside_norm(value, wiring):
+            return True
+    return False
+
+
+def _is_inside_norm(value: Value, wiring: Wiring) -> bool:
+    below = wiring.readers(value)
+    for _ in _NORM_STEPS:
+        if any(value in _inner_values(node, wiring) for node in below if node.op == "MUL"):
+            return True
+        results = {wiring.result(node) for node in below if node.outputs}
+        below = [node for result in results for node in wiring.readers(result)]
+    return False
+
+
+def _inner_values(node: Node, wiring: Wiring) -> list[Value]:
+    """Of the norm that ends in `node`, if one does."""
+    found, step = [], node
+    for ops in _NORM_STEPS:
+        sources = [each for value in wiring.inputs(step) if (each := value.made_by(*ops.split()))]
+        if not sources:
+            return []
+        step = sources[-1]
+        found.append(step.output)
+    return found if found[-2] in wiring.inputs(node) else []
+
+
+@FLOAT16_HAZARDS.add(_LAYERS | names("DIV MUL"), "with factors beyond its range")
+def _leaves_float16(node: Node, _: Wiring) -> bool:
+    for value in node.inputs[:2]:
+        if value.buffer is not None and value.dtype is DType.FLOAT32 and value.is_const:
+            # The first few nearly always settle it, and large weights are best left unread.
+            first = value.buffer.read(0, 4 * min(_SMALL, value.size or 0)).view(np.float32)
+            if _is_beyond_float16(first) and _is_beyond_float16(np.asarray(value.array)):
+                return True
+    return False
+
+
+def _is_beyond_float16(numbers: Array) -> bool:
+    largest = float(max(numbers.max(initial=0), -numbers.min(initial=0)))
+    return largest > float(_FLOAT16.max) or 0 < largest < float(_FLOAT16.smallest_normal)

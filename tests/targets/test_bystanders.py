@@ -1,0 +1,302 @@
+"""Holds what is said of the GPU accelerator and of tflite-runtime 2.14 against the real ones."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+
+from circlepass.formats import load, pack
+from circlepass.ir import DType, Quantization
+from circlepass.ir.copying import model_of
+from circlepass.ir.wiring import Wiring
+from circlepass.targets import GPU, GPU_FLOAT16, OLD_RUNTIME, TARGETS
+from tests.support import build, tensor, weights
+from tests.support.elsewhere import standings
+from tests.support.kernels import WINDOW, inputs_of, probes
+from tests.support.parity import random_inputs
+
+IMAGE, ROWS, ROW = (1, 4, 4, 4), (2, 3, 4), (1, 4)
+BORDER = [[0, 0], [1, 1], [1, 1], [0, 0]]
+STRIDED = {"padding": 0, "stride_h": 2, "stride_w": 2}
+CODES, INTS = tensor(IMAGE, DType.INT8, 0.05), tensor(IMAGE, DType.INT32)
+
+
+def mask(shape):
+    return tensor(shape, DType.BOOL)
+
+
+def codes(op, *shape, scale=0.02):
+    numbers = (30 * weights(*shape)).astype(np.int8)
+    return op.constant(numbers, quantization=Quantization.of(scale))
+
+
+def conv(op, x):
+    return op.CONV_2D(x, weights(4, 2, 2, 4), weights(4), padding=1, stride_h=1, stride_w=1)
+
+
+def halves(op, x):
+    return op.node("SPLIT", [3, x], {"num_splits": 2}).outputs
+
+
+def norm(op, x):
+    centred = op.SUB(x, op.MEAN(x, [3], keep_dims=True))
+    variance = op.MEAN(op.MUL(centred, centred), [3], keep_dims=True)
+    return op.MUL(centred, op.RSQRT(op.ADD(variance, 1e-5))), centred
+
+
+def both(first, second):
+    return lambda op, *inputs: [y := first(op, *inputs), second(op, y)]
+
+
+def computed(op, x, numbers):
+    """`numbers`, in a way that no runtime can fold."""
+    return op.ADD(op.MUL(x, 0), numbers)
+
+
+GPU_LIMITS = [
+    ("above rank 4", lambda op, x: op.TRANSPOSE(x, [4, 3, 2, 1, 0]), (2, 2, 3, 2, 2)),
+    ("with 64-bit numbers", lambda op, x: op.CAST(x, out_data_type=DType.INT64), IMAGE),
+    ("on computed float16", lambda op, x: op.DEQUANTIZE(x), tensor(IMAGE, DType.FLOAT16)),
+    ("unless its indices have rank 1", lambda op, x: op.GATHER(x, [[0, 1], [1, 0]]), ROWS),
+    ("below rank 3", lambda op, x: op.PAD(x, [[0, 0], [1, 1]]), ROW),
+    ("in the symmetric mode", lambda op, x: op.MIRROR_PAD(x, BORDER, mode=1), IMAGE),
+    (
+        "with computed sizes",
+        lambda op, x, n: op.SLICE(x, computed(op, n, [0, 1]), [1, 2], like=tensor((1, 2))),
+        ROW,
+        tensor([2], DType.INT32),
+    ),
+    ("on int8", lambda op, c, x, y: op.SELECT(c, x, y, like=x), mask(IMAGE), CODES, CODES),
+    ("with a beta", lambda op, x: op.SOFTMAX(x, beta=0.5), IMAGE),
+    (
+        "where it changes the rank",
+        lambda op, x: op.STRIDED_SLICE(x, [0] * 3, ROWS, [1] * 3, shrink_axis_mask=2),
+        ROWS,
+    ),
+    ("below rank 2", lambda op, x: op.TRANSPOSE(x, [0]), (4,)),
+    (
+        "with a fused activation",
+        lambda op, x: op.TRANSPOSE_CONV(
+            IMAGE, weights(4, 2, 2, 4), x, like=x, fused_activation_function=1, **WINDOW
+        ),
+        IMAGE,
+    ),
+    ("on constants alone", lambda op, x: op.ADD(x, op.NEG(weights(4))), IMAGE),
+    ("on a computed scalar", lambda op, x, y: op.MUL(x, y), IMAGE, ()),
+    ("on one tensor twice", lambda op, x: op.SUB(x, x), IMAGE),
+    *[
+        ("with a constant on the left, or batches that broadcast", *case)
+        for case in [
+            (lambda op, x: op.BATCH_MATMUL(weights(2, 4, 3), x), ROWS),
+            (lambda op, x, y: op.BATCH_MATMUL(x, y), ROWS, (4, 5)),
+        ]
+    ],
+    (
+        "unless it has a constant slope for each channel",
+        lambda op, x: op.PRELU(x, weights(1)),
+        IMAGE,
+    ),
+    (
+        "with branches that broadcast",
+        lambda op, c, x, y: op.SELECT_V2(c, x, y),
+        *(mask(IMAGE), IMAGE, (4,)),
+    ),
+]
+
+GPU_HAZARDS = [
+    (
+        "on bool",
+        lambda op, x: op.ARG_MAX(
+            x, 3, output_type=DType.INT32, like=tensor(IMAGE[:3], DType.INT32)
+        ),
+        mask(IMAGE),
+    ),
+    ("on quantized numbers", lambda op, x: op.CAST(x, like=tensor(IMAGE)), CODES),
+    (
+        "with quantized weights, where it drops axes",
+        lambda op, x: op.FULLY_CONNECTED(x, codes(op, 8, 4), None),
+        ROWS,
+    ),
+    ("to a scalar", lambda op, x: op.RESHAPE(op.TANH(x), []), (1,)),
+    ("with quantized weights", lambda op, x: op.BATCH_MATMUL(x, codes(op, 4, 3)), (2, 3, 2, 4)),
+    ("on int32", lambda op, x: op.PADV2(x, BORDER, 7), INTS),
+    ("at rank 1", lambda op, x: op.SOFTMAX(x, beta=1.0), (4,)),
+    ("with a slope outside 0 to 1", lambda op, x: op.LEAKY_RELU(x, alpha=1.5), IMAGE),
+    ("with a slope outside 0 to 1", lambda op, x: op.LEAKY_RELU(x, alpha=-0.5), IMAGE),
+    ("on one tensor twice", lambda op, x: op.BATCH_MATMUL(x, x), IMAGE),
+    (
+        "with a slope for each element, on a batch",
+        lambda op, x: op.PRELU(x, weights(4, 4, 4)),
+        (2, 4, 4, 4),
+    ),
+    ("with a constant of this shape", lambda op, x: op.ADD(x, weights(6, 1, 8)), (6, 1, 8)),
+    ("with a constant of this shape", lambda op, x: op.MUL(x, weights(2, 3)), (2, 3)),
+    ("with a constant of this shape", lambda op, x: op.ADD(x, weights(1, 1, 3, 4)), ROWS),
+    (
+        "with a condition of lower rank",
+        lambda op, c, x, y: op.SELECT_V2(c, x, y),
+        *(mask((4, 4)), IMAGE, IMAGE),
+    ),
+    (
+        "on an input that it has to flatten",
+        lambda op, x: op.FULLY_CONNECTED(x, weights(5, 8), None),
+        IMAGE,
+    ),
+    (
+        "with computed weights and a constant bias",
+        lambda op, x, w: op.FULLY_CONNECTED(x, w, weights(5)),
+        *((3, 4), (5, 4)),
+    ),
+    ("at rank 3, on a batch", lambda op, x: op.PAD(x, [[0, 0], [1, 1], [0, 0]]), ROWS),
+    (
+        "right after padding, which it takes for its own",
+        lambda op, x: conv(op, op.PADV2(x, BORDER, 3.0)),
+        IMAGE,
+    ),
+    (
+        "on nothing but the pieces of one SPLIT",
+        lambda op, x: op.TANH(op.CONCATENATION(*halves(op, op.TANH(x))[::-1], axis=3)),
+        IMAGE,
+    ),
+    ("on nothing but the pieces of one SPLIT", lambda op, x: op.ADD(*halves(op, x)), IMAGE),
+    (
+        "with SAME padding at these sizes",
+        lambda op, x: op.TRANSPOSE_CONV(
+            [1, 7, 7, 4], weights(4, 3, 3, 4), x, like=tensor((1, 7, 7, 4)), **STRIDED
+        ),
+        IMAGE,
+    ),
+    (
+        "of one tensor that is an input, or has other readers",
+        lambda op, x: op.TANH(op.CONCATENATION(x, axis=3)),
+        IMAGE,
+    ),
+    (
+        "of one tensor that is an input, or has other readers",
+        lambda op, x: op.MUL(y := op.TANH(x), op.SIN(op.CONCATENATION(y, axis=3))),
+        IMAGE,
+    ),
+    *[
+        ("on a graph output, which it fuses away", body, IMAGE)
+        for body in [
+            both(conv, lambda op, y: op.MUL(y, weights(4))),
+            both(lambda op, x: op.PAD(x, BORDER), conv),
+            both(lambda op, x: op.ADD(x, op.TANH(x)), lambda op, y: op.SUM(y, [3], keep_dims=True)),
+            norm,
+        ]
+    ],
+]
+
+FLOAT16_HAZARDS = [
+    ("with factors beyond its range", body, IMAGE)
+    for body in [
+        lambda op, x: op.MUL(op.MUL(x, 1e-3), 1e5),
+        lambda op, x: op.MUL(op.MUL(op.MUL(op.MUL(x, 1e3), 1e-8), 1e3), 1e3),
+    ]
+]
+
+OLD_LIMITS = [
+    ("with a broadcast above rank 5", lambda op, x: op.SUB(x, weights(2)), (2, 2, 3, 2, 3, 2)),
+    (
+        "above rank 4, with an operand that is broadcast along axes apart",
+        lambda op, x: op.MUL(x, weights(2, 1, 1, 3, 1)),
+        (2, 3, 2, 3, 2),
+    ),
+    ("with a broadcast above rank 4", lambda op, x: op.LESS(x, weights(2)), (2, 2, 3, 2, 2)),
+    ("above rank 4", lambda op, x: op.L2_NORMALIZATION(x, like=x), (2, 2, 3, 2, 2)),
+    (
+        "on floats with quantized weights",
+        lambda op, x: op.TRANSPOSE_CONV(IMAGE, codes(op, 4, 2, 2, 4), x, like=x, **WINDOW),
+        IMAGE,
+    ),
+    (
+        "in a form that came later",
+        lambda op, x: op.FULLY_CONNECTED(x, codes(op, 2, 4, scale=[0.1, 0.2]), None),
+        ROW,
+    ),
+]
+
+OLD_HAZARDS = [
+    (
+        "with SAME padding and a stride beyond its kernel",
+        lambda op, x: op.CONV_2D(x, weights(4, 3, 1, 4), weights(4), **STRIDED),
+        IMAGE,
+    ),
+    ("with one slope for several channels", lambda op, x: op.PRELU(x, weights(1)), IMAGE),
+    (
+        "with adj_x and a right operand that is broadcast",
+        lambda op, x, y: op.BATCH_MATMUL(x, y, adj_x=True),
+        *(ROWS, (1, 3, 5)),
+    ),
+]
+
+TABLES = {
+    "gpu limits": (GPU.limits, GPU_LIMITS, ["gpu"]),
+    "gpu hazards": (GPU.hazards, GPU_HAZARDS, ["gpu"]),
+    "float16 hazards": (GPU_FLOAT16.hazards, FLOAT16_HAZARDS, ["gpu float16"]),
+    "2.14 limits": (OLD_RUNTIME.limits, OLD_LIMITS, ["2.14", "2.14 plain"]),
+    "2.14 hazards": (OLD_RUNTIME.hazards, OLD_HAZARDS, ["2.14", "2.14 plain"]),
+}
+
+
+@cache
+def models(table):
+    return [(what, build(*case)) for what, *case in TABLES[table][1]]
+
+
+@cache
+def probed_graphs():
+    """Those that LiteRT runs, but for two forms whose results are undefined there."""
+    return {
+        graph: (form, kind, rank)
+        for (form, kind, rank), graph in probes()
+        if not any(map(TARGETS["litert"].refusal, graph.nodes))
+        and form not in ("CAST to uint8", "DEPTHWISE_CONV_2D hybrid")
+        and rank < 6
+    }
+
+
+@pytest.mark.parametrize("table", TABLES)
+def test_each_fault_has_a_model_in_which_it_is_found(table):
+    faults = TABLES[table][0]
+    probed = {w for graph in probed_graphs() for n in graph.nodes for w in faults.of(n, Wiring())}
+    assert {what for what, _ in models(table)} | probed == faults.descriptions
+    for what, data in models(table):
+        assert any(what in faults.of(node, Wiring()) for node in load(data).nodes()), what
+
+
+@pytest.mark.parametrize("table", TABLES)
+def test_the_runtime_has_each_fault(table):
+    jobs = [(data, random_inputs(data)) for _, data in models(table)]
+    found = zip(*(standings(runtime, jobs) for runtime in TABLES[table][2]), strict=True)
+    unseen = [
+        (what, each)
+        for (what, _), each in zip(models(table), found, strict=True)
+        if None in each or all(s.is_whole if "limits" in table else s.is_right for s in each)
+    ]
+    assert unseen == []
+
+
+@pytest.mark.parametrize(
+    ("target", "runtimes"), [(GPU, ["gpu"]), (OLD_RUNTIME, ["2.14", "2.14 plain"])], ids=str
+)
+def test_each_operator_fares_as_the_tables_say(target, runtimes):
+    graphs = probed_graphs()
+    if target is GPU:  # Its Python API takes no int16, and ranks 2 and 5 bring little that is new.
+        graphs = {
+            g: key for g, key in graphs.items() if key[2] in (3, 4) and "int16" not in str(key)
+        }
+    jobs = [(pack(model_of(graph)).to_bytes(), inputs_of(graph)) for graph in graphs]
+    found = zip(*(standings(runtime, jobs) for runtime in runtimes), strict=True)
+    surprises = []
+    for (graph, key), each in zip(graphs.items(), found, strict=True):
+        is_whole = all(standing.is_whole for standing in each)
+        error = max(standing.error for standing in each)
+        if any(map(target.refusal, graph.nodes)):
+            is_as_said = not is_whole
+        elif any(target.hazards.of(node, Wiring()) for node in graph.nodes):
+            is_as_said = error > 1e-4
+        else:
+            is_as_said = is_whole and error < (0.01 if "hybrid" in key[0] else 1e-3)
+        surprises += [] if is_as_said else [(key, error)]
+    assert surprises == []

@@ -1,0 +1,92 @@
+from functools import cache
+
+import numpy as np
+import pytest
+
+from circlepass.errors import UsageError
+from circlepass.formats import pack
+from circlepass.ir import DType
+from circlepass.ir.copying import model_of
+from circlepass.targets import ANY_TARGET, TARGETS, find_target
+from tests.support import tensor
+from tests.support.kernels import inputs_of, probes
+from tests.support.models import graph_of
+from tests.support.runtimes import Refused, run_all
+
+
+@cache
+def accepted(name):
+    """The probes that the target does not object to."""
+    target = TARGETS[name]
+    graphs = dict(probes(hides_uint8=name == "onert"))
+    return {key: g for key, g in graphs.items() if not any(map(target.refusal, g.nodes))}
+
+
+def results(runtime, graphs):
+    format = "circle" if runtime == "onert" else "tflite"
+    jobs = [(pack(model_of(g, format)).to_bytes(), inputs_of(g)) for g in graphs.values()]
+    return dict(zip(graphs, run_all(runtime, jobs), strict=True))
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_the_runtime_runs_what_draws_no_objection(name):
+    """With the version that circlepass writes, and on floats with LiteRT's values."""
+    graphs = accepted(name)
+    assert len(graphs) > 500
+    found = results(name, graphs)
+    assert [key for key, each in found.items() if isinstance(each, Refused)] == []
+    floats = {key: g for key, g in graphs.items() if key[1] == "float32" and name != "litert"}
+    wrong = [
+        key
+        for key, expected in results("litert", floats).items()
+        if not isinstance(expected, Refused)
+        for old, new in zip(expected, found[key], strict=True)
+        if not np.allclose(old.ravel(), new.ravel(), 1e-4, 1e-4, equal_nan=True)
+    ]
+    assert wrong == []
+
+
+def test_litert_refuses_what_draws_an_objection():
+    graphs = {key: graph for key, graph in probes() if key not in accepted("litert")}
+    found = results("litert", graphs)
+    assert [key for key, each in found.items() if not isinstance(each, Refused)] == []
+
+
+@pytest.mark.parametrize(
+    ("op", "names"),
+    [
+        ("GELU", "litert onert"),
+        ("POW", "litert onert"),
+        ("PRELU", "litert micro"),
+        ("RMS_NORM", "onert"),
+        ("INSTANCE_NORM", ""),
+        ("STABLEHLO_COMPOSITE", "litert"),
+        ("CUSTOM:Erf", "onert"),
+        ("CUSTOM:FlexErf", ""),
+        ("CUSTOM:SignalWindow", "micro"),
+        ("CUSTOM:TFLite_Detection_PostProcess", "litert onert micro"),
+    ],
+)
+def test_who_has_an_operator(op, names):
+    assert [name for name, target in TARGETS.items() if target.has(op)] == names.split()
+    assert ANY_TARGET.has(op)
+
+
+@pytest.mark.parametrize(
+    ("target", "x", "refusal"),
+    [
+        (TARGETS["micro"], tensor([2], DType.INT8, 0.1), "micro cannot run EXP on int8"),
+        (TARGETS["onert"], tensor([1] * 7), "onert cannot run EXP above rank 6"),
+        (ANY_TARGET, tensor([2], DType.FLOAT64), "no kernel can run EXP on float64"),
+        (ANY_TARGET, tensor([2], DType.UINT8, 0.1), None),
+    ],
+)
+def test_an_objection_names_the_fault(target, x, refusal):
+    [node] = graph_of(lambda op, x: op.EXP(x), x).nodes
+    assert target.refusal(node) == refusal
+
+
+def test_the_format_picks_the_default_target():
+    assert [find_target(None, each).name for each in ("tflite", "circle")] == ["litert", "onert"]
+    with pytest.raises(UsageError, match="litert, onert, micro"):
+        find_target("gpu", "tflite")
