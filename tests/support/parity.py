@@ -13,6 +13,9 @@ from circlepass.runtime.reference import runnable
 from circlepass.targets import find_target
 from tests.support.models import ops_of
 
+SILENT = object()
+"""For `assert_stays`: the pattern is not there at all, so `--explain` must give no reason."""
+
 
 def run_passes(data, passes=None, target=None):
     """The new bytes and the engine's Outcome. `passes` is a name, a list, or None: the default."""
@@ -100,5 +103,8 @@ def assert_stays(data, passes, because=None, *, target=None):
     _, outcome = run_passes(data, passes, target)
     assert not outcome.rewrites
     assert not outcome.notes
-    if because is not None:
-        assert because in "\n".join(each.miss.reason for each in outcome.misses)
+    reasons = "\n".join(each.miss.reason for each in outcome.misses)
+    if because is SILENT:
+        assert not reasons
+    elif because is not None:
+        assert because in reasons
