@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -56,6 +57,24 @@ class Step:
             with np.errstate(all="ignore"):
                 return np.asarray(1 / numbers)
         return -numbers if self.node.op == "SUB" and not self.negates else numbers
+
+    @property
+    def number(self) -> float | None:
+        """The addend or the factor, if it is the same for all elements."""
+        return None if self.constant.scalar is None else float(self.numbers.item(0))
+
+    def by_channel(self, axis: int | None, channels: int) -> Array | None:
+        """One number for each channel, if they vary along no other axis and enlarge none.
+
+        `axis` is counted from the back, and is None where the channels are not one axis.
+        """
+        before, after, shape = self.source.shape, self.node.output.shape, self.constant.shape or ()
+        if before is None or after != (1,) * (len(after or ()) - len(before)) + before:
+            return None
+        is_vector = axis is not None and -axis <= len(shape) and shape[axis] == self.constant.size
+        if is_vector and self.constant.size == channels:
+            return self.numbers.reshape(-1)
+        return None if self.number is None else np.full(channels, self.number)
 
     @property
     def previous(self) -> Step | None:
@@ -111,5 +130,6 @@ class Affine:
         return Affine(scale, shift)
 
 
-def is_moderate(factors: Array) -> bool:
+def is_moderate(factors: Any) -> bool:
+    """Whether they can change places with others without an overflow on the way."""
     return bool(1 / _MAX_SCALE <= np.abs(factors).max() <= _MAX_SCALE)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from circlepass.analysis.affine import is_moderate
 from circlepass.ir import ACTIVATION, OPTION_DEFAULTS, Activation, Array, Node, Value
 from circlepass.match import algebra
 from circlepass.match.algebra import Monomial, Polynomial
@@ -31,7 +32,6 @@ from circlepass.match.expressions import (
 from circlepass.ops import VIEWS
 
 _MAX_CUTS = 200
-_MAX_FACTOR = 2.0**40
 
 
 class Merged(NamedTuple):
@@ -202,11 +202,6 @@ def _agreed(
     for name, numbers in merged.items():
         agreed = agreed and next(agreed.bind(name, Merged(numbers, largest)), None)
     return agreed
-
-
-def is_moderate(factors: Any) -> bool:
-    """Whether they can change places with others without an overflow on the way."""
-    return bool(1 / _MAX_FACTOR <= np.abs(factors).max() <= _MAX_FACTOR)
 
 
 def _noting(constants: list[Value], match: Match) -> Match:

@@ -10,10 +10,9 @@ import math
 
 import numpy as np
 
+from circlepass.analysis.layers import LINEAR_LAYERS
 from circlepass.ir import Array, DType, Node, Value
-from circlepass.ops import VIEWS, names
-
-LINEAR_LAYERS = names("BATCH_MATMUL CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED")
+from circlepass.ops import VIEWS
 
 _CHUNK = 1 << 18
 _MAX_FLIPPED_CODES = 1e-3

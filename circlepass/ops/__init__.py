@@ -2,7 +2,7 @@
 
 from circlepass.ops.builder import Builder, Operand
 from circlepass.ops.conditions import Condition, data, rows
-from circlepass.ops.elementwise import ELEMENTWISE, compute
+from circlepass.ops.elementwise import ELEMENTWISE, GELU_BEND, GELU_SLOPE, compute
 from circlepass.ops.evaluate import EVALUABLE, evaluate
 from circlepass.ops.evaluate.storage import dequantized, stored_elements
 from circlepass.ops.kinds import (
@@ -51,6 +51,8 @@ __all__ = [
     "ERF",
     "ERFC",
     "EVALUABLE",
+    "GELU_BEND",
+    "GELU_SLOPE",
     "MOVEMENT",
     "REDUCTIONS",
     "SHUFFLED_FLOAT",

@@ -12,6 +12,10 @@ from circlepass.ir import ACTIVATION
 from circlepass.ir.dtypes import Array
 from circlepass.ops.kinds import CLAMPS, ERF, ERFC
 
+GELU_SLOPE = math.sqrt(2 / math.pi)
+GELU_BEND = 0.044715
+"""The constants of GELU's approximation by tanh."""
+
 
 def _each(function: Callable[[float], float]) -> Callable[[Array], Array]:
     return lambda x: np.vectorize(function, otypes=[np.float64])(x)
@@ -22,7 +26,7 @@ _erfc = _each(math.erfc)
 
 def _gelu(x: Array, approximate: bool) -> Any:
     if approximate:
-        return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+        return 0.5 * x * (1 + np.tanh(GELU_SLOPE * (x + GELU_BEND * x**3)))
     return 0.5 * x * _erfc(-x / math.sqrt(2))
 
 

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from circlepass.analysis.failure import MatchFailure, require
+from circlepass.analysis.layers import LINEAR_LAYERS
 from circlepass.ir import DYNAMIC, Node, Value
 from circlepass.match import function
 from circlepass.match.algebra import wrong_number
 from circlepass.match.curves import Curve, Formula, Traced, curves
-from circlepass.match.twins import LINEAR_LAYERS
 from circlepass.ops import VIEWS
 from circlepass.rewrite.patch import Context, Patch
 from circlepass.rewrite.weights import scaled_result

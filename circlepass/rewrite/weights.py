@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from circlepass.analysis.failure import MatchFailure, require
+from circlepass.analysis.layers import LINEAR_LAYERS, Layer
 from circlepass.ir import Array, Buffer, DType, Quantization, Value
 from circlepass.limits import MAX_FOLDED_BYTES
-from circlepass.match.twins import LINEAR_LAYERS
 from circlepass.ops import VIEWS
 from circlepass.rewrite.patch import Patch
 
@@ -86,6 +87,24 @@ def _rescaled(weights: Value, quantization: Quantization, factors: Array, axis: 
         buffer = Buffer.of(codes * _along(np.sign(factors).astype(np.int8), axis, codes.ndim))
     quantization = replace(quantization, scale=scale, carried={})
     return Value(weights.dtype, weights.shape, None, quantization, buffer, weights.sparsity)
+
+
+def rebuilt(
+    op: Patch,
+    layer: Layer,
+    source: Value | None = None,
+    weights: Value | None = None,
+    bias: Value | Array | None = None,
+    **options: Any,
+) -> Value:
+    """The layer again, with whichever parts are given in place of its own."""
+    if bias is not None and not isinstance(bias, Value):
+        bias = stored_like(op, bias, layer.bias)
+    node, source, weights = layer.node, source or layer.source, weights or layer.weights
+    inputs = [node.inputs[0], weights, source] if layer.is_transposed else [source, weights]
+    inputs += node.inputs[len(inputs) :] if bias is None else [bias]
+    op.take_activation(node)
+    return op.clone(node, inputs, like=node.output, **options)
 
 
 def scaled_result(op: Patch, value: Value, factor: float) -> Value:

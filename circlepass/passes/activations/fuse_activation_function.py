@@ -1,17 +1,12 @@
 """A clamp becomes the fused activation of the operator before it."""
 
+from circlepass.analysis.ranges import CLAMPING
 from circlepass.ir import Activation, DType, Node, Value
 from circlepass.ops import CLAMPS, names
 from circlepass.passes.layers.route import Route
 from circlepass.rewrite import Numbers, Pass, Patch, Rule, Stage
 
-_QUANTIZED_HOSTS = names(
-    "ADD AVERAGE_POOL_2D CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED MAX_POOL_2D MUL SUB"
-)
-HOSTS = _QUANTIZED_HOSTS | names("BCQ_FULLY_CONNECTED DIV INSTANCE_NORM L2_POOL_2D")
-"""Others have the field too. But LiteRT ignores or refuses it on CONCATENATION and
-L2_NORMALIZATION, older kernels ignore it on TRANSPOSE_CONV, and in an LSTM it is the cell's.
-"""
+_QUANTIZED_HOSTS = CLAMPING - names("BCQ_FULLY_CONNECTED DIV INSTANCE_NORM L2_POOL_2D")
 _BY_RANGE = {limits: activation for activation, limits in CLAMPS.items()}
 
 
@@ -61,7 +56,7 @@ class FuseClamp(Rule):
         return route.followed(op, fused)
 
     def can_host(self, node: Node) -> bool:
-        return node.op in HOSTS and not node.option("weights_format")
+        return node.op in CLAMPING and not node.option("weights_format")
 
 
 class FuseClampIntoSvdf(FuseClamp):

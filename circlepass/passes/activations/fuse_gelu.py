@@ -1,14 +1,10 @@
 """GELU, however it is spelt. A formula of one value matches any chain that computes it."""
 
-from math import pi
-
 from circlepass.ir import Value
 from circlepass.match import Expr, erf, sqrt, tanh
+from circlepass.ops import GELU_BEND, GELU_SLOPE
 from circlepass.rewrite import Pass, Patch, Pattern
 from circlepass.rewrite.weights import scale_next_layer
-
-SLOPE = (2 / pi) ** 0.5
-BEND = 0.044715
 
 
 class ExactGelu(Pattern):
@@ -25,7 +21,7 @@ class TanhGelu(Pattern):
     label = "GELU"
 
     def pattern(self, x: Expr) -> Expr:
-        return 0.5 * x * (1 + tanh(SLOPE * (x + BEND * x**3)))
+        return 0.5 * x * (1 + tanh(GELU_SLOPE * (x + GELU_BEND * x**3)))
 
     def replacement(self, op: Patch, x: Value) -> Value:
         return op.GELU(x, approximate=True)
@@ -57,10 +53,11 @@ class QuadraticLookalike(Pattern):
     shrinks = True
 
     def pattern(self, x: Expr) -> Expr:
-        return 0.5 * x * (1 + tanh(SLOPE * (x + BEND * x**2)))
+        return 0.5 * x * (1 + tanh(GELU_SLOPE * (x + GELU_BEND * x**2)))
 
     def replacement(self, op: Patch, x: Value) -> Value:
-        return op.MUL(x, op.LOGISTIC(op.MUL(x, op.ADD(op.MUL(x, 2 * SLOPE * BEND), 2 * SLOPE))))
+        gain = op.ADD(op.MUL(x, 2 * GELU_SLOPE * GELU_BEND), 2 * GELU_SLOPE)
+        return op.MUL(x, op.LOGISTIC(op.MUL(x, gain)))
 
 
 EXACT, TANH = ExactGelu(), TanhGelu()

@@ -1,7 +1,7 @@
 """A clamp to [0, 6] in two operators becomes RELU6."""
 
+from circlepass.analysis.ranges import CLAMPING
 from circlepass.ir import Activation, DType, Node, Value
-from circlepass.passes.activations.fuse_activation_function import HOSTS
 from circlepass.rewrite import Pass, Patch, Rule
 
 _LIMITS = {"MAXIMUM": 0.0, "MINIMUM": 6.0}
@@ -38,7 +38,7 @@ class CeilingAfterFusedRelu(Rule):
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
         x = _clamped(node)
-        host = x.made_by(*HOSTS) if x else None
+        host = x.made_by(*CLAMPING) if x else None
         return op.RELU6(x) if host and host.activation == Activation.RELU else None
 
 

@@ -13,13 +13,13 @@ from functools import partial
 
 import numpy as np
 
-from circlepass.ir import Array, DType, Node, Value
+from circlepass.analysis.ranges import levels
+from circlepass.ir import DType, Node, Value
 from circlepass.match import expand
 from circlepass.ops import VIEWS
 from circlepass.passes.attention.recognise import (
     MASKING,
     PRODUCTS,
-    SELECTS,
     Kind,
     Softmax,
     Step,
@@ -171,14 +171,6 @@ def _hides_rounding(step: Step) -> bool:
     always_has_an_opening = step.operand.is_const and is_open.any(axis=-1).all()
     limit = MASKING if always_has_an_opening else _ABSORBING
     return bool((is_open | (numbers * step.number <= -limit)).all())
-
-
-def levels(mask: Value) -> Array | None:
-    """All the numbers that `mask` can hold, where constants tell."""
-    if choice := mask.made_by(*SELECTS):
-        numbers = [each.scalar for each in choice.inputs[1:]]
-        return None if None in numbers else np.array(numbers)
-    return mask.const
 
 
 def _merge(op: Patch, first: Step, second: Step) -> None:

@@ -3,16 +3,16 @@
 import numpy as np
 
 from circlepass.analysis.affine import SHIFTS
+from circlepass.analysis.layers import Layer
 from circlepass.analysis.precision import require_precision
 from circlepass.ir import Node, Value
 from circlepass.limits import MAX_FOLDED_BYTES
-from circlepass.passes.layers.linear import Layer
 from circlepass.rewrite import Pass, Patch, Rule, require
-from circlepass.rewrite.weights import stored_like
+from circlepass.rewrite.weights import rebuilt, stored_like
 
 
 def _operand(value: Value) -> Layer | None:
-    layer = Layer.of(value.producer, ["FULLY_CONNECTED"]) if value.sole_user else None
+    layer = Layer.of(value.producer, "FULLY_CONNECTED") if value.sole_user else None
     return layer if layer and layer.weights.is_const and not layer.node.activation else None
 
 
@@ -36,8 +36,9 @@ class SumOfLayers(Rule):
         with np.errstate(all="ignore"):
             weights = parts[0] + sign * parts[1]
         require_precision(np.abs(parts[0]).max(1), node.output, np.abs(weights).max(1))
-        return first.rebuilt(
+        return rebuilt(
             op,
+            first,
             weights=stored_like(op, weights, first.weights),
             bias=biases[0] + biases[1] if first.bias or second.bias else None,
             fused_activation_function=op.take_activation(node),

@@ -7,12 +7,11 @@ from collections.abc import Collection
 import numpy as np
 
 from circlepass.analysis.affine import SCALES, SHIFTS, Step, is_moderate
+from circlepass.analysis.layers import Layer
 from circlepass.analysis.precision import RAW_UNIT, is_raw, require_precision
 from circlepass.ir import Array, Node, Value
-from circlepass.passes.layers.linear import Layer
-from circlepass.passes.layers.route import by_channel
 from circlepass.rewrite import MatchFailure, Pass, Patch, Rule
-from circlepass.rewrite.weights import scaled
+from circlepass.rewrite.weights import rebuilt, scaled
 
 MAX_READERS = 8
 _MAX_DEFAULT_WEIGHTS = 1 << 20
@@ -21,7 +20,7 @@ _MAX_DEFAULT_WEIGHTS = 1 << 20
 
 def reader(node: Node, value: Value, ops: Collection[str]) -> Layer | None:
     """`node` as a layer whose input features are the last axis of `value`."""
-    layer = Layer.of(node, ops)
+    layer = Layer.of(node, *ops)
     if layer is None or layer.source is not value or not value.shape:
         return None
     return layer if (layer.weights.shape or ())[-1] == value.shape[-1] else None
@@ -45,7 +44,7 @@ class FuseIntoReaders(Rule):
             keeps_rank and step.source.shape != result.shape
         ):
             return None
-        numbers = by_channel(step, -1, result.shape[-1])
+        numbers = step.by_channel(-1, result.shape[-1])
         if numbers is None or not all(self.admits(layer, step.source, numbers) for layer in layers):
             return None
         try:
@@ -74,7 +73,7 @@ class ScaleIntoWeights(FuseIntoReaders):
         return is_moderate(numbers) and bool(layer.weights.is_const or is_power_of_two)
 
     def fused(self, op: Patch, layer: Layer, x: Value, numbers: Array) -> Value:
-        return layer.rebuilt(op, x, scaled(op, layer.weights, numbers, -1))
+        return rebuilt(op, layer, x, scaled(op, layer.weights, numbers, -1))
 
 
 class ShiftIntoBias(FuseIntoReaders):
@@ -95,9 +94,9 @@ class ShiftIntoBias(FuseIntoReaders):
         if self.only_when_named and layer.weights.producer is None:
             # As luci does, leave the product to fold_fully_connected.
             bias = op.FULLY_CONNECTED(numbers, layer.weights, layer.bias, keep_num_dims=True)
-            return layer.rebuilt(op, x, bias=bias)
+            return rebuilt(op, layer, x, bias=bias)
         product = np.einsum("nk,k->n", np.asarray(layer.weights.const), numbers)
-        return layer.rebuilt(op, x, bias=layer.bias_numbers + product)
+        return rebuilt(op, layer, x, bias=layer.bias_numbers + product)
 
 
 PASSES = [

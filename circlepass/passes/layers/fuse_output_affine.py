@@ -6,15 +6,15 @@ import numpy as np
 
 from circlepass.analysis.affine import SCALES, SHIFTS, Affine, chain
 from circlepass.analysis.downstream import is_recentred_later
+from circlepass.analysis.layers import Layer
 from circlepass.analysis.precision import MAX_LOSS
 from circlepass.ir import DYNAMIC, Node, Value
 from circlepass.passes.layers.int16_bias import FuseInt16Shift
-from circlepass.passes.layers.linear import Layer
-from circlepass.passes.layers.route import Route, by_channel
+from circlepass.passes.layers.route import Route
 from circlepass.rewrite import MatchFailure, Pass, Patch, Rule
 from circlepass.rewrite.guards import require_plain, require_unshared
 from circlepass.rewrite.patch import Context
-from circlepass.rewrite.weights import scaled
+from circlepass.rewrite.weights import rebuilt, scaled
 
 _NEED_A_BIAS = ("CONV_2D", "DEPTHWISE_CONV_2D")
 _MAX_STEPS = 4
@@ -44,12 +44,12 @@ class FuseAffine(Rule):
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
         steps, route = op.context.scratch[FuseAffine]
-        layer = Layer.of(route.start.producer, [self.layer])
+        layer = Layer.of(route.start.producer, self.layer)
         if layer is None:
             return None
         if {SHIFTS if step.is_shift else SCALES for step in steps} != self.kinds:
             return None
-        found = [by_channel(step, route.channel_axis, layer.channels) for step in steps]
+        found = [step.by_channel(route.channel_axis, layer.channels) for step in steps]
         numbers = [each for each in found if each is not None]
         shape = node.output.shape or ()
         gains_rank = shape != steps[0].source.shape
@@ -74,9 +74,9 @@ class FuseAffine(Rule):
         bias = affine.shift if needs_bias else None
         activation = op.take_activation(node)
         if layer.is_transposed:  # Older kernels ignore its fused activation.
-            plain = layer.rebuilt(op, None, weights, bias)
+            plain = rebuilt(op, layer, None, weights, bias)
             return op.activated(route.followed(op, plain))
-        fused = layer.rebuilt(op, None, weights, bias, fused_activation_function=activation)
+        fused = rebuilt(op, layer, None, weights, bias, fused_activation_function=activation)
         result: Value = route.followed(op, fused)
         return op.RESHAPE(result, shape, like=node.output) if gains_rank else result
 

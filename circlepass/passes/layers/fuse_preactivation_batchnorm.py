@@ -9,13 +9,13 @@ from __future__ import annotations
 import numpy as np
 
 from circlepass.analysis.affine import MAX_SHIFT, Step, chain
+from circlepass.analysis.layers import Layer
 from circlepass.analysis.precision import MAX_LOSS, loss, require_precision
 from circlepass.ir import Activation, Array, Node, Value
 from circlepass.passes.layers.fuse_input_affine import MAX_READERS, reader
-from circlepass.passes.layers.linear import Layer
-from circlepass.passes.layers.route import Route, by_channel
+from circlepass.passes.layers.route import Route
 from circlepass.rewrite import MatchFailure, Pass, Patch, Rule
-from circlepass.rewrite.weights import scaled, stored_like
+from circlepass.rewrite.weights import rebuilt, scaled, stored_like
 
 _CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D")
 _MAX_VISITS = 8
@@ -32,7 +32,7 @@ def _pair(node: Node) -> tuple[Step, Step, Array, Array] | None:
     shape = node.output.shape
     if not shape or shape[-1] < 1 or steps[0].source.shape != shape:
         return None
-    gamma, beta = (by_channel(step, -1, shape[-1]) for step in steps)
+    gamma, beta = (step.by_channel(-1, shape[-1]) for step in steps)
     return None if gamma is None or beta is None else (steps[0], steps[1], gamma, beta)
 
 
@@ -43,7 +43,7 @@ def _bias_above(end: Value, channels: int) -> tuple[Layer, Route] | None:
         node = values[0].producer
         if node is None or node.activation or visit > _MAX_VISITS:
             continue
-        if (layer := Layer.of(node, _CONVOLUTIONS)) and layer.channels == channels:
+        if (layer := Layer.of(node, *_CONVOLUTIONS)) and layer.channels == channels:
             return layer, Route(values)
         if node.op in ("ADD", "MAX_POOL_2D") and node.inputs.count(node.inputs[0]) == 1:
             routes += [(each, *values) for each in node.inputs if each.sole_user]
@@ -52,7 +52,7 @@ def _bias_above(end: Value, channels: int) -> tuple[Layer, Route] | None:
 
 def _shifted(op: Patch, above: tuple[Layer, Route], shift: Array) -> Value:
     layer, route = above
-    return route.followed(op, layer.rebuilt(op, bias=layer.bias_numbers + shift))
+    return route.followed(op, rebuilt(op, layer, bias=layer.bias_numbers + shift))
 
 
 def _residual(value: Value, user: Node) -> tuple[Route, Node, tuple[Layer, Route]] | None:
@@ -114,7 +114,7 @@ class SplitBatchNorm(Rule):
         else:
             result = op.ADD(x, stored_like(op, beta / gamma, shifting.constant), **relu)
         for layer, route, weights in readers:
-            op.replace(layer.node.output, layer.rebuilt(op, route.followed(op, result), weights))
+            op.replace(layer.node.output, rebuilt(op, layer, route.followed(op, result), weights))
         return None
 
 
@@ -159,7 +159,7 @@ class ShiftIntoResidual(Rule):
         if step is None or user is None or step.negates or node.activation:
             return None
         found = _residual(node.output, user) if step.source.shape == shape else None
-        shift = by_channel(step, -1, shape[-1]) if found and shape else None
+        shift = step.by_channel(-1, shape[-1]) if found and shape else None
         if found is None or shift is None or not _is_absorbed(node.output, user, -shift):
             return None
         route, total, above = found

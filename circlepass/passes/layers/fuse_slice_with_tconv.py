@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from circlepass.analysis.layers import Layer
 from circlepass.ir import Node, Padding, Value
-from circlepass.passes.layers.linear import Layer
 from circlepass.rewrite import Pass, Patch, Rule, require
 from circlepass.rewrite.weights import stored_like
 
@@ -54,7 +54,7 @@ class Window:
     @staticmethod
     def of(node: Node) -> Window | None:
         whole = node.inputs[0]
-        layer = Layer.of(whole.producer, ["TRANSPOSE_CONV"]) if whole.sole_user else None
+        layer = Layer.of(whole.producer, "TRANSPOSE_CONV") if whole.sole_user else None
         begin, size, shape = node.inputs[1].ints, node.output.static_shape, whole.static_shape
         if layer is None or not (begin and size and shape) or size[0] != shape[0] or 0 in size:
             return None

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from circlepass.analysis.layers import is_fixed
 from circlepass.ir import DYNAMIC, DType, Node, Value
 from circlepass.ops import CLAMPS
-from circlepass.passes.layers.linear import is_fixed
 from circlepass.rewrite import Numbers, Pass, Patch, Rule, Stage, require
 
 _MIN_ROWS = 2

@@ -6,10 +6,7 @@ import math
 from dataclasses import dataclass
 from itertools import pairwise
 
-import numpy as np
-
-from circlepass.analysis.affine import Step
-from circlepass.ir import DYNAMIC, Array, Node, Value
+from circlepass.ir import DYNAMIC, Node, Value
 from circlepass.ops import VIEWS
 from circlepass.rewrite import Patch
 
@@ -73,14 +70,3 @@ def _moved_axis(source: Value, move: Node, axis: int) -> int | None:
         if (after[candidate], math.prod(after[candidate:])) == wanted:
             return candidate
     return None
-
-
-def by_channel(step: Step, axis: int | None, channels: int) -> Array | None:
-    """The step's number for each channel, if it varies along no other axis and enlarges none."""
-    before, after, shape = step.source.shape, step.node.output.shape, step.constant.shape or ()
-    if before is None or after != (1,) * (len(after or ()) - len(before)) + before:
-        return None
-    is_vector = axis is not None and -axis <= len(shape) and shape[axis] == step.constant.size
-    if is_vector and step.constant.size == channels:
-        return step.numbers.reshape(-1)
-    return None if step.constant.scalar is None else np.full(channels, step.numbers.item(0))

@@ -4,16 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from circlepass.ir import DYNAMIC, Activation, DType, Node, Padding, Value
-from circlepass.ops import names
+from circlepass.analysis.ranges import lower_bound
+from circlepass.ir import DYNAMIC, DType, Node, Padding, Value
 from circlepass.rewrite import Numbers, Pass, Patch, Rule, Stage
 from circlepass.rewrite.views import permutation
-
-_RECTIFIERS = names("RELU RELU6 RELU_0_TO_1")
-_CLAMPING = names(
-    "ADD AVERAGE_POOL_2D CONV_2D DEPTHWISE_CONV_2D DIV FULLY_CONNECTED MAX_POOL_2D MUL SUB"
-)
-"""Their fused activation is a clamp of the result in every runtime."""
 
 
 class NarrowPaddings(Rule):
@@ -48,7 +42,7 @@ class PadV2BeforePool(Rule):
         while (value := chain[-1].inputs[0]).sole_user and (above := value.made_by("TRANSPOSE")):
             chain.append(above)
         pad = value.made_by("PADV2") if value.sole_user else None
-        if pad is None or not (_filler(pad) or 0) < 0 or not _is_rectified(pad.inputs[0]):
+        if pad is None or not (_filler(pad) or 0) < 0 or lower_bound(pad.inputs[0]) < 0:
             return None
         if any(each.inputs[0].quantization != each.output.quantization for each in (pad, *chain)):
             return None
@@ -71,16 +65,6 @@ def _filler(node: Node) -> float | None:
     if codes is None or codes.size != 1 or value.quantization != quantization:
         return None
     return float(codes.item() - quantization.zero_point[0]) if quantization.per_tensor else None
-
-
-def _is_rectified(value: Value) -> bool:
-    while (node := value.made_by("TRANSPOSE")) and node.inputs[
-        0
-    ].quantization == value.quantization:
-        value = node.inputs[0]
-    layer = value.made_by(*_CLAMPING)
-    is_clamped = layer is not None and layer.activation in (Activation.RELU, Activation.RELU6)
-    return is_clamped or value.made_by(*_RECTIFIERS) is not None
 
 
 def _fills_no_window(pad: Node, transposes: list[Node], pool: Node) -> bool:

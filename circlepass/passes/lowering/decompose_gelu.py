@@ -6,8 +6,7 @@ from math import sqrt
 import numpy as np
 
 from circlepass.ir import Activation, DType, Node, Value
-from circlepass.ops import compute
-from circlepass.passes.activations.fuse_gelu import BEND, SLOPE
+from circlepass.ops import GELU_BEND, GELU_SLOPE, compute
 from circlepass.passes.lowering.decompose_erf import ERF_SERIES, odd_polynomial
 from circlepass.rewrite import MatchFailure, Numbers, Pass, Patch, Rule, Stage
 from circlepass.targets import ANY_TARGET
@@ -21,7 +20,7 @@ def _rescaled(odd_series: Sequence[float], scale: float) -> tuple[float, ...]:
 
 
 # Both gates are (1 + tanh(u)) / 2, which is sigmoid(2u).
-_TANH_GATE = (2 * SLOPE, 2 * SLOPE * BEND)
+_TANH_GATE = (2 * GELU_SLOPE, 2 * GELU_SLOPE * GELU_BEND)
 _EXACT_GATE = tuple(2 * c for c in _rescaled(ERF_SERIES, sqrt(0.5)))
 
 _TANH_REACH, _EXACT_REACH = 16.0, 8.0

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from circlepass.ir import Array, DType, Node, Value
 from circlepass.ir.change import is_stored
-from circlepass.rewrite import Patch
-from circlepass.rewrite.weights import stored_like
+from circlepass.ops import names
+
+LINEAR_LAYERS = names("BATCH_MATMUL CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED")
+"""A factor on their first input, or on their result, can move to their other inputs."""
 
 
 def is_fixed(weights: Value) -> bool:
@@ -30,7 +30,7 @@ class Layer:
     channels: int
 
     @staticmethod
-    def of(node: Node | None, ops: Collection[str]) -> Layer | None:
+    def of(node: Node | None, *ops: str) -> Layer | None:
         if node is None or node.op not in ops or node.output.dtype is not DType.FLOAT32:
             return None
         weights, unsized = node.inputs[1], Layer(node, 0)
@@ -69,20 +69,3 @@ class Layer:
     @property
     def is_transposed(self) -> bool:
         return self.node.op == "TRANSPOSE_CONV"
-
-    def rebuilt(
-        self,
-        op: Patch,
-        source: Value | None = None,
-        weights: Value | None = None,
-        bias: Value | Array | None = None,
-        **options: Any,
-    ) -> Value:
-        """The layer again, with whichever parts are given in place of its own."""
-        if bias is not None and not isinstance(bias, Value):
-            bias = stored_like(op, bias, self.bias)
-        source, weights = source or self.source, weights or self.weights
-        inputs = [self.node.inputs[0], weights, source] if self.is_transposed else [source, weights]
-        inputs += self.node.inputs[len(inputs) :] if bias is None else [bias]
-        op.take_activation(self.node)
-        return op.clone(self.node, inputs, like=self.node.output, **options)
