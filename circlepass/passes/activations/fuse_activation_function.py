@@ -3,8 +3,8 @@
 from circlepass.analysis.ranges import CLAMPING
 from circlepass.ir import Activation, DType, Node, Value
 from circlepass.ops import CLAMPS, names
-from circlepass.passes.layers.route import Route
 from circlepass.rewrite import Numbers, Pass, Patch, Rule, Stage
+from circlepass.rewrite.route import Route
 
 _QUANTIZED_HOSTS = CLAMPING - names("BCQ_FULLY_CONNECTED DIV INSTANCE_NORM L2_POOL_2D")
 _BY_RANGE = {limits: activation for activation, limits in CLAMPS.items()}

@@ -7,11 +7,11 @@ from collections.abc import Collection
 
 import numpy as np
 
+from circlepass.analysis.axes import permutation
 from circlepass.ir import DType, Node, Shape, Value
 from circlepass.ops import VIEWS
 from circlepass.passes.attention.recognise import only_rebatches, unbatched
 from circlepass.rewrite import Pass, Patch, Rule, Stage
-from circlepass.rewrite.views import permutation
 
 MAX_RANK = 4
 """Up to which every runtime has BATCH_MATMUL."""

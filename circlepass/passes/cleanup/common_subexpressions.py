@@ -10,7 +10,7 @@ import numpy as np
 from circlepass.ir import OPTION_DEFAULTS, Node, Value
 from circlepass.ops import COMMUTATIVE, ERF, ERFC, VIEWS
 from circlepass.rewrite import Numbers, Pass, Patch, Rule, Stage
-from circlepass.rewrite.views import reshaped
+from circlepass.rewrite.views import stand_in
 
 _SMALL_BYTES = 256
 """Constants up to this size are compared by their contents."""
@@ -39,7 +39,7 @@ class SameOperator(Rule):
             return
         if any(old.is_visible and new.is_visible for old, new in pairs):
             # Two outputs must stay two tensors, but one can be a copy of the other.
-            copy = reshaped(op, twin.output, node.output)
+            copy = stand_in(op, twin.output, node.output)
             if copy is None or node.op in VIEWS or len(pairs) > 1:
                 return
             pairs = [(node.output, copy)]

@@ -4,7 +4,7 @@ from circlepass.ir import Graph, Node, Value
 from circlepass.ops import completed, settle_shapes
 from circlepass.passes.composites.calls import COMPOSITE, replay
 from circlepass.rewrite import Numbers, Pass, Patch, Rule, Stage, require
-from circlepass.rewrite.views import can_stand_for, reshaped
+from circlepass.rewrite.views import can_stand_for, stand_in
 
 
 def _agree(outer: list[Value], inner: tuple[Value, ...]) -> bool:
@@ -42,7 +42,7 @@ class InlineComposite(Rule):
         is_taken = new in op.replacements.values()
         if can_stand_for(new, old) and not (is_taken and old.is_visible):
             return new
-        return require(reshaped(op, new, old), "this output needs an operator of its own", old)
+        return require(stand_in(op, new, old), "this output needs an operator of its own", old)
 
 
 PASSES = [

@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from circlepass.analysis.sizes import SHAPE_ARITHMETIC, Sizes, is_small_integer
+from circlepass.analysis.views import is_spellable
 from circlepass.ir import Node, Value
 from circlepass.passes.folding.fold_constants import can_be_constant
 from circlepass.rewrite import Numbers, Pass, Patch, Rule, Stage
-from circlepass.rewrite.views import is_spellable
 
 
 class _ShapeRule(Rule):

@@ -10,10 +10,10 @@ from circlepass.analysis.layers import Layer
 from circlepass.analysis.precision import MAX_LOSS
 from circlepass.ir import DYNAMIC, Node, Value
 from circlepass.passes.layers.int16_bias import FuseInt16Shift
-from circlepass.passes.layers.route import Route
 from circlepass.rewrite import MatchFailure, Pass, Patch, Rule
 from circlepass.rewrite.guards import require_plain, require_unshared
 from circlepass.rewrite.patch import Context
+from circlepass.rewrite.route import Route
 from circlepass.rewrite.weights import rebuilt, scaled
 
 _NEED_A_BIAS = ("CONV_2D", "DEPTHWISE_CONV_2D")

@@ -13,8 +13,8 @@ from circlepass.analysis.layers import Layer
 from circlepass.analysis.precision import MAX_LOSS, loss, require_precision
 from circlepass.ir import Activation, Array, Node, Value
 from circlepass.passes.layers.fuse_input_affine import MAX_READERS, reader
-from circlepass.passes.layers.route import Route
 from circlepass.rewrite import MatchFailure, Pass, Patch, Rule
+from circlepass.rewrite.route import Route
 from circlepass.rewrite.weights import rebuilt, scaled, stored_like
 
 _CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D")

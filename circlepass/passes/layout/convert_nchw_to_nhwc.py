@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from circlepass.analysis.axes import MOVERS, inverse
 from circlepass.ir import Graph, Model, Node, Shape, Value
 from circlepass.ops import REDUCTIONS, Builder, ShapeError, data_position, names, settle_shapes
 from circlepass.passes.layout.fuse_mean import reduced_axes, reduced_first
-from circlepass.passes.layout.layouts import Transposed, inverse, stored
+from circlepass.passes.layout.layouts import Transposed, stored
 from circlepass.passes.layout.rebuilding import (
     MOVABLE,
     fits,
@@ -17,7 +18,6 @@ from circlepass.passes.layout.rebuilding import (
 )
 from circlepass.rewrite import ModelRewrite, Pass
 from circlepass.rewrite.surgery import Namer, remove_dead
-from circlepass.rewrite.views import MOVERS
 
 TO_NHWC: Shape = (0, 2, 3, 1)
 TO_NCHW = inverse(TO_NHWC)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from circlepass.analysis.axes import keeps_order, permutation
 from circlepass.ir import DType, Node, Shape, Value
 from circlepass.ops import REDUCTIONS, Builder
 from circlepass.passes.layout.rebuilding import has_plain_type, is_axis_blind
 from circlepass.rewrite import Numbers, Pass, Patch, Rule
-from circlepass.rewrite.views import keeps_order, passed_on, permutation, reshaped
+from circlepass.rewrite.views import passed_on, stand_in
 
 
 def reduced_axes(node: Node) -> set[int] | None:
@@ -37,7 +38,7 @@ class MeanOfMean(Rule):
         axes = sorted(first.union(left[axis] for axis in second))
         result = op.MEAN(source, axes, keep_dims=node.output.rank == source.rank)
         if result.rank != node.output.rank:
-            return reshaped(op, result, node.output)
+            return stand_in(op, result, node.output)
         result.shape = node.output.shape
         return result
 
@@ -59,7 +60,7 @@ class MeanOfTranspose(Rule):
         if result.shape is None or not keeps_order(result.shape, due):
             return None
         return (
-            passed_on(op, result, old) if result.shape == old.shape else reshaped(op, result, old)
+            passed_on(op, result, old) if result.shape == old.shape else stand_in(op, result, old)
         )
 
 

@@ -6,13 +6,13 @@ import math
 from collections.abc import Iterator
 
 from circlepass.analysis.symbols import Symbols, plain_shape
+from circlepass.analysis.views import is_spellable
 from circlepass.ir import Node, Shape, Value
 from circlepass.ops import BINARY, UNARY, VIEWS
 from circlepass.passes.layout.island import MANY_USERS
 from circlepass.passes.layout.layouts import stored
 from circlepass.passes.layout.rebuilding import has_plain_type
 from circlepass.rewrite import Numbers, Pass, Patch, Rule
-from circlepass.rewrite.views import is_spellable
 
 _RANKS = range(2, 5)
 """What delegates take."""

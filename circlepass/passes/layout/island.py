@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from circlepass.analysis.axes import MOVERS, inverse, permutation
 from circlepass.ir import Node, Value
 from circlepass.ir.model import execution_order
 from circlepass.ops import ShapeError
-from circlepass.passes.layout.layouts import Layout, Reshaped, Transposed, inverse, stored
+from circlepass.passes.layout.layouts import Layout, Reshaped, Transposed, stored
 from circlepass.passes.layout.rebuilding import fits, moved_constant, operands, rebuild
 from circlepass.rewrite import Patch
-from circlepass.rewrite.views import MOVERS, permutation
 
 MANY_USERS = 16
 """The users of a value with more than this are not looked at one by one."""

@@ -5,11 +5,21 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 
+from circlepass.analysis.axes import (
+    Loop,
+    by_axis,
+    inverse,
+    joined,
+    keeps_order,
+    loops_of,
+    origins,
+    permutation,
+)
 from circlepass.analysis.symbols import Symbols, plain_shape
+from circlepass.analysis.views import is_spellable
 from circlepass.ir import Node, Shape, Value
 from circlepass.ops import Builder, reshape_target
-from circlepass.passes.layout.order import Loop, by_axis, joined, loops_of
-from circlepass.rewrite.views import is_spellable, keeps_order, permutation, reshaped_as
+from circlepass.rewrite.views import reshaped_as
 
 
 def stored(value: Value) -> Value | None:
@@ -19,22 +29,11 @@ def stored(value: Value) -> Value | None:
     return held if held.buffer is not None else None
 
 
-def inverse(axes: Shape) -> Shape:
-    return tuple(map(axes.index, range(len(axes))))
-
-
 def _padded(shape: Shape, rank: int) -> Shape:
     """As broadcasting sees it."""
     while len(shape) > rank and shape[0] == 1:
         shape = shape[1:]
     return (1,) * (rank - len(shape)) + shape
-
-
-def _origins(old: Shape, new: Shape) -> tuple[int | None, ...] | None:
-    longer = [axis for axis, size in enumerate(old) if size != 1]
-    if [old[axis] for axis in longer] != [size for size in new if size != 1]:
-        return None
-    return tuple(None if size == 1 else longer.pop(0) for size in new)
 
 
 class Layout(ABC):
@@ -90,7 +89,7 @@ class Reshaped(Layout):
         self._symbols = Symbols()
         self._sizes(reshape.inputs[0])
         self._old, self._new = self._sizes(inner), self._sizes(outer)
-        self.old_rank, self.origins = len(self._old), _origins(self._old, self._new)
+        self.old_rank, self.origins = len(self._old), origins(self._old, self._new)
         self._known: dict[Shape, Shape | None] = {}
 
     def _sizes(self, value: Value) -> Shape:

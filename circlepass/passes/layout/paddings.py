@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from circlepass.analysis.axes import permutation
 from circlepass.analysis.ranges import lower_bound
 from circlepass.ir import DYNAMIC, DType, Node, Padding, Value
 from circlepass.rewrite import Numbers, Pass, Patch, Rule, Stage
-from circlepass.rewrite.views import permutation
 
 
 class NarrowPaddings(Rule):

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from circlepass.analysis.axes import permutation
 from circlepass.ir import Node, Value
 from circlepass.ops import VIEWS, reshape_target
 from circlepass.rewrite import Numbers, Pass, Patch, Rule
-from circlepass.rewrite.views import passed_on, permutation, reshaped, reshaped_as
+from circlepass.rewrite.views import passed_on, reshaped_as, stand_in
 
 
 class MergeReshapes(Rule):
@@ -20,7 +21,7 @@ class MergeReshapes(Rule):
         source = inner.inputs[0]
         op.stop_at(*inner.inputs, *node.inputs[1:])
         if 0 in (reshape_target(node) or ()):  # It may refer to a dimension of the inner result.
-            return reshaped(op, source, node.output)
+            return stand_in(op, source, node.output)
         return reshaped_as(op, source, node)
 
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from circlepass.analysis.views import has_same_shape, reshaped_input
 from circlepass.ir import Node, Value
 from circlepass.passes.layout.cancel import CancelAcross
 from circlepass.rewrite import Numbers, Pass, Patch, Rule
-from circlepass.rewrite.views import can_stand_for, has_same_shape, passed_on, viewed
+from circlepass.rewrite.views import can_stand_for, passed_on
 
 
 class RemoveIdentity(Rule):
@@ -15,7 +16,7 @@ class RemoveIdentity(Rule):
         self.roots = kinds
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
-        source, result = viewed(node), node.output
+        source, result = reshaped_input(node), node.output
         if source is None or source.shape is None or source.shape != result.shape:
             return None
         # These can also shift sizes from one dynamic axis to another.

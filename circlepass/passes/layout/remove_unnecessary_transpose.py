@@ -4,11 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from circlepass.analysis.axes import (
+    MOVERS,
+    Loop,
+    Order,
+    by_axis,
+    joined,
+    loops_of,
+    order_after,
+)
 from circlepass.analysis.symbols import Symbols, plain_shape
+from circlepass.analysis.views import is_spellable
 from circlepass.ir import Node, Shape, Value
-from circlepass.passes.layout.order import Loop, Order, by_axis, joined, loops_of, transposed
 from circlepass.rewrite import Numbers, Pass, Patch, Rule, Stage
-from circlepass.rewrite.views import MOVERS, is_spellable, passed_on, permutation, reshaped
+from circlepass.rewrite.views import passed_on, stand_in
 
 _LONGEST_CHAIN = 6
 _FAST_RANK = 4
@@ -37,19 +46,13 @@ class ShortenChain(Rule):
 
 def _shortened(op: Patch, chain: list[Node]) -> Value | None:
     source, old, symbols = chain[0].inputs[0], chain[-1].output, Symbols()
-    first = symbols.shape(source)
-    order = None if first is None or 0 in first else joined(loops_of(first))
-    transposes = [node for node in chain if node.op == "TRANSPOSE"]
-    for node in transposes:
-        shape, axes = symbols.shape(node.inputs[0]), permutation(node)
-        if order is None or shape is None or axes is None:
-            return None
-        order = transposed(order, shape, axes)
-    last = symbols.shape(old)
+    order = order_after(chain, symbols)
+    first, last = symbols.shape(source), symbols.shape(old)
     if first is None or order is None or last is None:
         return None
     if len(order) <= 1:
-        return passed_on(op, source, old) if first == last else reshaped(op, source, old)
+        return passed_on(op, source, old) if first == last else stand_in(op, source, old)
+    transposes = [node for node in chain if node.op == "TRANSPOSE"]
     highest_rank = max(_FAST_RANK, *(node.output.rank or 0 for node in transposes))
     for shape, axes in _single_transposes(order, first, last):
         before, after = shape != first, tuple(shape[axis] for axis in axes) != last
@@ -58,7 +61,7 @@ def _shortened(op: Patch, chain: list[Node]) -> Value | None:
         if is_shorter and len(shape) <= highest_rank and all(map(_is_spellable, needed)):
             value = op.RESHAPE(source, plain_shape(shape)) if before else source
             if after:
-                return reshaped(op, op.TRANSPOSE(value, axes), old)
+                return stand_in(op, op.TRANSPOSE(value, axes), old)
             return op.TRANSPOSE(value, axes, like=old)
     return None
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from circlepass.analysis.views import reshaped_input
 from circlepass.ir import Node, Value
 from circlepass.rewrite import Numbers, Pass, Patch, Rule
-from circlepass.rewrite.views import reshaped, viewed
+from circlepass.rewrite.views import stand_in
 
 
 class ToReshape(Rule):
@@ -14,11 +15,11 @@ class ToReshape(Rule):
         self.roots = (kind,)
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
-        source = viewed(node)
+        source = reshaped_input(node)
         if source is None:
             return None
         op.stop_at(*node.inputs)
-        return reshaped(op, source, node.output)
+        return stand_in(op, source, node.output)
 
 
 PASSES = [

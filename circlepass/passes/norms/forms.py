@@ -8,10 +8,10 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from circlepass.analysis.axes import Axes, Layout, extent, flat, lies_within
 from circlepass.ir import DYNAMIC, Activation, DType, Shape, Value
 from circlepass.match.algebra import Polynomial
 from circlepass.ops import CLAMPS, Builder
-from circlepass.passes.norms.layouts import Axes, Layout, extent, flat, lies_within
 from circlepass.passes.norms.moments import (
     CENTRED,
     INVERSE,

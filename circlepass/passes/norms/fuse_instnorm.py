@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from circlepass.analysis.axes import flat
 from circlepass.ir import DType, Node, Value
 from circlepass.passes.norms.forms import Statistics, affine, kernel_epsilon, vectors
-from circlepass.passes.norms.layouts import flat
 from circlepass.passes.norms.moments import Parameter
 from circlepass.passes.norms.rebuilding import Form, NormRule
 from circlepass.passes.norms.recognition import Norm

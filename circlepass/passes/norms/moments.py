@@ -10,19 +10,17 @@ import math
 from collections.abc import Hashable
 from typing import NamedTuple, TypeAlias
 
-from circlepass.analysis.symbols import Symbols
-from circlepass.ir import DYNAMIC, Activation, DType, Node, Value
-from circlepass.match.algebra import ARITHMETIC, Polynomial, TooComplex, combine
-from circlepass.ops import VIEWS, names
-from circlepass.passes.norms.layouts import (
+from circlepass.analysis.axes import (
     Layout,
+    broadcast,
     extent,
     flat,
-    joined,
     moved,
     own_layout,
-    regrouped,
 )
+from circlepass.ir import Activation, DType, Node, Value
+from circlepass.match.algebra import ARITHMETIC, Polynomial, TooComplex, combine
+from circlepass.ops import VIEWS, names
 
 Formula: TypeAlias = Polynomial[Hashable]
 
@@ -111,11 +109,7 @@ class Moments:
         return self._moved(node, operand) if node.op in MOVES else self._averaged(node, operand)
 
     def _moved(self, node: Node, operand: Term) -> Term | None:
-        layout = moved(node, operand.layout, self.sizes)
-        if layout is None and node.op == "RESHAPE" and DYNAMIC in self.sizes:
-            symbols = Symbols()
-            sizes, shape = symbols.shape(self.source), symbols.shape(node.output)
-            layout = regrouped(flat(operand.layout), shape, sizes) if sizes and shape else None
+        layout = moved(node, operand.layout, self.source)
         return None if layout is None else Term(operand.formula, layout)
 
     def _averaged(self, node: Node, operand: Term) -> Term | None:
@@ -148,7 +142,7 @@ class Moments:
         shape = node.output.static_shape if node.op == "BROADCAST_TO" else node.output.shape
         layout = None
         if layouts and shape is not None:
-            layout = joined(layouts, shape, self.usual, self.sizes)
+            layout = broadcast(layouts, shape, self.usual, self.sizes)
         if layout is None:
             return None
         operands = [

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeAlias
 
+from circlepass.analysis.axes import flat
 from circlepass.ir import DType, Node, Value
 from circlepass.ops import VIEWS, ShapeError
 from circlepass.passes.norms.forms import Statistics, Unfit, activated, elements, reshaped
-from circlepass.passes.norms.layouts import flat
 from circlepass.passes.norms.moments import (
     CENTRED,
     ELEMENTWISE,

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
+from circlepass.analysis.axes import Layout, flat, lies_within, moved, own_layout
 from circlepass.ir import DType, Node, Value
 from circlepass.match.algebra import Polynomial
 from circlepass.ops import CLAMPS, names
-from circlepass.passes.norms.layouts import Layout, flat, lies_within, moved, own_layout
 from circlepass.passes.norms.moments import (
     AVERAGES,
     CENTRED,
@@ -142,7 +142,7 @@ def _source(value: Value) -> Value:
             break
         layout: Layout | None = own_layout(sizes)
         for step in steps:
-            layout = None if layout is None else moved(step, layout, sizes)
+            layout = None if layout is None else moved(step, layout, node.inputs[0])
         if layout is None:
             break
         source = node.inputs[0]

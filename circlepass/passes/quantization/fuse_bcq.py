@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+from circlepass.analysis.views import is_spellable
 from circlepass.ir import DYNAMIC, DType, Graph, Model, Node, Value
 from circlepass.ops import Builder
 from circlepass.ops.lowering import lower
 from circlepass.passes.quantization.bcq_bundles import Bundle, read_bundles
 from circlepass.rewrite import MatchFailure, ModelRewrite, Pass
 from circlepass.rewrite.surgery import Namer
-from circlepass.rewrite.views import is_spellable
 
 
 class FuseBcq(ModelRewrite):

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from itertools import pairwise
 
-from circlepass.ir import DYNAMIC, Node, Value
+from circlepass.analysis.axes import moved_axis
+from circlepass.ir import Node, Value
 from circlepass.ops import VIEWS
-from circlepass.rewrite import Patch
+from circlepass.rewrite.patch import Patch
 
 _MAX_MOVES = 4
 
@@ -42,8 +42,8 @@ class Route:
     def channel_axis(self) -> int | None:
         """Where the last axis of `start` ends up, counted from the back, if it stays one axis."""
         axis: int | None = -1
-        for value, move in self._hops:
-            axis = None if axis is None else _moved_axis(value, move, axis)
+        for _, move in self._hops:
+            axis = None if axis is None else moved_axis(move, axis)
         return axis
 
     def followed(self, op: Patch, new: Value) -> Value:
@@ -52,21 +52,3 @@ class Route:
             inputs = [new if each is old else each for each in node.inputs]
             new = op.clone(node, inputs, like=node.output)
         return new
-
-
-def _moved_axis(source: Value, move: Node, axis: int) -> int | None:
-    before, after = source.shape, move.output.shape
-    if not before or not after:
-        return None
-    if move.op == "TRANSPOSE":
-        order = [each % len(before) - len(before) for each in move.inputs[1].ints or ()]
-        return order.index(axis) - len(order) if axis in order else None
-    if DYNAMIC in before[axis:]:
-        return None
-    wanted = before[axis], math.prod(before[axis:])
-    for candidate in range(-1, -len(after) - 1, -1):
-        if after[candidate] == DYNAMIC:
-            break
-        if (after[candidate], math.prod(after[candidate:])) == wanted:
-            return candidate
-    return None

@@ -1,0 +1,63 @@
+"""Operators that only change a shape, and how to tell one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from circlepass.analysis.axes import keeps_order, permutation
+from circlepass.analysis.symbols import Symbols
+from circlepass.ir import DYNAMIC, Node, Shape, Value
+from circlepass.ops import VIEWS, data_position, infer
+
+_LONGEST = 2**31 - 1
+
+
+def _moves_nothing(node: Node) -> bool:
+    axes, shape = permutation(node), node.inputs[0].shape
+    return axes is not None and shape is not None and keeps_order(shape, axes)
+
+
+def _takes_everything(node: Node) -> bool:
+    """Whether a slice leaves nothing out, even if its dynamic axes are as long as can be."""
+    source, *bounds = node.inputs
+    if source.shape is None or 0 in source.shape or source.size != node.output.size:
+        return False
+    if any(bound.ints is None for bound in bounds):
+        return False
+    if any(bounds[0].ints or ()) if node.op == "SLICE" else min(bounds[2].ints or (1,)) < 0:
+        return False
+    longest = Value(source.dtype, tuple(_LONGEST if n == DYNAMIC else n for n in source.shape))
+    types = infer(replace(node, inputs=[longest, *bounds]))
+    shape = types[0].shape if types else None
+    return shape is not None and DYNAMIC not in shape and math.prod(shape) == longest.size
+
+
+_ONLY_RESHAPES: dict[str, Callable[[Node], bool]] = {
+    **dict.fromkeys(VIEWS, lambda _: True),
+    **dict.fromkeys(("SPLIT", "SPLIT_V", "UNPACK"), lambda node: len(node.outputs) == 1),
+    **dict.fromkeys(("SLICE", "STRIDED_SLICE"), _takes_everything),
+    "PACK": lambda node: len(node.inputs) == 1,
+    "TRANSPOSE": _moves_nothing,
+}
+
+
+def reshaped_input(node: Node) -> Value | None:
+    """The input whose elements `node` passes on, all of them and in their order."""
+    return node.inputs[data_position(node.op)] if _ONLY_RESHAPES[node.op](node) else None
+
+
+def is_spellable(shape: Shape | None) -> bool:
+    """Whether a RESHAPE can ask for `shape` with a constant. Runtimes disagree on what 0 means."""
+    return shape is not None and shape.count(DYNAMIC) <= 1 and 0 not in shape
+
+
+def has_same_shape(source: Value, view: Value) -> bool:
+    """For two values with the same number of elements."""
+    if source.shape is None or source.shape != view.shape:
+        return False
+    if DYNAMIC not in source.shape or is_spellable(source.shape):
+        return True
+    symbols = Symbols()
+    return symbols.shape(source) == symbols.shape(view)
