@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import circlepass
+from circlepass.formats import load
 from circlepass.ir import DType
 from tests.support import assert_fires, assert_stays, build, ops_of, run_passes, tensor, weights
 from tests.support.elsewhere import RUNTIMES, loss, standings
@@ -183,5 +184,19 @@ def test_an_exported_llama_stays_right_on_the_gpu(name):
     ids, *rest = random_inputs(data)
     inputs = [rng.integers(0, 32, ids.shape).astype(ids.dtype), *map(np.ones_like, rest)]
     before, after = judged("gpu", data, run_passes(data)[0], inputs=inputs)
+    assert after.error < 1e-3
+    assert loss(before, after) is None
+
+
+@needs_shared
+@pytest.mark.parametrize("runtime", RUNTIMES)
+@pytest.mark.parametrize(
+    "name", ["leaky-relu", "rotary-embedding", "computed-weights", "positions-between-transposes"]
+)
+def test_a_sample_keeps_its_values_on_its_own_inputs(name, runtime):
+    path = SHARED / "models/pitfalls" / f"{name}.tflite"
+    data, stored = path.read_bytes(), np.load(path.with_suffix(".npz"))
+    inputs = [stored[f"in/{value.name}"] for value in load(data).main.inputs]
+    before, after = judged(runtime, data, run_passes(data)[0], inputs=inputs)
     assert after.error < 1e-3
     assert loss(before, after) is None
