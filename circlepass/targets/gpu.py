@@ -210,14 +210,22 @@ def _rejoins(node: Node, wiring: Wiring) -> bool:
     return len(set(node.inputs)) > 1 and len(wiring.readers(split.output)) <= 1
 
 
-@HAZARDS.add(["CONCATENATION"], "of one tensor that is an input, or has other readers")
+@HAZARDS.add(["CONCATENATION"], "of one tensor that is an input or output, or has other readers")
 def _joins_one(node: Node, wiring: Wiring) -> bool:
-    return len(node.inputs) == 1 and not _is_passed_on(node.inputs[0], wiring)
+    if len(node.inputs) != 1 or _is_passed_on(node.inputs[0], wiring):
+        return False
+    return wiring.is_output(node.inputs[0]) or _layout(node.output)[0] in (1, DYNAMIC)
+
+
+@HAZARDS.add(["SLICE", "STRIDED_SLICE"], "that copies one graph output to another")
+def _copies_output(node: Node, wiring: Wiring) -> bool:
+    x, result = node.input(0), node.output
+    return x.shape == result.shape and wiring.is_output(x) and wiring.is_output(result)
 
 
 def _is_passed_on(value: Value, wiring: Wiring) -> bool:
     """Whether it is safe to drop an identity on it."""
-    return not value.is_input and len(wiring.readers(value)) == 1
+    return not (value.is_input or wiring.is_output(value)) and len(wiring.readers(value)) == 1
 
 
 @HAZARDS.add(["TRANSPOSE_CONV"], "with SAME padding at these sizes")

@@ -160,6 +160,21 @@ GPU_HAZARDS = [
     ),
     ("on nothing but the pieces of one SPLIT", lambda op, x: op.ADD(*halves(op, x)), IMAGE),
     (
+        "on nothing but the pieces of one SPLIT",
+        both(lambda op, x: op.TANH(x), lambda op, y: op.CONCATENATION(*halves(op, y), axis=3)),
+        IMAGE,
+    ),
+    (
+        "of one tensor that is an input or output, or has other readers",
+        both(lambda op, x: op.TANH(x), lambda op, y: op.SIN(op.CONCATENATION(y, axis=2))),
+        ROWS,
+    ),
+    (
+        "that copies one graph output to another",
+        both(lambda op, x: op.TANH(x), lambda op, y: op.SLICE(y, [0] * 4, IMAGE)),
+        IMAGE,
+    ),
+    (
         "with SAME padding at these sizes",
         lambda op, x: op.TRANSPOSE_CONV(
             [1, 7, 7, 4], weights(4, 3, 3, 4), x, like=tensor((1, 7, 7, 4)), **STRIDED
@@ -167,12 +182,12 @@ GPU_HAZARDS = [
         IMAGE,
     ),
     (
-        "of one tensor that is an input, or has other readers",
+        "of one tensor that is an input or output, or has other readers",
         lambda op, x: op.TANH(op.CONCATENATION(x, axis=3)),
         IMAGE,
     ),
     (
-        "of one tensor that is an input, or has other readers",
+        "of one tensor that is an input or output, or has other readers",
         lambda op, x: op.MUL(y := op.TANH(x), op.SIN(op.CONCATENATION(y, axis=3))),
         IMAGE,
     ),
