@@ -1,6 +1,6 @@
 """Finds things in a graph: by structure, as polynomials, and by the function that they compute."""
 
-from circlepass.match.algebra import Polynomial, expand, is_close
+from circlepass.analysis.algebra import Polynomial, expand, is_close
 from circlepass.match.expressions import (
     Expr,
     absolute,

@@ -11,9 +11,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from circlepass.analysis import algebra
+from circlepass.analysis.algebra import Polynomial
 from circlepass.ir import Activation, DType, Node, Value
-from circlepass.match import algebra
-from circlepass.match.algebra import Polynomial
 from circlepass.ops import COMMUTATIVE, ERF, ERFC, VIEWS, compute
 from circlepass.wording import unknown
 

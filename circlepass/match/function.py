@@ -13,8 +13,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from circlepass.analysis.algebra import NEAR
 from circlepass.ir import Array
-from circlepass.match.algebra import NEAR
 from circlepass.ops import compute
 
 TOLERANCE = 2.5e-5

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from circlepass.analysis import algebra
 from circlepass.analysis.affine import is_moderate
+from circlepass.analysis.algebra import Monomial, Polynomial
 from circlepass.ir import ACTIVATION, OPTION_DEFAULTS, Activation, Array, Node, Value
-from circlepass.match import algebra
-from circlepass.match.algebra import Monomial, Polynomial
 from circlepass.match.expressions import (
     Call,
     Either,

@@ -89,11 +89,14 @@ class Patch(Builder):
         return node.activation
 
     def activated(self, value: Value, node: Node | None = None) -> Value:
-        """`value` after the fused clamp of `node`, or of the root, as an operator of its own."""
+        """`value` after the fused clamp of `node`, or of the root. New arithmetic takes it in."""
         node = node or self.root
         if node.activation not in CLAMPS:
             return value
-        return self.call(Activation(self.take_activation(node)).name, value)
+        activation, last = self.take_activation(node), value.made_by("ADD", "INSTANCE_NORM", "MUL")
+        if last is not None and last in self.nodes and not last.activation:
+            return self.clone(last, like=value, fused_activation_function=activation)
+        return self.call(Activation(activation).name, value)
 
     def stop_at(self, *values: Value) -> None:
         """End the region at values that the new nodes rightly do not read."""

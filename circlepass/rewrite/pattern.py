@@ -7,9 +7,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import cached_property, partial
 from typing import Any
 
+from circlepass.analysis import algebra
 from circlepass.analysis.failure import MatchFailure
 from circlepass.ir import Node, Value
-from circlepass.match import algebra
 from circlepass.match.curves import SAMPLED, Formula
 from circlepass.match.expressions import Call, Expr, Var, Viewed, folded
 from circlepass.match.matcher import Match, Merged, matches

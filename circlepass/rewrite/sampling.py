@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from circlepass.analysis.algebra import wrong_number
 from circlepass.analysis.failure import MatchFailure, require
 from circlepass.analysis.layers import LINEAR_LAYERS
 from circlepass.ir import DYNAMIC, Node, Value
 from circlepass.match import function
-from circlepass.match.algebra import wrong_number
 from circlepass.match.curves import Curve, Formula, Traced, curves
 from circlepass.ops import VIEWS
 from circlepass.rewrite.patch import Context, Patch

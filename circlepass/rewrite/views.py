@@ -17,6 +17,7 @@ def reshaped(op: Builder, value: Value, shape: Shape | None) -> Value:
         if not view.inputs[0].size or view.inputs[0].quantization != value.quantization:
             break
         op.keep(value)
+        op.boundary.discard(value)  # A pattern may have ended there.
         op.stop_at(*view.inputs)
         value = view.inputs[0]
     if value.shape == shape:

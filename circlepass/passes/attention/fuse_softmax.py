@@ -10,11 +10,11 @@ from itertools import chain
 
 import numpy as np
 
+from circlepass.analysis.attention import SELECTS, Kind, Step, read_softmax, read_step
 from circlepass.analysis.ranges import levels
 from circlepass.ir import Node, Value
 from circlepass.ops import ShapeError
 from circlepass.passes.attention.masks import broadcasts_as_numpy, mask_changes
-from circlepass.passes.attention.recognise import SELECTS, Kind, Step, read_softmax, read_step
 from circlepass.passes.attention.scales import scale_changes
 from circlepass.passes.attention.sharing import shared
 from circlepass.rewrite import MatchFailure, Numbers, Pass, Patch, Rule, Stage

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 
+from circlepass.analysis.attention import unbatched
 from circlepass.ir import Node, Value
 from circlepass.ops import VIEWS
 from circlepass.passes.attention.products import MAX_RANK, ProductRule, is_of_activations, reshaped
-from circlepass.passes.attention.recognise import unbatched
 from circlepass.rewrite import Pass, Patch
 
 

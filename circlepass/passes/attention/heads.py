@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from circlepass.analysis.attention import PRODUCTS
 from circlepass.analysis.slices import read_cut
 from circlepass.ir import DType, Node, Value
 from circlepass.ops import VIEWS
 from circlepass.passes.attention.products import reshaped, swaps_matrix_axes
-from circlepass.passes.attention.recognise import PRODUCTS
 from circlepass.rewrite import Pass, Patch, Rule, Stage
 
 

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
+from circlepass.analysis.attention import Kind, Step, read_step
 from circlepass.analysis.precision import require_precision
 from circlepass.analysis.slices import Cut, read_cut
 from circlepass.ir import DYNAMIC, Node, Value
 from circlepass.ops import VIEWS, data_position
-from circlepass.passes.attention.recognise import Kind, Step, read_step
 from circlepass.rewrite import MatchFailure, Patch, require
 from circlepass.rewrite.weights import scaled
 

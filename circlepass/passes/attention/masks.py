@@ -13,11 +13,7 @@ from functools import partial
 
 import numpy as np
 
-from circlepass.analysis.ranges import levels
-from circlepass.ir import DType, Node, Value
-from circlepass.match import expand
-from circlepass.ops import VIEWS
-from circlepass.passes.attention.recognise import (
+from circlepass.analysis.attention import (
     MASKING,
     PRODUCTS,
     Kind,
@@ -26,6 +22,10 @@ from circlepass.passes.attention.recognise import (
     comes_from_product,
     spanned_axes,
 )
+from circlepass.analysis.ranges import levels
+from circlepass.ir import DType, Node, Value
+from circlepass.match import expand
+from circlepass.ops import VIEWS
 from circlepass.passes.attention.sharing import Change, shared
 from circlepass.rewrite import Patch
 

@@ -7,10 +7,10 @@ from collections.abc import Collection
 
 import numpy as np
 
+from circlepass.analysis.attention import only_rebatches, unbatched
 from circlepass.analysis.axes import permutation
 from circlepass.ir import DType, Node, Shape, Value
 from circlepass.ops import VIEWS
-from circlepass.passes.attention.recognise import only_rebatches, unbatched
 from circlepass.rewrite import Pass, Patch, Rule, Stage
 
 MAX_RANK = 4

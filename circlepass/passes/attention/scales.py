@@ -6,9 +6,9 @@ import math
 from collections.abc import Iterator
 from functools import partial
 
+from circlepass.analysis.attention import PRODUCTS, Kind, Softmax, Step, read_step
 from circlepass.ir import Node, Value
 from circlepass.passes.attention.linear import MAX_NODES, MOVES, Rebuild, Route, attempt
-from circlepass.passes.attention.recognise import PRODUCTS, Kind, Softmax, Step, read_step
 from circlepass.passes.attention.sharing import Change
 from circlepass.rewrite import Patch
 

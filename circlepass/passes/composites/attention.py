@@ -8,13 +8,13 @@ from __future__ import annotations
 import math
 from functools import partial
 
+from circlepass.analysis.attention import Attention, read_attention
 from circlepass.analysis.axes import permutation
 from circlepass.ir import DType, Node, Shape, Value
 from circlepass.ops import Builder
-from circlepass.passes.attention.recognise import Attention, read_attention
 from circlepass.passes.composites.calls import composite, is_decomposition
-from circlepass.passes.norms.forms import reshaped
 from circlepass.rewrite import Patch, Rule
+from circlepass.rewrite.views import reshaped
 
 _SWAP = (0, 2, 1, 3)
 """Between heads first and positions first."""

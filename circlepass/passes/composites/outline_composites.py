@@ -9,17 +9,18 @@ from collections.abc import Sequence
 from functools import partial
 from itertools import takewhile
 
+from circlepass.analysis.attention import read_softmax
+from circlepass.analysis.norms import Norm
 from circlepass.ir import Node, Value
 from circlepass.ops import VIEWS, Builder
-from circlepass.passes.attention.recognise import read_softmax
 from circlepass.passes.composites.attention import OdmlAttention
 from circlepass.passes.composites.calls import composite, is_decomposition, replay
-from circlepass.passes.norms.forms import Statistics, affine, as_rows, placed, reshaped, vectors
-from circlepass.passes.norms.rebuilding import Form, NormRule
-from circlepass.passes.norms.recognition import Norm
 from circlepass.rewrite import Pass, Patch, Rule, Stage
+from circlepass.rewrite.norm_forms import Statistics, affine, as_rows, placed, vectors
+from circlepass.rewrite.norm_rule import Form, NormRule
 from circlepass.rewrite.patch import Context
 from circlepass.rewrite.region import Region
+from circlepass.rewrite.views import reshaped
 
 
 def _decomposition(norm: Norm, dimensions: list[int], op: Builder, x: Value, *rest: Value) -> Value:

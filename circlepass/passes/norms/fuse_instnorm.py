@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from circlepass.analysis.axes import flat
+from circlepass.analysis.moments import Parameter
+from circlepass.analysis.norms import Norm
 from circlepass.ir import DType, Node, Value
-from circlepass.passes.norms.forms import Statistics, affine, kernel_epsilon, vectors
-from circlepass.passes.norms.moments import Parameter
-from circlepass.passes.norms.rebuilding import Form, NormRule
-from circlepass.passes.norms.recognition import Norm
 from circlepass.rewrite import Pass, Patch, Rule
+from circlepass.rewrite.norm_forms import Statistics, affine, kernel_epsilon, vectors
+from circlepass.rewrite.norm_rule import Form, NormRule
 from circlepass.rewrite.patch import Context
 
 _CHANNELS = {3: 1, 4: 3}

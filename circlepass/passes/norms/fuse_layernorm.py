@@ -4,26 +4,24 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from circlepass.analysis.moments import Parameter
+from circlepass.analysis.norms import Norm, is_centred
 from circlepass.ir import DYNAMIC, DType, Node, Value
-from circlepass.match import constant, fill, ops
-from circlepass.passes.norms.forms import (
+from circlepass.match import Expr, constant, ops
+from circlepass.rewrite import Pass, Patch, Pattern, Rule, Stage, require
+from circlepass.rewrite.norm_forms import (
     Statistics,
-    Unfit,
-    activated,
     affine,
     as_rows,
     has_kernel,
     kernel_epsilon,
     placed,
-    reshaped,
     vector,
 )
-from circlepass.passes.norms.moments import Parameter
-from circlepass.passes.norms.rebuilding import Form, NormRule
-from circlepass.passes.norms.recognition import Norm, is_centred
-from circlepass.rewrite import Pass, Patch, Rule, Stage
+from circlepass.rewrite.norm_rule import Form, NormRule
 from circlepass.rewrite.patch import Context
 from circlepass.rewrite.region import Region
+from circlepass.rewrite.views import reshaped
 from circlepass.rewrite.weights import stored_like
 
 
@@ -33,8 +31,7 @@ def as_chain(op: Patch, norm: Norm, statistics: Statistics) -> Value:
 
 def as_rms_norm(op: Patch, norm: Norm, statistics: Statistics) -> Value:
     """The kernel takes rank 3 or 4, the last dimension, and a gamma of rank 1."""
-    if not has_kernel(op, "RMS_NORM", norm.x):
-        raise Unfit
+    require(has_kernel(op, "RMS_NORM", norm.x), "the target has no RMS_NORM for this shape")
     rows, axes = as_rows(op, norm, statistics.centred, (3, 4))
     scale = norm.scale
     gamma = vector(op, norm, scale, axes if isinstance(scale, Parameter) else ())
@@ -79,21 +76,18 @@ class ExistingRmsNorm(Rule):
             op.found("layernorm" if self.centred else "rmsnorm")
 
 
-class ScaleIntoRmsNorm(Rule):
-    roots = ("MUL",)
+class ScaleIntoRmsNorm(Pattern):
+    stage = Stage.SIMPLIFY
 
-    def rewrite(self, op: Patch, node: Node) -> Value | None:
-        for normalised, scale in fill(ops.RMS_NORM, constant()).with_commutative_args_of(node):
-            norm, shape = normalised.producer, normalised.shape
-            if norm is None or not shape or normalised.sole_user is None or shape[-1] == DYNAMIC:
-                return None
-            x, gamma = norm.inputs
-            is_vector = all(v.is_const and v.size == (v.shape or (1,))[-1] for v in (scale, gamma))
-            if is_vector and node.output.shape == shape and x.dtype is DType.FLOAT32:
-                product = np.asarray(gamma.const).reshape(-1) * np.asarray(scale.const).reshape(-1)
-                fused = op.clone(norm, [x, stored_like(op, product, scale)], like=normalised)
-                return activated(op, fused, op.take_activation(node))
-        return None
+    def pattern(self, x: Expr, gamma: Expr, scale: Expr) -> Expr:
+        return ops.MUL(ops.RMS_NORM(x, constant(gamma)).named("norm"), constant(scale))
+
+    def replacement(self, op: Patch, norm: Node, x: Value, gamma: Value, scale: Value) -> Value:
+        require(x.shape and x.shape[-1] != DYNAMIC, "the number of channels is not fixed", x)
+        for each in (scale, gamma):
+            require(each.size == (each.shape or (1,))[-1], "it varies along another axis", each)
+        product = np.asarray(gamma.const).reshape(-1) * np.asarray(scale.const).reshape(-1)
+        return op.activated(op.clone(norm, [x, stored_like(op, product, scale)], like=norm.output))
 
 
 PASSES = [

@@ -9,9 +9,10 @@ import numpy as np
 
 from circlepass.ir import DType, Node, Value
 from circlepass.match import expand
-from circlepass.passes.norms.forms import activated, has_kernel, reshaped
 from circlepass.passes.norms.halves import CUTS, half_of
 from circlepass.rewrite import Pass, Patch, Rule, Stage
+from circlepass.rewrite.norm_forms import has_kernel
+from circlepass.rewrite.views import reshaped
 from circlepass.rewrite.weights import stored_like
 
 _SMALL_TABLE = 1 << 16
@@ -135,8 +136,7 @@ class Rope(Rule):
             return
         result = self._as_rope(op, rotation, shape[-1]) or self._as_chain(op, rotation, shape[-1])
         if result is not None:
-            activation = op.take_activation(rotation.result)
-            op.replace(rotation.result.output, activated(op, result, activation))
+            op.replace(rotation.result.output, op.activated(result, rotation.result))
 
     def _as_rope(self, op: Patch, rotation: Rotation, width: int) -> Value | None:
         """The kernel reads only the first row of each table, whatever the position."""

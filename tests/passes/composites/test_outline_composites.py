@@ -7,6 +7,7 @@ from circlepass.ir import DType
 from circlepass.passes.composites.calls import COMPOSITE
 from tests.passes.norms.spellings import BETA, GAMMA, SHAPE, layernorm, rmsnorm
 from tests.support import (
+    SILENT,
     assert_fires,
     assert_same_values,
     assert_stays,
@@ -147,7 +148,7 @@ def test_a_fully_masked_row_stays_uniform():
 
 
 def test_a_plain_softmax_stays():
-    assert_stays(build(lambda op, x: op.SOFTMAX(op.MUL(x, 0.5), beta=1.0), SHAPE), PASS)
+    assert_stays(build(lambda op, x: op.SOFTMAX(op.MUL(x, 0.5), beta=1.0), SHAPE), PASS, SILENT)
 
 
 def test_inlining_and_outlining_together_end():

@@ -3,7 +3,7 @@ import pytest
 
 from circlepass.formats import load
 from tests.passes.norms.spellings import BETA, GAMMA, RELU, TAILS, layernorm, mean
-from tests.support import assert_fires, assert_stays, build, ops_of, run_passes, weights
+from tests.support import SILENT, assert_fires, assert_stays, build, ops_of, run_passes, weights
 
 PASS, IMAGE, FUSED = "fuse_instnorm", (2, 8, 8, 8), {"INSTANCE_NORM": 1}
 
@@ -55,7 +55,12 @@ def test_a_shared_gamma_keeps_its_shape_for_its_other_user():
     ("shape", "axes"), [(IMAGE, [3]), (IMAGE, [2, 3]), (IMAGE, [0, 1, 2]), ((2, 8, 8), [2])]
 )
 def test_other_axes_stay(shape, axes):
-    assert_stays(circle(lambda op, x: layernorm(op, x, axes=axes), shape), PASS)
+    assert_stays(circle(lambda op, x: layernorm(op, x, axes=axes), shape), PASS, SILENT)
+
+
+def test_dynamic_channels_are_explained():
+    data = circle(lambda op, x: layernorm(op, x, axes=[1, 2], g=1, b=0), (2, 8, 8, -1))
+    assert_stays(data, PASS, "fixed number of channels")
 
 
 def outer_epsilon(op, x, is_swapped=False):
@@ -69,7 +74,7 @@ def test_moving_epsilon_under_the_root_is_lossy():
     assert_fires(data, PASS, FUSED)
     assert "epsilon" in run_passes(data, PASS)[1].rewrites[0].lossy
     assert "INSTANCE_NORM" not in ops_of(run_passes(data)[0])
-    assert_stays(circle(lambda op, x: outer_epsilon(op, x, is_swapped=True)), PASS)
+    assert_stays(circle(lambda op, x: outer_epsilon(op, x, is_swapped=True)), PASS, SILENT)
 
 
 def test_a_single_gamma_is_repeated():

@@ -19,6 +19,7 @@ from tests.passes.norms.spellings import (
 )
 from tests.support import (
     SHARED,
+    SILENT,
     assert_fires,
     assert_same_values,
     assert_stays,
@@ -239,10 +240,8 @@ def not_norms():
 @pytest.mark.parametrize("name", not_norms())
 def test_lookalikes_stay_and_are_not_counted(name):
     data = build(not_norms()[name], (4, 4, 4), format="circle")
-    assert_stays(data, BOTH)
-    outcome = run_passes(data, BOTH)[1]
-    assert not outcome.sites
-    assert not outcome.misses
+    assert_stays(data, BOTH, SILENT)
+    assert not run_passes(data, BOTH)[1].sites
 
 
 def test_an_instance_norm_is_shortened_but_not_counted():
@@ -253,12 +252,12 @@ def test_an_instance_norm_is_shortened_but_not_counted():
 
 def test_a_shorter_form_that_would_touch_more_elements_is_not_taken():
     body = lambda op, x: layernorm(op, x, "squared_difference", axes=[1, 2])  # noqa: E731
-    assert_stays(build(body, (1, 16, 16, 8)), BOTH)
+    assert_stays(build(body, (1, 16, 16, 8)), BOTH, SILENT)
 
 
 def test_each_pass_leaves_the_other_norm_alone():
-    assert_stays(build(layernorm, SHAPE, format="circle"), "fuse_rmsnorm")
-    assert_stays(build(rmsnorm, SHAPE, format="circle"), "fuse_layernorm")
+    assert_stays(build(layernorm, SHAPE, format="circle"), "fuse_rmsnorm", SILENT)
+    assert_stays(build(rmsnorm, SHAPE, format="circle"), "fuse_layernorm", SILENT)
 
 
 @pytest.mark.parametrize(
@@ -301,9 +300,9 @@ def test_a_scale_folds_into_gamma(data, leaves):
 
 
 def test_other_scales_do_not():
-    assert_stays(scaled_kernel(weights(8, 1)), "fuse_mul_with_rmsnorm")
-    assert_stays(scaled_kernel(weights(1, 1, 1, 8)), "fuse_mul_with_rmsnorm")
-    assert_stays(scaled_kernel(GAMMA, is_shared=True), "fuse_mul_with_rmsnorm")
+    assert_stays(scaled_kernel(weights(8, 1)), "fuse_mul_with_rmsnorm", "another axis")
+    assert_stays(scaled_kernel(weights(1, 1, 1, 8)), "fuse_mul_with_rmsnorm", "shape would change")
+    assert_stays(scaled_kernel(GAMMA, is_shared=True), "fuse_mul_with_rmsnorm", "graph output")
 
 
 @shared_files("models/exporters")

@@ -6,11 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
+from circlepass.analysis.algebra import Polynomial
 from circlepass.analysis.axes import Layout, flat, lies_within, moved, own_layout
-from circlepass.ir import DType, Node, Value
-from circlepass.match.algebra import Polynomial
-from circlepass.ops import CLAMPS, names
-from circlepass.passes.norms.moments import (
+from circlepass.analysis.moments import (
     AVERAGES,
     CENTRED,
     DEVIATION,
@@ -25,7 +23,8 @@ from circlepass.passes.norms.moments import (
     X,
     spread,
 )
-from circlepass.rewrite.patch import Context
+from circlepass.ir import DType, Node, Value
+from circlepass.ops import CLAMPS, names
 
 ROOTS = names("POW RSQRT SQRT")
 
@@ -67,14 +66,6 @@ class Norm:
         return "layernorm" if self.is_centred else "rmsnorm"
 
 
-def norms_at(context: Context, root: Node) -> list[Norm]:
-    """The values that are norms through the square root `root`, the most complete first."""
-    if norms_at not in context.scratch:
-        context.scratch[norms_at] = _recognised(root)
-    found: list[Norm] = context.scratch[norms_at]
-    return found
-
-
 def is_centred(value: Value) -> bool:
     """Whether `value` is some tensor less its mean over the last dimension."""
     for x in _uncentred(_source(value)):
@@ -85,7 +76,8 @@ def is_centred(value: Value) -> bool:
     return False
 
 
-def _recognised(root: Node) -> list[Norm]:
+def read_norms(root: Node) -> list[Norm]:
+    """The values that are norms through the square root `root`, the most complete first."""
     exponent = root.inputs[1].scalar if root.op == "POW" else 0.5 if root.op == "SQRT" else -0.5
     radicand = root.inputs[0]
     if exponent not in (0.5, -0.5) or radicand.dtype not in WIDE:

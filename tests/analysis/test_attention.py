@@ -1,6 +1,6 @@
 import pytest
 
-from circlepass.passes.attention.recognise import read_attention
+from circlepass.analysis.attention import read_attention
 from tests.support.models import graph_of
 
 HEADS = (1, 2, 5, 4)

@@ -8,21 +8,14 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from circlepass.analysis.algebra import Polynomial
 from circlepass.analysis.axes import Axes, Layout, extent, flat, lies_within
-from circlepass.ir import DYNAMIC, Activation, DType, Shape, Value
-from circlepass.match.algebra import Polynomial
-from circlepass.ops import CLAMPS, Builder
-from circlepass.passes.norms.moments import (
-    CENTRED,
-    INVERSE,
-    MEAN,
-    POWER,
-    VARIANCE,
-    Formula,
-    Parameter,
-)
-from circlepass.passes.norms.recognition import Norm
+from circlepass.analysis.moments import CENTRED, INVERSE, MEAN, POWER, VARIANCE, Formula, Parameter
+from circlepass.analysis.norms import Norm
+from circlepass.ir import DYNAMIC, DType, Shape, Value
+from circlepass.ops import Builder
 from circlepass.rewrite import Patch, require
+from circlepass.rewrite.views import reshaped
 from circlepass.rewrite.weights import stored_like
 
 Factor: TypeAlias = Value | float
@@ -30,10 +23,6 @@ Factor: TypeAlias = Value | float
 
 _TYPICAL_SIZE = 16
 """Stands in for a dynamic dimension."""
-
-
-class Unfit(Exception):
-    """This form cannot express the norm. Another may, so it is no near miss."""
 
 
 class Statistics:
@@ -64,14 +53,6 @@ class Statistics:
 def affine(op: Builder, value: Value, scale: Factor, bias: Factor) -> Value:
     value = value if scale == 1 else op.MUL(value, scale)
     return value if bias == 0 else op.ADD(value, bias)
-
-
-def reshaped(op: Builder, value: Value, shape: Shape | None) -> Value:
-    if value.shape == shape:
-        return value
-    if shape is None or shape.count(DYNAMIC) > 1:
-        raise Unfit
-    return op.RESHAPE(value, shape)
 
 
 def placed(op: Patch, norm: Norm, factor: Parameter | float) -> Factor:
@@ -105,9 +86,8 @@ class Vectors(NamedTuple):
 
 def vectors(op: Patch, norm: Norm, axes: Axes) -> Vectors:
     """What varies along other axes stays outside, and so does a bias that follows such a scale."""
-    ones, zeros = vector(op, norm, 1.0, axes), vector(op, norm, 0.0, axes)
-    if ones is None or zeros is None:
-        raise Unfit
+    reason = "gamma and beta need a fixed number of channels"
+    ones, zeros = (require(vector(op, norm, fill, axes), reason, norm.x) for fill in (1.0, 0.0))
     gamma = vector(op, norm, norm.scale, axes)
     if gamma is None:
         return Vectors(ones, zeros, placed(op, norm, norm.scale), placed(op, norm, norm.bias))
@@ -117,8 +97,7 @@ def vectors(op: Patch, norm: Norm, axes: Axes) -> Vectors:
 
 def as_rows(op: Patch, norm: Norm, value: Value, ranks: Container[int]) -> tuple[Value, Axes]:
     """`value`, which is laid out like x, with just the normalised axes in its last dimension."""
-    if not norm.is_trailing:
-        raise Unfit
+    require(norm.is_trailing, "the normalised axes are not the last ones", norm.x)
     others, axes = flat(norm.layout[: norm.dimensions[0]]), flat(norm.layout[norm.dimensions[0] :])
     if len(norm.layout) not in ranks or norm.layout[-1] != axes:
         shape = tuple(extent(group, norm.moments.sizes) for group in ((), others, axes))
@@ -129,12 +108,10 @@ def as_rows(op: Patch, norm: Norm, value: Value, ranks: Container[int]) -> tuple
 def _in_layout(op: Patch, norm: Norm, factor: Parameter, layout: Layout) -> Value:
     value = factor.value
     shape = tuple(extent(group, norm.moments.sizes) for group in layout)
-    if flat(layout) != flat(factor.layout):
-        raise Unfit
+    require(flat(layout) == flat(factor.layout), "its axes are in another order than x's", value)
     if value.dtype is DType.FLOAT32 and (shape == value.shape or not value.is_const):
         return reshaped(op, value, shape)
-    if not value.is_const:
-        raise Unfit
+    require(value.is_const, "this scale or bias is computed, and not float32", value)
     return stored_like(op, np.asarray(value.const).reshape(shape), value)
 
 
@@ -151,14 +128,3 @@ def kernel_epsilon(epsilon: float) -> float:
 
 def elements(shape: Shape | None) -> int:
     return math.prod(_TYPICAL_SIZE if size == DYNAMIC else size for size in shape or ())
-
-
-def activated(op: Patch, value: Value, activation: int) -> Value:
-    """A value that the patch has just made, with a clamp fused into it or after it."""
-    if not activation:
-        return value
-    require(activation in CLAMPS, "runtimes disagree on this fused activation", op.root.output)
-    node = value.made_by("ADD", "MUL", "INSTANCE_NORM")
-    if node is None:
-        return op.call(Activation(activation).name, value)
-    return op.clone(node, like=value, fused_activation_function=activation)

@@ -6,26 +6,22 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeAlias
 
 from circlepass.analysis.axes import flat
+from circlepass.analysis.moments import CENTRED, ELEMENTWISE
+from circlepass.analysis.norms import ROOTS, Norm, read_norms
 from circlepass.ir import DType, Node, Value
 from circlepass.ops import VIEWS, ShapeError
-from circlepass.passes.norms.forms import Statistics, Unfit, activated, elements, reshaped
-from circlepass.passes.norms.moments import (
-    CENTRED,
-    ELEMENTWISE,
-)
-from circlepass.passes.norms.recognition import ROOTS, Norm, norms_at
 from circlepass.rewrite import MatchFailure, Patch, Rule, Stage, require
+from circlepass.rewrite.norm_forms import Statistics, elements
 from circlepass.rewrite.patch import Context
 from circlepass.rewrite.region import Region
 from circlepass.rewrite.rule import Numbers, as_miss
+from circlepass.rewrite.views import reshaped
 
 Form: TypeAlias = "Callable[[Patch, Norm, Statistics], Value]"
 """Builds the norm's result in the shape of its x, without the activation."""
 
-_COSTS = {"DIV": 1.5, "POW": 4, "SQUARED_DIFFERENCE": 1.25, "TRANSPOSE": 2} | dict.fromkeys(
-    VIEWS, 0
-)
-"""For each element, beside a MUL."""
+_COSTS = {"DIV": 1.5, "POW": 4, "SQUARED_DIFFERENCE": 1.25, "TRANSPOSE": 2}
+"""For each element, beside a MUL. Views cost nothing."""
 
 
 class NormRule(Rule):
@@ -51,42 +47,41 @@ class NormRule(Rule):
         return saved >= 0 and after < before * (1.001 if saved else 0.98)
 
     def patches(self, context: Context, node: Node) -> Iterator[Patch | MatchFailure]:
-        norms = [norm for norm in norms_at(context, node) if self.accepts(norm)]
-        site = (
-            next(filter(None, (norm.site for norm in norms)), None) if self.counts_sites else None
-        )
+        if read_norms not in context.scratch:
+            context.scratch[read_norms] = read_norms(node)
+        norms: list[Norm] = [*filter(self.accepts, context.scratch[read_norms])]
+        site = next((norm.site for norm in norms if norm.site and self.counts_sites), None)
         if site:
             marker = Patch(context, node)
             marker.found(site)
             yield marker
         judged: set[Node] = set()
+        failure = None
         for norm in norms:
             for form in () if norm.result.producer in judged else self.forms(context):
                 op = Patch(context, node)
                 op.site = site
                 try:
                     region = _rebuilt(op, norm, form)
-                except Unfit:
-                    continue
                 except (MatchFailure, ShapeError) as error:
-                    yield as_miss(error)
+                    failure = as_miss(error)
                     continue
                 judged.update(region.nodes)
                 if self.is_gain(region, norm):
                     yield op
                 elif len(region.new_nodes) < len(region.nodes):
                     held = [v for v in region.escaping() if v.made_by(*ELEMENTWISE, *ROOTS)]
-                    yield from (
-                        MatchFailure("this value is also used elsewhere", v) for v in held[:1]
-                    )
+                    if held:
+                        yield MatchFailure("this value is also used elsewhere", held[0])
+        if failure and not judged:  # It is no near miss where another form fits.
+            yield failure
 
 
 def _rebuilt(op: Patch, norm: Norm, form: Form) -> Region:
     moments, last = norm.moments, require(norm.result.producer, "the norm has no operator")
-    if norm.result.dtype is not DType.FLOAT32:
-        raise Unfit
+    require(norm.result.dtype is DType.FLOAT32, "this norm is not float32", norm.result)
     statistics = Statistics(op, norm.x, norm, norm.dimensions)
-    result = activated(op, form(op, norm, statistics), op.take_activation(last))
+    result = op.activated(form(op, norm, statistics), last)
     op.replace(norm.result, reshaped(op, result, norm.result.shape))
     op.honoured.update(moments.idle_clamps)
     followed = [last, *(v.producer for v, term in moments.terms.items() if term and v.producer)]
@@ -117,5 +112,8 @@ def _work(nodes: Iterable[Node], norm: Norm) -> float:
         # By the axes that it holds, since a dynamic dimension may stand for several.
         return elements(tuple(sizes[axis] for axis in flat(term.layout))) / elements(sizes)
 
-    shares = ((node.op, max(share(node.inputs[0]), share(node.output))) for node in nodes)
-    return sum(_COSTS.get(kind, 1) * size for kind, size in shares)
+    return sum(
+        _COSTS.get(node.op, 1) * max(share(node.inputs[0]), share(node.output))
+        for node in nodes
+        if node.op not in VIEWS
+    )

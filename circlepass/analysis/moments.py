@@ -10,16 +10,9 @@ import math
 from collections.abc import Hashable
 from typing import NamedTuple, TypeAlias
 
-from circlepass.analysis.axes import (
-    Layout,
-    broadcast,
-    extent,
-    flat,
-    moved,
-    own_layout,
-)
+from circlepass.analysis.algebra import ARITHMETIC, Polynomial, TooComplex, combine
+from circlepass.analysis.axes import Layout, broadcast, extent, flat, moved, own_layout
 from circlepass.ir import Activation, DType, Node, Value
-from circlepass.match.algebra import ARITHMETIC, Polynomial, TooComplex, combine
 from circlepass.ops import VIEWS, names
 
 Formula: TypeAlias = Polynomial[Hashable]
