@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from itertools import pairwise
 
 from circlepass.analysis.axes import moved_axis
 from circlepass.ir import Node, Value
@@ -35,20 +34,20 @@ class Route:
         return self.values[0]
 
     @property
-    def _hops(self) -> list[tuple[Value, Node]]:
-        return [(old, new.producer) for old, new in pairwise(self.values) if new.producer]
+    def moves(self) -> list[Node]:
+        return [value.producer for value in self.values[1:] if value.producer]
 
     @property
     def channel_axis(self) -> int | None:
         """Where the last axis of `start` ends up, counted from the back, if it stays one axis."""
         axis: int | None = -1
-        for _, move in self._hops:
+        for move in self.moves:
             axis = None if axis is None else moved_axis(move, axis)
         return axis
 
     def followed(self, op: Patch, new: Value) -> Value:
         """The same operators, on `new` in place of `start`."""
-        for old, node in self._hops:
+        for old, node in zip(self.values, self.moves, strict=False):
             inputs = [new if each is old else each for each in node.inputs]
             new = op.clone(node, inputs, like=node.output)
         return new

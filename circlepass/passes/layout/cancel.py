@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from circlepass.analysis.axes import inverse, permutation
 from circlepass.ir import Node, Value
 from circlepass.passes.layout.island import MANY_USERS, Island, layout_across
 from circlepass.passes.layout.rebuilding import MOVABLE
-from circlepass.rewrite import Numbers, Pass, Patch, Rule
+from circlepass.rewrite import MatchFailure, Numbers, Pass, Patch, Rule
 
 _LARGEST_ISLAND = 32
 
@@ -34,6 +35,15 @@ class CancelAcross(Rule):
                     island.add(each)
                 island.move()
                 return
+        if between := _enclosed(node):
+            raise MatchFailure(f"this {between.kind} cannot change its layout", between.output)
+
+
+def _enclosed(mover: Node) -> Node | None:
+    """An operator of a movable kind that alone lies between a TRANSPOSE and its inverse."""
+    axes, between = permutation(mover), mover.output.sole_user
+    back = between.output.sole_user if between and between.op in MOVABLE else None
+    return between if axes and back and permutation(back) == inverse(axes) else None
 
 
 def _surroundings(mover: Node, start: Value) -> list[Node]:

@@ -7,6 +7,7 @@ from circlepass.ops import BINARY, UNARY
 from circlepass.passes.layout.island import Island, layout_across
 from circlepass.passes.layout.rebuilding import operands
 from circlepass.rewrite import Numbers, Pass, Patch, Rule
+from circlepass.rewrite.guards import require_unshared
 
 
 class Forward(Rule):
@@ -26,6 +27,9 @@ class Forward(Rule):
                 if island.add(node).operators <= 0:
                     island.move()
                     return
+        for value in operands(node):
+            if value.made_by(self._mover):
+                require_unshared(value)
 
 
 PASSES = [

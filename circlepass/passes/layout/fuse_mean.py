@@ -1,13 +1,14 @@
 """A mean can take over the mean or the TRANSPOSE before it."""
 
-from __future__ import annotations
-
 from circlepass.analysis.axes import keeps_order, permutation
-from circlepass.ir import DType, Node, Shape, Value
+from circlepass.ir import Node, Shape, Value
+from circlepass.match import Expr, ops
 from circlepass.ops import REDUCTIONS, Builder
-from circlepass.passes.layout.rebuilding import has_plain_type, is_axis_blind
-from circlepass.rewrite import Numbers, Pass, Patch, Rule
+from circlepass.passes.layout.rebuilding import is_axis_blind, keeps_numbers
+from circlepass.rewrite import Numbers, Pass, Patch, Pattern, Stage, require
 from circlepass.rewrite.views import passed_on, stand_in
+
+_NO_AXES = "the axes are not listed in a constant"
 
 
 def reduced_axes(node: Node) -> set[int] | None:
@@ -24,44 +25,39 @@ def reduced_first(op: Builder, node: Node, source: Value, axes: Shape) -> tuple[
     return result, tuple(map(sorted(left).index, left))
 
 
-class MeanOfMean(Rule):
-    roots = ("MEAN",)
+class MeanOfMean(Pattern):
+    stage = Stage.SIMPLIFY
 
-    def rewrite(self, op: Patch, node: Node) -> Value | None:
-        inner = node.inputs[0].made_by("MEAN") if node.inputs[0].sole_user else None
-        if inner is None or node.output.dtype is not DType.FLOAT32:
-            return None
-        source, first, second = inner.inputs[0], reduced_axes(inner), reduced_axes(node)
-        if first is None or second is None:
-            return None
-        left = [a for a in range(source.rank or 0) if inner.option("keep_dims") or a not in first]
-        axes = sorted(first.union(left[axis] for axis in second))
-        result = op.MEAN(source, axes, keep_dims=node.output.rank == source.rank)
-        if result.rank != node.output.rank:
-            return stand_in(op, result, node.output)
-        result.shape = node.output.shape
+    def pattern(self, x: Expr) -> Expr:
+        return ops.MEAN(ops.MEAN(x, ...).named("inner"), ...)
+
+    def replacement(self, op: Patch, x: Value, inner: Node) -> Value | None:
+        first, second = (require(reduced_axes(each), _NO_AXES) for each in (inner, op.root))
+        left = [a for a in range(x.rank or 0) if inner.option("keep_dims") or a not in first]
+        axes, old = sorted(first.union(left[axis] for axis in second)), op.root.output
+        result = op.MEAN(x, axes, keep_dims=old.rank == x.rank)
+        if result.rank != old.rank:
+            return stand_in(op, result, old)
+        result.shape = old.shape
         return result
 
 
-class MeanOfTranspose(Rule):
-    roots = REDUCTIONS
+class MeanOfTranspose(Pattern):
+    stage = Stage.SIMPLIFY
     numbers = Numbers.QUANTIZED
 
-    def rewrite(self, op: Patch, node: Node) -> Value | None:
-        value, old = node.inputs[0], node.output
-        above = value.made_by("TRANSPOSE") if value.sole_user else None
-        axes = permutation(above) if above else None
-        if above is None or axes is None or reduced_axes(node) is None or not is_axis_blind(node):
-            return None
-        source = above.inputs[0]
-        if source.quantization != value.quantization or not has_plain_type(source):
-            return None
-        result, due = reduced_first(op, node, source, axes)
+    def pattern(self, x: Expr) -> Expr:
+        return ops(*REDUCTIONS)(ops.TRANSPOSE(x, ...).named("move").where(keeps_numbers), ...)
+
+    def replacement(self, op: Patch, x: Value, move: Node) -> Value | None:
+        axes = require(permutation(move), _NO_AXES)
+        require(reduced_axes(op.root), _NO_AXES)
+        result, due = reduced_first(op, op.root, x, axes)
         if result.shape is None or not keeps_order(result.shape, due):
             return None
-        return (
-            passed_on(op, result, old) if result.shape == old.shape else stand_in(op, result, old)
-        )
+        require(is_axis_blind(op.root), "an integer reduction rounds differently on other axes")
+        old = op.root.output
+        return (passed_on if result.shape == old.shape else stand_in)(op, result, old)
 
 
 PASSES = [

@@ -8,33 +8,32 @@ from collections.abc import Iterator
 from circlepass.analysis.symbols import Symbols, plain_shape
 from circlepass.analysis.views import is_spellable
 from circlepass.ir import Node, Shape, Value
+from circlepass.match import Expr, ops
 from circlepass.ops import BINARY, UNARY, VIEWS
 from circlepass.passes.layout.island import MANY_USERS
 from circlepass.passes.layout.layouts import stored
-from circlepass.passes.layout.rebuilding import has_plain_type
-from circlepass.rewrite import Numbers, Pass, Patch, Rule
+from circlepass.passes.layout.rebuilding import keeps_numbers
+from circlepass.rewrite import Numbers, Pass, Patch, Pattern, Rule, Stage
 
 _RANKS = range(2, 5)
 """What delegates take."""
 _LONGEST_CHAIN = 4
 
 
-class ReshapeBefore(Rule):
-    roots = ("FULLY_CONNECTED",)
+class ReshapeBefore(Pattern):
+    stage = Stage.SIMPLIFY
     numbers = Numbers.QUANTIZED
     shares = True
 
-    def rewrite(self, op: Patch, node: Node) -> Value | None:
-        view = node.inputs[0].made_by(*VIEWS)
-        depth = _depth(op, node) if view and node.output.rank == 2 else None
-        if view is None or depth is None or not _keeps_numbers(view):
-            return None
-        source = view.inputs[0]
+    def pattern(self, x: Expr) -> Expr:
+        rows = ops(*VIEWS)(x, ...).where(keeps_numbers)
+        return ops.FULLY_CONNECTED(rows, ...).named("layer").where(rank=2)
+
+    def replacement(self, op: Patch, x: Value, layer: Node) -> Value | None:
         # Dynamic-range kernels quantize along the last axis, so that has to be the depth.
-        if source.rank not in _RANKS or (source.shape or ())[-1] != depth:
+        if x.rank not in _RANKS or (x.shape or ())[-1] != _depth(op, layer):
             return None
-        op.stop_at(*view.inputs)
-        return op.clone(node, [source, *node.inputs[1:]], like=node.output, keep_num_dims=False)
+        return op.clone(layer, [x, *layer.inputs[1:]], like=layer.output, keep_num_dims=False)
 
 
 class ReshapeAfter(Rule):
@@ -46,7 +45,7 @@ class ReshapeAfter(Rule):
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
         chain = _chain_from_layer(node) if node.output.rank in _RANKS else None
-        if chain is None or not _keeps_numbers(node):
+        if chain is None or not keeps_numbers(node.output):
             return None
         layer, *steps = chain
         depth, units = _depth(op, layer), (layer.output.shape or ())[-1:]
@@ -72,10 +71,6 @@ class ReshapeAfter(Rule):
             return None
         new.shape = node.output.shape
         return new
-
-
-def _keeps_numbers(view: Node) -> bool:
-    return view.inputs[0].quantization == view.output.quantization and has_plain_type(view.output)
 
 
 def _depth(op: Patch, layer: Node) -> int | None:
@@ -114,7 +109,7 @@ def _source(op: Patch, rows: Value, sizes: Shape, symbols: Symbols) -> Value | N
     if len(sizes) == 2 and (rows.shape or ())[-1:] == sizes[-1:]:
         return rows
     above = rows.made_by(*VIEWS)
-    if above and rows.sole_user and _keeps_numbers(above) and is_spellable(plain_shape(sizes)):
+    if above and rows.sole_user and keeps_numbers(rows) and is_spellable(plain_shape(sizes)):
         return op.RESHAPE(above.inputs[0], plain_shape(sizes))
     return None
 
@@ -122,11 +117,11 @@ def _source(op: Patch, rows: Value, sizes: Shape, symbols: Symbols) -> Value | N
 def _other_views(value: Value, symbols: Symbols) -> Iterator[Value]:
     yield value
     view = value.made_by(*VIEWS)
-    if view is not None and _keeps_numbers(view):
+    if view is not None and keeps_numbers(value):
         value = view.inputs[0]
         yield value
     for user in value.users if len(value.users) <= MANY_USERS else ():
-        is_view = user.op in VIEWS and user.inputs[0] is value and _keeps_numbers(user)
+        is_view = user.op in VIEWS and user.inputs[0] is value and keeps_numbers(user.output)
         # Any other computed shape might in turn depend on the layer's result.
         if is_view and (user.input(1).producer is None or symbols.has_met(user.output)):
             yield user.output

@@ -6,6 +6,7 @@ Each stays the same Value, so its name and its place in signatures and metadata 
 from __future__ import annotations
 
 from contextlib import suppress
+from typing import Literal
 
 from circlepass.errors import ModelError
 from circlepass.ir import DYNAMIC, Graph, Model, Shape, Value
@@ -23,11 +24,12 @@ def _outermost(model: Model) -> list[Graph]:
     return [graph for graph in model.entry_graphs if graph not in called]
 
 
-class _ChannelsLast(ModelRewrite):
+class ChannelsLast(ModelRewrite):
     once = True
 
-    def values(self, graph: Graph) -> tuple[Value, ...]:
-        raise NotImplementedError
+    def __init__(self, side: Literal["inputs", "outputs"]) -> None:
+        self._side = side
+        self.lossy = f"{side} of rank 4 change from [N, C, H, W] to [N, H, W, C]"
 
     def apply(self, model: Model) -> bool:
         changed = False
@@ -35,7 +37,7 @@ class _ChannelsLast(ModelRewrite):
             with suppress(ShapeError):
                 settle_shapes(graph)
             namer = Namer(graph)
-            for value in dict.fromkeys(self.values(graph)):
+            for value in dict.fromkeys(graph.inputs if self._side == "inputs" else graph.outputs):
                 is_passed_through = value.is_input and value.is_output
                 if value.rank == 4 and has_plain_type(value) and not is_passed_through:
                     _turn(graph, value, namer)
@@ -62,20 +64,6 @@ def _turn(graph: Graph, outer: Value, namer: Namer) -> None:
     graph.add(link, neighbour.position if neighbour else 0)
 
 
-class NhwcInputs(_ChannelsLast):
-    lossy = "inputs of rank 4 change from [N, C, H, W] to [N, H, W, C]"
-
-    def values(self, graph: Graph) -> tuple[Value, ...]:
-        return graph.inputs
-
-
-class NhwcOutputs(_ChannelsLast):
-    lossy = "outputs of rank 4 change from [N, C, H, W] to [N, H, W, C]"
-
-    def values(self, graph: Graph) -> tuple[Value, ...]:
-        return graph.outputs
-
-
 class SingleBatch(ModelRewrite):
     lossy = "an input whose first dimension was dynamic takes only a batch of 1"
 
@@ -98,11 +86,21 @@ class SingleBatch(ModelRewrite):
         return changed
 
 
+_INPUTS, _OUTPUTS = ChannelsLast("inputs"), ChannelsLast("outputs")
+
 PASSES = [
     Pass(name, summary, edit, changes_interface=True)
     for name, summary, edit in (
-        ("dynamic_batch_to_single_batch", "Fix a dynamic first dimension at 1.", SingleBatch),
-        ("nchw_to_nhwc_input_shape", "Make the inputs of rank 4 channels-last.", NhwcInputs),
-        ("nchw_to_nhwc_output_shape", "Make the outputs of rank 4 channels-last.", NhwcOutputs),
+        ("dynamic_batch_to_single_batch", "Fix a dynamic first dimension at 1.", SingleBatch()),
+        (
+            "nchw_to_nhwc_input_shape",
+            "Make the inputs of rank 4 channels-last.",
+            _INPUTS,
+        ),
+        (
+            "nchw_to_nhwc_output_shape",
+            "Make the outputs of rank 4 channels-last.",
+            _OUTPUTS,
+        ),
     )
 ]

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
-from abc import ABC, abstractmethod
+from typing import TypeAlias
+
+import numpy as np
 
 from circlepass.analysis.axes import (
     Loop,
@@ -14,6 +16,7 @@ from circlepass.analysis.axes import (
     loops_of,
     origins,
     permutation,
+    permuted,
 )
 from circlepass.analysis.symbols import Symbols, plain_shape
 from circlepass.analysis.views import is_spellable
@@ -36,53 +39,70 @@ def _padded(shape: Shape, rank: int) -> Shape:
     return (1,) * (rank - len(shape)) + shape
 
 
-class Layout(ABC):
-    """A mover is an operator that leads from one layout to another."""
+class Transposed:
+    """The axes take another order. A mover is an operator that leads from one layout to another."""
 
-    old_rank: int
-    origins: tuple[int | None, ...] | None
-    """Where axes stay whole: the one that each was before, or None for a new one of size 1."""
+    def __init__(self, axes: Shape) -> None:
+        self.axes, self.old_rank = axes, len(axes)
+        self.origins: tuple[int | None, ...] | None = axes
+        """Where axes stay whole: the one that each was before, or None for a new one of size 1."""
 
-    @abstractmethod
     def shape_of(self, value: Value) -> Shape | None:
         """The shape of `value` in this layout, if it has one."""
+        shape, rank = value.shape, self.old_rank
+        if shape is None or len(shape) > rank:
+            return None
+        if len(shape) < rank and value.size != 1 and not stored(value):
+            return None
+        return permuted(_padded(shape, rank), self.axes)
 
-    @abstractmethod
     def is_unchanged(self, value: Value) -> bool:
         """Whether an operator in this layout can read `value` as it is."""
+        shape = _padded(value.shape or (), self.old_rank)
+        return all(size == 1 or self.axes[axis] == axis for axis, size in enumerate(shape))
 
-    @abstractmethod
     def is_twin(self, value: Value, other: Value, link: Node) -> bool:
         """Whether `other`, which `link` joins to `value` either way, is `value` in this layout."""
+        if link.op == "TRANSPOSE":
+            return permutation(link) == (self.axes if link.output is other else inverse(self.axes))
+        shape = self.shape_of(value)
+        return not self.copied(value) and is_spellable(shape) and shape == other.shape
 
-    @abstractmethod
-    def keeps_last_axis(self, value: Value) -> bool: ...
+    def keeps_last_axis(self, value: Value) -> bool:
+        return self.axes[-1] == self.old_rank - 1
 
-    @abstractmethod
     def can_move(self, value: Value) -> bool:
         """Whether a new mover can take `value` into this layout and out of it."""
+        return value.rank == self.old_rank
 
-    @abstractmethod
     def merges_with(self, node: Node) -> bool:
         """Whether `node` is a mover that one more can be merged into."""
+        return len(permutation(node) or ()) == self.old_rank
 
-    @abstractmethod
     def copied(self, value: Value) -> int:
         """About how many elements a mover has to rearrange for `value`."""
+        shape = _padded(value.shape or (), self.old_rank)
+        return 0 if keeps_order(shape, self.axes) else abs(math.prod(shape))
 
-    @abstractmethod
-    def constant(self, value: Value) -> Value: ...
+    def constant(self, value: Value) -> Value:
+        array = np.asarray(value.array)
+        moved = array.reshape(_padded(array.shape, self.old_rank)).transpose(self.axes)
+        return Value.constant(moved, quantization=value.quantization)
 
-    @abstractmethod
     def enter(self, op: Builder, value: Value, mover: Node | None = None) -> Value:
         """`value` in this layout, from the input of the `mover` that computes it, if given."""
+        if mover and (first := permutation(mover)):
+            return op.TRANSPOSE(mover.inputs[0], permuted(first, self.axes))
+        return op.TRANSPOSE(value, self.axes)
 
-    @abstractmethod
     def leave(self, op: Builder, twin: Value, value: Value, mover: Node | None = None) -> Value:
         """`value` from its `twin` in this layout, or what `mover` makes of it, if given."""
+        if mover and (then := permutation(mover)):
+            return op.TRANSPOSE(twin, permuted(inverse(self.axes), then), like=mover.output)
+        return op.TRANSPOSE(twin, inverse(self.axes), like=value)
 
 
-class Reshaped(Layout):
+class Reshaped:
     """What has the shape of `inner` takes that of `outer`. Broadcast operands follow suit."""
 
     def __init__(self, reshape: Node, inner: Value, outer: Value) -> None:
@@ -149,56 +169,5 @@ class Reshaped(Layout):
         return reshaped_as(op, twin, mover) if mover else op.RESHAPE(twin, value.shape, like=value)
 
 
-class Transposed(Layout):
-    def __init__(self, axes: Shape) -> None:
-        self.axes = axes
-        self.old_rank, self.origins = len(axes), axes
-
-    def shape_of(self, value: Value) -> Shape | None:
-        shape, rank = value.shape, len(self.axes)
-        if shape is None or len(shape) > rank:
-            return None
-        if len(shape) < rank and value.size != 1 and not stored(value):
-            return None
-        shape = _padded(shape, rank)
-        return tuple(shape[axis] for axis in self.axes)
-
-    def is_unchanged(self, value: Value) -> bool:
-        shape = _padded(value.shape or (), len(self.axes))
-        return all(size == 1 or self.axes[axis] == axis for axis, size in enumerate(shape))
-
-    def is_twin(self, value: Value, other: Value, link: Node) -> bool:
-        if link.op == "TRANSPOSE":
-            return permutation(link) == (self.axes if link.output is other else inverse(self.axes))
-        shape = self.shape_of(value)
-        return not self.copied(value) and is_spellable(shape) and shape == other.shape
-
-    def keeps_last_axis(self, value: Value) -> bool:
-        return self.axes[-1] == len(self.axes) - 1
-
-    def can_move(self, value: Value) -> bool:
-        return value.rank == len(self.axes)
-
-    def merges_with(self, node: Node) -> bool:
-        return len(permutation(node) or ()) == len(self.axes)
-
-    def copied(self, value: Value) -> int:
-        shape = _padded(value.shape or (), len(self.axes))
-        return 0 if keeps_order(shape, self.axes) else abs(math.prod(shape))
-
-    def constant(self, value: Value) -> Value:
-        array = value.array
-        assert array is not None
-        moved = array.reshape(_padded(array.shape, len(self.axes))).transpose(self.axes)
-        return Value.constant(moved, quantization=value.quantization)
-
-    def enter(self, op: Builder, value: Value, mover: Node | None = None) -> Value:
-        if mover and (first := permutation(mover)):
-            return op.TRANSPOSE(mover.inputs[0], [first[axis] for axis in self.axes])
-        return op.TRANSPOSE(value, self.axes)
-
-    def leave(self, op: Builder, twin: Value, value: Value, mover: Node | None = None) -> Value:
-        back = inverse(self.axes)
-        if mover and (then := permutation(mover)):
-            return op.TRANSPOSE(twin, [back[axis] for axis in then], like=mover.output)
-        return op.TRANSPOSE(twin, back, like=value)
+Layout: TypeAlias = Transposed | Reshaped
+"""Both have the same methods."""

@@ -1,34 +1,37 @@
 """Plainer forms of PAD and PADV2."""
 
-from __future__ import annotations
-
 import numpy as np
 
-from circlepass.analysis.axes import permutation
+from circlepass.analysis.axes import permutation, permuted
 from circlepass.analysis.ranges import lower_bound
-from circlepass.ir import DYNAMIC, DType, Node, Padding, Value
-from circlepass.rewrite import Numbers, Pass, Patch, Rule, Stage
+from circlepass.ir import DYNAMIC, Node, Padding, Value
+from circlepass.match import Expr, constant, ops
+from circlepass.rewrite import Numbers, Pass, Patch, Pattern, Rule, Stage, require
+from circlepass.rewrite.route import Route
 
 
-class NarrowPaddings(Rule):
-    roots = ("PAD", "PADV2")
+class NarrowPaddings(Pattern):
     stage = Stage.PREPARE
     numbers = Numbers.QUANTIZED
 
-    def rewrite(self, op: Patch, node: Node) -> Value | None:
-        source, paddings, *filler = node.inputs
-        wide = paddings.const if paddings.dtype is DType.INT64 else None
-        if wide is None or not np.array_equal(wide, narrow := wide.astype(np.int32)):
-            return None
-        return op.clone(node, [source, narrow, *filler], like=node.output)
+    def pattern(self, x: Expr, paddings: Expr) -> Expr:
+        return ops("PAD", "PADV2")(x, constant(paddings).where(dtype="int64"), ...).named("pad")
+
+    def replacement(self, op: Patch, x: Value, paddings: Value, pad: Node) -> Value:
+        wide = np.asarray(paddings.const)
+        require(np.array_equal(wide, narrow := wide.astype(np.int32)), "a padding is beyond int32")
+        return op.clone(pad, [x, narrow, *pad.inputs[2:]], like=pad.output)
 
 
-class PadV2ToPad(Rule):
-    roots = ("PADV2",)
+class PadV2ToPad(Pattern):
+    stage = Stage.SIMPLIFY
     numbers = Numbers.EXACT
 
-    def rewrite(self, op: Patch, node: Node) -> Value | None:
-        return op.PAD(*node.inputs[:2], like=node.output) if _filler(node) == 0 else None
+    def pattern(self, x: Expr, paddings: Expr) -> Expr:
+        return ops.PADV2(x, paddings, ...).named("pad")
+
+    def replacement(self, op: Patch, x: Value, paddings: Value, pad: Node) -> Value | None:
+        return op.PAD(x, paddings, like=pad.output) if _filler(pad) == 0 else None
 
 
 class PadV2BeforePool(Rule):
@@ -38,20 +41,16 @@ class PadV2BeforePool(Rule):
     numbers = Numbers.QUANTIZED
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
-        chain = [node]
-        while (value := chain[-1].inputs[0]).sole_user and (above := value.made_by("TRANSPOSE")):
-            chain.append(above)
-        pad = value.made_by("PADV2") if value.sole_user else None
-        if pad is None or not (_filler(pad) or 0) < 0 or lower_bound(pad.inputs[0]) < 0:
+        route = Route.of_moves(node.inputs[0])
+        pad = route.start.made_by("PADV2") if route else None
+        if route is None or pad is None or not (_filler(pad) or 0) < 0:
             return None
-        if any(each.inputs[0].quantization != each.output.quantization for each in (pad, *chain)):
-            return None
-        if not _fills_no_window(pad, chain[:0:-1], node):
-            return None
-        value = op.PAD(*pad.inputs[:2], like=pad.output)
-        for each in reversed(chain):
-            value = op.clone(each, [value, *each.inputs[1:]], like=each.output)
-        return value
+        require(lower_bound(pad.inputs[0]) >= 0, "what is padded may be negative", pad.inputs[0])
+        scales = {each.quantization for each in (pad.inputs[0], *route.values, node.output)}
+        require(len(scales) == 1, "the quantization changes on the way")
+        require(_fills_no_window(pad, route.moves, node), "a window may hold nothing but padding")
+        padded = op.PAD(*pad.inputs[:2], like=pad.output)
+        return op.clone(node, [route.followed(op, padded)], like=node.output)
 
 
 def _filler(node: Node) -> float | None:
@@ -67,16 +66,16 @@ def _filler(node: Node) -> float | None:
     return float(codes.item() - quantization.zero_point[0]) if quantization.per_tensor else None
 
 
-def _fills_no_window(pad: Node, transposes: list[Node], pool: Node) -> bool:
+def _fills_no_window(pad: Node, moves: list[Node], pool: Node) -> bool:
     """Whether each window of `pool` holds an element that is no padding."""
     flat, shape = pad.inputs[1].ints, pool.inputs[0].shape
     if flat is None or len(flat) != 8 or not shape:
         return False
-    pads = list(zip(flat[::2], flat[1::2], strict=True))
-    for axes in map(permutation, transposes):
+    pads = tuple(zip(flat[::2], flat[1::2], strict=True))
+    for axes in map(permutation, moves):
         if axes is None:
             return False
-        pads = [pads[axis] for axis in axes]
+        pads = permuted(pads, axes)
     if any((*pads[0], *pads[3])):
         return False
     for axis, name in ((1, "height"), (2, "width")):

@@ -47,6 +47,12 @@ def has_plain_type(value: Value) -> bool:
     return is_uniform and value.dtype in _MOVED_TYPES and not value.is_variable
 
 
+def keeps_numbers(moved: Value) -> bool:
+    """Whether the operator that computes `moved` leaves the numbers of its input as they are."""
+    assert moved.producer is not None
+    return moved.producer.inputs[0].quantization == moved.quantization and has_plain_type(moved)
+
+
 def fits(node: Node, layout: Layout) -> bool:
     """Whether `rebuild` can write `node` in `layout`."""
     data = operands(node)

@@ -1,46 +1,43 @@
 """Two RESHAPEs in a row are one, and so are two TRANSPOSEs."""
 
-from __future__ import annotations
-
-from circlepass.analysis.axes import permutation
+from circlepass.analysis.axes import permutation, permuted
 from circlepass.ir import Node, Value
+from circlepass.match import Expr, ops
 from circlepass.ops import VIEWS, reshape_target
-from circlepass.rewrite import Numbers, Pass, Patch, Rule
+from circlepass.rewrite import MatchFailure, Numbers, Pass, Patch, Pattern, Stage
 from circlepass.rewrite.views import passed_on, reshaped_as, stand_in
 
 
-class MergeReshapes(Rule):
-    roots = ("RESHAPE",)
+class Merge(Pattern):
+    stage = Stage.SIMPLIFY
     numbers = Numbers.EXACT
     shares = True
 
-    def rewrite(self, op: Patch, node: Node) -> Value | None:
-        inner = node.inputs[0].made_by(*VIEWS)
-        if inner is None:
-            return None
-        source = inner.inputs[0]
-        op.stop_at(*inner.inputs, *node.inputs[1:])
-        if 0 in (reshape_target(node) or ()):  # It may refer to a dimension of the inner result.
-            return stand_in(op, source, node.output)
-        return reshaped_as(op, source, node)
+
+class MergeReshapes(Merge):
+    def pattern(self, x: Expr) -> Expr:
+        return ops.RESHAPE(ops(*VIEWS)(x, ...), ...)
+
+    def replacement(self, op: Patch, x: Value) -> Value | None:
+        if 0 in (reshape_target(op.root) or ()):  # It may refer to a dimension of the inner result.
+            return stand_in(op, x, op.root.output)
+        return reshaped_as(op, x, op.root)
 
 
-class MergeTransposes(Rule):
-    roots = ("TRANSPOSE",)
-    numbers = Numbers.EXACT
-    shares = True
+class MergeTransposes(Merge):
+    def pattern(self, x: Expr) -> Expr:
+        return ops.TRANSPOSE(ops.TRANSPOSE(x, ...).named("inner") | x, ...)
 
-    def rewrite(self, op: Patch, node: Node) -> Value | None:
-        source, axes = node.inputs[0], permutation(node)
-        if axes is None:
-            return None
-        inner = source.made_by("TRANSPOSE")
-        first = permutation(inner) if inner else None
-        if inner and first is not None and len(first) == len(axes):
-            source, axes = inner.inputs[0], tuple(first[axis] for axis in axes)
-        if list(axes) == sorted(axes):
-            return passed_on(op, source, node.output)
-        return None if source is node.inputs[0] else op.TRANSPOSE(source, axes, like=node.output)
+    def replacement(self, op: Patch, x: Value, inner: Node | None) -> Value | None:
+        axes = permutation(op.root)
+        if inner is not None:
+            first = permutation(inner)
+            if first is None or axes is None or len(first) != len(axes):
+                raise MatchFailure("a permutation is not known before run time")
+            axes = permuted(first, axes)
+        if axes is not None and list(axes) == sorted(axes):
+            return passed_on(op, x, op.root.output)
+        return op.TRANSPOSE(x, axes, like=op.root.output) if inner else None
 
 
 PASSES = [

@@ -12,6 +12,7 @@ from circlepass.analysis.axes import (
     joined,
     loops_of,
     order_after,
+    permuted,
 )
 from circlepass.analysis.symbols import Symbols, plain_shape
 from circlepass.analysis.views import is_spellable
@@ -55,7 +56,7 @@ def _shortened(op: Patch, chain: list[Node]) -> Value | None:
     transposes = [node for node in chain if node.op == "TRANSPOSE"]
     highest_rank = max(_FAST_RANK, *(node.output.rank or 0 for node in transposes))
     for shape, axes in _single_transposes(order, first, last):
-        before, after = shape != first, tuple(shape[axis] for axis in axes) != last
+        before, after = shape != first, permuted(shape, axes) != last
         is_shorter = 1 + before + after < len(chain) + (len(transposes) > 1)
         needed = [each for each, is_needed in ((shape, before), (last, after)) if is_needed]
         if is_shorter and len(shape) <= highest_rank and all(map(_is_spellable, needed)):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from circlepass.analysis.views import reshaped_input
 from circlepass.ir import Node, Value
-from circlepass.rewrite import Numbers, Pass, Patch, Rule
-from circlepass.rewrite.views import stand_in
+from circlepass.rewrite import Numbers, Pass, Patch, Rule, require
+from circlepass.rewrite.views import UNSPELLABLE, stand_in
 
 
 class ToReshape(Rule):
@@ -19,7 +19,7 @@ class ToReshape(Rule):
         if source is None:
             return None
         op.stop_at(*node.inputs)
-        return stand_in(op, source, node.output)
+        return require(stand_in(op, source, node.output), UNSPELLABLE)
 
 
 PASSES = [

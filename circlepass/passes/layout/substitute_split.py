@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from circlepass.ir import DYNAMIC, DType, Node
-from circlepass.rewrite import Numbers, Pass, Patch, Rule
+from circlepass.rewrite import Numbers, Pass, Patch, Rule, require
 
 
 class SplitVToSplit(Rule):
@@ -12,13 +12,13 @@ class SplitVToSplit(Rule):
 
     def rewrite(self, op: Patch, node: Node) -> None:
         source, _, axis = node.inputs
-        # Older SPLIT kernels lack int64, which SPLIT_V always had.
-        if not axis.ints or not source.shape or source.dtype is DType.INT64:
+        if not axis.ints or not source.shape:
             return
         along = axis.ints[0] % len(source.shape)
         sizes = {result.shape[along] if result.shape else DYNAMIC for result in node.outputs}
         if len(sizes) != 1 or min(sizes) <= 0:
             return
+        require(source.dtype is not DType.INT64, "older SPLIT kernels lack int64")
         op.stop_at(*node.inputs)
         split = op.node("SPLIT", [along, source], {"num_splits": len(node.outputs)}, node.outputs)
         for old, new in zip(node.outputs, split.outputs, strict=True):

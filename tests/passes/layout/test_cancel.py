@@ -10,6 +10,7 @@ from circlepass.formats import load
 from circlepass.ir import Activation, DType
 from circlepass.rewrite.registry import families, is_default
 from tests.support import (
+    SILENT,
     assert_fires,
     assert_same_values,
     assert_stays,
@@ -83,7 +84,7 @@ def test_reshapes_cancel_with_several_dynamic_axes():
 )
 def test_axes_that_matter_keep_their_reshapes(middle):
     data = build(lambda op, x: op.RESHAPE(middle(op, op.RESHAPE(x, [3, 4])), [4, 3]), (4, 3))
-    assert_stays(data, RESHAPES)
+    assert_stays(data, RESHAPES, SILENT)
 
 
 def transposed_around(middle):
@@ -136,7 +137,9 @@ def test_a_residual_stream_changes_layout_as_a_whole():
 
 def test_quantize_keeps_the_order_of_its_elements():
     body = transposed_around(lambda op, x: op.QUANTIZE(x, like=tensor(x.shape, DType.UINT8, 0.2)))
-    assert_stays(build(body, tensor((1, 3, 5, 7), DType.UINT8, 0.1)), TRANSPOSES)
+    assert_stays(
+        build(body, tensor((1, 3, 5, 7), DType.UINT8, 0.1)), TRANSPOSES, "QUANTIZE cannot change"
+    )
 
 
 def test_an_inner_output_keeps_its_layout():
@@ -151,9 +154,9 @@ def test_two_small_transposes_are_not_traded_for_a_large_one():
     def body(op, x, y):
         return op.ADD(op.TRANSPOSE(x, [0, 2, 1]), op.TRANSPOSE(y, [0, 2, 1]))
 
-    assert_stays(build(body, (1, 4, 5), (1, 4, 5)), RESHAPES)
+    assert_stays(build(body, (1, 4, 5), (1, 4, 5)), RESHAPES, SILENT)
     assert_fires(build(body, (1, 4, 5), (1, 4, 5)), TRANSPOSES, {"ADD": 1, "TRANSPOSE": 1})
-    assert_stays(build(body, (1, 4, 5), (9, 1, 5)), TRANSPOSES)
+    assert_stays(build(body, (1, 4, 5), (9, 1, 5)), TRANSPOSES, SILENT)
 
 
 @pytest.mark.parametrize(
@@ -175,7 +178,7 @@ class TestForward:
     def test_moves_only_when_named(self, name, mover, step):
         data = build(lambda op, x: step(op, mover(op, x)), (2, 3, 4))
         assert order_of(assert_fires(data, name)) == order_of(data)[::-1]
-        assert_stays(data, None)
+        assert_stays(data, None, SILENT)
 
     def test_takes_the_quantization_of_the_result(self, name, mover):
         def body(op, x):
@@ -190,7 +193,8 @@ class TestForward:
         assert_same_values(data, run_passes(data, name)[0])
 
     def test_never_doubles_a_shared_one(self, name, mover):
-        assert_stays(build(lambda op, x: (op.ABS(y := mover(op, x)), op.NEG(y)), (2, 3, 4)), name)
+        data = build(lambda op, x: (op.ABS(y := mover(op, x)), op.NEG(y)), (2, 3, 4))
+        assert_stays(data, name, "used elsewhere")
 
 
 def test_reshape_moves_below_a_mean():

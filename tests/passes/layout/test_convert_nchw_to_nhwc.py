@@ -9,6 +9,7 @@ from circlepass.ir import DType, Signature
 from circlepass.rewrite.registry import builtin_passes
 from tests.passes.layout.test_cancel import MIDDLES, NCHW, NHWC
 from tests.support import (
+    SILENT,
     assert_fires,
     assert_stays,
     build,
@@ -53,7 +54,7 @@ def test_quantized_tensors_keep_their_scales():
 
 
 def test_computed_operands_of_lower_rank_stay():
-    assert_stays(build(lambda op, x, y: op.MAXIMUM(x, y), (1, 4, 4, 4), (4, 4)), PASS)
+    assert_stays(build(lambda op, x, y: op.MAXIMUM(x, y), (1, 4, 4, 4), (4, 4)), PASS, SILENT)
 
 
 def test_what_already_works_channels_last_stays():
@@ -61,7 +62,7 @@ def test_what_already_works_channels_last_stays():
         window = {"filter_height": 2, "filter_width": 2, "stride_h": 1, "stride_w": 1}
         return op.TANH(op.MAX_POOL_2D(op.NEG(x), **window))
 
-    assert_stays(build(body, (1, 4, 4, 4)), PASS)
+    assert_stays(build(body, (1, 4, 4, 4)), PASS, SILENT)
 
 
 def test_it_ends_among_all_passes():
@@ -90,7 +91,7 @@ def test_single_batch():
     data = build(lambda op, x, y: (op.NEG(x), op.ABS(y)), (-1, 2, -1, 4), (3, -1))
     after, _ = run_passes(data, "dynamic_batch_to_single_batch")
     assert [value.shape for value in load(after).main.outputs] == [(1, 2, -1, 4), (3, -1)]
-    assert_stays(after, "dynamic_batch_to_single_batch")
+    assert_stays(after, "dynamic_batch_to_single_batch", SILENT)
 
 
 def test_single_batch_says_where_it_cannot_be():

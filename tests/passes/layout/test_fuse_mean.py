@@ -1,7 +1,7 @@
 import pytest
 
 from circlepass.ir import DType
-from tests.support import assert_fires, assert_stays, build, ops_of, tensor
+from tests.support import SILENT, assert_fires, assert_stays, build, ops_of, tensor
 
 SHAPE = (-1, 3, 4, 5)
 
@@ -26,13 +26,37 @@ def test_means_that_differ_in_kept_axes_merge(keep):
     assert ops_of(after) == {"MEAN": 1, "RESHAPE": 1}
 
 
-@pytest.mark.parametrize("x", [tensor(SHAPE, DType.INT32), tensor(SHAPE, DType.INT8, 0.1)])
-def test_integer_means_keep_their_rounding(x):
+@pytest.mark.parametrize(
+    ("x", "because"),
+    [(tensor(SHAPE, DType.INT32), "not float32"), (tensor(SHAPE, DType.INT8, 0.1), "quantized")],
+)
+def test_integer_means_keep_their_rounding(x, because):
     def body(op, x):
         inner = op.MEAN(op.TRANSPOSE(x, [0, 3, 1, 2]), [2, 3], like=x)
         return op.MEAN(inner, [1], like=x)
 
-    assert_stays(build(body, x), ["fuse_mean_with_mean", "fuse_transpose_with_mean"])
+    assert_stays(build(body, x), "fuse_mean_with_mean", because)
+    assert_stays(build(body, x), "fuse_transpose_with_mean", "rounds differently")
+
+
+@pytest.mark.parametrize("name", ["fuse_mean_with_mean", "fuse_transpose_with_mean"])
+def test_what_others_read_stays(name):
+    def body(op, x):
+        moved = op.TRANSPOSE(x, [0, 3, 1, 2])
+        inner = op.MEAN(moved, [2, 3])
+        return op.MEAN(inner, [1]), op.NEG(inner), op.NEG(moved)
+
+    assert_stays(build(body, SHAPE), name, "used elsewhere")
+
+
+@pytest.mark.parametrize("name", ["fuse_mean_with_mean", "fuse_transpose_with_mean"])
+def test_computed_axes_stay(name):
+    def body(op, x, axes):
+        like = tensor((-1,) * 4)
+        inner = op.MEAN(op.TRANSPOSE(x, [0, 3, 1, 2]), axes, keep_dims=True, like=like)
+        return op.MEAN(inner, [1])
+
+    assert_stays(build(body, SHAPE, tensor((1,), DType.INT32)), name, "not listed in a constant")
 
 
 def transposed(axes, kind="MEAN", keep=False):
@@ -55,4 +79,4 @@ def test_kept_axes_leave_a_reshape():
 
 @pytest.mark.parametrize("axes", [[3], [0], [2, 2]])
 def test_a_transpose_that_shows_stays(axes):
-    assert_stays(transposed(axes), "fuse_transpose_with_mean")
+    assert_stays(transposed(axes), "fuse_transpose_with_mean", SILENT)

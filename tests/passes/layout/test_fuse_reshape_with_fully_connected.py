@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from circlepass.ir import Activation, DType, Quantization
-from tests.support import assert_fires, assert_stays, build, ops_of, run, tensor, weights
+from tests.support import SILENT, assert_fires, assert_stays, build, ops_of, run, tensor, weights
 from tests.support.runtimes import run_in
 
 PASS = "fuse_reshape_with_fully_connected"
@@ -74,4 +74,4 @@ def test_an_addend_that_varies_by_row_keeps_its_reshape():
 
 
 def test_reshapes_that_change_the_last_axis_stay():
-    assert_stays(build(dense(restored=(2, 5, 3)), (2, 6, 4)), PASS)
+    assert_stays(build(dense(restored=(2, 5, 3)), (2, 6, 4)), PASS, SILENT)

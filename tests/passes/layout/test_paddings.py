@@ -3,10 +3,11 @@ import pytest
 
 from circlepass.formats import load
 from circlepass.ir import Activation, DType, Padding
-from tests.support import assert_fires, assert_stays, build, ops_of, tensor
+from tests.support import SILENT, assert_fires, assert_stays, build, ops_of, tensor
 
 PASS = "substitute_padv2_to_pad"
 AROUND = [[0, 0], [1, 1], [1, 1], [0, 0]]
+EMPTY_WINDOW = "nothing but padding"
 INT8 = tensor((1, 3, 3, 2), DType.INT8, 0.1, -5)
 
 
@@ -36,20 +37,20 @@ def test_becomes_pad(options):
 
 
 @pytest.mark.parametrize(
-    "options",
+    ("options", "because"),
     [
-        {"filler": 1.0},
-        {"filler": np.nan},
-        {"first": lambda op, x: x},
-        {"pads": [[0, 0], [3, 0], [0, 0], [0, 0]]},
-        {"pads": [[0, 0], [0, 0], [0, 0], [0, 1]]},
-        {"pads": [[1, 0], [0, 0], [0, 0], [0, 0]]},
-        {"pads": [[0, 0], [0, 2], [0, 0], [0, 0]], "padding": Padding.SAME},
-        {"axes": [0, 2, 3, 1]},
+        ({"filler": 1.0}, SILENT),
+        ({"filler": np.nan}, SILENT),
+        ({"first": lambda op, x: x}, "may be negative"),
+        ({"pads": [[0, 0], [3, 0], [0, 0], [0, 0]]}, EMPTY_WINDOW),
+        ({"pads": [[0, 0], [0, 0], [0, 0], [0, 1]]}, EMPTY_WINDOW),
+        ({"pads": [[1, 0], [0, 0], [0, 0], [0, 0]]}, EMPTY_WINDOW),
+        ({"pads": [[0, 0], [0, 2], [0, 0], [0, 0]], "padding": Padding.SAME}, EMPTY_WINDOW),
+        ({"axes": [0, 2, 3, 1]}, EMPTY_WINDOW),
     ],
 )
-def test_padding_that_shows_stays(options):
-    assert_stays(pooled(**options), PASS)
+def test_padding_that_shows_stays(options, because):
+    assert_stays(pooled(**options), PASS, because)
 
 
 def test_quantized_zero_is_the_zero_point():
@@ -60,7 +61,7 @@ def test_quantized_zero_is_the_zero_point():
         return build(body, INT8)
 
     assert_fires(padded(-5), PASS, {"PAD": 1})
-    assert_stays(padded(0), PASS)
+    assert_stays(padded(0), PASS, SILENT)
 
 
 def test_paddings_are_narrowed():
@@ -71,4 +72,4 @@ def test_paddings_are_narrowed():
 
 def test_paddings_beyond_int32_stay():
     data = build(lambda op, x: op.PAD(x, np.array([[0, 2**32]], np.int64)), (-1,))
-    assert_stays(data, "narrow_paddings")
+    assert_stays(data, "narrow_paddings", "beyond int32")

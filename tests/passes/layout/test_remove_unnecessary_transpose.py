@@ -5,6 +5,7 @@ import pytest
 
 from circlepass.ir import DType
 from tests.support import (
+    SILENT,
     assert_fires,
     assert_same_values,
     assert_stays,
@@ -54,7 +55,7 @@ def test_chain_shortens(shape, steps, transposes, reshapes, kind):
     ],
 )
 def test_chain_stays(shape, steps):
-    assert_stays(build(chain(*steps), shape), PASS)
+    assert_stays(build(chain(*steps), shape), PASS, SILENT)
 
 
 def test_random_chains_keep_their_values():

@@ -5,7 +5,7 @@ import pytest
 
 from circlepass.formats import load
 from circlepass.ir import DType, Value
-from tests.support import assert_fires, assert_stays, build, run, run_passes, tensor
+from tests.support import SILENT, assert_fires, assert_stays, build, run, run_passes, tensor
 
 KINDS = {
     "float": {},
@@ -49,11 +49,15 @@ def test_becomes_reshape(name, shape, body, kind):
     assert_fires(data, f"substitute_{name}_to_reshape", {"RESHAPE": 1}, target="litert")
 
 
+@pytest.mark.parametrize("shape", [(-1, -1), (0, 3)])
+def test_a_shape_that_no_constant_can_name_stays(shape):
+    data = build(lambda op, x: op.EXPAND_DIMS(x, 0), shape)
+    assert_stays(data, "substitute_expand_dims_to_reshape", "cannot name this shape")
+
+
 @pytest.mark.parametrize(
     ("name", "shape", "body"),
     [
-        ("expand_dims", (-1, -1), lambda op, x: op.EXPAND_DIMS(x, 0)),
-        ("expand_dims", (0, 3), lambda op, x: op.EXPAND_DIMS(x, 0)),
         ("pack", (2,), lambda op, x: op.PACK(x, x, values_count=2)),
         ("strided_slice", (2, 4), cut([0], [1], shrink_axis_mask=1)),
         ("strided_slice", (-1, 4), cut([0], [1], shrink_axis_mask=1)),
@@ -62,7 +66,7 @@ def test_becomes_reshape(name, shape, body, kind):
     ],
 )
 def test_is_no_reshape(name, shape, body):
-    assert_stays(build(body, shape), f"substitute_{name}_to_reshape")
+    assert_stays(build(body, shape), f"substitute_{name}_to_reshape", SILENT)
 
 
 @kinds
@@ -104,12 +108,12 @@ def swapped_sizes(op, x):
     ],
 )
 def test_near_identity_stays(name, shape, body):
-    assert_stays(build(then_add(body), shape), f"remove_unnecessary_{name}")
+    assert_stays(build(then_add(body), shape), f"remove_unnecessary_{name}", SILENT)
 
 
 def test_an_output_keeps_one_operator():
     whole = build(lambda op, x: op.SLICE(x, [0], [4]), (4,))
-    assert_stays(assert_fires(whole, "remove_unnecessary_slice", {"RESHAPE": 1}), None)
+    assert_stays(assert_fires(whole, "remove_unnecessary_slice", {"RESHAPE": 1}), None, SILENT)
 
 
 def test_a_reshape_that_changes_the_scale_stays():
@@ -166,7 +170,7 @@ def test_a_computed_permutation_stays():
     def body(op, x, axes):
         return op.TRANSPOSE(op.TRANSPOSE(x, axes), [1, 0])
 
-    assert_stays(build(body, (3, 3), Value(DType.INT32, (2,))), None)
+    assert_stays(build(body, (3, 3), Value(DType.INT32, (2,))), None, "not known before run time")
 
 
 @kinds
@@ -181,4 +185,11 @@ def test_equal_parts_become_split(sizes, kind):
 @pytest.mark.parametrize(("shape", "sizes"), [((4,), [1, 3]), ((-1,), [2, -1])])
 def test_unequal_parts_stay(shape, sizes):
     data = build(lambda op, x: op.node("SPLIT_V", [x, sizes, 0], {"num_splits": 2}).outputs, shape)
-    assert_stays(data, "substitute_splitv_to_split")
+    assert_stays(data, "substitute_splitv_to_split", SILENT)
+
+
+def test_equal_parts_of_int64_stay():
+    def body(op, x):
+        return op.node("SPLIT_V", [x, [2, 2], 0], {"num_splits": 2}).outputs
+
+    assert_stays(build(body, tensor((4,), DType.INT64)), "substitute_splitv_to_split", "lack int64")
