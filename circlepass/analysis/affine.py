@@ -19,6 +19,7 @@ SCALES = frozenset({"MUL", "DIV"})
 MAX_SHIFT = 1024.0
 """A larger one is a mask, or rounds on purpose as in (x + 2**23) - 2**23."""
 _MAX_SCALE = 2.0**40
+IMMODERATE = "a constant is so large or small that it would round anew"
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,13 @@ class Step:
             return self.numbers.reshape(-1)
         return None if self.number is None else np.full(channels, self.number)
 
+    def along_channels(self, axis: int | None, channels: int) -> Array | None:
+        """As `by_channel`, but a constant of the right size that does not fit is a near miss."""
+        numbers = self.by_channel(axis, channels)
+        is_near = numbers is None and self.constant.size in (1, channels)
+        require(not is_near, "the constant broadcasts, or lies across the channels", self.constant)
+        return numbers
+
     @property
     def previous(self) -> Step | None:
         """The step before, if it has no activation and serves only this one."""
@@ -118,7 +126,7 @@ class Affine:
                 fits = max(np.abs(shift).max(), np.abs(operand).max()) <= MAX_SHIFT
             else:
                 fits = is_moderate(operand) and is_moderate(scale * operand)
-            require(fits, "this constant is so large or small that it would round anew", result)
+            require(fits, IMMODERATE, result)
             if step.is_shift:
                 shift = shift + operand
             else:

@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable
 from itertools import islice
 
+from circlepass.analysis.failure import require
 from circlepass.ir import Node, Value
-from circlepass.ops import BINARY, COMPARISONS, MOVEMENT, names
+from circlepass.ops import BINARY, COMPARISONS, MOVEMENT, UNARY, names
 
 _HORIZON = 24
-_CARRYING = BINARY | MOVEMENT | names("ABS NEG RELU RELU6 RELU_N1_TO_1 SQRT")
+_CARRYING = BINARY | MOVEMENT | UNARY
 _STEPPING = COMPARISONS | names("CAST CEIL FLOOR FLOOR_DIV FLOOR_MOD ROUND SIGN")
 
 
-def is_rounded_later(value: Value) -> bool:
-    """As in index arithmetic, where FLOOR(i * 10 / 3) must land on whole numbers exactly."""
-    return _reaches(value, lambda node, _: node.op in _STEPPING)
+def require_free_rounding(value: Value) -> None:
+    """In index arithmetic, FLOOR(i * 10 / 3) must land on whole numbers exactly."""
+    is_stepped = _reaches(value, lambda node, _: node.op in _STEPPING)
+    require(not is_stepped, "a later operator rounds this value, and needs its last bits", value)
 
 
 def is_recentred_later(value: Value) -> bool:

@@ -39,7 +39,7 @@ def require_precision(
     terms: ArrayLike, result: Value, size: ArrayLike = 0.0, unit: float = 1.0
 ) -> None:
     if not (found := loss(terms, result, size, unit)) <= MAX_LOSS:
-        reason = f"regrouping would lose digits: terms of {found:.3g} times the result may cancel"
+        reason = f"this would lose digits: terms {found:.3g} times the result may cancel"
         raise MatchFailure(reason, result)
 
 

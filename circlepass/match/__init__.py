@@ -21,6 +21,7 @@ from circlepass.match.expressions import (
     sigmoid,
     sqrt,
     tanh,
+    unbroadcast,
     viewed,
 )
 from circlepass.match.matcher import fill
@@ -49,5 +50,6 @@ __all__ = [
     "sigmoid",
     "sqrt",
     "tanh",
+    "unbroadcast",
     "viewed",
 ]

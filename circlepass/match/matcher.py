@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from circlepass.analysis import algebra
-from circlepass.analysis.affine import is_moderate
+from circlepass.analysis.affine import IMMODERATE, is_moderate
 from circlepass.analysis.algebra import Monomial, Polynomial
 from circlepass.ir import ACTIVATION, OPTION_DEFAULTS, Activation, Array, Node, Value
 from circlepass.match.expressions import (
@@ -197,7 +197,7 @@ def _agreed(
     if merged and not all(
         map(is_moderate, [*merged.values(), *(c.const for c in constants if c.scalar != 0)])
     ):
-        return agreed.flawed("a constant is so large or small that it would round anew")
+        return agreed.flawed(IMMODERATE)
     largest = max(constants, key=lambda each: each.size or 0, default=None)
     for name, numbers in merged.items():
         agreed = agreed and next(agreed.bind(name, Merged(numbers, largest)), None)

@@ -19,15 +19,12 @@ class Route:
     values: tuple[Value, ...]
 
     @staticmethod
-    def of_moves(end: Value, may_be_shared: bool = False) -> Route | None:
-        """Back from `end`, through reshapes and transposes. None if one is used elsewhere."""
+    def of_moves(end: Value) -> Route:
+        """Back from `end`, through reshapes and transposes."""
         values = [end]
-        while may_be_shared or values[0].sole_user:
-            move = values[0].made_by("TRANSPOSE", *VIEWS)
-            if move is None or len(values) > _MAX_MOVES:
-                return Route(tuple(values))
+        while (move := values[0].made_by("TRANSPOSE", *VIEWS)) and len(values) <= _MAX_MOVES:
             values.insert(0, move.inputs[0])
-        return None
+        return Route(tuple(values))
 
     @property
     def start(self) -> Value:

@@ -3,7 +3,7 @@
 from circlepass.analysis.ranges import CLAMPING
 from circlepass.ir import Activation, DType, Node, Value
 from circlepass.ops import CLAMPS, names
-from circlepass.rewrite import Numbers, Pass, Patch, Rule, Stage
+from circlepass.rewrite import Numbers, Pass, Patch, Rule, Stage, require
 from circlepass.rewrite.route import Route
 
 _QUANTIZED_HOSTS = CLAMPING - names("BCQ_FULLY_CONNECTED DIV INSTANCE_NORM L2_POOL_2D")
@@ -40,17 +40,15 @@ class FuseClamp(Rule):
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
         route = Route.of_moves(node.inputs[0])
-        host = route.start.producer if route else None
-        if route is None or host is None or not self.can_host(host):
+        host = route.start.producer
+        if host is None or not self.can_host(host):
+            is_near = route.start.made_by("TRANSPOSE_CONV")
+            require(not is_near, "older kernels ignore a fused activation on TRANSPOSE_CONV")
             return None
-        activation = _combined(host, node)
-        if activation is None:
-            return None
-        if node.output.dtype is not DType.FLOAT32 and not (
-            host.op in _QUANTIZED_HOSTS
-            and _clamps_same_codes([*route.values, node.output], activation)
-        ):
-            return None
+        activation = require(_combined(host, node), "no fused activation does the work of both")
+        if node.output.dtype is not DType.FLOAT32:
+            is_exact = _clamps_same_codes([*route.values, node.output], activation)
+            require(is_exact and host.op in _QUANTIZED_HOSTS, "fused, it could give other integers")
         op.take_activation(host)
         fused = op.clone(host, like=host.output, fused_activation_function=int(activation))
         return route.followed(op, fused)

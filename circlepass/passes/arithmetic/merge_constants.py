@@ -5,100 +5,88 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from circlepass.analysis.affine import SCALES, SHIFTS, Affine, Step, chain, is_moderate
-from circlepass.analysis.downstream import is_rounded_later
+from circlepass.analysis.affine import IMMODERATE, SCALES, SHIFTS, Affine, Step, chain, is_moderate
+from circlepass.analysis.downstream import require_free_rounding
 from circlepass.ir import Array, Node, Value
-from circlepass.rewrite import Pass, Patch, Rule
+from circlepass.match import Expr, constant, ops
+from circlepass.rewrite import MatchFailure, Pass, Patch, Pattern, Rule, Stage, require
 from circlepass.rewrite.weights import stored_like
 
 _ROUNDING_ON_PURPOSE = 16
 
 
-def _merges(node: Node, constants: Sequence[Value]) -> bool:
-    """Whether they make a constant no larger than one of them, and may round another way."""
-    shape = np.broadcast_shapes(*(each.shape or () for each in constants))
-    is_small = math.prod(shape) <= max(each.size or 0 for each in constants)
-    return is_small and not is_rounded_later(node.output)
-
-
 def _stored(op: Patch, numbers: Array, constants: Sequence[Value]) -> Value:
+    """`numbers` in the place of all the `constants`."""
     largest = max(constants, key=lambda each: each.size or 0)
     return op.constant(numbers) if numbers.size == 1 else stored_like(op, numbers, largest)
 
 
-class MergePair(Rule):
-    """(x * a) * b, (x * a) / b, (x + a) - b, a - (b - x) and the like."""
+def _require_mergeable(node: Node, constants: Sequence[Value]) -> None:
+    size = math.prod(np.broadcast_shapes(*(each.shape or () for each in constants)))
+    require(
+        size <= max(each.size or 0 for each in constants), "the merged constant would be larger"
+    )
+    require_free_rounding(node.output)
 
-    def __init__(self, first: Collection[str], second: Collection[str]) -> None:
-        self.first, self.roots = first, second
+
+class MergeSteps(Rule):
+    """Steps in a row, each by one of its `kinds` of operator: (x * a) / b, (x + a) * b + c."""
+
+    def __init__(self, *kinds: Collection[str]) -> None:
+        self.kinds, self.roots = kinds, kinds[-1]
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
-        steps = chain(node, 2)
-        constants = [step.constant for step in steps]
-        if len(steps) < 2 or steps[0].node.op not in self.first or not _merges(node, constants):
+        steps = chain(node, len(self.kinds))
+        found = [step.node.op in kind for step, kind in zip(steps, self.kinds, strict=False)]
+        if sum(found) < len(self.kinds):
             return None
-        x, merged = steps[0].source, Affine.of(steps)
+        x, constants = steps[0].source, [step.constant for step in steps]
+        _require_mergeable(node, constants)
+        merged = Affine.of(steps)
         options = {"fused_activation_function": op.take_activation(node)}
-        if not steps[0].is_shift:
+        if not any(step.is_shift for step in steps):
             return op.MUL(x, _stored(op, merged.scale, constants), **options)
-        if np.abs(merged.shift).max() * _ROUNDING_ON_PURPOSE < np.abs(steps[0].numbers).max():
-            return None  # (x + 1) - 1 has no purpose but to round x.
         shift = _stored(op, merged.shift, constants)
+        if not all(step.is_shift for step in steps):
+            return op.ADD(op.MUL(x, _stored(op, merged.scale, constants)), shift, **options)
+        if np.abs(merged.shift).max() * _ROUNDING_ON_PURPOSE < np.abs(steps[0].numbers).max():
+            raise MatchFailure("shifts that cancel have no purpose but to round")
         return op.ADD(x, shift, **options) if merged.scale == 1 else op.SUB(shift, x, **options)
 
 
-class MergeTriple(Rule):
-    """(x * a + b) * c and (x + a) * b + c."""
-
-    roots = SHIFTS | SCALES
-
-    def rewrite(self, op: Patch, node: Node) -> Value | None:
-        steps = chain(node, 3)
-        if len(steps) < 3 or not steps[0].is_shift == steps[2].is_shift != steps[1].is_shift:
-            return None
-        constants = [step.constant for step in steps]
-        if not _merges(node, constants):
-            return None
-        merged = Affine.of(steps)
-        return op.ADD(
-            op.MUL(steps[0].source, _stored(op, merged.scale, constants)),
-            _stored(op, merged.shift, constants),
-            fused_activation_function=op.take_activation(node),
-        )
-
-
-class MergeIntoDividend(Rule):
+class MergeIntoDividend(Pattern):
     """a / (x * b) is (a / b) / x."""
 
-    roots = ("DIV",)
+    stage = Stage.SIMPLIFY
 
-    def rewrite(self, op: Patch, node: Node) -> Value | None:
-        dividend, divisor = node.inputs
-        step = Step.of(divisor.producer) if dividend.is_const and divisor.sole_user else None
-        if step is None or step.is_shift or step.node.activation or not dividend.size:
+    def pattern(self, a: Expr, x: Expr, b: Expr) -> Expr:
+        return ops.DIV(constant(a), ops(*SCALES)(x, constant(b)).named("scaling"))
+
+    def replacement(self, op: Patch, a: Value, x: Value, b: Value, scaling: Node) -> Value | None:
+        step = Step.of(scaling)
+        if step is None or not a.size:
             return None
-        constants = [dividend, step.constant]
-        if not _merges(node, constants) or not is_moderate(step.numbers) or not step.numbers.all():
-            return None
-        quotient = np.asarray(dividend.const) / step.numbers
-        if not is_moderate(quotient):
-            return None
-        return op.clone(node, [_stored(op, quotient, constants), step.source])
+        _require_mergeable(op.root, [a, b])
+        with np.errstate(all="ignore"):
+            quotient = np.asarray(a.const) / step.numbers
+        require(is_moderate(step.numbers) and is_moderate(quotient), IMMODERATE, b)
+        return op.clone(op.root, [_stored(op, quotient, [a, b]), x])
 
 
 PASSES = [
     Pass(
         "fuse_mul_with_div",
         "Merge the constants of a MUL and the DIV after it: (x * a) / b, and a / (x * b).",
-        MergePair(["MUL"], ["DIV"]),
+        MergeSteps(["MUL"], ["DIV"]),
         MergeIntoDividend,
     ),
     Pass(
         "merge_constants",
         "Shorten chains of ADD, SUB, MUL and DIV by constants, unless they overflow or cancel.",
-        MergePair(SHIFTS, SHIFTS),
-        MergePair(SCALES, ["MUL"]),
-        MergePair(["DIV"], ["DIV"]),
-        MergeTriple,
+        MergeSteps(SHIFTS, SHIFTS),
+        MergeSteps(SCALES, ["MUL"]),
+        MergeSteps(["DIV"], ["DIV"]),
+        MergeSteps(SCALES, SHIFTS, SCALES),
+        MergeSteps(SHIFTS, SCALES, SHIFTS),
     ),
 ]

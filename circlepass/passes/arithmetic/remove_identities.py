@@ -1,35 +1,28 @@
 """x + 0, x - 0, x * 1 and x / 1."""
 
 from circlepass.analysis.downstream import shows_sign_of_zero
-from circlepass.ir import DType, Node, Value
-from circlepass.ops import CLAMPS, COMMUTATIVE
-from circlepass.rewrite import Numbers, Pass, Patch, Rule
+from circlepass.ir import DType, Value
+from circlepass.match import Expr, constant, ops, unbroadcast
+from circlepass.rewrite import MatchFailure, Numbers, Pass, Patch, Pattern, Stage, require
 
 
-class RemoveIdentity(Rule):
+class RemoveIdentity(Pattern):
+    stage = Stage.SIMPLIFY
     numbers = Numbers.EXACT
 
-    def __init__(self, neutral: float, *roots: str) -> None:
-        self.neutral, self.roots = neutral, roots
+    def __init__(self, neutral: float, *kinds: str) -> None:
+        self.neutral, self.kinds = neutral, kinds
 
-    def rewrite(self, op: Patch, node: Node) -> Value | None:
-        x, constant = node.inputs
-        if node.op in COMMUTATIVE and constant.scalar != self.neutral:
-            x, constant = constant, x
-        result = node.output
-        if constant.scalar != self.neutral or x.shape != result.shape:
-            return None
-        if x.is_const and result.is_visible:
-            return None  # XNNPACK never writes an output that a DEQUANTIZE of constants makes.
-        if x.shape is None and constant.shape:
-            return None  # The constant may broadcast x.
-        if x.dtype.is_float and self.neutral == 0 and shows_sign_of_zero(result):
-            return None
+    def pattern(self, x: Expr) -> Expr:
+        return unbroadcast(ops(*self.kinds)(x, constant().where(scalar=self.neutral)))
+
+    def replacement(self, op: Patch, x: Value) -> Value:
+        result = op.root.output
+        if x.dtype.is_float and self.neutral == 0:
+            require(not shows_sign_of_zero(result), "a later operator tells -0.0 from 0.0")
         if x.made_by("SELECT", "SELECT_V2") and any(n.op == "SOFTMAX" for n in result.users):
-            return None  # LiteRT's own kernel makes -inf finite, so a masked row is not NaN.
-        if node.activation in CLAMPS and x.dtype is DType.FLOAT32:
-            return op.activated(x)
-        return x
+            raise MatchFailure("in LiteRT it makes -inf finite, so that a masked row is not NaN")
+        return op.activated(x) if x.dtype is DType.FLOAT32 else x
 
 
 PASSES = [

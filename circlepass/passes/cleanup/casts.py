@@ -1,31 +1,32 @@
 """Casts after which a value is what it was."""
 
-from __future__ import annotations
-
 import numpy as np
 
-from circlepass.ir import DType, Node, Value
-from circlepass.rewrite import Numbers, Pass, Patch, Rule
+from circlepass.ir import DType, Value
+from circlepass.match import Expr, ops
+from circlepass.rewrite import Numbers, Pass, Patch, Pattern, Stage, require
 from circlepass.rewrite.views import passed_on
 
 
-class NeedlessCast(Rule):
+class NeedlessCast(Pattern):
     """To the same type, or back from one that holds every value of the first."""
 
-    roots = ("CAST",)
+    stage = Stage.SIMPLIFY
     numbers = Numbers.QUANTIZED
     shares = True
 
-    def rewrite(self, op: Patch, node: Node) -> Value | None:
-        source, result = node.inputs[0], node.output
-        inner = source.made_by("CAST")
-        if inner and source.dtype is not result.dtype and _holds(source.dtype, result.dtype):
-            source = inner.inputs[0]
-        if source.dtype is not result.dtype or source.sparsity:
+    def pattern(self, x: Expr) -> Expr:
+        return ops.CAST(x | ops.CAST(x, ...), ...)
+
+    def replacement(self, op: Patch, x: Value) -> Value | None:
+        between, result = op.root.inputs[0], op.root.output
+        if x.dtype is not result.dtype or x.sparsity:
             return None
-        if source.quantization != result.quantization and not result.dtype.is_float:
-            return None
-        return passed_on(op, source, result)
+        is_exact = between is x or _holds(between.dtype, x.dtype)
+        require(is_exact, "this type cannot hold every value of the first", between)
+        is_same = x.quantization == result.quantization or x.dtype.is_float
+        require(is_same, "the quantization would change")
+        return passed_on(op, x, result)
 
 
 def _holds(wide: DType, narrow: DType) -> bool:

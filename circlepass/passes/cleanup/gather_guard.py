@@ -1,31 +1,24 @@
 """The arithmetic with which exporters let a GATHER take negative indices."""
 
-from __future__ import annotations
+from circlepass.ir import Value
+from circlepass.match import Expr, constant, ops, unbroadcast
+from circlepass.rewrite import Numbers, Pass, Patch, Pattern, Stage, require
 
-from circlepass.ir import Node, Value
-from circlepass.rewrite import Numbers, Pass, Patch, Rule
 
-
-class GatherGuard(Rule):
-    """GATHER(table, (i + n) mod n), where the table has n entries, becomes GATHER(table, i)."""
-
-    roots = ("GATHER",)
+class GatherGuard(Pattern):
+    stage = Stage.SIMPLIFY
     numbers = Numbers.QUANTIZED
     shares = True
     lossy = "indices that are negative or past the end no longer wrap around"
 
-    def rewrite(self, op: Patch, node: Node) -> Value | None:
-        table, wrapped = node.inputs
-        modulo = wrapped.made_by("FLOOR_MOD")
-        add = modulo and modulo.inputs[0].made_by("ADD")
-        if not modulo or not add or not table.shape:
-            return None
-        count = table.shape[node.option("axis")]
-        for indices, offset in (add.inputs, add.inputs[::-1]):
-            is_guard = count > 0 and offset.scalar == modulo.inputs[1].scalar == count
-            if is_guard and indices.shape == wrapped.shape:
-                return op.clone(node, [table, indices], like=node.output)
-        return None
+    def pattern(self, table: Expr, i: Expr, a: Expr, b: Expr) -> Expr:
+        shifted = unbroadcast(ops.ADD(i, constant(a)))
+        return ops.GATHER(table, unbroadcast(ops.FLOOR_MOD(shifted, constant(b))), ...)
+
+    def replacement(self, op: Patch, table: Value, i: Value, a: Value, b: Value) -> Value:
+        count = table.shape[op.root.option("axis")] if table.shape else 0
+        require(a.scalar == b.scalar == count > 0, "the indices do not wrap at the table's length")
+        return op.clone(op.root, [table, i], like=op.root.output)
 
 
 PASSES = [

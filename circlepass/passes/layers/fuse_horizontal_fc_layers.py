@@ -7,26 +7,33 @@ from circlepass.analysis.layers import Layer
 from circlepass.analysis.precision import require_precision
 from circlepass.ir import Node, Value
 from circlepass.limits import MAX_FOLDED_BYTES
-from circlepass.rewrite import Pass, Patch, Rule, require
+from circlepass.match import Expr, ops
+from circlepass.rewrite import MatchFailure, Pass, Patch, Pattern, Stage, require
+from circlepass.rewrite.guards import require_plain, require_unshared
 from circlepass.rewrite.weights import rebuilt, stored_like
 
 
-def _operand(value: Value) -> Layer | None:
-    layer = Layer.of(value.producer, "FULLY_CONNECTED") if value.sole_user else None
-    return layer if layer and layer.weights.is_const and not layer.node.activation else None
+def _layer(node: Node) -> Layer:
+    """Sharing and activations are refused here, before the weights are read."""
+    require_plain(node)
+    require_unshared(node.output)
+    layer = Layer.of(node, "FULLY_CONNECTED")
+    if layer is None or not layer.weights.is_const:
+        raise MatchFailure("the weights and the bias are not plain float constants", node.output)
+    return layer
 
 
-class SumOfLayers(Rule):
-    roots = SHIFTS
+class SumOfLayers(Pattern):
+    stage = Stage.SIMPLIFY
 
-    def rewrite(self, op: Patch, node: Node) -> Value | None:
-        left, right = node.inputs
-        first = _operand(left)
-        second = first and _operand(right)
-        if first is None or second is None or first.source is not second.source:
-            return None
-        if first.weights.shape != second.weights.shape or left.shape != right.shape:
-            return None
+    def pattern(self, x: Expr) -> Expr:
+        layer = ops.FULLY_CONNECTED(x, ...)
+        return ops(*SHIFTS)(layer.named("left"), layer.named("right"))
+
+    def replacement(self, op: Patch, left: Node, right: Node) -> Value:
+        node, first, second = op.root, _layer(left), _layer(right)
+        shapes = {(each.weights.shape, each.node.output.shape) for each in (first, second)}
+        require(len(shapes) == 1, "the two layers differ in shape")
         size = first.weights.size or 0
         require(4 * size <= MAX_FOLDED_BYTES, "the weights are too large", first.weights)
         sign = 1 if node.op == "ADD" else -1

@@ -1,24 +1,22 @@
 """A scale or a shift of each input feature moves into the FULLY_CONNECTED layers that read it."""
 
-from __future__ import annotations
-
-from collections.abc import Collection
-
 import numpy as np
 
-from circlepass.analysis.affine import SCALES, SHIFTS, Step, is_moderate
+from circlepass.analysis.affine import IMMODERATE, SCALES, SHIFTS, Step, is_moderate
 from circlepass.analysis.layers import Layer
 from circlepass.analysis.precision import RAW_UNIT, is_raw, require_precision
 from circlepass.ir import Array, Node, Value
-from circlepass.rewrite import MatchFailure, Pass, Patch, Rule
+from circlepass.rewrite import Pass, Patch, Rule, require
 from circlepass.rewrite.weights import rebuilt, scaled
 
 MAX_READERS = 8
 _MAX_DEFAULT_WEIGHTS = 1 << 20
 """Beside more weights than this the step costs nothing, and new weights must stay in memory."""
+_OTHER_CODES = "the next layer's weights are quantized or sparse"
+"""A dynamic-range layer quantizes its input, and only a power of two leaves those codes be."""
 
 
-def reader(node: Node, value: Value, ops: Collection[str]) -> Layer | None:
+def reader(node: Node, value: Value, *ops: str) -> Layer | None:
     """`node` as a layer whose input features are the last axis of `value`."""
     layer = Layer.of(node, *ops)
     if layer is None or layer.source is not value or not value.shape:
@@ -34,31 +32,20 @@ class FuseIntoReaders(Rule):
         result = node.output
         if result.is_visible or node.activation or not 0 < len(result.users) <= MAX_READERS:
             return None
-        layers = [each for n in result.users if (each := reader(n, result, ["FULLY_CONNECTED"]))]
+        layers = [each for n in result.users if (each := reader(n, result, "FULLY_CONNECTED"))]
         step = Step.of(node) if len(layers) == len(result.users) else None
         if step is None or step.negates or not result.shape:
             return None
         size = sum(layer.weights.size or 0 for layer in layers)
-        keeps_rank = any(layer.node.option("keep_num_dims") for layer in layers)
-        if (size > _MAX_DEFAULT_WEIGHTS and not self.only_when_named) or (
-            keeps_rank and step.source.shape != result.shape
-        ):
+        if size > _MAX_DEFAULT_WEIGHTS and not self.only_when_named:
             return None
-        numbers = step.by_channel(-1, result.shape[-1])
-        if numbers is None or not all(self.admits(layer, step.source, numbers) for layer in layers):
+        if (numbers := step.along_channels(-1, result.shape[-1])) is None:
             return None
-        try:
-            fused = [self.fused(op, layer, step.source, numbers) for layer in layers]
-        except MatchFailure:
-            if self.only_when_named:
-                raise
-            return None  # Float16 weights after a norm's scale are nothing to remark on.
-        for layer, new in zip(layers, fused, strict=True):
-            op.replace(layer.node.output, new)
+        for layer in layers:
+            keeps_rank = step.source.shape == result.shape or not layer.node.option("keep_num_dims")
+            require(keeps_rank, "the constant raises the rank of the layer's result", step.constant)
+            op.replace(layer.node.output, self.fused(op, layer, step.source, numbers))
         return None
-
-    def admits(self, layer: Layer, x: Value, numbers: Array) -> bool:
-        raise NotImplementedError
 
     def fused(self, op: Patch, layer: Layer, x: Value, numbers: Array) -> Value:
         raise NotImplementedError
@@ -67,36 +54,32 @@ class FuseIntoReaders(Rule):
 class ScaleIntoWeights(FuseIntoReaders):
     roots = SCALES
 
-    def admits(self, layer: Layer, x: Value, numbers: Array) -> bool:
-        # A dynamic-range layer quantizes its input, and only a power of two leaves those codes be.
-        is_power_of_two = (numbers == numbers[0]).all() and np.frexp(numbers[0])[0] == 0.5
-        return is_moderate(numbers) and bool(layer.weights.is_const or is_power_of_two)
-
     def fused(self, op: Patch, layer: Layer, x: Value, numbers: Array) -> Value:
+        require(is_moderate(numbers), IMMODERATE)
+        is_power_of_two = (numbers == numbers[0]).all() and np.frexp(numbers[0])[0] == 0.5
+        require(layer.weights.is_const or is_power_of_two, _OTHER_CODES)
         return rebuilt(op, layer, x, scaled(op, layer.weights, numbers, -1))
 
 
 class ShiftIntoBias(FuseIntoReaders):
     roots = SHIFTS
 
-    def admits(self, layer: Layer, x: Value, numbers: Array) -> bool:
-        if layer.weights.is_const:
-            # Small weights are no excuse: a norm or another layer may scale the result up.
-            require_precision(numbers, layer.node.output)
-            products = np.asarray(layer.weights.const) * numbers.astype(np.float32)
-            terms = np.maximum(np.linalg.norm(products, axis=1), np.abs(products.sum(1)))
-            require_precision(terms, layer.node.output)
-            if is_raw(x) and not self.only_when_named:
-                require_precision(terms, layer.node.output, abs(layer.bias_numbers).max(), RAW_UNIT)
-        return layer.weights.is_const
-
     def fused(self, op: Patch, layer: Layer, x: Value, numbers: Array) -> Value:
+        result, weights = layer.node.output, require(layer.weights.const, _OTHER_CODES)
+        # Small weights are no excuse: a norm or another layer may scale the result up.
+        require_precision(numbers, result)
+        products = weights * numbers.astype(np.float32)
+        terms = np.maximum(np.linalg.norm(products, axis=1), np.abs(products.sum(1)))
+        require_precision(terms, result)
+        if is_raw(x) and not self.only_when_named:
+            require_precision(terms, result, abs(layer.bias_numbers).max(), RAW_UNIT)
         if self.only_when_named and layer.weights.producer is None:
             # As luci does, leave the product to fold_fully_connected.
             bias = op.FULLY_CONNECTED(numbers, layer.weights, layer.bias, keep_num_dims=True)
             return rebuilt(op, layer, x, bias=bias)
-        product = np.einsum("nk,k->n", np.asarray(layer.weights.const), numbers)
-        return rebuilt(op, layer, x, bias=layer.bias_numbers + product)
+        return rebuilt(
+            op, layer, x, bias=layer.bias_numbers + np.einsum("nk,k->n", weights, numbers)
+        )
 
 
 PASSES = [

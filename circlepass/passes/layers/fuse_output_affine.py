@@ -4,13 +4,13 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from circlepass.analysis.affine import SCALES, SHIFTS, Affine, chain
+from circlepass.analysis.affine import SCALES, SHIFTS, Affine, Step, chain
 from circlepass.analysis.downstream import is_recentred_later
-from circlepass.analysis.layers import Layer
+from circlepass.analysis.layers import Layer, is_fixed
 from circlepass.analysis.precision import MAX_LOSS
 from circlepass.ir import DYNAMIC, Node, Value
 from circlepass.passes.layers.int16_bias import FuseInt16Shift
-from circlepass.rewrite import MatchFailure, Pass, Patch, Rule
+from circlepass.rewrite import MatchFailure, Pass, Patch, Rule, require
 from circlepass.rewrite.guards import require_plain, require_unshared
 from circlepass.rewrite.patch import Context
 from circlepass.rewrite.route import Route
@@ -19,6 +19,16 @@ from circlepass.rewrite.weights import rebuilt, scaled
 _NEED_A_BIAS = ("CONV_2D", "DEPTHWISE_CONV_2D")
 _MAX_STEPS = 4
 """An unfolded batch norm has that many: (x - mean) / deviation * gamma + beta."""
+
+
+def _way_to_layer(node: Node) -> tuple[list[Step], Route | None]:
+    steps = chain(node, _MAX_STEPS)
+    if not steps:
+        return steps, None
+    first, route = steps[0], Route.of_moves(steps[0].source)
+    # A scalar on a shared result starts many an activation function, and is no near miss.
+    is_scalar = first.constant.size == 1 and not first.source.is_visible
+    return steps, None if is_scalar and not all(each.sole_user for each in route.values) else route
 
 
 class FuseAffine(Rule):
@@ -31,32 +41,27 @@ class FuseAffine(Rule):
     def patches(self, context: Context, node: Node) -> Iterable[Patch | MatchFailure]:
         # Eleven of these rules look at each operator, so they share the walk to the layer.
         if FuseAffine not in context.scratch:
-            steps = chain(node, _MAX_STEPS)
-            # A scalar on a shared result starts many an activation function, and is no near miss.
-            may_be_shared = bool(steps) and (
-                steps[0].source.is_visible or steps[0].constant.size != 1
-            )
-            route = Route.of_moves(steps[0].source, may_be_shared) if steps else None
-            context.scratch[FuseAffine] = steps, route
-        _, route = context.scratch[FuseAffine]
+            context.scratch[FuseAffine] = _way_to_layer(node)
+        steps, route = context.scratch[FuseAffine]
         is_near = route is not None and route.start.made_by(self.layer)
-        return super().patches(context, node) if is_near else iter(())
+        if is_near and {SHIFTS if step.is_shift else SCALES for step in steps} == self.kinds:
+            return super().patches(context, node)
+        return ()
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
         steps, route = op.context.scratch[FuseAffine]
         layer = Layer.of(route.start.producer, self.layer)
         if layer is None:
+            is_product = not is_fixed(route.start.producer.inputs[1])
+            require(is_product, "the layer's bias is computed, or its weights are shuffled")
             return None
-        if {SHIFTS if step.is_shift else SCALES for step in steps} != self.kinds:
+        numbers = [step.along_channels(route.channel_axis, layer.channels) for step in steps]
+        if any(each is None for each in numbers):
             return None
-        found = [step.by_channel(route.channel_axis, layer.channels) for step in steps]
-        numbers = [each for each in found if each is not None]
         shape = node.output.shape or ()
         gains_rank = shape != steps[0].source.shape
-        if len(numbers) < len(steps) or (
-            gains_rank and (layer.is_transposed or shape.count(DYNAMIC) > 1)
-        ):
-            return None
+        if gains_rank and (layer.is_transposed or shape.count(DYNAMIC) > 1):
+            raise MatchFailure("the constant raises the rank of the layer's result")
         require_plain(layer.node)
         for value in route.values:
             require_unshared(value)
@@ -64,9 +69,7 @@ class FuseAffine(Rule):
         # Kernels start their sums from the bias, so a large one rounds every term.
         is_large = SHIFTS in self.kinds and np.abs(affine.shift).max() > MAX_LOSS
         if is_large and is_recentred_later(node.output):
-            raise MatchFailure(
-                "this large shift would round the layer's sums coarsely", node.output
-            )
+            raise MatchFailure("this large shift would round the layer's sums coarsely")
         weights = None
         if (affine.scale != 1).any():
             weights = scaled(op, layer.weights, affine.scale, layer.channel_axis)

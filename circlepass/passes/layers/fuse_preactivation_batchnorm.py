@@ -4,16 +4,14 @@ The shift can then move up into the bias of a convolution, and the scale down in
 those that follow.
 """
 
-from __future__ import annotations
-
 import numpy as np
 
-from circlepass.analysis.affine import MAX_SHIFT, Step, chain
+from circlepass.analysis.affine import IMMODERATE, MAX_SHIFT, Step, chain
 from circlepass.analysis.layers import Layer
 from circlepass.analysis.precision import MAX_LOSS, loss, require_precision
 from circlepass.ir import Activation, Array, Node, Value
 from circlepass.passes.layers.fuse_input_affine import MAX_READERS, reader
-from circlepass.rewrite import MatchFailure, Pass, Patch, Rule
+from circlepass.rewrite import MatchFailure, Pass, Patch, Rule, require
 from circlepass.rewrite.route import Route
 from circlepass.rewrite.weights import rebuilt, scaled, stored_like
 
@@ -81,7 +79,7 @@ def _readers(result: Value) -> list[tuple[Layer, Route]] | None:
             if axes is None or any(axis % rank == rank - 1 for axis in axes):
                 return None
             values, user = [*values, user.output], following
-        layer = reader(user, values[-1], ["CONV_2D", "FULLY_CONNECTED"])
+        layer = reader(user, values[-1], "CONV_2D", "FULLY_CONNECTED")
         if layer is None or not layer.weights.is_const:
             return None
         found.append((layer, Route(tuple(values))))
@@ -99,16 +97,16 @@ class SplitBatchNorm(Rule):
         if (pair := _pair(node)) is None:
             return None
         scaling, shifting, gamma, beta = pair
-        if not (gamma >= 0).all():
-            return None
-        x, gamma = scaling.source, np.maximum(gamma, _NEGLIGIBLE)
-        if not np.abs(beta if self.only_when_named else beta / gamma).max() <= MAX_SHIFT:
-            return None
+        x, lowest, gamma = scaling.source, gamma.min(), np.maximum(gamma, _NEGLIGIBLE)
+        require(lowest >= 0, "a negative gamma cannot pass the RELU", scaling.constant)
+        shift = beta if self.only_when_named else beta / gamma
+        require(np.abs(shift).max() <= MAX_SHIFT, IMMODERATE)
         require_precision(beta, node.output)
         shifted, readers = _shift_upwards(op, x, gamma, beta), _scale_downwards(op, node, gamma)
         relu = {"fused_activation_function": op.take_activation(node)}
         if not readers:
-            return shifted and op.MUL(shifted, gamma, **relu)
+            shifted = require(shifted, "no layer before or after the batch norm can take it")
+            return op.MUL(shifted, gamma, **relu)
         if shifted:
             result = op.RELU(shifted)
         else:

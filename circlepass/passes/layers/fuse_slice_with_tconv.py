@@ -12,8 +12,11 @@ import numpy as np
 
 from circlepass.analysis.layers import Layer
 from circlepass.ir import Node, Padding, Value
-from circlepass.rewrite import Pass, Patch, Rule, require
+from circlepass.match import Expr, ops
+from circlepass.rewrite import MatchFailure, Pass, Patch, Pattern, Stage, require
 from circlepass.rewrite.weights import stored_like
+
+_NO_PADDING = "no padding of the layer gives this window"
 
 
 @dataclass(frozen=True)
@@ -52,20 +55,21 @@ class Window:
     channels: slice
 
     @staticmethod
-    def of(node: Node) -> Window | None:
+    def of(node: Node) -> Window:
         whole = node.inputs[0]
-        layer = Layer.of(whole.producer, "TRANSPOSE_CONV") if whole.sole_user else None
+        layer = Layer.of(whole.producer, "TRANSPOSE_CONV")
+        if layer is None or not layer.weights.is_const:
+            raise MatchFailure("the weights and the bias are not plain float constants", whole)
         begin, size, shape = node.inputs[1].ints, node.output.static_shape, whole.static_shape
-        if layer is None or not (begin and size and shape) or size[0] != shape[0] or 0 in size:
-            return None
         source, kernel = layer.source.static_shape, layer.weights.shape
-        if not source or not kernel or not layer.weights.is_const:
-            return None
+        if not (begin and size and shape and source and kernel) or 0 in size:
+            raise MatchFailure("the window is empty, or its sizes are not fixed")
+        require(size[0] == shape[0], "the SLICE cuts the batch")
         axes = []
         for place, name in ((1, "stride_h"), (2, "stride_w")):
             old = Axis(source[place], kernel[place], layer.node.option(name), shape[place])
-            if not 0 < old.stride <= old.kernel or not old.leads_back(layer.node.option("padding")):
-                return None
+            require(0 < old.stride <= old.kernel, "the layer's stride exceeds its filter")
+            require(old.leads_back(layer.node.option("padding")), _NO_PADDING)
             axes.append(replace(old, size=size[place], start=old.natural_start + begin[place]))
         return Window(layer, tuple(axes), slice(begin[3], begin[3] + size[3]))
 
@@ -85,52 +89,49 @@ class Window:
         return op.clone(layer.node, [shape, weights, layer.source, *bias], padding=int(padding))
 
 
-class SliceAsPadding(Rule):
-    roots = ("SLICE",)
+class SlicedLayer(Pattern):
+    stage = Stage.SIMPLIFY
 
-    def rewrite(self, op: Patch, node: Node) -> Value | None:
-        window = Window.of(node)
+    def pattern(self) -> Expr:
+        return ops.SLICE(ops.TRANSPOSE_CONV, ...)
+
+
+class SliceAsPadding(SlicedLayer):
+    def replacement(self, op: Patch) -> Value:
+        window = Window.of(op.root)
         for padding in (Padding.VALID, Padding.SAME):
-            if window and all(
-                axis.leads_back(padding) and axis.start == axis.natural_start
-                for axis in window.axes
-            ):
+            if all(a.leads_back(padding) and a.start == a.natural_start for a in window.axes):
                 return window.computed(op, padding)
-        return None
+        raise MatchFailure(_NO_PADDING)
 
 
-class SliceAsWiderFilter(Rule):
+class SliceAsWiderFilter(SlicedLayer):
     """Zeros around the filter move the window, at the price of multiplying by them."""
 
-    roots = ("SLICE",)
     only_when_named = True
     grows = True
 
-    def rewrite(self, op: Patch, node: Node) -> Value | None:
-        window = Window.of(node)
-        if window is None or not all(axis.leads_back(Padding.SAME) for axis in window.axes):
-            return None
+    def replacement(self, op: Patch) -> Value:
+        window = Window.of(op.root)
+        require(all(axis.leads_back(Padding.SAME) for axis in window.axes), _NO_PADDING)
         return window.computed(op, Padding.SAME)
 
 
-class SliceOfSmallerResult(Rule):
+class SliceOfSmallerResult(SlicedLayer):
     """No padding allows so small a window: SAME cuts off a part, a STRIDED_SLICE the rest."""
 
-    roots = ("SLICE",)
     only_when_named = True
 
-    def rewrite(self, op: Patch, node: Node) -> Value | None:
-        window = Window.of(node)
-        if window is None:
-            return None
+    def replacement(self, op: Patch) -> Value:
+        window = Window.of(op.root)
         same = [replace(axis, size=axis.inputs * axis.stride) for axis in window.axes]
         same = [replace(axis, start=axis.natural_start) for axis in same]
         begin = [wanted.start - axis.start for wanted, axis in zip(window.axes, same, strict=True)]
         end = [first + wanted.size for first, wanted in zip(begin, window.axes, strict=True)]
         result = replace(window, axes=tuple(same)).computed(op, Padding.SAME)
         holds = min(begin) >= 0 and all(n <= axis.size for n, axis in zip(end, same, strict=True))
-        is_smaller = (result.size or 0) < (node.inputs[0].size or 0)
-        require(holds and is_smaller, "no padding of the layer gives this window", node.output)
+        is_smaller = (result.size or 0) < (op.root.inputs[0].size or 0)
+        require(holds and is_smaller, _NO_PADDING)
         batch, _, _, channels = result.shape or ()
         return op.STRIDED_SLICE(result, [0, *begin, 0], [batch, *end, channels], [1, 1, 1, 1])
 

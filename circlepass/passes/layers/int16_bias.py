@@ -3,57 +3,49 @@
 import numpy as np
 
 from circlepass.ir import Array, DType, Node, Quantization, Value
-from circlepass.match import anything, fill, ops
-from circlepass.rewrite import Numbers, Patch, Rule, require
+from circlepass.ir.change import is_stored
+from circlepass.match import Expr, ops
+from circlepass.rewrite import MatchFailure, Numbers, Patch, Pattern, Stage, require
 
 
-def _scales(value: Value, count: int) -> Array | None:
-    """One for each of `count` channels, if `value` is quantized around 0 in that way."""
-    quantization = value.quantization
-    if quantization is None or quantization.details or quantization.zero_point.any():
-        return None
-    if quantization.scale.size not in (1, count) or not (quantization.scale > 0).all():
-        return None
-    return quantization.scale.astype(np.float64)
+def _scales(value: Value, count: int) -> Array:
+    """One for all of `count` channels, or one for each."""
+    scheme = value.quantization
+    if scheme is None or scheme.details or scheme.zero_point.any():
+        raise MatchFailure("this value is not quantized around 0", value)
+    fits = scheme.scale.size in (1, count) and (scheme.scale > 0).all()
+    require(fits, "this value has no usable scale for each channel", value)
+    return scheme.scale.astype(np.float64)
 
 
-def _real_vector(value: Value, count: int) -> Array | None:
-    codes, scales = value.array, _scales(value, count)
-    if codes is None or scales is None or not codes.size == count == (codes.shape or (1,))[-1]:
-        return None
-    return np.asarray(codes.reshape(-1) * scales)
+def _real_vector(value: Value, count: int) -> Array:
+    codes = value.array
+    if codes is None or not codes.size == count == (codes.shape or (1,))[-1]:
+        raise MatchFailure("this is not one constant for each channel", value)
+    return np.asarray(codes.reshape(-1) * _scales(value, count))
 
 
-class FuseInt16Shift(Rule):
-    roots = ("ADD",)
+class FuseInt16Shift(Pattern):
+    stage = Stage.SIMPLIFY
     numbers = Numbers.QUANTIZED
     lossy = "in INT16, the layer's result is no longer rounded and clamped before the ADD"
 
-    def rewrite(self, op: Patch, node: Node) -> Value | None:
-        if node.output.dtype is not DType.INT16:
-            return None
-        for product, addend in fill(ops.FULLY_CONNECTED, anything).with_commutative_args_of(node):
-            layer = product.producer
-            if layer is None or addend.buffer is None or not layer.inputs[1].size:
-                continue
-            x, weights, bias = layer.inputs[0], layer.inputs[1], layer.input(2)
-            units = (weights.shape or ())[0]
-            x_scale, weight_scales = _scales(x, 1), _scales(weights, units)
-            shift = _real_vector(addend, units)
-            old = _real_vector(bias, units) if bias else np.zeros(units)
-            if x_scale is None or weight_scales is None or shift is None or old is None:
-                continue
-            if x.dtype is not DType.INT16 or _scales(node.output, 1) is None:
-                continue
-            declared = DType(layer.option("quantized_bias_type") or DType.INT64)
-            dtype, scales = bias.dtype if bias else declared, x_scale * weight_scales
-            codes = np.rint((old + shift) / scales)
-            fits = np.abs(codes).max() < 2 ** (min(dtype.bits or 0, 40) - 1)
-            require(fits, "the new bias would overflow the accumulator", addend)
-            return op.clone(
-                layer,
-                [x, weights, op.constant(codes, dtype, Quantization.of(scales))],
-                like=Value(DType.INT16, product.shape, None, node.output.quantization),
-                fused_activation_function=op.take_activation(node),
-            )
-        return None
+    def pattern(self, x: Expr, weights: Expr, addend: Expr) -> Expr:
+        layer = ops.FULLY_CONNECTED(x.where(dtype="int16"), weights.where(lambda v: v.size), ...)
+        return ops.ADD(layer.named("layer"), addend.where(is_stored)).where(dtype="int16")
+
+    def replacement(self, op: Patch, layer: Node, x: Value, weights: Value, addend: Value) -> Value:
+        result, bias, units = op.root.output, layer.input(2), (weights.shape or ())[0]
+        _scales(result, 1)  # The kernel needs that of its result too.
+        scales = _scales(x, 1) * _scales(weights, units)
+        shift = _real_vector(addend, units) + (_real_vector(bias, units) if bias else 0)
+        dtype = bias.dtype if bias else DType(layer.option("quantized_bias_type") or DType.INT64)
+        codes = np.rint(shift / scales)
+        fits = np.abs(codes).max() < 2 ** (min(dtype.bits or 0, 40) - 1)
+        require(fits, "the new bias would overflow the accumulator", addend)
+        return op.clone(
+            layer,
+            [x, weights, op.constant(codes, dtype, Quantization.of(scales))],
+            like=Value(DType.INT16, layer.output.shape, None, result.quantization),
+            fused_activation_function=op.take_activation(op.root),
+        )

@@ -1,12 +1,12 @@
 """QUANTIZE, DEQUANTIZE and FAKE_QUANT operators that change nothing, or that only round."""
 
-from __future__ import annotations
-
-from circlepass.ir import DType, Node, Value
-from circlepass.rewrite import Numbers, Pass, Patch, Rule
+from circlepass.ir import DType, Value
+from circlepass.match import Expr, ops
+from circlepass.rewrite import Numbers, Pass, Patch, Pattern, Stage, require
 from circlepass.rewrite.views import passed_on
 
 _CODES = (DType.INT8, DType.UINT8, DType.INT16)
+_PRODUCTS = ("BATCH_MATMUL", "FULLY_CONNECTED")
 
 _CONVERSIONS = {
     DType.FLOAT32: _CODES,
@@ -17,7 +17,8 @@ _CONVERSIONS = {
 """What QUANTIZE can make of each type, in every release of the runtime."""
 
 
-class _QuantizationRule(Rule):
+class _Rounding(Pattern):
+    stage = Stage.SIMPLIFY
     numbers = Numbers.QUANTIZED
     shares = True
 
@@ -26,73 +27,68 @@ def _is_per_tensor(value: Value) -> bool:
     return value.quantization is not None and value.quantization.per_tensor
 
 
-class SameCodes(_QuantizationRule):
-    """A QUANTIZE that gives back the codes that went in, directly or through a DEQUANTIZE."""
+class SameCodes(_Rounding):
+    """A QUANTIZE that gives back the codes that went in."""
 
-    roots = ("QUANTIZE",)
+    def pattern(self, x: Expr) -> Expr:
+        codes = x.where(lambda v: v.dtype in _CODES and _is_per_tensor(v) and not v.sparsity)
+        return ops.QUANTIZE(ops.DEQUANTIZE(codes) | codes)
 
-    def rewrite(self, op: Patch, node: Node) -> Value | None:
-        source, result = node.inputs[0], node.output
-        if widening := source.made_by("DEQUANTIZE"):
-            source = widening.inputs[0]
-        is_same = (source.dtype, source.quantization) == (result.dtype, result.quantization)
-        if not is_same or source.dtype not in _CODES or not _is_per_tensor(source):
-            return None
-        return None if source.sparsity else passed_on(op, source, result)
+    def replacement(self, op: Patch, x: Value) -> Value | None:
+        result = op.root.output
+        is_same = (x.dtype, x.quantization) == (result.dtype, result.quantization)
+        return passed_on(op, x, result) if is_same else None
 
 
-class QuantizedTwice(_QuantizationRule):
-    roots = ("QUANTIZE",)
+class QuantizedTwice(_Rounding):
     lossy = "the first of two QUANTIZE operators no longer rounds and clamps"
 
-    def rewrite(self, op: Patch, node: Node) -> Value | None:
-        inner = node.inputs[0].made_by("QUANTIZE")
-        if inner is None or not _is_per_tensor(node.output):
-            return None
-        source = inner.inputs[0]
-        has_kernel = node.output.dtype in _CONVERSIONS.get(source.dtype, ())
-        if not has_kernel or not (source.dtype.is_float or _is_per_tensor(source)):
-            return None
-        return op.clone(node, [source], like=node.output)
+    def pattern(self, x: Expr) -> Expr:
+        return ops.QUANTIZE(ops.QUANTIZE(x))
+
+    def replacement(self, op: Patch, x: Value) -> Value:
+        result = op.root.output
+        is_plain = _is_per_tensor(result) and (x.dtype.is_float or _is_per_tensor(x))
+        has_kernel = result.dtype in _CONVERSIONS.get(x.dtype, ())
+        require(is_plain and has_kernel, "no QUANTIZE kernel does the work of both")
+        return op.QUANTIZE(x, like=result)
 
 
-class RoundTrip(_QuantizationRule):
-    roots = ("DEQUANTIZE",)
+class RoundTrip(_Rounding):
     lossy = "values are no longer rounded and clamped by QUANTIZE"
 
-    def rewrite(self, op: Patch, node: Node) -> Value | None:
-        quantize = node.inputs[0].made_by("QUANTIZE")
-        if quantize is None:
-            return None
-        source = quantize.inputs[0]
-        if source.dtype is DType.FLOAT32:
-            return passed_on(op, source, node.output)
-        return op.clone(node, [source], like=node.output) if source.dtype in _CODES else None
+    def pattern(self, x: Expr) -> Expr:
+        return ops.DEQUANTIZE(ops.QUANTIZE(x))
+
+    def replacement(self, op: Patch, x: Value) -> Value:
+        if x.dtype is DType.FLOAT32:
+            return passed_on(op, x, op.root.output)
+        require(x.dtype in _CODES, "DEQUANTIZE has no kernel for this type", x)
+        return op.DEQUANTIZE(x, like=op.root.output)
 
 
-class FirstOfTwoRoundTrips(_QuantizationRule):
+class FirstOfTwoRoundTrips(_Rounding):
     """Mixed precision leaves two behind a product: one for its own type, one for its user's."""
 
-    roots = ("QUANTIZE",)
     lossy = "the result of a product is rounded once instead of twice"
 
-    def rewrite(self, op: Patch, node: Node) -> Value | None:
-        dequantize = node.inputs[0].made_by("DEQUANTIZE")
-        first = dequantize and dequantize.inputs[0].made_by("QUANTIZE")
-        if not first or not any(user.op == "DEQUANTIZE" for user in node.output.users):
-            return None
-        product = first.inputs[0]
-        if not product.made_by("BATCH_MATMUL", "FULLY_CONNECTED") or not product.dtype.is_float:
-            return None
-        return op.clone(node, [product], like=node.output)
+    def pattern(self, x: Expr) -> Expr:
+        product = x.where(lambda v: v.dtype.is_float and v.made_by(*_PRODUCTS))
+        second = ops.QUANTIZE(ops.DEQUANTIZE(ops.QUANTIZE(product)))
+        return second.where(lambda v: any(user.op == "DEQUANTIZE" for user in v.users))
+
+    def replacement(self, op: Patch, x: Value) -> Value:
+        return op.QUANTIZE(x, like=op.root.output)
 
 
-class FakeQuant(_QuantizationRule):
-    roots = ("FAKE_QUANT",)
+class FakeQuant(_Rounding):
     lossy = "values are no longer rounded and clamped by FAKE_QUANT"
 
-    def rewrite(self, op: Patch, node: Node) -> Value | None:
-        return passed_on(op, node.inputs[0], node.output)
+    def pattern(self, x: Expr) -> Expr:
+        return ops.FAKE_QUANT(x, ...)
+
+    def replacement(self, op: Patch, x: Value) -> Value:
+        return passed_on(op, x, op.root.output)
 
 
 PASSES = [

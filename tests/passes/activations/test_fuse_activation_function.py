@@ -6,7 +6,16 @@ import pytest
 
 from circlepass.formats import load
 from circlepass.ir import Activation, DType, Quantization, Value
-from tests.support import assert_fires, assert_stays, build, ops_of, run_passes, tensor, weights
+from tests.support import (
+    SILENT,
+    assert_fires,
+    assert_stays,
+    build,
+    ops_of,
+    run_passes,
+    tensor,
+    weights,
+)
 from tests.support.layers import IMAGE, RELU, C, conv, dwconv, fc, int8, pool, tconv
 from tests.support.runtimes import run_all
 
@@ -57,25 +66,25 @@ def test_two_clamps_combine_where_one_can_say_it(first, second, both):
         return op.call(second, op.MUL(x, 5, fused_activation_function=Activation[first]))
 
     if both is None:
-        assert_stays(build(body, IMAGE), PASS)
+        assert_stays(build(body, IMAGE), PASS, "work of both")
     else:
         (node,) = load(assert_fires(build(body, IMAGE), PASS)).main.nodes
         assert node.activation == Activation[both]
 
 
 @pytest.mark.parametrize(
-    "body",
+    ("body", "because"),
     [
-        lambda op, x: op.TANH(conv(op, x)),
-        lambda op, x: op.RELU(op.CONCATENATION(x, x, axis=0)),
-        lambda op, x: op.RELU(op.L2_NORMALIZATION(x)),
-        lambda op, x: op.RELU(tconv(op, x)),
-        lambda op, x: (y := conv(op, x), op.RELU(y)),
-        lambda op, x: op.ADD(y := conv(op, x), op.RELU(y), **RELU),
+        (lambda op, x: op.TANH(conv(op, x)), SILENT),
+        (lambda op, x: op.RELU(op.CONCATENATION(x, x, axis=0)), SILENT),
+        (lambda op, x: op.RELU(op.L2_NORMALIZATION(x)), SILENT),
+        (lambda op, x: op.RELU(tconv(op, x)), "older kernels"),
+        (lambda op, x: (y := conv(op, x), op.RELU(y)), "a graph output"),
+        (lambda op, x: op.ADD(y := conv(op, x), op.RELU(y), **RELU), "used elsewhere"),
     ],
 )
-def test_what_must_stay(body):
-    assert_stays(build(body, IMAGE), PASS)
+def test_what_must_stay(body, because):
+    assert_stays(build(body, IMAGE), PASS, because)
 
 
 def quantized(host, clamp, dtype, scale=0.07, final_scale=None):
@@ -95,11 +104,11 @@ def quantized(host, clamp, dtype, scale=0.07, final_scale=None):
 @pytest.mark.parametrize("host", ["ADD", "SUB"])
 def test_quantized_clamps_fuse_where_the_codes_stay_the_same(host, clamp, dtype):
     assert_fires(quantized(host, clamp, dtype), PASS, {host: 1})
-    assert_stays(quantized(host, clamp, dtype, final_scale=0.02), PASS)
+    assert_stays(quantized(host, clamp, dtype, final_scale=0.02), PASS, "other integers")
 
 
 def test_a_limit_halfway_between_two_codes_stays():
-    assert_stays(quantized("ADD", "RELU6", DType.INT8, scale=6 / 32.5), PASS)
+    assert_stays(quantized("ADD", "RELU6", DType.INT8, scale=6 / 32.5), PASS, "other integers")
 
 
 @pytest.mark.parametrize(("target", "format"), [("onert", "circle"), ("micro", "tflite")])

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from circlepass.formats import load
 from circlepass.ir import Activation, DType, Quantization
 from tests.support import (
+    SILENT,
     assert_fires,
     assert_same_values,
     assert_stays,
@@ -104,7 +105,7 @@ def test_a_reshape_that_makes_an_outer_product_stays():
     def body(op, x):
         return op.MUL(op.MUL(op.RESHAPE(x, [8, 1]), 0.5), gate(op, op.MUL(x, R)))
 
-    assert_stays(build(body, (1, 8)), "fuse_gelu")
+    assert_stays(build(body, (1, 8)), "fuse_gelu", SILENT)
 
 
 def layer(op, u, factor=1.0, storage="float32", bias_factor=None):
@@ -140,7 +141,7 @@ def test_twins_whose_biases_disagree_stay():
     def body(op, u):
         return op.MUL(layer(op, u, 0.5), gate(op, layer(op, u, R, bias_factor=0.7)))
 
-    assert_stays(build(body, SHAPE), "fuse_gelu")
+    assert_stays(build(body, SHAPE), "fuse_gelu", SILENT)
 
 
 @pytest.mark.parametrize("name", ["fuse_gelu", "replace_with_fc_gelu_fc"])
@@ -171,7 +172,9 @@ def test_an_approximate_erf_is_judged_by_what_it_computes():
     poor = (0.47047, 0.3480242, -0.0958798, 0.7578556)
     data = build(lambda op, x: polynomial_erf_chain(op, x, good), SHAPE)
     assert_fires(data, "fuse_gelu", {"GELU": 1})
-    assert_stays(build(lambda op, x: polynomial_erf_chain(op, x, poor), SHAPE), "fuse_gelu")
+    assert_stays(
+        build(lambda op, x: polynomial_erf_chain(op, x, poor), SHAPE), "fuse_gelu", "GELU needs"
+    )
 
 
 def test_the_quadratic_variant_becomes_a_logistic_and_no_gelu():
@@ -219,14 +222,14 @@ def test_a_chain_that_rounds_on_purpose_stays(offset):
         rounded = op.SUB(op.ADD(gate(op, op.MUL(x, R)), offset), offset)
         return op.MUL(op.MUL(x, 0.5), rounded)
 
-    assert_stays(build(body, SHAPE), "fuse_gelu")
+    assert_stays(build(body, SHAPE), "fuse_gelu", SILENT)
 
 
 def test_another_tensor_in_the_half_is_no_gelu():
     def body(op, x, z):
         return op.MUL(op.MUL(z, 0.5), gate(op, op.MUL(x, R)))
 
-    assert_stays(build(body, SHAPE, SHAPE), "fuse_gelu")
+    assert_stays(build(body, SHAPE, SHAPE), "fuse_gelu", SILENT)
 
 
 class Speller:

@@ -1,7 +1,7 @@
 import pytest
 
 from circlepass.ir import Activation
-from tests.support import assert_fires, assert_stays, build
+from tests.support import SILENT, assert_fires, assert_stays, build
 
 RELU6 = {"fused_activation_function": Activation.RELU6}
 
@@ -22,14 +22,17 @@ def test_each_spelling_fuses(body, passes):
 
 
 @pytest.mark.parametrize(
-    "body",
+    ("body", "because"),
     [
-        lambda op, x: op.MUL(x, op.RELU_0_TO_1(op.ADD(op.MUL(x, 0.2), 0.5))),
-        lambda op, x: op.DIV(op.MUL(x, op.RELU(op.ADD(x, 3))), 6),
-        lambda op, x: op.DIV(op.ADD(x, 3, **RELU6), 6),
-        lambda op, x: (gate := op.ADD(x, 3, **RELU6), op.DIV(op.MUL(x, gate), 6)),
-        lambda op, x: op.HARD_SWISH(x),
+        (lambda op, x: op.MUL(x, op.RELU_0_TO_1(op.ADD(op.MUL(x, 0.2), 0.5))), "needs 0.1667"),
+        (lambda op, x: op.DIV(op.MUL(x, op.RELU(op.ADD(x, 3))), 6), SILENT),
+        (lambda op, x: op.DIV(op.ADD(x, 3, **RELU6), 6), SILENT),
+        (
+            lambda op, x: (gate := op.ADD(x, 3, **RELU6), op.DIV(op.MUL(x, gate), 6)),
+            "a graph output",
+        ),
+        (lambda op, x: op.HARD_SWISH(x), SILENT),
     ],
 )
-def test_what_must_stay(body):
-    assert_stays(build(body, (2, 16)), "fuse_hardswish")
+def test_what_must_stay(body, because):
+    assert_stays(build(body, (2, 16)), "fuse_hardswish", because)

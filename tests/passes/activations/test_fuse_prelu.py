@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from circlepass.formats import load
-from tests.support import assert_fires, assert_stays, build, weights
+from tests.support import SILENT, assert_fires, assert_stays, build, weights
 from tests.support.layers import IMAGE, RELU, C, half
 
 ALPHA = weights(C)
@@ -56,10 +56,10 @@ def test_a_float16_slope_stays_float16():
         (lambda op, x: onnx(op, x, weights(3, 1, C)), "broadcasts"),
         (lambda op, x: onnx(op, x, one_half=np.full((1, 1, 1), 0.5)), "broadcasts"),
         (lambda op, x: onnx(op, x, **RELU), "fused RELU"),
-        (lambda op, x: onnx(op, x, z=op.TANH(x)), None),
-        (lambda op, x: op.SUB(op.MUL(op.MINIMUM(x, 0), ALPHA), op.RELU(x)), None),
-        (lambda op, x: op.ADD(op.RELU(x), op.MUL(op.RELU(op.MUL(x, 2)), ALPHA)), None),
-        (lambda op, x: op.ADD(op.RELU(x), op.ADD(op.MINIMUM(x, 0), ALPHA)), None),
+        (lambda op, x: onnx(op, x, z=op.TANH(x)), SILENT),
+        (lambda op, x: op.SUB(op.MUL(op.MINIMUM(x, 0), ALPHA), op.RELU(x)), SILENT),
+        (lambda op, x: op.ADD(op.RELU(x), op.MUL(op.RELU(op.MUL(x, 2)), ALPHA)), SILENT),
+        (lambda op, x: op.ADD(op.RELU(x), op.ADD(op.MINIMUM(x, 0), ALPHA)), SILENT),
     ],
 )
 def test_what_must_stay(body, because):

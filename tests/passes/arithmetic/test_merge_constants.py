@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.support import assert_fires, assert_stays, build, weights
+from tests.support import SILENT, assert_fires, assert_stays, build, weights
 from tests.support.layers import RELU, half
 
 A, B = weights(4, seed=1), weights(1, 4, seed=2)
@@ -35,24 +35,35 @@ def test_mul_with_div_keeps_the_rank(a, shape):
 
 
 STAYING = {
-    "rounding on purpose": lambda op, x: op.SUB(op.ADD(x, 2.0**23), 2.0**23),
-    "rounding of small numbers": lambda op, x: op.SUB(op.ADD(x, 1), 1),
-    "two masks": lambda op, x: op.ADD(op.ADD(x, [0, 0, 0, -3.4e38]), [0, 0, -3.4e38, -3.4e38]),
-    "a mask from a flag": lambda op, x: op.ADD(op.MUL(op.SUB(1, x), -3.4e38), 1),
-    "centring": lambda op, x: op.ADD(op.MUL(op.SUB(x, 1000), 50), 1),
-    "overflow": lambda op, x: op.MUL(op.MUL(x, 1e30), 1e30),
-    "overflow and back": lambda op, x: op.DIV(op.MUL(x, 1e38), 1e38),
-    "an underflowing quotient": lambda op, x: op.DIV(1e-30, op.MUL(x, 1e30)),
-    "division by zero": lambda op, x: op.DIV(op.MUL(x, 2), [1, 0, 1, 1]),
-    "a zero in the divisor": lambda op, x: op.DIV(2, op.MUL(x, [1, 0, 1, 1])),
-    "index arithmetic": lambda op, x: op.FLOOR(op.ADD(op.DIV(op.MUL(x, 10), 3), x)),
-    "an activation between": lambda op, x: op.MUL(op.MUL(x, A, **RELU), B),
-    "another user": lambda op, x: (y := op.MUL(x, A), op.MUL(y, B)),
-    "a larger constant": lambda op, x: op.MUL(op.MUL(x, A), weights(3, 1)),
-    "x as a divisor": lambda op, x: op.MUL(op.DIV(A, x), B),
+    "rounding on purpose": (lambda op, x: op.SUB(op.ADD(x, 2.0**23), 2.0**23), "round anew"),
+    "rounding of small numbers": (lambda op, x: op.SUB(op.ADD(x, 1), 1), "but to round"),
+    "two masks": (
+        lambda op, x: op.ADD(op.ADD(x, [0, 0, 0, -3.4e38]), [0, 0, -3.4e38, -3.4e38]),
+        "round anew",
+    ),
+    "a mask from a flag": (lambda op, x: op.ADD(op.MUL(op.SUB(1, x), -3.4e38), 1), "round anew"),
+    "centring": (lambda op, x: op.ADD(op.MUL(op.SUB(x, 1000), 50), 1), "round anew"),
+    "overflow": (lambda op, x: op.MUL(op.MUL(x, 1e30), 1e30), "round anew"),
+    "overflow and back": (lambda op, x: op.DIV(op.MUL(x, 1e38), 1e38), "round anew"),
+    "an underflowing quotient": (lambda op, x: op.DIV(1e-30, op.MUL(x, 1e30)), "round anew"),
+    "division by zero": (lambda op, x: op.DIV(op.MUL(x, 2), [1, 0, 1, 1]), "round anew"),
+    "a zero in the divisor": (lambda op, x: op.DIV(2, op.MUL(x, [1, 0, 1, 1])), "round anew"),
+    "index arithmetic": (
+        lambda op, x: op.FLOOR(op.ADD(op.DIV(op.MUL(x, 10), 3), x)),
+        "its last bits",
+    ),
+    "a logarithm's bucket": (
+        lambda op, x: op.FLOOR(op.LOG(op.DIV(op.MUL(x, 10), 3))),
+        "its last bits",
+    ),
+    "an activation between": (lambda op, x: op.MUL(op.MUL(x, A, **RELU), B), SILENT),
+    "another user": (lambda op, x: (y := op.MUL(x, A), op.MUL(y, B)), SILENT),
+    "a larger constant": (lambda op, x: op.MUL(op.MUL(x, A), weights(3, 1)), "would be larger"),
+    "x as a divisor": (lambda op, x: op.MUL(op.DIV(A, x), B), SILENT),
 }
 
 
 @pytest.mark.parametrize("case", STAYING)
 def test_what_must_stay(case):
-    assert_stays(build(STAYING[case], (3, 4)), BOTH)
+    body, because = STAYING[case]
+    assert_stays(build(body, (3, 4)), BOTH, because)

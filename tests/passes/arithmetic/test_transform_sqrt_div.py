@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from circlepass.ir import DType
-from tests.support import assert_fires, assert_stays, build, run_passes, tensor
+from tests.support import SILENT, assert_fires, assert_stays, build, run_passes, tensor
 from tests.support.layers import RELU
 
 PASS = "transform_sqrt_div_to_rsqrt_mul"
@@ -29,19 +29,23 @@ def test_with_an_epsilon_nothing_is_lost(body, more):
 
 def test_without_one_it_applies_only_when_named():
     data = build(lambda op, x: op.DIV(x, op.SQRT(op.ABS(x))), (2, 4))
-    assert_stays(data, None)
+    assert_stays(data, None, "no epsilon")
     assert_fires(data, PASS, {"ABS": 1, "RSQRT": 1, "MUL": 1})
     assert run_passes(data, PASS)[1].rewrites[0].lossy
 
 
 def test_a_root_that_others_use_stays():
-    assert_stays(build(lambda op, x: (y := root(op, x), op.DIV(x, y)), (2, 4)), PASS)
+    assert_stays(
+        build(lambda op, x: (y := root(op, x), op.DIV(x, y)), (2, 4)), PASS, "a graph output"
+    )
 
 
 def test_quantized_values_stay():
     codes = tensor((4,), DType.INT16, 0.1)
-    assert_stays(build(lambda op, x: op.DIV(x, op.SQRT(x, like=codes), like=codes), codes), PASS)
+    assert_stays(
+        build(lambda op, x: op.DIV(x, op.SQRT(x, like=codes), like=codes), codes), PASS, SILENT
+    )
 
 
 def test_an_epsilon_guards_only_what_cannot_be_negative():
-    assert_stays(build(lambda op, x: op.DIV(x, op.SQRT(op.ADD(x, 1))), (2, 4)), None)
+    assert_stays(build(lambda op, x: op.DIV(x, op.SQRT(op.ADD(x, 1))), (2, 4)), None, "no epsilon")

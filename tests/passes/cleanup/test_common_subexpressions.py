@@ -3,7 +3,7 @@ import pytest
 
 from circlepass.ir import Activation, DType, Quantization, Value
 from circlepass.rewrite import Pass, Rule, Stage
-from tests.support import assert_fires, assert_stays, build, ops_of, run_passes
+from tests.support import SILENT, assert_fires, assert_stays, build, ops_of, run_passes
 
 CSE = "common_subexpression_elimination"
 
@@ -48,12 +48,12 @@ def test_the_order_of_commuting_operands_does_not_count():
     ],
 )
 def test_operators_that_may_differ_stay(first, second):
-    assert_stays(joined(first, second), CSE)
+    assert_stays(joined(first, second), CSE, SILENT)
 
 
 def test_reads_of_a_variable_stay():
     state = Value(DType.FLOAT32, (3, 3), is_variable=True)
-    assert_stays(joined(*[lambda op, *_: op.NEG(state)] * 2), CSE)
+    assert_stays(joined(*[lambda op, *_: op.NEG(state)] * 2), CSE, SILENT)
 
 
 def test_the_quantized_dimension_counts():
@@ -61,7 +61,7 @@ def test_the_quantized_dimension_counts():
         results = [Value(DType.INT8, (2, 2), None, Quantization.of([1, 2], 0, a)) for a in (0, 1)]
         return [op.DEQUANTIZE(op.QUANTIZE(x, like=each)) for each in results]
 
-    assert_stays(build(body, (2, 2)), CSE)
+    assert_stays(build(body, (2, 2)), CSE, SILENT)
 
 
 def test_two_outputs_stay_two_tensors():

@@ -1,5 +1,5 @@
 from circlepass.formats import load
-from tests.support import assert_fires, assert_stays, build, raw, weights
+from tests.support import SILENT, assert_fires, assert_stays, build, raw, weights
 
 DEAD = "remove_dead_code"
 
@@ -18,18 +18,20 @@ def test_dead_operators_go_with_their_weights_and_inputs_stay():
 
 
 def test_operators_that_may_have_side_effects_stay():
-    assert_stays(beside(lambda op, y: op.call("CUSTOM:Print", op.TANH(y), like=y)), DEAD)
-    assert_stays(beside(lambda op, y: op.node("ASSIGN_VARIABLE", [0, op.TANH(y)], like=[])), DEAD)
+    assert_stays(beside(lambda op, y: op.call("CUSTOM:Print", op.TANH(y), like=y)), DEAD, SILENT)
+    assert_stays(
+        beside(lambda op, y: op.node("ASSIGN_VARIABLE", [0, op.TANH(y)], like=[])), DEAD, SILENT
+    )
 
 
 def test_entries_that_nothing_uses_go():
     clean = build(lambda op, x: op.NEG(x), (4,))
-    assert_stays(clean, DEAD)
+    assert_stays(clean, DEAD, SILENT)
     model = raw.unpack(clean)
     model.subgraphs[0].tensors.append(raw.tflite.TensorT())
     model.operatorCodes.append(raw.tflite.OperatorCodeT())
     model.buffers.append(raw.tflite.BufferT())
-    assert_stays(raw.repack(model), DEAD)
+    assert_stays(raw.repack(model), DEAD, SILENT)
     model.buffers.append(raw.tflite.BufferT(list(b"weights that nothing reads")))
     after = load(assert_fires(raw.repack(model), DEAD))
     assert not after.spare

@@ -4,7 +4,7 @@ import pytest
 from circlepass.formats import load
 from circlepass.ir import Buffer, DType, Model, Quantization, Value
 from circlepass.passes.cleanup.duplicate_constants import DuplicateConstants
-from tests.support import assert_fires, assert_stays, build, weights
+from tests.support import SILENT, assert_fires, assert_stays, build, weights
 from tests.support.models import graph_of
 
 MERGE = "remove_duplicate_const"
@@ -54,7 +54,7 @@ def test_constant_outputs_stay():
         first, second = op.constant(weights(4)), op.constant(weights(4))
         return op.ADD(first, second), first, second
 
-    assert_stays(build(body, (4,)), MERGE)
+    assert_stays(build(body, (4,)), MERGE, SILENT)
 
 
 def test_graphs_share_the_bytes_and_keep_their_own_tensors():

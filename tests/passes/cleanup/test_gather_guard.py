@@ -27,14 +27,17 @@ def test_the_guard_goes_only_when_named(data):
 
 
 @pytest.mark.parametrize(
-    "data",
+    ("data", "because"),
     [
-        guarded(lambda op, i: op.ADD(i, 4)),
-        guarded(lambda op, i: op.ADD(i, 5), axis=1),
-        guarded(lambda op, i: op.ADD(i, [5]), indices=()),
-        guarded(lambda op, i: op.ADD(i, 5, fused_activation_function=Activation.RELU6)),
+        (guarded(lambda op, i: op.ADD(i, 4)), "do not wrap"),
+        (guarded(lambda op, i: op.ADD(i, 5), axis=1), "do not wrap"),
+        (guarded(lambda op, i: op.ADD(i, [5]), indices=()), "broadcasts"),
+        (
+            guarded(lambda op, i: op.ADD(i, 5, fused_activation_function=Activation.RELU6)),
+            "fused RELU6",
+        ),
     ],
     ids=["other offset", "other axis", "broadcast", "clamped"],
 )
-def test_other_arithmetic_stays(data):
-    assert_stays(data, GUARD)
+def test_other_arithmetic_stays(data, because):
+    assert_stays(data, GUARD, because)

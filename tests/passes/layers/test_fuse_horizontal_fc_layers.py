@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support import assert_fires, assert_stays, build, weights
+from tests.support import SILENT, assert_fires, assert_stays, build, weights
 from tests.support.layers import IMAGE, RELU, C, fc, half, int8
 
 PASS = "fuse_horizontal_fc_layers"
@@ -23,16 +23,22 @@ def test_small_float16_weights():
 
 
 @pytest.mark.parametrize(
-    "body",
+    ("body", "because"),
     [
-        lambda op, x: op.ADD(fc(op, x), fc(op, op.TANH(x), seed=1)),
-        lambda op, x: op.ADD(fc(op, x), fc(op, x, seed=1, **RELU)),
-        lambda op, x: op.ADD(fc(op, x), fc(op, x, int8, seed=1)),
-        lambda op, x: op.ADD(fc(op, x), fc(op, x, seed=1, keep_num_dims=False)),
-        lambda op, x: op.ADD(fc(op, x), op.FULLY_CONNECTED(x, weights(1, C), None)),
-        lambda op, x: op.ADD(fc(op, x), fc(op, x, seed=1, weights_format=127)),
-        lambda op, x: (op.ADD(y := fc(op, x), fc(op, x, seed=1)), y),
+        (lambda op, x: op.ADD(fc(op, x), fc(op, op.TANH(x), seed=1)), SILENT),
+        (lambda op, x: op.ADD(fc(op, x), fc(op, x, seed=1, **RELU)), "fused RELU"),
+        (lambda op, x: op.ADD(fc(op, x), fc(op, x, int8, seed=1)), "not plain float"),
+        (
+            lambda op, x: op.ADD(fc(op, x), fc(op, x, seed=1, keep_num_dims=False)),
+            "differ in shape",
+        ),
+        (
+            lambda op, x: op.ADD(fc(op, x), op.FULLY_CONNECTED(x, weights(1, C), None)),
+            "differ in shape",
+        ),
+        (lambda op, x: op.ADD(fc(op, x), fc(op, x, seed=1, weights_format=127)), "not plain float"),
+        (lambda op, x: (op.ADD(y := fc(op, x), fc(op, x, seed=1)), y), "a graph output"),
     ],
 )
-def test_what_must_stay(body):
-    assert_stays(build(body, (3, 1, C), format="circle"), PASS)
+def test_what_must_stay(body, because):
+    assert_stays(build(body, (3, 1, C), format="circle"), PASS, because)

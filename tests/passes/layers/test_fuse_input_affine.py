@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.support import assert_fires, assert_stays, build, ops_of, run_passes, weights
+from tests.support import SILENT, assert_fires, assert_stays, build, ops_of, run_passes, weights
 from tests.support.layers import RELU, C, fc, half, int8
 
 ADD, MUL = "fuse_add_to_fullyconnected_bias", "fuse_mul_to_fullyconnected_weights"
@@ -40,35 +40,55 @@ def test_a_dynamic_range_layer_keeps_the_codes_of_its_input():
 
     assert_fires(model("MUL", 0.25), MUL, {"FULLY_CONNECTED": 1})
     for step, constant in (("MUL", S), ("MUL", 0.3), ("MUL", -2), ("ADD", 1)):
-        assert_stays(model(step, constant), [ADD, MUL])
+        assert_stays(model(step, constant), [ADD, MUL], "quantized")
 
 
 def test_large_weights_are_copied_only_on_request():
     matrix = np.ones((1025, 1024), np.float32)
     data = build(lambda op, x: op.FULLY_CONNECTED(op.MUL(x, 3), matrix, None), (1, 1024))
-    assert_stays(data, None)
+    assert_stays(data, None, SILENT)
     assert ops_of(run_passes(data, MUL)[0]) == {"FULLY_CONNECTED": 1}
 
 
 STAYING = {
-    "flattened rows": (lambda op, x, step: fc(op, step(x, S[:2]), keep_num_dims=False), (3, 2, 2)),
-    "a broadcast input": (lambda op, x, step: fc(op, step(x, S)), (3, 1)),
-    "an input that may be broadcast": (lambda op, x, step: fc(op, step(x, S)), (3, -1)),
-    "a constant for each row": (lambda op, x, step: fc(op, step(x, S[:, None])), (C, C)),
-    "a higher rank": (lambda op, x, step: fc(op, step(x, S[None, None])), (3, C)),
-    "an activation": (lambda op, x, step: fc(op, step(x, S, **RELU)), ROWS),
-    "another user": (lambda op, x, step: (fc(op, y := step(x, S)), op.TANH(y)), ROWS),
-    "an output": (lambda op, x, step: (fc(op, y := step(x, S)), y), ROWS),
-    "a huge constant": (lambda op, x, step: fc(op, step(x, -1e30)), ROWS),
+    "flattened rows": (
+        lambda op, x, step: fc(op, step(x, S[:2]), keep_num_dims=False),
+        (3, 2, 2),
+        SILENT,
+    ),
+    "a broadcast input": (lambda op, x, step: fc(op, step(x, S)), (3, 1), "broadcasts"),
+    "an input that may be broadcast": (
+        lambda op, x, step: fc(op, step(x, S)),
+        (3, -1),
+        "broadcasts",
+    ),
+    "a constant for each row": (
+        lambda op, x, step: fc(op, step(x, S[:, None])),
+        (C, C),
+        "across the channels",
+    ),
+    "a higher rank": (
+        lambda op, x, step: fc(op, step(x, S[None, None])),
+        (3, C),
+        "raises the rank",
+    ),
+    "an activation": (lambda op, x, step: fc(op, step(x, S, **RELU)), ROWS, SILENT),
+    "another user": (lambda op, x, step: (fc(op, y := step(x, S)), op.TANH(y)), ROWS, SILENT),
+    "an output": (lambda op, x, step: (fc(op, y := step(x, S)), y), ROWS, SILENT),
 }
 
 
 @pytest.mark.parametrize("step", ["ADD", "MUL"])
 @pytest.mark.parametrize("case", STAYING)
 def test_what_must_stay(case, step):
-    body, shape = STAYING[case]
-    assert_stays(build(lambda op, x: body(op, x, getattr(op, step)), shape), [ADD, MUL])
+    body, shape, because = STAYING[case]
+    assert_stays(build(lambda op, x: body(op, x, getattr(op, step)), shape), [ADD, MUL], because)
+
+
+@pytest.mark.parametrize(("step", "because"), [("ADD", "lose digits"), ("MUL", "round anew")])
+def test_a_huge_constant_stays(step, because):
+    assert_stays(build(lambda op, x: fc(op, op.call(step, x, -1e30)), ROWS), [ADD, MUL], because)
 
 
 def test_a_shift_that_centres_large_inputs_stays():
-    assert_stays(build(lambda op, x: fc(op, op.SUB(x, 1000)), ROWS), ADD)
+    assert_stays(build(lambda op, x: fc(op, op.SUB(x, 1000)), ROWS), ADD, "lose digits")

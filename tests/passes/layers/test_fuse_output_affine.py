@@ -4,6 +4,7 @@ import pytest
 from circlepass.formats import load
 from circlepass.ir import Activation, DType, Quantization
 from tests.support import (
+    SILENT,
     assert_fires,
     assert_stays,
     build,
@@ -59,7 +60,7 @@ def test_each_step_folds_into_each_layer(layer, kind, step):
     name, added, multiplied = LAYERS[layer]
     data = build(lambda op, x: step(op, layer(op, x)), IMAGE)
     assert_fires(data, f"fuse_{kind}_with_{added if kind == 'add' else multiplied}", {name: 1})
-    assert_stays(data, NORMS + (MULS if kind == "add" else ADDS))
+    assert_stays(data, NORMS + (MULS if kind == "add" else ADDS), SILENT)
 
 
 @pytest.mark.parametrize("format", ["tflite", "circle"])
@@ -146,36 +147,62 @@ def test_shared_weights_are_not_changed_for_the_other_layer():
 
 
 STAYING = {
-    "across a RELU": lambda op, x: batchnorm(op, conv(op, x, **RELU)),
-    "an addend for each row": lambda op, x: op.ADD(fc(op, x), weights(4, 4, C)),
-    "a vector along the width": lambda op, x: op.MUL(conv(op, x), S.reshape(C, 1)),
-    "transposed channels": lambda op, x: op.MUL(op.TRANSPOSE(conv(op, x), [0, 3, 1, 2]), S),
-    "regrouped channels": lambda op, x: op.MUL(op.RESHAPE(fc(op, x), [-1, C, 2]), S[:, None]),
-    "a larger result": lambda op, x: op.MUL(conv(op, x), np.full((3, 1, 1, 1, C), 2.0)),
-    "the layer as a divisor": lambda op, x: op.DIV(S, conv(op, x)),
-    "a result that is an output": lambda op, x: (y := conv(op, x), op.ADD(y, T)),
-    "a mask": lambda op, x: op.ADD(fc(op, x), [0, 0, -3.4e38, 0]),
-    "rounding on purpose": lambda op, x: op.SUB(op.ADD(fc(op, x), 2.0**23), 2.0**23),
-    "a shift that is taken off again": lambda op, x: op.SUB(op.ADD(fc(op, x), 900), 900),
-    "an overflowing factor": lambda op, x: op.MUL(fc(op, x), 1e38),
-    "a fused TANH": lambda op, x: op.ADD(conv(op, x), T, fused_activation_function=Activation.TANH),
-    "a computed bias": lambda op, x: batchnorm(
-        op, op.CONV_2D(x, weights(C, 1, 1, C), op.MEAN(x, [0, 1, 2]), **STRIDES)
+    "across a RELU": (lambda op, x: batchnorm(op, conv(op, x, **RELU)), "fused RELU"),
+    "an addend for each row": (lambda op, x: op.ADD(fc(op, x), weights(4, 4, C)), SILENT),
+    "a vector along the width": (
+        lambda op, x: op.MUL(conv(op, x), S.reshape(C, 1)),
+        "across the channels",
     ),
-    "a shift that cancels the bias": lambda op, x: op.SUB(
-        op.FULLY_CONNECTED(x, weights(C, C), np.full(C, 900.0)), 900
+    "transposed channels": (
+        lambda op, x: op.MUL(op.TRANSPOSE(conv(op, x), [0, 3, 1, 2]), S),
+        "across the channels",
+    ),
+    "regrouped channels": (
+        lambda op, x: op.MUL(op.RESHAPE(fc(op, x), [-1, C, 2]), S[:, None]),
+        "across the channels",
+    ),
+    "a larger result": (lambda op, x: op.MUL(conv(op, x), np.full((3, 1, 1, 1, C), 2.0)), SILENT),
+    "the layer as a divisor": (lambda op, x: op.DIV(S, conv(op, x)), SILENT),
+    "a result that is an output": (
+        lambda op, x: (y := conv(op, x), op.ADD(y, T)),
+        "a graph output",
+    ),
+    "a mask": (lambda op, x: op.ADD(fc(op, x), [0, 0, -3.4e38, 0]), "round anew"),
+    "rounding on purpose": (
+        lambda op, x: op.SUB(op.ADD(fc(op, x), 2.0**23), 2.0**23),
+        "round anew",
+    ),
+    "a shift that is taken off again": (
+        lambda op, x: op.SUB(op.ADD(fc(op, x), 900), 900),
+        "sums coarsely",
+    ),
+    "an overflowing factor": (lambda op, x: op.MUL(fc(op, x), 1e38), "round anew"),
+    "a fused TANH": (
+        lambda op, x: op.ADD(conv(op, x), T, fused_activation_function=Activation.TANH),
+        SILENT,
+    ),
+    "a computed bias": (
+        lambda op, x: batchnorm(
+            op, op.CONV_2D(x, weights(C, 1, 1, C), op.MEAN(x, [0, 1, 2]), **STRIDES)
+        ),
+        "bias is computed",
+    ),
+    "a shift that cancels the bias": (
+        lambda op, x: op.SUB(op.FULLY_CONNECTED(x, weights(C, C), np.full(C, 900.0)), 900),
+        "lose digits",
     ),
 }
 
 
 @pytest.mark.parametrize("case", STAYING)
 def test_what_must_stay(case):
-    assert_stays(build(STAYING[case], IMAGE), ALL)
+    body, because = STAYING[case]
+    assert_stays(build(body, IMAGE), ALL, because)
 
 
 def test_a_shift_does_not_cross_the_activation_of_the_scale():
     data = build(lambda op, x: op.ADD(op.MUL(tconv(op, x), S, **RELU), T), IMAGE)
-    assert_stays(data, NORMS)
+    assert_stays(data, NORMS, SILENT)
     assert_fires(data, ALL, {"TRANSPOSE_CONV": 1, "RELU": 1, "ADD": 1})
 
 
@@ -205,7 +232,7 @@ def test_int16_folds_to_within_one_code_and_only_when_named(scale, bias):
     (old,), (new,) = run(data, x), run(after, x)
     assert old.any()
     assert np.abs(new - old).max() <= 1
-    assert_stays(data, None)
+    assert_stays(data, None, SILENT)
 
 
 def test_int16_with_a_scale_for_each_element_of_the_addend():

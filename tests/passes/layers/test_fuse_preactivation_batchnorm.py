@@ -3,6 +3,7 @@ import pytest
 
 from circlepass.formats import load
 from tests.support import (
+    SILENT,
     assert_fires,
     assert_same_values,
     assert_stays,
@@ -78,17 +79,17 @@ def test_the_norm_moves_as_far_as_it_can(case):
 
 
 @pytest.mark.parametrize(
-    "body",
+    ("body", "because"),
     [
-        lambda op, x: conv(op, norm(op, conv(op, x), [1, -1, 2, 3])),
-        lambda op, x: conv(op, op.ADD(op.MUL(x, GAMMA, **RELU), BETA, **RELU)),
-        lambda op, x: conv(op, norm(op, x), int8),
-        lambda op, x: fc(op, op.MEAN(norm(op, x), [-1])),
-        lambda op, x: (op.ADD(op.SUB(x, BETA), y := conv(op, x)), y),
+        (lambda op, x: conv(op, norm(op, conv(op, x), [1, -1, 2, 3])), "negative gamma"),
+        (lambda op, x: conv(op, op.ADD(op.MUL(x, GAMMA, **RELU), BETA, **RELU)), SILENT),
+        (lambda op, x: conv(op, norm(op, x), int8), "no layer"),
+        (lambda op, x: fc(op, op.MEAN(norm(op, x), [-1])), "no layer"),
+        (lambda op, x: (op.ADD(op.SUB(x, BETA), y := conv(op, x)), y), SILENT),
     ],
 )
-def test_what_must_stay(body):
-    assert_stays(build(body, IMAGE), PASS)
+def test_what_must_stay(body, because):
+    assert_stays(build(body, IMAGE), PASS, because)
 
 
 @pytest.mark.parametrize("store", [plain, half])

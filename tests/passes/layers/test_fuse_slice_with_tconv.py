@@ -47,12 +47,12 @@ def test_slower_and_partial_forms_apply_only_when_named():
     moved, small = model([0, 0, 0, 0], [1, 7, 7, 5]), model([0, 1, 1, 0], [1, 6, 6, 5])
     assert_fires(moved, PASS, {"TRANSPOSE_CONV": 1})
     assert_fires(small, PASS, {"TRANSPOSE_CONV": 1, "STRIDED_SLICE": 1})
-    assert_stays(moved, None)
-    assert_stays(small, None)
+    assert_stays(moved, None, "no padding")
+    assert_stays(small, None, "no padding")
 
 
 def test_what_must_stay():
-    assert_stays(model([1, 1, 1, 0], [1, 8, 8, 5], batch=2), PASS)
+    assert_stays(model([1, 1, 1, 0], [1, 8, 8, 5], batch=2), PASS, "cuts the batch")
     assert_stays(model([0, 0, 0, 0], [1, 3, 3, 5]), PASS, "no padding")
 
 

@@ -7,6 +7,7 @@ from circlepass.formats import load, pack
 from circlepass.ir import DType
 from circlepass.ops.lowering import lower
 from tests.support import (
+    SILENT,
     assert_same_values,
     assert_stays,
     build,
@@ -70,7 +71,7 @@ def test_the_layer_takes_the_codes_and_the_bundle_outputs_go(body, source, setti
     assert 32 in (node.option("weights_hidden_size"), node.option("input_hidden_size"))
     assert all(value.size != W.size for value in load(after).main.values if value.buffer)
     assert_same_values(build(body, source), as_float(after))
-    assert_stays(after, "fuse_bcq")
+    assert_stays(after, "fuse_bcq", SILENT)
 
 
 def test_other_weights_stay():

@@ -3,6 +3,7 @@ import pytest
 
 from circlepass.ir import DType
 from tests.support import (
+    SILENT,
     assert_fires,
     assert_stays,
     build,
@@ -44,7 +45,7 @@ def test_a_quantize_that_changes_nothing_goes_by_default(dtype, through_float):
 @pytest.mark.parametrize("other", [coded(0.25), coded(0.5, zero_point=1), coded(0.5, DType.UINT8)])
 def test_a_quantize_that_rescales_stays(other):
     data = build(lambda op, x: op.QUANTIZE(x, like=other), coded(0.5))
-    assert_stays(data, "remove_redundant_quantize")
+    assert_stays(data, "remove_redundant_quantize", SILENT)
 
 
 def test_the_first_of_two_quantizes_goes_only_when_named():
@@ -58,7 +59,9 @@ def test_two_quantizes_stay_where_no_kernel_does_both():
     def body(op, x):
         return op.QUANTIZE(op.QUANTIZE(x, like=coded(0.5)), like=coded(0.5, DType.UINT8, 128))
 
-    assert_stays(build(body, coded(0.25, DType.INT16)), "remove_redundant_quantize")
+    assert_stays(
+        build(body, coded(0.25, DType.INT16)), "remove_redundant_quantize", "no QUANTIZE kernel"
+    )
 
 
 def test_a_round_trip_goes_only_when_named():
@@ -80,7 +83,7 @@ def test_the_first_round_trip_after_a_product_goes():
     leaves = {"FULLY_CONNECTED": 1, "QUANTIZE": 1, "DEQUANTIZE": 1}
     after = assert_fires(data, "remove_qdq_for_mpo", leaves, inputs=ON_THE_GRID)
     assert (run(after, [np.full(SHAPE, 0.125, np.float32)])[0] == 0.25).all()
-    assert_stays(model(lambda op, x: op.TANH(x)), "remove_qdq_for_mpo")
+    assert_stays(model(lambda op, x: op.TANH(x)), "remove_qdq_for_mpo", SILENT)
 
 
 @pytest.mark.parametrize(("before", "leaves"), [("NEG", {"NEG": 1}), (None, {"RESHAPE": 1})])

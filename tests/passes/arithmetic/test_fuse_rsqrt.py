@@ -3,7 +3,7 @@ import pytest
 
 from circlepass.formats import load
 from circlepass.ir import DType, Quantization, Value
-from tests.support import assert_fires, assert_stays, build, ops_of, run, run_passes, tensor
+from tests.support import SILENT, assert_fires, assert_stays, build, ops_of, run, run_passes, tensor
 
 STEP = 2**-12
 
@@ -27,10 +27,15 @@ def test_it_becomes_rsqrt_with_the_quantization_of_the_quotient():
 
 
 @pytest.mark.parametrize(
-    "options", [{"code": 32700}, {"shape": (1, 1)}, {"fused_activation_function": 3}]
+    ("options", "because"),
+    [
+        ({"code": 32700}, SILENT),
+        ({"shape": (1, 1)}, "shape would change"),
+        ({"fused_activation_function": 3}, "fused RELU6"),
+    ],
 )
-def test_another_numerator_a_broadcast_or_a_clamp_stays(options):
-    assert_stays(reciprocal_root(**options), "fuse_rsqrt")
+def test_another_numerator_a_broadcast_or_a_clamp_stays(options, because):
+    assert_stays(reciprocal_root(**options), "fuse_rsqrt", because)
 
 
 @pytest.mark.parametrize(("epsilon", "is_lossy"), [(1e-5, False), (0, True)])
@@ -41,4 +46,4 @@ def test_in_float_it_is_exact_where_an_epsilon_keeps_the_root_from_zero(epsilon,
 
 
 def test_another_float_numerator_stays():
-    assert_stays(build(lambda op, x: op.DIV(2, op.SQRT(x)), (4,)), "fuse_rsqrt")
+    assert_stays(build(lambda op, x: op.DIV(2, op.SQRT(x)), (4,)), "fuse_rsqrt", SILENT)
