@@ -21,7 +21,6 @@ from circlepass.match.expressions import (
     sigmoid,
     sqrt,
     tanh,
-    unbroadcast,
     viewed,
 )
 from circlepass.match.matcher import fill
@@ -50,6 +49,5 @@ __all__ = [
     "sigmoid",
     "sqrt",
     "tanh",
-    "unbroadcast",
     "viewed",
 ]

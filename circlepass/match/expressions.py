@@ -300,18 +300,6 @@ def shared(expr: Expr) -> Expr:
     return Shared((expr,))
 
 
-def unbroadcast(expr: Expr) -> Expr:
-    """The result of an operator whose constants do not broadcast its other operands."""
-    return expr.where(_is_unbroadcast, "a constant broadcasts the result to a larger shape")
-
-
-def _is_unbroadcast(result: Value) -> bool:
-    operands = result.producer.inputs if result.producer else []
-    if result.shape is None:  # Any constant but a scalar may raise the rank.
-        return not any(each.shape for each in operands)
-    return all(each.is_const or each.shape == result.shape for each in operands)
-
-
 def _is_const(value: Value) -> bool:
     return value.is_const
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 
 from circlepass.analysis.failure import MatchFailure
 from circlepass.formats import declared_shape
-from circlepass.ir import Activation, DType, Graph, Node, Value
+from circlepass.ir import Activation, DType, Graph, Node, Shape, Value
 from circlepass.ir.wiring import Wiring
 from circlepass.limits import MAX_FOLDED_BYTES
-from circlepass.ops import CIRCLE_ONLY, CLAMPS, MOVEMENT
+from circlepass.ops import BINARY, CIRCLE_ONLY, CLAMPS, MOVEMENT
 from circlepass.ops.lowering import is_circle_only
 from circlepass.rewrite.aliasing import check_aliasing
 from circlepass.rewrite.bystanders import check_bystanders
@@ -169,6 +169,8 @@ def _check_replacement(region: Region, old: Value, new: Value) -> None:
     if new.shape != old.shape:
         before, after = ("unknown" if v.shape is None else list(v.shape) for v in (old, new))
         raise MatchFailure(f"the shape would change from {before} to {after}", old)
+    if old.shape is None and _drops_broadcast(region, new):
+        raise MatchFailure("the shape is unknown, and a constant may broadcast it", old)
     is_computed = new not in region.read
     inherits = old.dtype.is_float or (is_computed and new.quantization is None)
     if new.quantization != old.quantization and not inherits:
@@ -192,6 +194,22 @@ def _check_replacement(region: Region, old: Value, new: Value) -> None:
         or sum(each is new for each in region.patch.replacements.values()) > 1
     ):
         raise MatchFailure("this value is a graph output, and needs an operator of its own", old)
+
+
+def _drops_broadcast(region: Region, new: Value) -> bool:
+    """Whether a constant could enlarge the old result, and none does as much for the new."""
+    kept = _broadcast_shapes([*region.new_nodes, *filter(None, [new.producer])])
+    return not all(any(_spans(n, old) for n in kept) for old in _broadcast_shapes(region.nodes))
+
+
+def _broadcast_shapes(nodes: Collection[Node]) -> set[Shape]:
+    unranked = (node for node in nodes if node.op in BINARY and node.output.shape is None)
+    return {each.shape for node in unranked for each in node.inputs if each.is_const and each.shape}
+
+
+def _spans(whole: Shape, part: Shape) -> bool:
+    pairs = zip(reversed(whole), reversed(part), strict=False)
+    return len(part) <= len(whole) and all(size in (1, full) for full, size in pairs)
 
 
 def _is_unpacked_on_load(node: Node) -> bool:

@@ -2,19 +2,19 @@
 
 from circlepass.analysis.ranges import CLAMPING
 from circlepass.ir import Activation, Value
-from circlepass.match import Expr, constant, ops, unbroadcast
+from circlepass.match import Expr, constant, ops
 from circlepass.rewrite import Pass, Patch, Pattern, Stage
 
 
 def _ceiling(x: Expr) -> Expr:
-    return unbroadcast(ops.MINIMUM(x, constant().where(scalar=6)).where(dtype="float32"))
+    return ops.MINIMUM(x, constant().where(scalar=6)).where(dtype="float32")
 
 
 class MinMax(Pattern):
     stage = Stage.SIMPLIFY
 
     def floor(self, x: Expr) -> Expr:
-        return unbroadcast(ops.MAXIMUM(x, constant().where(scalar=0)))
+        return ops.MAXIMUM(x, constant().where(scalar=0))
 
     def pattern(self, x: Expr) -> Expr:
         return self.floor(_ceiling(x)) | _ceiling(self.floor(x))

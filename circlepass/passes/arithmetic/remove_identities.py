@@ -2,7 +2,7 @@
 
 from circlepass.analysis.downstream import shows_sign_of_zero
 from circlepass.ir import DType, Value
-from circlepass.match import Expr, constant, ops, unbroadcast
+from circlepass.match import Expr, constant, ops
 from circlepass.rewrite import MatchFailure, Numbers, Pass, Patch, Pattern, Stage, require
 
 
@@ -14,7 +14,7 @@ class RemoveIdentity(Pattern):
         self.neutral, self.kinds = neutral, kinds
 
     def pattern(self, x: Expr) -> Expr:
-        return unbroadcast(ops(*self.kinds)(x, constant().where(scalar=self.neutral)))
+        return ops(*self.kinds)(x, constant().where(scalar=self.neutral))
 
     def replacement(self, op: Patch, x: Value) -> Value:
         result = op.root.output

@@ -1,7 +1,7 @@
 """The arithmetic with which exporters let a GATHER take negative indices."""
 
 from circlepass.ir import Value
-from circlepass.match import Expr, constant, ops, unbroadcast
+from circlepass.match import Expr, constant, ops
 from circlepass.rewrite import Numbers, Pass, Patch, Pattern, Stage, require
 
 
@@ -12,12 +12,12 @@ class GatherGuard(Pattern):
     lossy = "indices that are negative or past the end no longer wrap around"
 
     def pattern(self, table: Expr, i: Expr, a: Expr, b: Expr) -> Expr:
-        shifted = unbroadcast(ops.ADD(i, constant(a)))
-        return ops.GATHER(table, unbroadcast(ops.FLOOR_MOD(shifted, constant(b))), ...)
+        return ops.GATHER(table, ops.FLOOR_MOD(ops.ADD(i, constant(a)), constant(b)), ...)
 
     def replacement(self, op: Patch, table: Value, i: Value, a: Value, b: Value) -> Value:
         count = table.shape[op.root.option("axis")] if table.shape else 0
         require(a.scalar == b.scalar == count > 0, "the indices do not wrap at the table's length")
+        require(i.shape == op.root.inputs[1].shape, "a constant broadcasts the indices", i)
         return op.clone(op.root, [table, i], like=op.root.output)
 
 

@@ -12,7 +12,7 @@ from circlepass.ir import DType, Node, Padding, Value
 from circlepass.limits import MAX_FOLDED_BYTES
 from circlepass.passes.custom.attributes import Attribute, attributes
 from circlepass.passes.custom.resolver import Resolver, spellings
-from circlepass.rewrite import MatchFailure, Pass, Patch, require
+from circlepass.rewrite import Pass, Patch, require
 
 _PADDINGS: dict[Attribute, Padding] = {b"SAME": Padding.SAME, b"VALID": Padding.VALID}
 _LARGEST = float(np.finfo(np.float32).max)
@@ -93,9 +93,8 @@ class MaxPoolWithArgmax(Resolver):
         batch, height, width, channels = shape
         counted = batch if given.get(b"include_batch_in_index") else 1
         require(min(counted, *shape[1:]) > 0, "the indices depend on a size that is not fixed", x)
-        padding = _PADDINGS.get(given.get(b"padding"))
-        if padding is None:
-            raise MatchFailure("the padding is neither SAME nor VALID")
+        require(given.get(b"padding") in _PADDINGS, "the padding is neither SAME nor VALID")
+        padding = _PADDINGS[given[b"padding"]]
         windows, strides = _spatial(given.get(b"ksize")), _spatial(given.get(b"strides"))
         rows, columns = map(_Axis, (height, width), windows, strides, [padding] * 2)
         require(rows.count > 0 and columns.count > 0, "the window is larger than the image", x)

@@ -35,7 +35,7 @@ def test_a_minimum_after_a_fused_relu_ends_as_a_fused_relu6():
         (lambda op, x: op.MAXIMUM(op.MINIMUM(x, 0), 6), SILENT),
         (lambda op, x: op.MINIMUM(op.MINIMUM(x, 6), 6), SILENT),
         (lambda op, x: op.RELU(op.MINIMUM(x, [6, 6, 6, 1])), SILENT),
-        (lambda op, x: op.RELU(op.MINIMUM(x, np.full((2, 1, 1), 6))), "broadcasts"),
+        (lambda op, x: op.RELU(op.MINIMUM(x, np.full((2, 1, 1), 6))), "shape would change"),
         (lambda op, x: op.MINIMUM(op.ADD(x, x), 6), SILENT),
         (lambda op, x: (y := op.MINIMUM(x, 6), op.RELU(y)), "a graph output"),
     ],

@@ -28,9 +28,9 @@ def test_a_float16_constant_on_the_left_leaves_its_activation():
 @pytest.mark.parametrize(
     ("shape", "constant", "because"),
     [
-        ((2, 1), np.zeros(4), "broadcasts"),
-        ((2, -1), np.zeros(4), "broadcasts"),
-        ((4,), np.zeros((1, 1)), "broadcasts"),
+        ((2, 1), np.zeros(4), "shape would change"),
+        ((2, -1), np.zeros(4), "shape would change"),
+        ((4,), np.zeros((1, 1)), "shape would change"),
         ((2,), np.array([0, np.nan]), SILENT),
         ((2,), np.array(1e-6), SILENT),
     ],
