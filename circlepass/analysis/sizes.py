@@ -6,12 +6,9 @@ from typing import Protocol
 
 from circlepass.analysis.symbols import Symbols, plain_shape
 from circlepass.ir import DYNAMIC, DType, Graph, Model, Node, Shape, Value
-from circlepass.ops import VIEWS, Partial, ShapeError, infer, names
+from circlepass.ops import Partial, ShapeError, having, infer
 
-SHAPE_ARITHMETIC = VIEWS | names(
-    """ADD CAST CONCATENATION FLOOR_DIV GATHER MAXIMUM MINIMUM MUL PACK REDUCE_PROD SHAPE SLICE
-    STRIDED_SLICE SUB UNPACK"""
-)
+SHAPE_ARITHMETIC = having("trace")
 
 _MAX_ELEMENTS = 64
 _MAX_BITS = 256

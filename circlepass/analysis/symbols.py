@@ -15,27 +15,16 @@ from circlepass.ir.dtypes import DYNAMIC, Shape
 from circlepass.ir.node import Node
 from circlepass.ir.value import Value
 from circlepass.ops import (
-    BINARY,
-    COMPARISONS,
-    REDUCTIONS,
-    UNARY,
-    Partial,
     ShapeError,
     Tracer,
+    entry_of,
     infer,
-    names,
     reshape_target,
 )
 
 _FIRST_SYMBOL = 2**31
 _MAX_DEPTH = 16
 _MAX_TRACED = 64
-
-_COPY_SIZES = (UNARY | BINARY | COMPARISONS | REDUCTIONS) | names(
-    """BATCH_MATMUL CAST DEQUANTIZE EXPAND_DIMS FULLY_CONNECTED GATHER QUANTIZE RMS_NORM SELECT_V2
-    SOFTMAX TRANSPOSE"""
-)
-"""Their shape rules only pass sizes on or multiply them."""
 
 
 def plain_shape(sizes: Shape) -> Shape:
@@ -75,17 +64,10 @@ class Symbols(Tracer):
         """Whether `value` is dynamic, and was asked for or lies above one that was."""
         return value in self._shapes
 
-    def combined(self, node: Node, parts: list[Partial]) -> Partial | None:
-        if node.op not in ("CONCATENATION", "MUL", "PACK"):
-            plain = parts if node.op in BINARY else parts[1:]
-            if any(size and abs(size) >= _FIRST_SYMBOL for part in plain for size in part):
-                return None
-        return super().combined(node, parts)
-
     def _traced(self, node: Node) -> Shape | None:
         if node.op == "RESHAPE":
             return self._reshaped(node)
-        if node.op not in _COPY_SIZES and not (
+        if not entry_of(node.op).copies_sizes and not (
             node.op == "SQUEEZE" and node.option("squeeze_dims")
         ):
             return None

@@ -13,7 +13,7 @@ from circlepass.errors import ModelError
 from circlepass.formats.decoder import too_new
 from circlepass.formats.layout import BindingsSchema, Field, Kind, Record
 from circlepass.ir import CUSTOM, DType, Format
-from circlepass.ops import REDUCTIONS
+from circlepass.ops import entry_of
 
 _WIDE_CODE = 127
 """In an operator code's old one-byte field: the real code is in the new field."""
@@ -39,17 +39,6 @@ _RENAMED = {
         *("body", "comparator", "cond", "decomposition"),
         *("else", "init", "then", "update_computation"),
     )
-}
-
-# The options tables that are not named after their operator.
-_OPTIONS_STEMS = {
-    **dict.fromkeys(REDUCTIONS, "Reducer"),
-    **dict.fromkeys(("AVERAGE_POOL_2D", "L2_POOL_2D", "MAX_POOL_2D"), "Pool2D"),
-    **dict.fromkeys(("MAXIMUM", "MINIMUM"), "MaximumMinimum"),
-    **dict.fromkeys(("MULTINOMIAL", "RANDOM_STANDARD_NORMAL", "RANDOM_UNIFORM"), "Random"),
-    "CONV_3D_TRANSPOSE": "Conv3D",
-    "L2_NORMALIZATION": "L2Norm",
-    "UNIDIRECTIONAL_SEQUENCE_RNN": "SequenceRNN",
 }
 
 OPTIONS_FIELDS = {"builtin_options": "BuiltinOptions", "builtin_options2": "BuiltinOptions2"}
@@ -126,7 +115,7 @@ class Dialect:
 
     def options_table(self, op: str) -> tuple[str, str] | None:
         """The operator's field, and the table in it, that hold the options of `op`."""
-        return self._options_tables.get(_OPTIONS_STEMS.get(op, op).replace("_", "").lower())
+        return self._options_tables.get((entry_of(op).options or op).replace("_", "").lower())
 
     def option_names(self, op: str) -> list[str]:
         found = self.options_table(op)

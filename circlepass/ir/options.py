@@ -20,31 +20,9 @@ class Padding(IntEnum):
 
 ACTIVATION = "fused_activation_function"
 
-OPTION_DEFAULTS: dict[str, Any] = {
-    "dilation_d_factor": 1,
-    "dilation_h_factor": 1,
-    "dilation_w_factor": 1,
-    "pot_scale_int16": True,
-}
-"""Any other option that is not set counts as 0."""
-
 CUSTOM = "CUSTOM:"
 """Goes before a custom operator's name, so that one called ADD is never taken for the builtin."""
 
-
-STATEFUL = frozenset(
-    [
-        "ASSIGN_VARIABLE",
-        "CALL_ONCE",
-        "HASHTABLE",
-        "HASHTABLE_FIND",
-        "HASHTABLE_IMPORT",
-        "HASHTABLE_SIZE",
-        "MULTINOMIAL",
-        "RANDOM_STANDARD_NORMAL",
-        "RANDOM_UNIFORM",
-        "READ_VARIABLE",
-        "STABLEHLO_CUSTOM_CALL",
-        "VAR_HANDLE",
-    ]
-)
+# The entries of circlepass.ops fill these two in.
+OPTION_DEFAULTS: dict[str, Any] = {}
+STATEFUL: set[str] = set()

@@ -1,39 +1,35 @@
 """What is true of each operator, in every format and runtime."""
 
+from circlepass.ops.axes import Axes
 from circlepass.ops.builder import Builder, Operand
-from circlepass.ops.conditions import Condition, data, rows
-from circlepass.ops.elementwise import ELEMENTWISE, GELU_BEND, GELU_SLOPE, compute
-from circlepass.ops.evaluate import EVALUABLE, evaluate
-from circlepass.ops.evaluate.storage import dequantized, stored_elements
-from circlepass.ops.kinds import (
-    BINARY,
-    CIRCLE_ONLY,
-    CLAMPS,
-    COMMUTATIVE,
-    COMPARISONS,
-    ERF,
-    ERFC,
-    MOVEMENT,
-    REDUCTIONS,
-    SHUFFLED_FLOAT,
-    UNARY,
-    VIEWS,
+from circlepass.ops.conditions import Condition, rows
+from circlepass.ops.entry import (
+    axis_sources,
+    data,
+    data_inputs,
     data_position,
+    entry_of,
+    having,
     names,
+    of_kind,
 )
-from circlepass.ops.shapes import (
-    ShapeError,
+from circlepass.ops.evaluation import CLAMPS, compute, evaluate
+from circlepass.ops.partial import Partial, Tracer, partial_ints
+from circlepass.ops.propagation import (
     commit_shapes,
-    infer,
-    partial_ints,
+    completed,
+    inferred_shapes,
     placeholder_shapes,
     refine,
-    reshape_target,
     settle_shapes,
 )
-from circlepass.ops.shapes.inference import broadcast, product
-from circlepass.ops.shapes.partial import Partial, Tracer
-from circlepass.ops.shapes.propagation import completed, inferred_shapes
+from circlepass.ops.shapes import ShapeError, broadcast, infer, product
+from circlepass.ops.stored import dequantized, stored_elements
+from circlepass.ops.table import elementwise, layers, making, movement, recurrent, reductions
+from circlepass.ops.table.elementwise import ERF, ERFC, GELU_BEND, GELU_SLOPE
+from circlepass.ops.table.layers import SHUFFLED_FLOAT
+from circlepass.ops.table.movement import reshape_target
+from circlepass.ops.table.slicing import AxisCut, axis_cuts
 from circlepass.ops.versions import (
     first_runtime,
     oldest_runtime,
@@ -41,50 +37,19 @@ from circlepass.ops.versions import (
     understated_versions,
 )
 
-__all__ = [
-    "BINARY",
-    "CIRCLE_ONLY",
-    "CLAMPS",
-    "COMMUTATIVE",
-    "COMPARISONS",
-    "ELEMENTWISE",
-    "ERF",
-    "ERFC",
-    "EVALUABLE",
-    "GELU_BEND",
-    "GELU_SLOPE",
-    "MOVEMENT",
-    "REDUCTIONS",
-    "SHUFFLED_FLOAT",
-    "UNARY",
-    "VIEWS",
-    "Builder",
-    "Condition",
-    "Operand",
-    "Partial",
-    "ShapeError",
-    "Tracer",
-    "broadcast",
-    "commit_shapes",
-    "completed",
-    "compute",
-    "data",
-    "data_position",
-    "dequantized",
-    "evaluate",
-    "first_runtime",
-    "infer",
-    "inferred_shapes",
-    "names",
-    "oldest_runtime",
-    "operator_version",
-    "partial_ints",
-    "placeholder_shapes",
-    "product",
-    "refine",
-    "reshape_target",
-    "rows",
-    "settle_shapes",
-    "stored_elements",
-    "understated_versions",
-]
+BINARY = of_kind(elementwise.Binary)
+CIRCLE_ONLY = having("is_circle_only")
+COMMUTATIVE = having("is_commutative")
+COMPARISONS = of_kind(elementwise.Comparison)
+ELEMENTWISE = having("function")
+EVALUABLE = having("evaluate")
+LAYERS = of_kind(layers.Layer)
+MEASURES = of_kind(making.Measure)
+MOVEMENT = having("is_movement")
+PADS = of_kind(movement.Padded)
+POOLS = of_kind(layers.Pool)
+RANDOM = of_kind(making.Random)
+RECURRENT = of_kind(recurrent.Recurrent)
+REDUCTIONS = of_kind(reductions.Reduction)
+UNARY = of_kind(elementwise.Unary)
+VIEWS = of_kind(movement.View)

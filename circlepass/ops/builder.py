@@ -12,13 +12,11 @@ from numpy.typing import ArrayLike
 from circlepass.ir.dtypes import DType, Quantization
 from circlepass.ir.node import Node
 from circlepass.ir.value import ABSENT, Value
-from circlepass.ops.kinds import BINARY, COMPARISONS, MOVEMENT, data_position
+from circlepass.ops.entry import data, entry_of
+from circlepass.ops.propagation import completed
 from circlepass.ops.shapes import ShapeError, infer
-from circlepass.ops.shapes.propagation import completed
 
 Operand: TypeAlias = "Value | ArrayLike | None"
-
-_SAME_TYPED = BINARY | COMPARISONS
 
 
 class Builder:
@@ -59,7 +57,7 @@ class Builder:
         elif inferred is None:
             raise ShapeError(f"the result type of {op} cannot be inferred: give it with like=")
         else:
-            kept = node.inputs[data_position(op)].quantization if op in MOVEMENT else None
+            kept = data(node).quantization if entry_of(op).is_movement else None
             node.outputs = [Value(each.dtype, each.shape, None, kept) for each in inferred]
         for result in node.outputs:
             result.producer = node
@@ -83,7 +81,7 @@ class Builder:
 
     def _values(self, op: str, operands: Sequence[Operand]) -> list[Value]:
         dtype = None
-        if op in _SAME_TYPED:
+        if entry_of(op).is_same_typed:
             dtype = next((each.dtype for each in operands if isinstance(each, Value)), None)
         return [
             each

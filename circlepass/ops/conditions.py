@@ -22,13 +22,9 @@ from typing import TypeAlias
 from circlepass.ir.dtypes import DYNAMIC, DType
 from circlepass.ir.node import Node
 from circlepass.ir.value import ABSENT, Value
-from circlepass.ops.kinds import data_position
+from circlepass.ops.entry import data
 
 _Test: TypeAlias = Callable[[Node], object]
-
-
-def data(node: Node) -> Value:
-    return node.input(data_position(node.op))
 
 
 def _is_hybrid(node: Node) -> bool:

@@ -6,7 +6,8 @@ from ai_edge_litert.interpreter import Interpreter
 from circlepass import load, optimize
 from circlepass.ir import DType, Node, Quantization, Value
 from circlepass.ops import first_runtime, oldest_runtime, operator_version
-from circlepass.ops.versions import _entries
+from circlepass.ops.entry import OPERATORS
+from circlepass.ops.versions import _versions
 from tests.support import build, ops_of, raw, shared_files, tensor, weights
 from tests.support.kernels import probes
 
@@ -96,7 +97,7 @@ def test_the_installed_runtime_accepts_every_version_in_the_table():
         except ValueError:
             return False
 
-    listed = [(op, each.version) for op, entries in _entries().items() for each in entries]
+    listed = [(op, each.version) for op in OPERATORS for each in _versions(op)]
     assert [each for each in listed if not loads(*each)] == [("STABLEHLO_CBRT", 1)]
     assert not loads("GELU", 99)
 

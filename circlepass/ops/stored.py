@@ -1,14 +1,15 @@
-"""Kernels that expand a compact way of storing a constant."""
+"""Reads the numbers of constants, however they are stored."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from circlepass.ir.dtypes import Array, DType, Quantization
-from circlepass.ir.node import Node
-from circlepass.ir.sparsity import to_dense
-from circlepass.ir.value import Value
-from circlepass.ops.evaluate.kernels import expect, kernel
+from circlepass.ir import (
+    Array,
+    DType,
+    Quantization,
+    Value,
+)
 
 
 def stored_elements(value: Value) -> Array | None:
@@ -42,15 +43,3 @@ def dequantized(codes: Array, quantization: Quantization | None) -> Array | None
     wide = np.float32 if codes.itemsize <= 2 else np.float64
     offset = np.broadcast_to(zero_point, scale.shape).reshape(shape)
     return np.asarray(np.subtract(codes, offset, dtype=wide) * scale.reshape(shape), np.float32)
-
-
-@kernel("DEQUANTIZE")
-def _dequantize(node: Node, codes: Array) -> Array | None:
-    numbers = dequantized(codes, node.inputs[0].quantization)
-    expect(numbers is not None and not node.inputs[0].sparsity)
-    return numbers
-
-
-@kernel("DENSIFY")
-def _densify(node: Node, kept: Array) -> Array:
-    return to_dense(kept, node.inputs[0].shape or (), node.inputs[0].sparsity or {})

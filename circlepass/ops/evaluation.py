@@ -1,36 +1,28 @@
-"""The table of kernels, and the checks that they share."""
+"""Operators evaluated in numpy as the runtime evaluates them, and the checks that this takes."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from circlepass.ir import Activation
-from circlepass.ir.dtypes import DYNAMIC, Array
-from circlepass.ir.node import Node
+from circlepass.ir import ACTIVATION, DYNAMIC, Activation, Array, Node, Shape
 from circlepass.limits import MAX_FOLDED_BYTES
-from circlepass.ops.kinds import CLAMPS
+from circlepass.ops.entry import entry_of
 from circlepass.ops.shapes import ShapeError, infer
 
-Kernel: TypeAlias = Callable[..., Any]
-"""Takes the node and an array for each input. Gives the one result, or a list of them."""
-
-KERNELS: dict[str, Kernel] = {}
+CLAMPS = {
+    Activation.RELU: (0.0, float("inf")),
+    Activation.RELU_N1_TO_1: (-1.0, 1.0),
+    Activation.RELU6: (0.0, 6.0),
+}
+"""The fused activations that every kernel honours. Some ignore the others without a word."""
 
 
 class Undefined(Exception):
     """The runtime would fail on these operands, or runtimes would disagree."""
-
-
-def kernel(*ops: str) -> Callable[[Kernel], Kernel]:
-    def register(function: Kernel) -> Kernel:
-        KERNELS.update(dict.fromkeys(ops, function))
-        return function
-
-    return register
 
 
 def expect(condition: object) -> None:
@@ -43,10 +35,12 @@ def evaluate(node: Node, operands: Sequence[Array | None]) -> list[Array] | None
 
     An absent input is None, and a quantized one its codes.
     """
+    if (kernel := entry_of(node.op).evaluate) is None:
+        return None
     try:
-        expect(node.op in KERNELS and _has_modest_results(node))
+        expect(_has_modest_results(node))
         with np.errstate(all="ignore"):
-            found = KERNELS[node.op](node, *operands)
+            found = kernel(node, *operands)
         results = [np.asarray(each) for each in (found if isinstance(found, list) else [found])]
         expect([each.shape for each in results] == [value.shape for value in node.outputs])
     except (Undefined, ShapeError, ValueError, IndexError, TypeError, ArithmeticError):
@@ -79,3 +73,29 @@ def finished(node: Node, result: Array) -> Array:
     low, high = CLAMPS[Activation(node.activation)]
     result = np.maximum(result, result.dtype.type(low))
     return np.asarray(result if high == math.inf else np.minimum(result, result.dtype.type(high)))
+
+
+def compute(op: str, options: Mapping[str, Any], *operands: Array) -> Array:
+    """One of ELEMENTWISE, then its fused activation, which must be none or one of CLAMPS."""
+    entry = entry_of(op)
+    assert entry.function is not None
+    with np.errstate(all="ignore"):
+        result = entry.function(*operands, *[options.get(name, 0) for name in entry.parameters])
+    if options.get(ACTIVATION):
+        result = np.clip(result, *CLAMPS[options[ACTIVATION]])
+    return np.asarray(result)
+
+
+def result_shape(node: Node) -> Shape:
+    return node.output.shape or ()
+
+
+def is_integer(*operands: Array) -> bool:
+    """Whether they are integers rather than float32. Other types have no plain arithmetic."""
+    (dtype,) = {each.dtype for each in operands}
+    expect(dtype in (np.float32, np.int32, np.int64))
+    return bool(dtype.kind == "i")
+
+
+def expect_no_overflow(estimate: Array, like: Array) -> None:
+    expect((np.abs(estimate) < np.iinfo(like.dtype).max + 1).all())

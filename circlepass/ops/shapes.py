@@ -1,15 +1,13 @@
-"""The table of shape rules, and the arithmetic that they share."""
+"""Shape inference, and the arithmetic that the shape rules share."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
-from circlepass.ir.dtypes import DYNAMIC, DType, Shape
-from circlepass.ir.node import Node
-from circlepass.ir.value import Value
-from circlepass.ops.kinds import UNARY, data_position, names
+from circlepass.ir import DYNAMIC, DType, Node, Shape, Value
+from circlepass.ops.entry import entry_of
 
 
 class ShapeError(Exception):
@@ -25,47 +23,18 @@ class TensorType(NamedTuple):
     shape: Shape | None
 
 
-ShapeRule: TypeAlias = Callable[[Node], Shape | list[Shape]]
-"""Gives the shape of the one result, or a list for an operator with several."""
-
-TypeRule: TypeAlias = Callable[[Node], DType | list[DType]]
-"""A list where the results differ in type."""
-
-_RULES: dict[str, tuple[ShapeRule, TypeRule | None]] = {}
-
-
-_REQUIRED_INPUTS = {
-    **dict.fromkeys(names("BCQ_FULLY_CONNECTED CONV_3D_TRANSPOSE TRANSPOSE_CONV"), 3),
-    **dict.fromkeys(names("CONV_2D CONV_3D DEPTHWISE_CONV_2D FULLY_CONNECTED GRU SVDF"), 2),
-    **dict.fromkeys(names("BIDIRECTIONAL_SEQUENCE_LSTM BIDIRECTIONAL_SEQUENCE_RNN LSTM"), 1),
-    **dict.fromkeys(names("RESHAPE UNIDIRECTIONAL_SEQUENCE_LSTM"), 1),
-}
-"""For the operators whose later inputs may be absent."""
-
-
-def shape_rule(*ops: str, dtype: TypeRule | None = None) -> Callable[[ShapeRule], ShapeRule]:
-    """Without `dtype`, the results have the type of the operator's data."""
-
-    def register(rule: ShapeRule) -> ShapeRule:
-        _RULES.update(dict.fromkeys(ops, (rule, dtype)))
-        return rule
-
-    return register
-
-
 def infer(node: Node) -> list[TensorType] | None:
     """One type for each result, or None for an operator without a rule."""
-    if node.op not in _RULES:
+    entry = entry_of(node.op)
+    if entry.shape is None:
         return None
-    rule, type_rule = _RULES[node.op]
-    required = node.inputs[: _REQUIRED_INPUTS.get(node.op)]
-    if not all(required) or (node.op in UNARY and len(required) != 1):
-        raise ShapeError(f"{node.kind} has too few inputs, or too many")
+    if not all(node.inputs[: entry.required]):
+        raise ShapeError(f"{node.kind} has too few inputs")
     try:
-        dtype = type_rule(node) if type_rule else node.inputs[data_position(node.op)].dtype
+        dtype = entry.dtype(node)
         shapes: Sequence[Shape | None]
         try:
-            found = rule(node)
+            found = entry.shape(node)
             shapes = found if isinstance(found, list) else [found]
         except UnknownRank:
             count = len(node.outputs) or node.option("num_splits") or node.option("num") or 1
@@ -75,17 +44,6 @@ def infer(node: Node) -> list[TensorType] | None:
     if isinstance(dtype, list):
         return list(map(TensorType, dtype, shapes))
     return [TensorType(dtype, shape) for shape in shapes]
-
-
-def chosen_type(option: str, default: DType, result: int = 0) -> Callable[[Node], DType]:
-    """For a type that an option chooses. Runtimes go by the result's, where there is one."""
-
-    def rule(node: Node) -> DType:
-        if node.outputs:
-            return node.outputs[result].dtype
-        return DType(node.options.get(option, default))
-
-    return rule
 
 
 def dims(value: Value) -> Shape:

@@ -6,12 +6,9 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from circlepass.ir.dtypes import DYNAMIC, Shape
-from circlepass.ir.model import Graph
-from circlepass.ir.node import Node
-from circlepass.ir.value import Value
+from circlepass.ir import DYNAMIC, Graph, Node, Shape, Value
 from circlepass.limits import MAX_DIMENSION
-from circlepass.ops.shapes.inference import ShapeError, infer
+from circlepass.ops.shapes import ShapeError, infer
 
 _CALLS = ("IF", "STABLEHLO_COMPOSITE", "WHILE")
 _DEEPEST_CALL = 4

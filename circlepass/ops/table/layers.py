@@ -1,0 +1,253 @@
+"""Products, convolutions and pools. They are evaluated on float32, with sums taken in float64."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import ClassVar
+
+import numpy as np
+
+from circlepass.ir import (
+    DYNAMIC,
+    Array,
+    DType,
+    Node,
+    Padding,
+    Shape,
+    Value,
+)
+from circlepass.limits import MAX_FOLDED_BYTES
+from circlepass.ops.axes import Axes, Sources, aligned
+from circlepass.ops.builder import Builder
+from circlepass.ops.entry import Operator, entry
+from circlepass.ops.evaluation import (
+    expect,
+    finished,
+)
+from circlepass.ops.partial import sizes_in
+from circlepass.ops.shapes import (
+    ShapeError,
+    agreed,
+    broadcast,
+    dims,
+    product,
+    total,
+)
+from circlepass.ops.table.making import Shaped
+
+SHUFFLED_FLOAT = 127
+"""A `weights_format` of FULLY_CONNECTED that only Circle has."""
+
+_MAX_PRODUCTS = 1 << 32
+_MAX_TAPS = 1 << 12
+
+
+class Layer(Operator):
+    """Each element of its result is a sum of products of its data and its weights."""
+
+
+def _wide(node: Node, depth: int, *operands: Array) -> list[Array]:
+    """The operands as float64, if `depth` products for each result take seconds at most."""
+    expect(depth * (node.output.size or 0) <= _MAX_PRODUCTS)
+    expect(all(each.dtype == np.float32 and each.nbytes <= MAX_FOLDED_BYTES for each in operands))
+    return [each.astype(np.float64) for each in operands]
+
+
+def _biased(node: Node, sums: Array, bias: Array | None = None) -> Array:
+    expect(bias is None or (bias.dtype == np.float32 and bias.size == sums.shape[-1]))
+    return finished(node, (sums if bias is None else sums + bias.reshape(-1)).astype(np.float32))
+
+
+@entry("FULLY_CONNECTED", required=2, copies_sizes=True)
+class FullyConnected(Layer):
+    versions = """14@2.21 1:int2; 13@2.18 int16 1:int4; 12@2.17 hybrid per_channel;
+    11@2.15 int16 quantized_bias_type; 8@2.3 sparse; 7@2.3 int16 1:int16; 6@2.1 inputs<3;
+    5@2.0 keep_num_dims; 10@2.11 int8 1:int4; 4@1.14 int8;
+    9@2.3 hybrid 1:int8 asymmetric_quantize_inputs; 3@1.14 hybrid 1:int8;
+    2@1.10 weights_format=1; 1@1.5"""
+    axes: Axes = Axes(fixed=(-1,), channels={1: 0, 2: 0})
+
+    def shape(self, node: Node) -> Shape | list[Shape]:
+        shape, (units, depth) = dims(node.inputs[0]), dims(node.inputs[1])
+        if len(node.outputs) == 2:  # Shuffled int8 weights bring a scratch result.
+            return [dims(result) for result in node.outputs]
+        if node.option("keep_num_dims"):
+            agreed(shape[-1], depth)
+            return (*shape[:-1], units)
+        count = product(shape)
+        if DYNAMIC in (count, depth):
+            return product(shape[:-1]) if shape[-1:] == (depth,) != (DYNAMIC,) else DYNAMIC, units
+        if count % depth:
+            raise ShapeError(f"{count} elements do not make rows of {depth}")
+        return count // depth, units
+
+    def evaluate(self, node: Node, x: Array, weights: Array, bias: Array | None = None) -> Array:
+        expect(not node.option("weights_format"))
+        x, weights = _wide(node, weights.shape[1], x, weights)
+        sums = x.reshape(-1, weights.shape[1]) @ weights.T
+        return _biased(node, sums.reshape(node.output.shape or ()), bias)
+
+    def sources(self, node: Node) -> Sources | None:
+        x, weights = map(dims, node.inputs[:2])
+        if node.option("weights_format"):
+            return None
+        if len(x) == node.output.rank and x[-1] == weights[-1] != DYNAMIC:
+            return super().sources(node)
+        return [*[None] * (len(dims(node.output)) - 1), self.axes.channel_sources(node)]
+
+    def lower(self, op: Builder, node: Node) -> Value | None:
+        x, weights, *bias = node.inputs
+        stored = weights.array if node.option("weights_format") == SHUFFLED_FLOAT else None
+        if stored is None or stored.dtype != np.float32 or len(stored) % 16:
+            return None
+        plain = stored.reshape(-1, stored.shape[1], 16).transpose(0, 2, 1).reshape(stored.shape)
+        return op.FULLY_CONNECTED(x, plain, *bias, **node.options | {"weights_format": 0})
+
+
+@entry("BATCH_MATMUL", copies_sizes=True)
+class BatchMatmul(Layer):
+    versions = "3@2.4 int16; 2@2.3 int8; 4@2.5 hybrid asymmetric_quantize_inputs; 1@2.3"
+
+    def shape(self, node: Node) -> Shape:
+        left, right = map(dims, node.inputs)
+        rows, inner = left[-2:][:: -1 if node.option("adj_x") else 1]
+        depth, columns = right[-2:][:: -1 if node.option("adj_y") else 1]
+        agreed(inner, depth)
+        return (*broadcast(left[:-2], right[:-2]), rows, columns)
+
+    def evaluate(self, node: Node, left: Array, right: Array) -> Array:
+        left = left.swapaxes(-1, -2) if node.option("adj_x") else left
+        right = right.swapaxes(-1, -2) if node.option("adj_y") else right
+        left, right = _wide(node, left.shape[-1], left, right)
+        return _biased(node, left @ right)
+
+    def sources(self, node: Node) -> Sources:
+        left, right = map(dims, node.inputs)
+        rows = len(left) - (1 if node.option("adj_x") else 2)
+        columns = len(right) - (2 if node.option("adj_y") else 1)
+        return [*aligned({0: left[:-2], 1: right[:-2]}), {0: rows}, {1: columns}]
+
+
+def _windows(node: Node, size: int, window: int, axis: str) -> int:
+    stride = node.option(f"stride_{axis}")
+    if node.option("padding") == Padding.SAME:
+        return DYNAMIC if size == DYNAMIC else -(-size // stride)
+    reach = (window - 1) * node.option(f"dilation_{axis}_factor") + 1
+    return DYNAMIC if DYNAMIC in (size, window) else max(0, int((size - reach + stride) // stride))
+
+
+def _overlap(node: Node, axis: str, size: int, count: int, taps: int) -> list[tuple[slice, slice]]:
+    """For each tap along one axis: the results that it adds to, and the inputs that it reads."""
+    stride, dilation = node.option(f"stride_{axis}"), node.option(f"dilation_{axis}_factor")
+    expect(stride > 0 and dilation > 0)
+    padding = max(0, (count - 1) * stride + (taps - 1) * dilation + 1 - size)
+    before = padding // 2 if node.option("padding") == Padding.SAME else 0
+    pairs = []
+    for offset in range(-before, taps * dilation - before, dilation):
+        first = max(0, -(offset // stride))
+        length = max(0, min(count, (size - 1 - offset) // stride + 1) - first)
+        start = first * stride + offset
+        pairs.append((slice(first, first + length), slice(start, start + length * stride, stride)))
+    return pairs
+
+
+class Convolution(Layer):
+    defaults: ClassVar = {f"dilation_{axis}_factor": 1 for axis in "dhw"}
+    required = 2
+
+
+@entry(
+    "CONV_2D",
+    """8@2.15 int16 quantized_bias_type; 6@2.9 grouped; 4@2.3 int16; 7@2.11 int8 1:int4;
+    3@1.14 int8; 5@2.4 hybrid per_channel; 2@1.14 hybrid; 1@1.5""",
+    axes=Axes(fixed=(1, 2, 3), channels={1: 0, 2: 0}),
+)
+@entry(
+    "DEPTHWISE_CONV_2D",
+    """5@2.3 int16; 6@2.3 hybrid per_channel; 4@2.2 hybrid; 7@2.11 int8 1:int4; 3@1.14 int8;
+    2@1.12 dilated; 1@1.5""",
+    axes=Axes(fixed=(1, 2, 3), channels={1: 3, 2: 0}),
+)
+class Convolution2D(Convolution):
+    def shape(self, node: Node) -> Shape:
+        (batch, height, width, _), kernel = dims(node.inputs[0]), dims(node.inputs[1])
+        rows = _windows(node, height, kernel[1], "h")
+        channels = kernel[0] if node.op == "CONV_2D" else kernel[3]
+        return batch, rows, _windows(node, width, kernel[2], "w"), channels
+
+    def evaluate(self, node: Node, x: Array, weights: Array, bias: Array | None = None) -> Array:
+        is_depthwise, taps = node.op == "DEPTHWISE_CONV_2D", math.prod(weights.shape[1:3])
+        expect(taps <= _MAX_TAPS and (len(weights) == 1 or not is_depthwise))
+        x, weights = _wide(node, taps * (1 if is_depthwise else x.shape[3]), x, weights)
+        sums = np.zeros(node.output.shape or ())
+        rows = _overlap(node, "h", x.shape[1], sums.shape[1], weights.shape[1])
+        columns = _overlap(node, "w", x.shape[2], sums.shape[2], weights.shape[2])
+        for (i, (to_rows, from_rows)), (j, (to_columns, from_columns)) in itertools.product(
+            enumerate(rows), enumerate(columns)
+        ):
+            seen, tap = x[:, from_rows, from_columns], weights[:, i, j]
+            term = seen.repeat(tap.size // x.shape[3], 3) * tap if is_depthwise else seen @ tap.T
+            sums[:, to_rows, to_columns] += term
+        return _biased(node, sums, bias)
+
+    def sources(self, node: Node) -> Sources | None:
+        found, (x, weights) = super().sources(node), map(dims, node.inputs[:2])
+        if found and (x[-1] != weights[-1] or x[-1] == DYNAMIC):
+            found[-1] = None  # Its channels come in groups.
+        elif found and node.op == "DEPTHWISE_CONV_2D":
+            found[-1] = {0: 3} | (found[-1] or {})
+        return found
+
+
+@entry("CONV_3D", "1@2.5")
+class Convolution3D(Convolution):
+    def shape(self, node: Node) -> Shape:
+        (batch, *sizes, _), (*window, _, channels) = dims(node.inputs[0]), dims(node.inputs[1])
+        steps = zip(sizes, window, "dhw", strict=True)
+        return (batch, *(_windows(node, *each) for each in steps), channels)
+
+
+@entry(
+    "TRANSPOSE_CONV",
+    """5@2.15 int16 quantized_bias_type; 4@2.13 fused_activation_function; 3@2.3 has:3;
+    2@2.2 1:int8; 1@1.9""",
+    data=2,
+)
+@entry("CONV_3D_TRANSPOSE", "1@2.6", typed_like=2, options="Conv3D")
+class TransposedConvolution(Layer, Shaped):
+    required = 3
+
+
+@entry("AVERAGE_POOL_2D MAX_POOL_2D", "3@2.3 int16; 2@1.14 int8; 1@1.5")
+@entry("L2_POOL_2D", "1@1.5")
+class Pool(Operator):
+    options = "Pool2D"
+    axes = Axes(fixed=(1, 2))
+
+    def shape(self, node: Node) -> Shape:
+        batch, height, width, channels = dims(node.inputs[0])
+        rows = _windows(node, height, node.option("filter_height"), "h")
+        return batch, rows, _windows(node, width, node.option("filter_width"), "w"), channels
+
+
+class Resize(Operator):
+    axes = Axes(fixed=(1, 2))
+
+    def shape(self, node: Node) -> Shape:
+        batch, _, _, channels = dims(node.inputs[0])
+        return (batch, *sizes_in(node.inputs[1]), channels)
+
+
+Resize("RESIZE_BILINEAR", "4@2.5 int16; 3@2.2 half_pixel_centers; 2@1.14 int8; 1@1.7")
+Resize(
+    "RESIZE_NEAREST_NEIGHBOR",
+    "4@2.4 int16; 3@2.3 half_pixel_centers|align_corners; 2@1.14 int8; 1@1.13.1",
+)
+
+
+@entry("RFFT2D", "1@2.5", result_type=DType.COMPLEX64, axes=Axes(fixed=(-2, -1)))
+class RealFft(Operator):
+    def shape(self, node: Node) -> Shape:
+        height, width = sizes_in(node.inputs[1])
+        return (*dims(node.inputs[0])[:-2], height, total((width // 2, 1)))
