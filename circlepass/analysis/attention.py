@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from enum import Enum, auto
+from itertools import takewhile
 
 from circlepass.ir import ABSENT, DYNAMIC, DType, Node, Value
 from circlepass.ops import VIEWS
@@ -77,15 +78,9 @@ class Softmax:
         return any(step.is_mask for step in self.steps)
 
     @property
-    def operands(self) -> list[Value]:
-        """The masks and biases that the steps read."""
-        return [step.operand for step in self.steps if step.operand]
-
-    @property
     def unmasked_steps(self) -> list[Step]:
         """The first steps, which only scale and move the scores."""
-        plain = [step.kind in (Kind.VIEW, Kind.SCALE) for step in self.steps]
-        return self.steps[: [*plain, False].index(False)]
+        return [*takewhile(lambda step: step.kind in (Kind.VIEW, Kind.SCALE), self.steps)]
 
 
 @dataclass(frozen=True)
@@ -105,9 +100,9 @@ class Attention:
     output: Value
 
 
-def read_softmax(node: Node) -> Softmax | None:
+def read_softmax(node: Node | None) -> Softmax | None:
     """Any float SOFTMAX, masked or not. Inner values may have other users."""
-    if node.op != "SOFTMAX" or node.output.dtype is not DType.FLOAT32:
+    if node is None or node.op != "SOFTMAX" or node.output.dtype is not DType.FLOAT32:
         return None
     steps: list[Step] = []
     value = node.inputs[0]
@@ -121,8 +116,7 @@ def read_attention(node: Node) -> Attention | None:
     """The attention that ends in this BATCH_MATMUL, if it has at most one mask, an added one."""
     if node.op != "BATCH_MATMUL" or node.option("adj_x") or node.option("adj_y"):
         return None
-    last = unbatched(node.inputs[0]).producer
-    softmax = read_softmax(last) if last else None
+    softmax = read_softmax(unbatched(node.inputs[0]).producer)
     first = softmax.scores.made_by("BATCH_MATMUL") if softmax else None
     if softmax is None or first is None or first.option("adj_x"):
         return None

@@ -1,15 +1,33 @@
-"""One reading of SPLIT, SPLIT_V, UNPACK, SLICE and STRIDED_SLICE: a range along one axis."""
+"""One reading of the operators that take a block out of a tensor, whatever shape they give it."""
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
-from circlepass.ir import DYNAMIC, Node, Value
-from circlepass.ops import data_position
+from circlepass.ir import DYNAMIC, Node, Shape, Value
+from circlepass.ops import data_position, names
+
+CUTS = names("GATHER SLICE SPLIT SPLIT_V STRIDED_SLICE UNPACK")
+
+_LONGEST = 2**31 - 1
+"""Stands in for a dynamic size."""
+_ALL = slice(None)
+
+
+@dataclass(frozen=True)
+class Block:
+    """Neighbouring elements of `source`, in their order. It spans each dynamic axis."""
+
+    source: Value
+    begin: Shape
+    size: Shape
 
 
 @dataclass(frozen=True)
 class Cut:
+    """A block that spans all axes but one."""
+
     source: Value
     axis: int
     start: int
@@ -24,39 +42,77 @@ class Cut:
         return self.axis == other.axis and (self.stop <= other.start or other.stop <= self.start)
 
 
+def read_block(value: Value) -> Block | None:
+    node = value.made_by(*CUTS)
+    source = node.inputs[data_position(node.op)] if node else None
+    if node is None or source is None or not source.shape:
+        return None
+    slices = _slices(node, value, len(source.shape))
+    if slices is None or len(slices) != len(source.shape):
+        return None
+    begin, size = [], []
+    for length, part in zip(source.shape, slices, strict=True):
+        taken = range(_LONGEST if length == DYNAMIC else length)[part]
+        if taken.step != 1 or (length == DYNAMIC and len(taken) != _LONGEST):
+            return None
+        begin.append(taken.start)
+        size.append(DYNAMIC if length == DYNAMIC else len(taken))
+    is_as_declared = value.size in (None, math.prod(size))
+    return Block(source, tuple(begin), tuple(size)) if is_as_declared else None
+
+
 def read_cut(value: Value) -> Cut | None:
-    node = value.made_by("SLICE", "SPLIT", "SPLIT_V", "STRIDED_SLICE", "UNPACK")
-    if node is None:
-        return None
-    source = node.inputs[data_position(node.op)]
-    if not source.shape or value.shape is None:
-        return None
-    if node.op == "UNPACK":
-        index = node.outputs.index(value)
-        return Cut(source, node.option("axis") % len(source.shape), index, index + 1)
-    if value.rank != source.rank:
-        return None
-    pairs = list(zip(source.shape, value.shape, strict=True))
-    cut_axes = [axis for axis, (whole, part) in enumerate(pairs) if whole != part]
-    if len(cut_axes) != 1 or DYNAMIC in pairs[cut_axes[0]]:
-        return None
-    axis = cut_axes[0]
-    start = _start(node, value, axis, pairs[axis][0])
-    return None if start is None else Cut(source, axis, start, start + pairs[axis][1])
+    if block := read_block(value):
+        match [n for n, whole in enumerate(block.source.shape or ()) if whole != block.size[n]]:
+            case [axis]:
+                start = block.begin[axis]
+                return Cut(block.source, axis, start, start + block.size[axis])
+    return None
 
 
-def _start(node: Node, value: Value, axis: int, length: int) -> int | None:
-    if node.op in ("SPLIT", "SPLIT_V"):
-        earlier = node.outputs[: node.outputs.index(value)]
-        sizes = [each.shape[axis] if each.shape else DYNAMIC for each in earlier]
-        return None if DYNAMIC in sizes else sum(sizes)
-    begins = node.inputs[1].ints
-    if begins is None or len(begins) != value.rank or value.static_shape is None:
-        return None
+def _slices(node: Node, value: Value, rank: int) -> list[slice] | None:
+    if node.op == "STRIDED_SLICE":
+        return _strided(node, rank)
     if node.op == "SLICE":
-        return begins[axis]
-    changes_axes = any(node.option(f"{m}_mask") for m in ("ellipsis", "new_axis", "shrink_axis"))
-    if changes_axes or set(node.inputs[3].ints or ()) != {1}:
+        begins, sizes = node.inputs[1].ints, node.inputs[2].ints or value.static_shape
+        if begins is None or sizes is None or len(begins) != len(sizes):
+            return None
+        return [slice(b, None if n < 0 else b + n) for b, n in zip(begins, sizes, strict=True)]
+    axis, piece = _piece(node, value)
+    return piece and [piece if each == axis % rank else _ALL for each in range(rank)]
+
+
+def _piece(node: Node, value: Value) -> tuple[int, slice | None]:
+    """The one axis that the operator cuts, and what `value` gets of it."""
+    place = node.outputs.index(value)
+    if node.op == "UNPACK":
+        return node.option("axis"), slice(place, place + 1)
+    if node.op == "GATHER":
+        indices = node.inputs[1].ints or (-1,)
+        run = slice(indices[0], indices[0] + len(indices))
+        is_run = run.start >= 0 and indices == tuple(range(run.start, run.stop))
+        return node.option("axis"), run if is_run and not node.option("batch_dims") else None
+    axis = node.inputs[0 if node.op == "SPLIT" else 2].ints
+    sizes = [v.shape[axis[0]] if axis and v.shape else DYNAMIC for v in node.outputs[: place + 1]]
+    return (axis or (0,))[0], None if DYNAMIC in sizes else slice(sum(sizes[:-1]), sum(sizes))
+
+
+def _strided(node: Node, rank: int) -> list[slice] | None:
+    bounds: list[Shape] = [value.ints or () for value in node.inputs[1:]]
+    if any(map(node.option, ("new_axis_mask", "offset"))) or not all(bounds):
         return None
-    is_open = node.option("begin_mask") >> axis & 1
-    return 0 if is_open else slice(begins[axis], None).indices(length)[0]
+    cuts = []
+    for place, (begin, end, stride) in enumerate(zip(*bounds, strict=True)):
+        is_rest, shrinks, from_start, to_end = (
+            node.option(f"{mask}_mask") >> place & 1
+            for mask in ("ellipsis", "shrink_axis", "begin", "end")
+        )
+        if is_rest:
+            cuts += [_ALL] * (rank - len(bounds[0]) + 1)
+        elif shrinks and from_start:
+            return None
+        elif shrinks:
+            cuts.append(slice(begin, begin + 1 or None, stride))
+        else:
+            cuts.append(slice(None if from_start else begin, None if to_end else end, stride))
+    return cuts + [_ALL] * (rank - len(cuts))

@@ -60,7 +60,6 @@ class NormRule(Rule):
         for norm in norms:
             for form in () if norm.result.producer in judged else self.forms(context):
                 op = Patch(context, node)
-                op.site = site
                 try:
                     region = _rebuilt(op, norm, form)
                 except (MatchFailure, ShapeError) as error:

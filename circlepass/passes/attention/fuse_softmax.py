@@ -10,14 +10,15 @@ from itertools import chain
 
 import numpy as np
 
-from circlepass.analysis.attention import SELECTS, Kind, Step, read_softmax, read_step
+from circlepass.analysis.attention import SELECTS, Kind, Step, read_softmax
 from circlepass.analysis.ranges import levels
 from circlepass.ir import Node, Value
+from circlepass.match import Expr, ops
 from circlepass.ops import ShapeError
 from circlepass.passes.attention.masks import broadcasts_as_numpy, mask_changes
 from circlepass.passes.attention.scales import scale_changes
-from circlepass.passes.attention.sharing import shared
-from circlepass.rewrite import MatchFailure, Numbers, Pass, Patch, Rule, Stage
+from circlepass.passes.attention.sharing import built_once
+from circlepass.rewrite import MatchFailure, Numbers, Pass, Patch, Pattern, Rule, Stage, require
 from circlepass.rewrite.patch import Context
 from circlepass.rewrite.rule import as_miss
 
@@ -34,43 +35,37 @@ class ScaledMaskedSoftmax(Rule):
         softmax = read_softmax(node)
         if softmax is None:
             return
-        is_masked = softmax.is_masked
-
-        def new_patch() -> Patch:
-            op = Patch(context, node)
-            if is_masked:
-                op.found("masked_softmax")
-            return op
-
-        yield new_patch()
+        if softmax.is_masked:
+            marker = Patch(context, node)
+            marker.found("masked_softmax")
+            yield marker
         for change in chain(scale_changes(softmax), mask_changes(softmax)):
-            op = new_patch()
+            op = Patch(context, node)
             try:
                 change(op)
+                yield op
             except (MatchFailure, ShapeError) as error:
                 yield as_miss(error)
-            else:
-                if op.replacements:
-                    yield op
 
 
-class ZeroedProbabilities(Rule):
+class ZeroedProbabilities(Pattern):
     """select(keep, softmax(...), 0) as a product, if the SOFTMAX cannot give NaN."""
 
-    roots = SELECTS
+    stage = Stage.SIMPLIFY
     spends = True
 
-    def rewrite(self, op: Patch, node: Node) -> Value | None:
-        step = read_step(node.output)
-        if step is None or step.number != 0 or not broadcasts_as_numpy(node):
+    def pattern(self, keep: Expr, shares: Expr) -> Expr:
+        return ops(*SELECTS)(keep, shares, 0) | ops(*SELECTS)(keep, 0, shares)
+
+    def replacement(self, op: Patch, keep: Value, shares: Value) -> Value | None:
+        softmax = read_softmax(shares.producer)
+        if softmax is None or not softmax.is_masked or not broadcasts_as_numpy(op.root):
             return None
-        softmax = read_softmax(step.source.producer) if step.source.producer else None
-        if softmax is None or not softmax.is_masked or not all(map(_is_finite, softmax.steps)):
-            return None
-        if sum(each.is_mask for each in softmax.steps) > 1 or not softmax.steps[-1].is_mask:
-            return None  # A further mask or scale may overflow.
-        factors = (1.0, 0.0)[:: 1 if node.inputs[1] is step.source else -1]
-        return op.MUL(step.source, shared(op, "SELECT_V2", step.operand, *factors))
+        *earlier, last = softmax.steps  # A further mask or scale may overflow.
+        is_safe = last.is_mask and not any(step.is_mask for step in earlier)
+        require(is_safe and all(map(_is_finite, softmax.steps)), "it may hide a NaN", shares)
+        factors = (1.0, 0.0) if op.root.inputs[1] is shares else (0.0, 1.0)
+        return op.MUL(shares, built_once(op, "SELECT_V2", keep, *factors))
 
 
 def _is_finite(step: Step) -> bool:

@@ -6,12 +6,13 @@ import math
 
 from circlepass.analysis.attention import unbatched
 from circlepass.ir import Node, Value
-from circlepass.ops import VIEWS
-from circlepass.passes.attention.products import MAX_RANK, ProductRule, is_of_activations, reshaped
-from circlepass.rewrite import Pass, Patch
+from circlepass.match import Expr, constant, ops, viewed
+from circlepass.passes.attention.products import MAX_RANK, matmul
+from circlepass.rewrite import Pass, Patch, Pattern, require
+from circlepass.rewrite.views import reshaped
 
 
-class RepeatedHeads(ProductRule):
+class RepeatedHeads(Pattern):
     """Grouped-query attention copies each key or value head for several query heads.
 
     Those query heads lie side by side, so they can be one taller matrix, and nothing is copied.
@@ -19,44 +20,32 @@ class RepeatedHeads(ProductRule):
 
     spends = True
 
-    def rewrite(self, op: Patch, node: Node) -> Value | None:
-        x, y = node.inputs
-        left, right, shape = x.static_shape, y.static_shape, node.output.static_shape
-        if not left or not right or not shape or not x.size or left[:-2] != right[:-2]:
+    def pattern(self, queries: Expr, heads: Expr) -> Expr:
+        copied = ops("BROADCAST_TO", "TILE")(heads, ...).named("copy")
+        multiplied = ops.MUL(heads, constant().where(scalar=1)).named("copy")
+        return matmul(queries, viewed(copied | multiplied))
+
+    def replacement(
+        self, op: Patch, product: Node, copy: Node, queries: Value, heads: Value
+    ) -> Value | None:
+        left, right = (each.shape or () for each in product.inputs)
+        before, after = heads.shape or (), copy.output.shape or ()
+        grown = [axis for axis, size in enumerate(before) if (size,) != after[axis:][:1]]
+        if len(before) != len(after) or len(grown) != 1 or left[:-2] != right[:-2]:
             return None
-        if node.option("adj_x") or not is_of_activations(node) or not y.sole_user:
-            return None
-        while (view := y.made_by(*VIEWS)) and view.inputs[0].sole_user:
-            y = view.inputs[0]
-        heads = _repeated(y, right[-2] * right[-1])
-        if heads is None:
-            return None
+        sizes = [each.size for each in (heads, copy.output, *product.inputs, product.output)]
+        require(all(sizes), "the heads can be regrouped only at fixed sizes")
+        require(not product.option("adj_x"), "the queries are transposed", queries)
+        matrix = math.prod(right[-2:])
+        is_adjacent = before[grown[0]] == 1 and math.prod(before[grown[0] :]) == matrix
+        require(is_adjacent, "the copies of a head do not lie side by side", copy.output)
         batch = (unbatched(heads).shape or ())[:-2]
-        if (heads.shape or ())[-2:] != right[-2:] or len(batch) + 2 > MAX_RANK:
-            batch = ((heads.size or 0) // (right[-2] * right[-1]),)
-        rows = x.size // (math.prod(batch) * left[-1])
-        tall = reshaped(op, x, (*batch, rows, left[-1]))
-        product = op.clone(node, [tall, reshaped(op, heads, (*batch, *right[-2:]))])
-        return reshaped(op, product, shape)
-
-
-def _repeated(value: Value, block: int) -> Value | None:
-    """What `value` is made of, if it has each run of `block` elements several times in a row."""
-    node = value.made_by("BROADCAST_TO", "MUL", "TILE")
-    if node is None or node.activation:
-        return None
-    source = node.inputs[0]
-    if node.op == "MUL":
-        source, ones = sorted(node.inputs, key=lambda each: each.is_const)
-        if ones.scalar != 1:
-            return None
-    before, after = source.static_shape, value.static_shape
-    if before is None or after is None or len(before) != len(after):
-        return None
-    grown = [axis for axis, size in enumerate(before) if size != after[axis]]
-    if len(grown) != 1 or before[grown[0]] != 1 or math.prod(before[grown[0] :]) != block:
-        return None
-    return source
+        if before[-2:] != right[-2:] or len(batch) + 2 > MAX_RANK:
+            batch = (math.prod(before) // matrix,)
+        rows = math.prod(left[:-1]) // math.prod(batch)
+        tall = reshaped(op, queries, (*batch, rows, left[-1]))
+        result = op.clone(product, [tall, reshaped(op, heads, (*batch, *right[-2:]))])
+        return reshaped(op, result, product.output.shape)
 
 
 PASSES = [

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from circlepass.analysis.attention import PRODUCTS
 from circlepass.analysis.slices import read_cut
 from circlepass.ir import DType, Node, Value
 from circlepass.ops import VIEWS
-from circlepass.passes.attention.products import reshaped, swaps_matrix_axes
-from circlepass.rewrite import Pass, Patch, Rule, Stage
+from circlepass.passes.attention.products import swaps_matrix_axes
+from circlepass.rewrite import Pass, Patch, Rule, Stage, require
+from circlepass.rewrite.views import reshaped
 
 
-@dataclass(frozen=True)
-class _Stack:
+class _Stack(NamedTuple):
     """A value read as matrices of `rows` by `columns`, of which each head takes one."""
 
     source: Value
+    matrices: int
+    """1 where all heads share it."""
     rows: int
     columns: int
     is_transposed: bool
@@ -31,25 +33,18 @@ class UnrolledHeads(Rule):
         shape, count = node.output.static_shape, len(node.inputs)
         if not shape or count < 2 or node.output.dtype is not DType.FLOAT32:
             return None
-        if math.prod(shape[: node.option("axis") % len(shape)]) != 1:
+        stacks = _operands(node.inputs[0], 0, count)
+        if stacks is None or all(each.matrices == 1 for each in stacks):
             return None
-        first = _operands(node.inputs[0], 0, count)
-        if first is None or any(
-            _operands(head, index, count) != first for index, head in enumerate(node.inputs)
-        ):
-            return None
-        left, right = first
-        if left.source.size == left.rows * left.columns and right.source.size == (
-            right.rows * right.columns
-        ):
-            return None
-        stacks = [reshaped(op, s.source, _stacked_shape(s)) for s in first]
-        product = op.BATCH_MATMUL(*stacks, adj_x=left.is_transposed, adj_y=right.is_transposed)
+        is_outermost = math.prod(shape[: node.option("axis") % len(shape)]) == 1
+        require(is_outermost, "the heads are joined along an inner axis")
+        for index, head in enumerate(node.inputs):
+            is_in_turn = _operands(head, index, count) == stacks
+            require(is_in_turn, "this head does not take its turn of the same operands", head)
+        left, right = stacks
+        operands = [reshaped(op, s.source, (s.matrices, s.rows, s.columns)) for s in stacks]
+        product = op.BATCH_MATMUL(*operands, adj_x=left.is_transposed, adj_y=right.is_transposed)
         return reshaped(op, product, shape)
-
-
-def _stacked_shape(stack: _Stack) -> tuple[int, int, int]:
-    return (stack.source.size or 0) // (stack.rows * stack.columns), stack.rows, stack.columns
 
 
 def _operands(head: Value, index: int, count: int) -> tuple[_Stack, _Stack] | None:
@@ -57,17 +52,15 @@ def _operands(head: Value, index: int, count: int) -> tuple[_Stack, _Stack] | No
     while view := head.made_by(*VIEWS):
         head = view.inputs[0]
     node = head.made_by(*PRODUCTS)
-    if node is None or node.input(2) or node.activation:
+    if node is None or node.input(2):
         return None
     x, y = node.inputs[:2]
     if not x.size or not y.size or not x.shape or not y.shape:
         return None
-    if node.op == "FULLY_CONNECTED":
-        left = _stack(x, x.size // y.shape[-1], y.shape[-1], False, index, count)
-        right = _stack(y, y.shape[-2], y.shape[-1], True, index, count)
-    else:
-        left = _stack(x, x.shape[-2], x.shape[-1], bool(node.option("adj_x")), index, count)
-        right = _stack(y, y.shape[-2], y.shape[-1], bool(node.option("adj_y")), index, count)
+    is_layer = node.op == "FULLY_CONNECTED"
+    rows, columns = (x.size // y.shape[-1], y.shape[-1]) if is_layer else x.shape[-2:]
+    left = _stack(x, rows, columns, bool(node.option("adj_x")), index, count)
+    right = _stack(y, y.shape[-2], y.shape[-1], is_layer or node.option("adj_y"), index, count)
     return (left, right) if left and right else None
 
 
@@ -77,7 +70,7 @@ def _stack(
     if matrix.size != rows * columns:
         return None
     while (node := matrix.producer) is not None:
-        if swaps_matrix_axes(node) and (matrix.shape or ())[-2:] == (rows, columns):
+        if swaps_matrix_axes(matrix) and (matrix.shape or ())[-2:] == (rows, columns):
             rows, columns, is_transposed = columns, rows, not is_transposed
         elif node.op not in VIEWS:
             break
@@ -86,11 +79,11 @@ def _stack(
         return None
     cut = read_cut(matrix)
     if cut is None or cut.source.size != count * rows * columns:
-        return _Stack(matrix, rows, columns, is_transposed)  # All heads may share one matrix.
+        return _Stack(matrix, 1, rows, columns, is_transposed)
     is_contiguous = math.prod((cut.source.shape or ())[: cut.axis]) == 1
     if not is_contiguous or cut.start != index * (cut.stop - cut.start):
         return None
-    return _Stack(cut.source, rows, columns, is_transposed)
+    return _Stack(cut.source, count, rows, columns, is_transposed)
 
 
 PASSES = [

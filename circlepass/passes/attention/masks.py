@@ -26,7 +26,7 @@ from circlepass.analysis.ranges import levels
 from circlepass.ir import DType, Node, Value
 from circlepass.match import expand
 from circlepass.ops import VIEWS
-from circlepass.passes.attention.sharing import Change, shared
+from circlepass.passes.attention.sharing import Change, built_once
 from circlepass.rewrite import Patch
 
 _ABSORBING = 1e30
@@ -40,23 +40,18 @@ def mask_changes(softmax: Softmax) -> Iterator[Change]:
     steps = softmax.steps
     for first, second in itertools.pairwise(steps):
         if _is_selecting(first) and _is_selecting(second) and first.number == second.number:
-            yield partial(_select_once, first=first, second=second)
+            yield partial(_select_once, first, second)
     for index, step in enumerate(steps):
         if _is_selecting(step):
-            needs_floor = not _stay_above(step.number, softmax.scores, steps[:index])
-            yield partial(_clamp, step=step, needs_floor=needs_floor)
-        choice = step.operand.made_by("SELECT_V2")
-        if choice and _narrowed(choice.inputs[0]) is not choice.inputs[0] and _spans_result(step):
-            yield partial(_narrow, step=step, choice=choice)
+            yield partial(_clamp, step, _stay_above(step.number, softmax.scores, steps[:index]))
+        if (choice := step.operand.made_by("SELECT_V2")) and step.kind is not Kind.SELECT:
+            yield partial(_narrow, step, choice)
     for index, (first, second) in enumerate(itertools.pairwise(steps)):
         if _can_merge(steps[index - 1] if index else None, first, second):
-            yield partial(_merge, first=first, second=second)
-    if (last := _last_arithmetic(steps)) and last.kind is Kind.SHIFT and abs(last.number) < 1e-4:
+            yield partial(_merge, first, second)
+    last = next((step for step in reversed(steps) if step.kind is not Kind.VIEW), None)
+    if last and last.kind is Kind.SHIFT and abs(last.number) < 1e-4:
         yield lambda op: op.replace(last.node.output, last.source)
-
-
-def _last_arithmetic(steps: list[Step]) -> Step | None:
-    return next((step for step in reversed(steps) if step.kind is not Kind.VIEW), None)
 
 
 def _is_selecting(step: Step) -> bool:
@@ -81,23 +76,21 @@ def broadcasts_as_numpy(select: Node) -> bool:
     return is_plain and rank is not None and rank <= _MAX_RANK
 
 
-def _spans_result(step: Step) -> bool:
-    return spanned_axes(step.source) == spanned_axes(step.node.output)
-
-
 def _keeps_if_true(select: Step) -> bool:
     return select.node.inputs[1] is select.source
 
 
-def _select_once(op: Patch, first: Step, second: Step) -> None:
+def _select_once(first: Step, second: Step, op: Patch) -> None:
     keeps = _keeps_if_true(first)
     if keeps == _keeps_if_true(second) and first.node.output.sole_user:
-        both = shared(op, "LOGICAL_AND" if keeps else "LOGICAL_OR", first.operand, second.operand)
+        both = built_once(
+            op, "LOGICAL_AND" if keeps else "LOGICAL_OR", first.operand, second.operand
+        )
         branches = (first.source, first.number)[:: 1 if keeps else -1]
         op.replace(second.node.output, op.SELECT_V2(both, *branches))
 
 
-def _clamp(op: Patch, step: Step, needs_floor: bool) -> None:
+def _clamp(step: Step, stay_above: bool, op: Patch) -> None:
     """Clamp the scores between limits that are infinite where they are kept, and else the fill.
 
     Adding the mask instead would let the scores show in a row that is masked throughout.
@@ -109,9 +102,9 @@ def _clamp(op: Patch, step: Step, needs_floor: bool) -> None:
 
     def limits(where_kept: float) -> Value:
         numbers = (where_kept, step.number)[:: 1 if _keeps_if_true(step) else -1]
-        return shared(op, "SELECT_V2", condition, *numbers)
+        return built_once(op, "SELECT_V2", condition, *numbers)
 
-    if needs_floor:
+    if not stay_above:
         scores = op.MAXIMUM(scores, limits(-math.inf))
     op.replace(step.node.output, op.MINIMUM(scores, limits(math.inf)))
 
@@ -125,11 +118,14 @@ def _narrowed(condition: Value) -> Value:
     return condition
 
 
-def _narrow(op: Patch, step: Step, choice: Node) -> None:
-    if step.source.static_shape is None or step.kind is Kind.SELECT:
+def _narrow(step: Step, choice: Node, op: Patch) -> None:
+    condition = _narrowed(choice.inputs[0])
+    if condition is choice.inputs[0] or step.source.static_shape is None:
+        return
+    if spanned_axes(step.source) != spanned_axes(step.node.output):
         return
     op.stop_at(step.operand)
-    mask = shared(op, "SELECT_V2", _narrowed(choice.inputs[0]), *choice.inputs[1:])
+    mask = built_once(op, "SELECT_V2", condition, *choice.inputs[1:])
     result = op.call(step.node.op, step.source, mask)
     if result.shape == step.node.output.shape:
         op.replace(step.node.output, result)
@@ -173,12 +169,12 @@ def _hides_rounding(step: Step) -> bool:
     return bool((is_open | (numbers * step.number <= -limit)).all())
 
 
-def _merge(op: Patch, first: Step, second: Step) -> None:
+def _merge(first: Step, second: Step, op: Patch) -> None:
     if first.kind is Kind.CAP or first.number == second.number:
         kind = "MINIMUM" if first.kind is Kind.CAP else "ADD"
-        mask = shared(op, kind, first.operand, second.operand)
+        mask = built_once(op, kind, first.operand, second.operand)
         op.replace(second.node.output, op.call(first.node.op, first.source, mask))
     else:
         added, subtracted = sorted((first, second), key=lambda step: -step.number)
-        mask = shared(op, "SUB", added.operand, subtracted.operand)
+        mask = built_once(op, "SUB", added.operand, subtracted.operand)
         op.replace(second.node.output, op.ADD(first.source, mask))

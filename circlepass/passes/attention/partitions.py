@@ -2,40 +2,38 @@
 
 from __future__ import annotations
 
-import math
-
-from circlepass.analysis.slices import read_cut
-from circlepass.ir import DType, Node, Shape, Value
+from circlepass.analysis.slices import read_block
+from circlepass.ir import DType, Node, Value
+from circlepass.match import Expr, anything, ops, shared
 from circlepass.ops import BINARY, broadcast
-from circlepass.passes.attention.products import reshaped
-from circlepass.rewrite import Pass, Patch, Rule, Stage
+from circlepass.rewrite import Pass, Patch, Pattern, Rule, Stage, require
 from circlepass.rewrite.patch import Context
+from circlepass.rewrite.views import reshaped
 
 _MAX_RANK = 4
 """Up to which every kernel broadcasts and slices."""
 _MAX_PIECES = 4
 
 
-class BroadcastOperand(Rule):
+class BroadcastOperand(Pattern):
     """Arithmetic broadcasts by itself, without the copy."""
 
-    roots = BINARY - {"ATAN2"}
+    stage = Stage.SIMPLIFY
 
-    def rewrite(self, op: Patch, node: Node) -> Value | None:
-        shape = node.output.static_shape
-        is_basic = node.op in ("ADD", "DIV", "MUL", "SUB")
-        if shape is None or len(shape) > _MAX_RANK + is_basic:
+    def pattern(self, narrow: Expr, other: Expr) -> Expr:
+        copy = shared(ops.BROADCAST_TO(narrow.where(dtype="float32"), anything).named("copy"))
+        arithmetic = ops(*BINARY - {"ATAN2"})
+        return arithmetic(copy, other) | arithmetic(other, copy)
+
+    def replacement(self, op: Patch, copy: Node, narrow: Value, other: Value) -> Value | None:
+        node, first, second = op.root, narrow.static_shape, other.static_shape
+        if first is None or second is None or other is copy.output:
             return None
-        for side, operand in enumerate(node.inputs):
-            copy, other = operand.made_by("BROADCAST_TO"), node.inputs[1 - side]
-            if copy is None or operand.dtype is not DType.FLOAT32 or other is operand:
-                continue
-            narrow, wide = copy.inputs[0].static_shape, other.static_shape
-            if narrow is not None and wide is not None and broadcast(narrow, wide) == shape:
-                op.keep(operand)
-                op.stop_at(*copy.inputs)
-                return op.clone(node, [copy.inputs[0] if v is operand else v for v in node.inputs])
-        return None
+        if (shape := broadcast(first, second)) != node.output.shape:
+            return None
+        limit = _MAX_RANK + (node.op in ("ADD", "DIV", "MUL", "SUB"))
+        require(len(shape) <= limit, f"{node.op} broadcasts only up to rank {limit}")
+        return op.clone(node, [narrow if each is copy.output else each for each in node.inputs])
 
 
 def _has_attention(context: Context) -> bool:
@@ -61,69 +59,21 @@ class InsideTransformer(Rule):
         raise NotImplementedError
 
 
-def _sliced(op: Patch, source: Value, begin: Shape, size: Shape, like: Value) -> Value:
-    return reshaped(op, op.SLICE(source, begin, size), like.shape or ())
+class Indexed(InsideTransformer):
+    """As a pooler takes `x[:, 0]`, and as queries, keys and values come out of one layer."""
 
-
-def _range(op: Patch, source: Value, axis: int, start: int, stop: int, like: Value) -> Value:
-    shape = source.shape or ()
-    begin = tuple(start if each == axis else 0 for each in range(len(shape)))
-    return _sliced(op, source, begin, (*shape[:axis], stop - start, *shape[axis + 1 :]), like)
-
-
-class PickedToken(InsideTransformer):
-    """`x[:, 0]`, as a pooler takes the first token."""
-
-    roots = ("STRIDED_SLICE",)
-
-    def respell(self, op: Patch, node: Node) -> Value | None:
-        source, (begins, ends, strides) = node.inputs[0], (v.ints for v in node.inputs[1:])
-        shape, shrunk = source.shape or (), node.option("shrink_axis_mask")
-        if not shrunk or begins is None or ends is None or set(strides or ()) != {1}:
-            return None
-        if any(map(node.option, ("ellipsis_mask", "new_axis_mask", "offset"))):
-            return None
-        if shrunk & node.option("begin_mask") or len(begins) > len(shape):
-            return None
-        ranges = [range(size) for size in shape]
-        for axis, (begin, end) in enumerate(zip(begins, ends, strict=True)):
-            if shrunk >> axis & 1:
-                ranges[axis] = ranges[axis][begin : begin + 1 or None]
-            else:
-                from_start, to_end = (
-                    node.option(f"{m}_mask") >> axis & 1 for m in ("begin", "end")
-                )
-                ranges[axis] = ranges[axis][None if from_start else begin : None if to_end else end]
-        size = tuple(map(len, ranges))
-        if math.prod(size) != node.output.size:
-            return None
-        return _sliced(op, source, tuple(each.start for each in ranges), size, node.output)
-
-
-class GatheredRun(InsideTransformer):
-    roots = ("GATHER",)
-
-    def respell(self, op: Patch, node: Node) -> Value | None:
-        source, indices = node.inputs[0], node.inputs[1].ints
-        if not indices or not source.shape or node.option("batch_dims"):
-            return None
-        axis, start, stop = node.option("axis") % len(source.shape), indices[0], indices[-1] + 1
-        if start < 0 or stop > source.shape[axis] or indices != tuple(range(start, stop)):
-            return None
-        return _range(op, source, axis, start, stop, node.output)
-
-
-class UnevenPieces(InsideTransformer):
-    """As queries, keys and values come out of one layer."""
-
-    roots = ("SPLIT_V", "UNPACK")
+    roots = ("GATHER", "SPLIT_V", "STRIDED_SLICE", "UNPACK")
 
     def respell(self, op: Patch, node: Node) -> None:
-        cuts = [cut for result in node.outputs[:_MAX_PIECES] if (cut := read_cut(result))]
-        if len(cuts) == len(node.outputs) > 1:
+        is_picked = node.op == "GATHER" or node.option("shrink_axis_mask")
+        if not is_picked and not 1 < len(node.outputs) <= _MAX_PIECES:
+            return
+        blocks = [block for result in node.outputs if (block := read_block(result))]
+        if len(blocks) == len(node.outputs):
             op.stop_at(*node.inputs)
-            for result, cut in zip(node.outputs, cuts, strict=True):
-                op.replace(result, _range(op, cut.source, cut.axis, cut.start, cut.stop, result))
+            for result, block in zip(node.outputs, blocks, strict=True):
+                piece = op.SLICE(block.source, block.begin, block.size)
+                op.replace(result, reshaped(op, piece, result.shape))
 
 
 class Stacked(InsideTransformer):
@@ -150,7 +100,7 @@ PASSES = [
         "keep_transformer_in_xnnpack",
         "In a graph with attention, spell indexing and stacking with SLICE and CONCATENATION, "
         "which XNNPACK has.",
-        *(PickedToken, GatheredRun, UnevenPieces, Stacked),
+        *(Indexed, Stacked),
         default=("litert",),
     ),
 ]

@@ -3,116 +3,107 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
 
 import numpy as np
 
 from circlepass.analysis.attention import only_rebatches, unbatched
 from circlepass.analysis.axes import permutation
 from circlepass.ir import DType, Node, Shape, Value
+from circlepass.match import Expr, constant, ops
 from circlepass.ops import VIEWS
-from circlepass.rewrite import Pass, Patch, Rule, Stage
+from circlepass.rewrite import Pass, Patch, Pattern, Rule, Stage
+from circlepass.rewrite.views import reshaped
 
 MAX_RANK = 4
 """Up to which every runtime has BATCH_MATMUL."""
-_ADJOINTS = ("adj_x", "adj_y")
+_VIEW = ops(*VIEWS)
 
 
-def swaps_matrix_axes(node: Node) -> bool:
-    order = permutation(node)
+def swaps_matrix_axes(value: Value) -> bool:
+    order = permutation(value.producer) if value.producer else None
     return order is not None and len(order) > 1 and _swapped(order) == tuple(range(len(order)))
-
-
-def reshaped(op: Patch, value: Value, shape: Shape) -> Value:
-    """`value` in a fixed shape, without a view of a view."""
-    while value.shape != shape and (view := value.made_by(*VIEWS)) and view.inputs[0].size:
-        op.keep(value)
-        value = view.inputs[0]
-    return value if value.shape == shape else op.RESHAPE(value, shape)
 
 
 def _swapped(order: Shape) -> Shape:
     return (*order[:-2], order[-1], order[-2])
 
 
-def is_of_activations(product: Node) -> bool:
+def _is_activation(value: Value) -> bool:
     """Products with weights are left to the rules for layers, and quantized ones alone."""
-    return all(v.dtype is DType.FLOAT32 and v.rank and not v.is_const for v in product.inputs)
+    return value.dtype is DType.FLOAT32 and bool(value.rank) and not value.is_const
 
 
-def _own_transpose(value: Value) -> Node | None:
-    node = value.made_by("TRANSPOSE")
-    return node if node and value.sole_user and permutation(node) else None
+def matmul(a: Expr, b: Expr) -> Expr:
+    return ops.BATCH_MATMUL(a.where(_is_activation), b.where(_is_activation)).named("product")
 
 
-class ProductRule(Rule):
-    roots: Collection[str] = ("BATCH_MATMUL",)
-    stage = Stage.RECOGNISE  # Before the layout rules merge these copies with their neighbours.
+def _transposed(x: Expr) -> Expr:
+    return ops.TRANSPOSE(x, constant()).where(swaps_matrix_axes)
 
 
-class TransposedOperand(ProductRule):
-    """A swap of the matrix axes becomes an option. Kernels copy for `adj_x`, so a TRANSPOSE
-    that is there anyway takes that over."""
+class TransposedOperand(Pattern):
+    """A swap of the matrix axes becomes an option."""
 
-    def rewrite(self, op: Patch, node: Node) -> Value | None:
-        if not is_of_activations(node):
+    def pattern(self, a: Expr, b: Expr) -> Expr:
+        return matmul(_transposed(a), b) | matmul(a, _transposed(b))
+
+    def replacement(self, op: Patch, product: Node, a: Value, b: Value) -> Value:
+        adjoint = "adj_y" if a is product.inputs[0] else "adj_x"
+        return op.clone(product, [a, b], product.output, **{adjoint: not product.option(adjoint)})
+
+
+class AdjointIntoTranspose(Pattern):
+    """Kernels copy for `adj_x`, so a TRANSPOSE that is there anyway takes that over."""
+
+    def pattern(self, a: Expr, order: Expr, b: Expr) -> Expr:
+        return matmul(ops.TRANSPOSE(a, constant(order)).where(lambda v: v.sole_user), b)
+
+    def replacement(
+        self, op: Patch, product: Node, a: Value, order: Value, b: Value
+    ) -> Value | None:
+        if not product.option("adj_x") or b is product.inputs[0]:
             return None
-        for side, adjoint in enumerate(_ADJOINTS):
-            operands, move = list(node.inputs), _own_transpose(node.inputs[side])
-            if move is None or operands[0] is operands[1]:
-                continue
-            if swaps_matrix_axes(move):
-                operands[side] = move.inputs[0]
-            elif side == 0 and node.option(adjoint):
-                operands[side] = op.TRANSPOSE(move.inputs[0], _swapped(permutation(move) or ()))
-            else:
-                continue
-            return op.clone(node, operands, node.output, **{adjoint: not node.option(adjoint)})
-        return None
+        moved = op.TRANSPOSE(a, _swapped(order.ints or ()))
+        return op.clone(product, [moved, b], product.output, adj_x=False)
 
 
-class TransposedResult(ProductRule):
+class TransposedResult(Pattern):
     """transpose(a @ b) is transpose(b) @ transpose(a), also past an added constant mask."""
 
-    roots = ("TRANSPOSE",)
+    def pattern(self, a: Expr, b: Expr, mask: Expr) -> Expr:
+        matrix = mask.where(lambda v: v.sole_user and (v.rank or 0) > 1 and v.array is not None)
+        return _transposed(matmul(a, b) | ops.ADD(matmul(a, b), matrix))
 
-    def rewrite(self, op: Patch, node: Node) -> Value | None:
-        result, mask = node.inputs[0], None
-        if not swaps_matrix_axes(node):
-            return None
-        if (add := result.made_by("ADD")) and result.sole_user and not add.activation:
-            result, mask = sorted(add.inputs, key=lambda value: value.is_const)
-            if mask.array is None or (mask.rank or 0) < 2 or not mask.sole_user:
-                return None
-        product = result.made_by("BATCH_MATMUL")
-        if product is None or not result.sole_user or not is_of_activations(product):
-            return None
-        a, b = product.inputs
+    def replacement(
+        self, op: Patch, product: Node, a: Value, b: Value, mask: Value
+    ) -> Value | None:
         adj_x, adj_y = not product.option("adj_y"), not product.option("adj_x")
-        if adj_x and not _own_transpose(b) and (b.size or math.inf) > (result.size or 0):
+        size, is_copied_anyway = product.output.size, b.sole_user and b.made_by("TRANSPOSE")
+        if adj_x and not is_copied_anyway and (b.size or math.inf) > (size or 0):
             return None
-        if a.size and b.size and result.size and a.size > b.size + result.size:
+        if a.size and b.size and size and a.size > b.size + size:
             return None  # Kernels pack the right operand, which would cost more than is saved.
         flipped = op.clone(product, [b, a], adj_x=adj_x, adj_y=adj_y)
-        if mask is None:
-            return flipped
-        return op.ADD(flipped, np.swapaxes(np.asarray(mask.array), -1, -2))
+        return op.ADD(flipped, np.swapaxes(np.asarray(mask.array), -1, -2)) if mask else flipped
 
 
-class RebatchedOperands(ProductRule):
+class RebatchedOperands(Rule):
     """Exporters flatten the batch dimensions for the product, which takes them as they are."""
 
-    def rewrite(self, op: Patch, node: Node) -> Value | None:
+    roots = ("BATCH_MATMUL",)
+    stage = Stage.RECOGNISE  # Before the layout rules merge these copies with their neighbours.
+
+    def rewrite(self, op: Patch, node: Node) -> None:
         shape = node.output.static_shape
-        if shape is None or not is_of_activations(node):
-            return None
+        if shape is None or not all(map(_is_activation, node.inputs)):
+            return
         if any((value.static_shape or ())[:-2] != shape[:-2] for value in node.inputs):
-            return None
+            return
         sources = [unbatched(v) if v.sole_user else v for v in node.inputs]
         user = node.output.sole_user
         last = user.output if user and user.op in VIEWS and user.output.size else node.output
         if not all(source.size for source in sources) or node.inputs[0] is node.inputs[1]:
-            return None
+            return
 
         def views_needed(batch: Shape) -> float:
             before = sum(source.shape != _in_batch(source, batch) for source in sources)
@@ -122,53 +113,42 @@ class RebatchedOperands(ProductRule):
         if user and last is not node.output and only_rebatches(user):
             choices.append((last.shape or ())[:-2])
         best = min([shape[:-2], *(b for b in choices if len(b) + 2 <= MAX_RANK)], key=views_needed)
-        if best == shape[:-2]:
-            return None
-        product = op.clone(
-            node, [reshaped(op, each, _in_batch(each, best)) for each in node.inputs]
-        )
-        op.replace(last, reshaped(op, product, last.shape or ()))
-        return None
+        if best != shape[:-2]:
+            operands = [reshaped(op, each, _in_batch(each, best)) for each in node.inputs]
+            op.replace(last, reshaped(op, op.clone(node, operands), last.shape))
 
 
 def _in_batch(matrices: Value, batch: Shape) -> Shape:
     return (*batch, *(matrices.shape or ())[-2:])
 
 
-class BroadcastBack(ProductRule):
+class BroadcastBack(Pattern):
     """A product loses its batch of one to a RESHAPE, and the mask's ADD gives it back."""
 
     roots = ("ADD", "MINIMUM", "MUL", "SUB")
 
-    def rewrite(self, op: Patch, node: Node) -> Value | None:
-        for operand in node.inputs:
-            view = operand.made_by(*VIEWS)
-            if view is None or not operand.sole_user or operand.dtype is not DType.FLOAT32:
-                continue
-            product, shape = view.inputs[0], node.output.static_shape
-            drops_ones = shape and shape[-(operand.rank or 1) :] == operand.shape
-            if drops_ones and product.shape == shape and product.made_by("BATCH_MATMUL"):
-                op.stop_at(*view.inputs)
-                return op.clone(node, [product if v is operand else v for v in node.inputs])
-        return None
+    def pattern(self, scores: Expr, mask: Expr) -> Expr:
+        product = scores.where(lambda v: v.made_by("BATCH_MATMUL"), dtype="float32")
+        view = _VIEW(product, ...).named("view")
+        return ops(*self.roots)(view, mask) | ops.SUB(mask, view)
+
+    def replacement(self, op: Patch, view: Node, scores: Value) -> Value | None:
+        shape, dropped = op.root.output.static_shape, view.output
+        if not shape or scores.shape != shape or shape[-(dropped.rank or 1) :] != dropped.shape:
+            return None
+        return op.clone(op.root, [scores if v is dropped else v for v in op.root.inputs])
 
 
-class RebatchedSoftmax(ProductRule):
+class RebatchedSoftmax(Pattern):
     """What is left between two products once both have their batch dimensions back."""
 
-    roots = VIEWS
+    def pattern(self, scores: Expr) -> Expr:
+        return _VIEW(ops.SOFTMAX(_VIEW(scores.where(dtype="float32"), ...)).named("softmax"), ...)
 
-    def rewrite(self, op: Patch, node: Node) -> Value | None:
-        softmax = node.inputs[0].made_by("SOFTMAX")
-        view = softmax.inputs[0].made_by(*VIEWS) if softmax else None
-        if softmax is None or view is None or node.output.dtype is not DType.FLOAT32:
+    def replacement(self, op: Patch, softmax: Node, scores: Value) -> Value | None:
+        shape = op.root.output.static_shape
+        if not shape or scores.shape != shape or (softmax.output.shape or ())[-1:] != shape[-1:]:
             return None
-        scores, shape = view.inputs[0], node.output.static_shape
-        if not shape or scores.shape != shape or (view.output.shape or ())[-1:] != shape[-1:]:
-            return None
-        if not view.output.sole_user or not softmax.output.sole_user:
-            return None
-        op.stop_at(*node.inputs[1:], *view.inputs[1:])
         return op.clone(softmax, [scores])
 
 
@@ -176,6 +156,7 @@ PASSES = [
     Pass(
         "simplify_batch_matmul",
         "Absorb or cancel the TRANSPOSE and RESHAPE operators around a BATCH_MATMUL.",
-        *(TransposedOperand, TransposedResult, RebatchedOperands, RebatchedSoftmax, BroadcastBack),
+        *(TransposedOperand, AdjointIntoTranspose, TransposedResult),
+        *(RebatchedOperands, RebatchedSoftmax, BroadcastBack),
     )
 ]

@@ -11,70 +11,61 @@ import math
 import numpy as np
 
 from circlepass.ir import DYNAMIC, DType, Graph, Model, Node, Value
-from circlepass.ops import VIEWS
-from circlepass.passes.attention.products import reshaped
-from circlepass.rewrite import ModelRewrite, Numbers, Pass, Patch, Rule
+from circlepass.match import Expr, anything, constant, ops, shared, viewed
+from circlepass.rewrite import ModelRewrite, Numbers, Pass, Patch, Pattern, Stage, require
+from circlepass.rewrite.views import reshaped
 
 _BEYOND_INTEGERS = 2.0**65
 
 
-class IndexedInOrder(Rule):
+class IndexedInOrder(Pattern):
     """A GATHER_ND or SCATTER_ND that takes every element in turn is a RESHAPE."""
 
-    roots = ("GATHER_ND", "SCATTER_ND")
+    stage = Stage.SIMPLIFY
     numbers = Numbers.EXACT
     spends = True
 
-    def rewrite(self, op: Patch, node: Node) -> Value | None:
-        gathers = node.op == "GATHER_ND"
-        data, indices = node.inputs[:2][:: 1 if gathers else -1]
-        op.stop_at(data, *node.inputs[2:])
-        declared = op.context.declared_shape(data) or (DYNAMIC,)
+    def pattern(self, data: Expr, indices: Expr) -> Expr:
+        data, indices = data.where(lambda v: v.quantization is None), constant(indices)
+        return ops.GATHER_ND(data, indices) | ops.SCATTER_ND(indices, data, anything)
+
+    def replacement(self, op: Patch, data: Value, indices: Value) -> Value | None:
+        node, declared = op.root, op.context.declared_shape(data) or (DYNAMIC,)
+        depth, gathers = (indices.shape or (0,))[-1], node.op == "GATHER_ND"
         if gathers and declared != data.shape and DYNAMIC not in declared:
-            if (indices.shape or ())[-1:] != (len(declared),):
+            if depth != len(declared):
                 return None
             if op.context.target.refusal(node):  # It ran at no size, so none has to stay right.
                 data = op.RESHAPE(data, declared)
             else:
                 data = op.SLICE(data, [0] * len(declared), declared)  # Its part of a larger one.
-        indexed, shape = (data if gathers else node.output).static_shape, node.output.static_shape
-        if not indexed or shape is None or not data.size or data.size != node.output.size:
+        axes = ((data if gathers else node.output).shape or ())[:depth]
+        if not axes or not data.size or data.size != node.output.size:
             return None
-        if not indices.is_const or not indices.shape or data.quantization is not None:
-            return None
-        axes = indexed[: indices.shape[-1]]
-        if not axes or indices.size != math.prod(axes) * len(axes):
+        if indices.size != math.prod(axes) * len(axes):
             return None
         in_order = np.indices(axes).reshape(len(axes), -1).T
-        if not np.array_equal(np.reshape(np.asarray(indices.const), in_order.shape), in_order):
-            return None
-        return op.RESHAPE(data, shape)
+        is_in_order = np.array_equal(np.asarray(indices.const).reshape(in_order.shape), in_order)
+        require(is_in_order, "the indices do not take each element in turn", indices)
+        return op.RESHAPE(data, node.output.shape)
 
 
-class ComparedAsIntegers(Rule):
+class ComparedAsIntegers(Pattern):
     """`causal + float(keep) == 0` is `causal == 0 and keep == 0`, if no integer cancels it."""
 
-    roots = ("EQUAL",)
-    shares = True
+    stage = Stage.SIMPLIFY
     spends = True
 
-    def rewrite(self, op: Patch, node: Node) -> Value | None:
-        total, zero = sorted(node.inputs, key=lambda each: each.is_const)
-        add = total.made_by("ADD")
-        if add is None or add.activation or zero.scalar != 0 or not total.sole_user:
-            return None
-        keep, causal = sorted(add.inputs, key=lambda each: each.is_const)
-        view = keep.made_by(*VIEWS)
-        cast = (view.inputs[0] if view else keep).made_by("CAST")
-        if cast is None or cast.inputs[0].dtype not in (DType.INT32, DType.INT64):
-            return None
-        if total.dtype is not DType.FLOAT32 or not causal.is_const or keep.static_shape is None:
-            return None
-        numbers = np.asarray(causal.const)
-        if not ((numbers == 0) | (np.abs(numbers) >= _BEYOND_INTEGERS)).all():
-            return None
-        op.stop_at(cast.output, keep)
-        is_padding = op.EQUAL(reshaped(op, cast.inputs[0], keep.static_shape), 0)
+    def pattern(self, keep: Expr, causal: Expr) -> Expr:
+        integers = keep.where(dtype="int32") | keep.where(dtype="int64")
+        floats = viewed(ops.CAST(integers, ...)).where(lambda v: v.size, dtype="float32")
+        return ops.EQUAL(ops.ADD(shared(floats), constant(causal)).named("add"), 0)
+
+    def replacement(self, op: Patch, add: Node, keep: Value, causal: Value) -> Value:
+        numbers, floats = np.asarray(causal.const), add.inputs[add.inputs[0] is causal]
+        is_beyond = (numbers == 0) | (np.abs(numbers) >= _BEYOND_INTEGERS)
+        require(is_beyond.all(), "an integer could cancel this mask", causal)
+        is_padding = op.EQUAL(reshaped(op, keep, floats.shape), 0)
         return op.LOGICAL_AND(is_padding, op.constant(numbers == 0))
 
 

@@ -28,7 +28,7 @@ _IN_NUMPY: dict[str, Callable[..., Array]] = {
 }
 
 
-def shared(op: Patch, kind: str, *operands: Value | float) -> Value:
+def built_once(op: Patch, kind: str, *operands: Value | float) -> Value:
     """`kind(*operands)`, or the value that an earlier layer got for the same."""
     values = [each if isinstance(each, Value) else op.constant(each) for each in operands]
     op.stop_at(*values)

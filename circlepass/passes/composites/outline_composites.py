@@ -92,15 +92,14 @@ class OtherAttention(Rule):
         nodes = [node]
         while view := nodes[0].inputs[0].made_by(*VIEWS):
             nodes.insert(0, view)
-        last = nodes[0].inputs[0].producer
-        softmax = read_softmax(last) if last else None
+        softmax = read_softmax(nodes[0].inputs[0].producer)
         product = softmax.scores.made_by("BATCH_MATMUL") if softmax else None
         if softmax is None or product is None or is_decomposition(op.context):
             return None
         nodes = [product, *(step.node for step in softmax.steps), softmax.node, *nodes]
         if any(each.output.sole_user is None for each in nodes[:-1]):
             return None
-        operands = [*product.inputs, node.inputs[1], *softmax.operands]
+        operands = [*product.inputs, node.inputs[1], *(step.operand for step in softmax.steps)]
         return _wrapped(op, "circlepass.attention", nodes, operands)
 
 

@@ -2,29 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from circlepass.ir import DType, Node, Value
-from circlepass.match import expand
-from circlepass.passes.norms.halves import CUTS, half_of
-from circlepass.rewrite import Pass, Patch, Rule, Stage
+from circlepass.analysis.slices import read_cut
+from circlepass.ir import Node, Value
+from circlepass.match import Expr, anything, constant, factor, ops
+from circlepass.rewrite import Pass, Patch, Pattern, require
 from circlepass.rewrite.norm_forms import has_kernel
 from circlepass.rewrite.views import reshaped
 from circlepass.rewrite.weights import stored_like
 
 _SMALL_TABLE = 1 << 16
 """A table of so many elements may be stored a second time."""
-
-
-class Product(NamedTuple):
-    """sign * half * table, or sign * half."""
-
-    half: Value
-    sign: float
-    table: Value | None
 
 
 class Table(NamedTuple):
@@ -34,68 +25,27 @@ class Table(NamedTuple):
     signs: tuple[float, float] = (1, 1)
 
 
-@dataclass(frozen=True)
-class Rotation:
-    """`result` is x * cos + concat(upper, lower) * sin."""
-
-    x: Value
-    lower: Value
-    upper: Value
-    cos: Table
-    sin: Table
-    result: Node
-
-
-def _products(value: Value) -> dict[bool, Product]:
-    """`value` as a sum of products, by whether each reads the upper half. Empty if it is not."""
-    formula = expand(value, lambda v: bool(v.made_by(*CUTS)) or (v.is_const and v.scalar != -1))
-    found: dict[bool, Product] = {}
-    for monomial, sign in formula.terms.items() if formula else ():
-        tables = [atom for atom, _ in monomial if atom.is_const]
-        others = [atom for atom, _ in monomial if not atom.is_const]
-        half = half_of(others[0]) if len(others) == 1 else None
-        is_plain = len(tables) < 2 and abs(sign) == 1 and all(power == 1 for _, power in monomial)
-        if half is None or half.is_upper in found or not is_plain:
-            return {}
-        found[half.is_upper] = Product(others[0], sign, tables[0] if tables else None)
-    return found
-
-
-def _rotation(joint: Node) -> Rotation | None:
-    first, second = map(_products, joint.inputs)
-    if True not in first or False not in second:
+def _which_half(value: Value) -> float | None:
+    """0 for the lower half of the last axis of another value, and 1 for the upper."""
+    cut = read_cut(value)
+    if cut is None or cut.axis + 1 != cut.source.rank:
         return None
-    products = [*first.values(), *second.values()]
-    x, *others = {half.whole for each in products if (half := half_of(each.half))}
-    if others or x.shape != joint.output.shape:
-        return None
-    upper, lower = first[True], second[False]
-    tables = [each.table for each in products if each.table]
-    if len(tables) == 4:  # Each half is rotated on its own, and the two are joined last.
-        shape = tables[0].shape or ()
-        if any(t.shape != shape for t in tables) or shape[-1:] != (lower.half.shape or ())[-1:]:
-            return None
-        cos, sin = _table(first[False], second[True]), _table(upper, lower)
-        return Rotation(x, lower.half, upper.half, cos, sin, joint)
-    turned = joint.output.sole_user
-    total = turned.output.sole_user if turned and turned.op == "MUL" else None
-    if tables or len(products) > 2 or turned is None or total is None or total.op != "ADD":
-        return None
-    straight = _beside(total, turned.output).made_by("MUL")
-    if straight is None or x not in straight.inputs or total.output.shape != x.shape:
-        return None
-    cos = Table((_beside(straight, x),))
-    sin = Table((_beside(turned, joint.output),), (upper.sign, lower.sign))
-    return Rotation(x, lower.half, upper.half, cos, sin, total)
+    is_half = value.shape == (*(cut.source.shape or ())[:-1], cut.length / 2)
+    return 2 * cut.start / cut.length if is_half else None
 
 
-def _table(*products: Product) -> Table:
-    parts = tuple(each.table for each in products if each.table)
-    return Table(parts, (products[0].sign, products[1].sign))
+def _half(x: Expr, which: int) -> Expr:
+    cut = ops("SLICE", "SPLIT_V", "STRIDED_SLICE")(x, ...) | ops.SPLIT(anything, x, ...)
+    return cut.where(lambda v: _which_half(v) == which, "this is not its half of the last axis")
 
 
-def _beside(node: Node, value: Value) -> Value:
-    return node.inputs[node.inputs[0] is value]
+def _is_along_last_axis(value: Value) -> bool:
+    return bool(value.producer and value.producer.option("axis") in (-1, (value.rank or 0) - 1))
+
+
+def _joined(first: Expr, second: Expr) -> Expr:
+    joint = ops.CONCATENATION(first, second).named("joint")
+    return joint.where(_is_along_last_axis, dtype="float32")
 
 
 def _stored(op: Patch, table: Table, width: int) -> Value | None:
@@ -117,65 +67,81 @@ def _stored(op: Patch, table: Table, width: int) -> Value | None:
 
 
 def _only_rotates(table: Value) -> bool:
-    users = table.users
-    return all(u.op == "MUL" and _beside(u, table).made_by("CONCATENATION") for u in users)
+    def multiplies_halves(user: Node) -> bool:
+        return user.op == "MUL" and any(each.made_by("CONCATENATION") for each in user.inputs)
+
+    return all(map(multiplies_halves, table.users))
 
 
-class Rope(Rule):
-    roots = ("CONCATENATION",)
-    stage = Stage.RECOGNISE
+class Rope(Pattern):
     shrinks = True
     grows = True  # Until the last layer has let go of the old table.
 
-    def rewrite(self, op: Patch, node: Node) -> None:
-        shape = node.output.shape
-        if len(node.inputs) != 2 or not shape or node.output.dtype is not DType.FLOAT32:
-            return
-        rotation = _rotation(node) if node.option("axis") in (-1, len(shape) - 1) else None
-        if rotation is None:
-            return
-        result = self._as_rope(op, rotation, shape[-1]) or self._as_chain(op, rotation, shape[-1])
-        if result is not None:
-            op.replace(rotation.result.output, op.activated(result, rotation.result))
+    def pattern(
+        self, x: Expr, cos: Expr, sin: Expr, cos2: Expr, sin2: Expr, up: Expr, down: Expr
+    ) -> Expr:
+        """Either the halves are swapped, or each is rotated on its own and they are joined last."""
+        lower, upper = _half(x, 0), _half(x, 1)
+        turned = _joined(upper | factor(up) * upper, lower | factor(down) * lower)
+        first = lower * constant(cos) + factor(up) * upper * constant(sin)
+        second = upper * constant(cos2) + factor(down) * lower * constant(sin2)
+        return ops.ADD(ops.MUL(x, cos), ops.MUL(turned, sin)) | _joined(first, second)
 
-    def _as_rope(self, op: Patch, rotation: Rotation, width: int) -> Value | None:
-        """The kernel reads only the first row of each table, whatever the position."""
-        parts, signs = rotation.sin
-        rows = [(*(part.shape or (0,))[:-1], 1) for part in (*parts, *rotation.cos.parts)]
-        is_one_row = all(set(each) == {1} for each in rows)
-        if not (is_one_row and rotation.x.rank == 4 and has_kernel(op, "ROPE", rotation.x)):
+    def replacement(
+        self,
+        op: Patch,
+        x: Value,
+        cos: Value,
+        sin: Value,
+        cos2: Value | None,
+        sin2: Value | None,
+        up: Value | None,
+        down: Value | None,
+    ) -> Value | None:
+        first, second = (1 if sign is None else sign.scalar or 0 for sign in (up, down))
+        if abs(first) != 1 or abs(second) != 1:
             return None
-        tables = [
-            _stored(op, t, width) for t in (Table(parts, (-signs[0], signs[1])), rotation.cos)
-        ]
-        usable = [each for each in tables if each is not None and each.size == width]
-        if len(usable) < 2:
-            return None
-        return op.ROPE(rotation.x, *(_one_row(op, each, width) for each in usable))
+        require(op.root.output.shape == x.shape, "a table broadcasts the result to a larger shape")
+        if cos2 is None or sin2 is None:
+            result = self._rotated(op, x, Table((cos,)), Table((sin,), (first, second)))
+            return result and op.activated(result)
+        require(cos.shape == sin.shape == cos2.shape == sin2.shape, "the tables differ in shape")
+        return self._rotated(op, x, Table((cos, cos2)), Table((sin, sin2), (first, second)))
 
-    def _as_chain(self, op: Patch, rotation: Rotation, width: int) -> Value | None:
-        x = rotation.x
-        cos, sin = _stored(op, rotation.cos, width), _stored(op, rotation.sin, width)
-        if cos is None or (sin is None and len(rotation.sin.parts) > 1):
+    def _rotated(self, op: Patch, x: Value, cos: Table, sin: Table) -> Value | None:
+        """x * cos + concat(upper, lower) * sin."""
+        *outer, width = x.shape or ()
+        if kernel := _as_rope(op, x, cos, sin, width):
+            return kernel
+        straight, crossed = _stored(op, cos, width), _stored(op, sin, width)
+        if straight is None or (crossed is None and len(sin.parts) > 1):
             return None
-        turned, axis = self.halves(op, rotation, width)[::-1], (x.rank or 0) - 1
-        if sin is None:
-            sin, signs = rotation.sin.parts[0], rotation.sin.signs
-            turned = [v if sign > 0 else op.NEG(v) for v, sign in zip(turned, signs, strict=True)]
-        return op.ADD(op.MUL(x, cos), op.MUL(op.CONCATENATION(*turned, axis=axis), sin))
+        turned = self.halves(op, x, len(outer), width // 2)[::-1]
+        if crossed is None:
+            turned = [v if n > 0 else op.NEG(v) for v, n in zip(turned, sin.signs, strict=True)]
+        swapped = op.CONCATENATION(*turned, axis=len(outer))
+        return op.ADD(op.MUL(x, straight), op.MUL(swapped, crossed or sin.parts[0]))
 
-    def halves(self, op: Patch, rotation: Rotation, width: int) -> list[Value]:
-        if rotation.lower.producer is rotation.upper.producer:
-            return [rotation.lower, rotation.upper]
-        return op.node("SPLIT", [(rotation.x.rank or 0) - 1, rotation.x], {"num_splits": 2}).outputs
+    def halves(self, op: Patch, x: Value, axis: int, size: int) -> list[Value]:
+        splits = (user for user in x.users if [*map(_which_half, user.outputs)] == [0, 1])
+        return (next(splits, None) or op.node("SPLIT", [axis, x], {"num_splits": 2})).outputs
 
 
 class RopeBySlices(Rope):
     """One operator more, for where the pieces of a SPLIT may not be joined again."""
 
-    def halves(self, op: Patch, rotation: Rotation, width: int) -> list[Value]:
-        outer, half = (rotation.x.rank or 0) - 1, width // 2
-        return [op.SLICE(rotation.x, [0] * outer + [n], [-1] * outer + [half]) for n in (0, half)]
+    def halves(self, op: Patch, x: Value, axis: int, size: int) -> list[Value]:
+        return [op.SLICE(x, [0] * axis + [start], [-1] * axis + [size]) for start in (0, size)]
+
+
+def _as_rope(op: Patch, x: Value, cos: Table, sin: Table, width: int) -> Value | None:
+    """The kernel reads only the first row of each table, whatever the position."""
+    is_one_row = all(part.size == (part.shape or (0,))[-1] for part in (*sin.parts, *cos.parts))
+    if not (is_one_row and x.rank == 4 and has_kernel(op, "ROPE", x)):
+        return None
+    tables = Table(sin.parts, (-sin.signs[0], sin.signs[1])), cos
+    rows = [row for each in tables if (row := _stored(op, each, width)) and row.size == width]
+    return op.ROPE(x, *(_one_row(op, row, width) for row in rows)) if len(rows) == 2 else None
 
 
 def _one_row(op: Patch, table: Value, width: int) -> Value:

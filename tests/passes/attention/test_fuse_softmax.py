@@ -6,6 +6,7 @@ import pytest
 from circlepass.formats import load
 from circlepass.ir import Activation, DType, Quantization
 from tests.support import (
+    SILENT,
     assert_fires,
     assert_stays,
     build,
@@ -132,7 +133,7 @@ def test_overlapping_slices_keep_their_layer():
         q, k = (op.SLICE(both, [0, 0, at], [1, 6, 8]) for at in (0, 4))
         return softmax(op, op.MUL(product(op, q, k), 0.3))
 
-    assert_stays(build(body, X), PASS)
+    assert_stays(build(body, X), PASS, SILENT)
 
 
 def rotated(op, x):
@@ -166,7 +167,7 @@ def test_a_layer_that_cannot_be_scaled_keeps_the_scale_behind_it(obstacle):
         result = softmax(op, op.MUL(product(op, q, q if obstacle == "both operands" else x), 0.3))
         return [result, q] if obstacle == "output" else result
 
-    assert_stays(build(body, X), PASS)
+    assert_stays(build(body, X), PASS, SILENT)
 
 
 def test_the_shape_of_the_queries_may_be_read():
@@ -259,7 +260,9 @@ def test_two_selected_masks_become_one():
     ],
 )
 def test_what_would_change_some_row_stays(masked):
-    assert_stays(build(lambda op, x, m: softmax(op, masked(op, x, m)), SCORES, PADDING), PASS)
+    assert_stays(
+        build(lambda op, x, m: softmax(op, masked(op, x, m)), SCORES, PADDING), PASS, SILENT
+    )
 
 
 @pytest.mark.parametrize("is_computed", [False, True])
@@ -305,6 +308,7 @@ def test_zeroing_the_probabilities_is_a_product_unless_it_hides_nan(fill, produc
     data = build(body, SCORES, tensor(CAUSAL.shape, DType.BOOL))
     after = assert_fires(data, PASS, inputs=[weights(*SCORES), np.tril(CAUSAL, -1)])
     assert ops_of(after)["MUL"] == products
+    assert_stays(after, PASS, SILENT if products else "hide a NaN")
 
 
 def test_a_classifier_is_no_site_and_a_quantized_softmax_is_left_alone():
@@ -315,7 +319,7 @@ def test_a_classifier_is_no_site_and_a_quantized_softmax_is_left_alone():
         return op.SOFTMAX(total, beta=1.0, like=tensor(SCORES, DType.INT8, 1 / 256, -128))
 
     data = build(quantized, tensor(SCORES, DType.INT8, 0.1), tensor(PADDING, DType.INT8, 0.1))
-    assert_stays(data, PASS)
+    assert_stays(data, PASS, SILENT)
     assert not sites_of(data)
 
 

@@ -1,13 +1,17 @@
 import pytest
 
 from circlepass.ir import Activation
-from tests.support import assert_fires, assert_stays, build, ops_of, run_passes, weights
+from tests.support import SILENT, assert_fires, assert_stays, build, ops_of, run_passes, weights
 
 PASS = "fuse_attention_heads"
 
 PIECES = {
     "split": lambda op, x: op.node("SPLIT", [0, x], {"num_splits": 3}).outputs,
     "unpack": lambda op, x: op.node("UNPACK", [x], {"num": 3, "axis": 0}).outputs,
+    "gather": lambda op, x: [op.GATHER(x, n, axis=0) for n in range(3)],
+    "index": lambda op, x: [
+        op.STRIDED_SLICE(x, [n], [n + 1], [1], shrink_axis_mask=1) for n in range(3)
+    ],
     "slice": lambda op, x: [op.SLICE(x, [n, 0, 0], [1, *x.shape[1:]]) for n in range(3)],
 }
 
@@ -44,27 +48,29 @@ def test_heads_may_share_an_operand_and_be_concatenated():
     assert_fires(build(body, (3, 2, 4), (1, 4, 5)), PASS, {"BATCH_MATMUL": 1})
 
 
+RELU = {"fused_activation_function": Activation.RELU}
+
+
+def of_inner_slices(op, a, b):
+    rows = [[op.SLICE(x, [0, n, 0], [3, 1, 3]) for x in (a, b)] for n in range(3)]
+    return packed(op, [op.BATCH_MATMUL(*each, adj_y=True) for each in rows])
+
+
 @pytest.mark.parametrize(
-    "body",
+    ("body", "because"),
     [
-        lambda op, a, b: packed(op, unrolled(op, a, b, order=(0, 2, 1))),
-        lambda op, a, b: packed(op, unrolled(op, a, b)[::-1]),
-        lambda op, a, b: packed(op, unrolled(op, a, b)[:2]),
-        lambda op, a, b: packed(op, unrolled(op, a, b), axis=1),
-        lambda op, a, b: packed(op, unrolled(op, a, b, bias=weights(3))),
-        lambda op, a, b: packed(op, unrolled(op, a, b, fused_activation_function=Activation.RELU)),
-        lambda op, a, b: [packed(op, heads := unrolled(op, a, b)), heads[1]],
-        lambda op, a, b: packed(
-            op,
-            [
-                op.BATCH_MATMUL(*(op.SLICE(x, [0, n, 0], [3, 1, 3]) for x in (a, b)), adj_y=True)
-                for n in range(3)
-            ],
-        ),
+        (lambda op, a, b: packed(op, unrolled(op, a, b, order=(0, 2, 1))), "take its turn"),
+        (lambda op, a, b: packed(op, unrolled(op, a, b)[::-1]), SILENT),
+        (lambda op, a, b: packed(op, unrolled(op, a, b)[:2]), SILENT),
+        (lambda op, a, b: packed(op, unrolled(op, a, b), axis=1), "inner axis"),
+        (lambda op, a, b: packed(op, unrolled(op, a, b, bias=weights(3))), SILENT),
+        (lambda op, a, b: packed(op, unrolled(op, a, b, **RELU)), "fused RELU"),
+        (lambda op, a, b: [packed(op, heads := unrolled(op, a, b)), heads[1]], "graph output"),
+        (of_inner_slices, SILENT),
     ],
 )
-def test_other_arrangements_stay(body):
-    assert_stays(build(body, (3, 3, 3), (3, 3, 3)), PASS)
+def test_other_arrangements_stay(body, because):
+    assert_stays(build(body, (3, 3, 3), (3, 3, 3)), PASS, because)
 
 
 def test_the_default_pipeline_leaves_the_batch_as_it_was():

@@ -6,6 +6,7 @@ from circlepass.formats import load, pack
 from circlepass.ir import DType
 from circlepass.runtime.reference import runnable
 from tests.support import (
+    SILENT,
     assert_fires,
     assert_same_values,
     assert_stays,
@@ -63,11 +64,11 @@ def test_indexing_stays_inside_the_partition(middle):
     ],
 )
 def test_indexing_that_is_no_slice_stays(middle):
-    assert_stays(transformer(middle), KEEP)
+    assert_stays(transformer(middle), KEEP, SILENT)
 
 
 def test_a_graph_without_attention_keeps_its_spelling():
-    assert_stays(build(lambda op, x: op.TANH(op.GATHER(op.NEG(x), 1, axis=1)), X), KEEP)
+    assert_stays(build(lambda op, x: op.TANH(op.GATHER(op.NEG(x), 1, axis=1)), X), KEEP, SILENT)
 
 
 @pytest.mark.parametrize("kind", ["SUB", "MAXIMUM"])
@@ -76,7 +77,12 @@ def test_a_broadcast_goes_only_where_the_other_operand_has_the_shape(kind):
         return op.call(kind, op.BROADCAST_TO(x, X), y)
 
     assert_fires(build(body, (4, 1), X), "remove_broadcast_before_arithmetic", {kind: 1})
-    assert_stays(build(body, (4, 1), (4,)), "remove_broadcast_before_arithmetic")
+    assert_stays(build(body, (4, 1), (4,)), "remove_broadcast_before_arithmetic", SILENT)
+
+
+def test_a_broadcast_stays_beyond_the_rank_of_the_kernel():
+    data = build(lambda op, x, y: op.MAXIMUM(op.BROADCAST_TO(x, y.shape), y), (4, 1), (2, 2, *X))
+    assert_stays(data, "remove_broadcast_before_arithmetic", "up to rank 4")
 
 
 @pytest.mark.parametrize(
@@ -90,7 +96,7 @@ def test_indexing_of_every_element_is_a_reshape_only_in_order(body):
     indices = np.moveaxis(np.indices((2, 3), np.int32), 0, -1)
     after = assert_fires(build(lambda op, x: body(op, x, indices), (2, 3)), MASKS)
     assert [node.op for node in load(after).nodes()][-1] == "RESHAPE"
-    assert_stays(build(lambda op, x: body(op, x, indices[::-1]), (2, 3)), MASKS)
+    assert_stays(build(lambda op, x: body(op, x, indices[::-1]), (2, 3)), MASKS, "in turn")
 
 
 def llama_mask(low):
@@ -104,7 +110,7 @@ def llama_mask(low):
 def test_a_padding_mask_is_compared_as_integers_unless_one_could_cancel_the_causal_mask():
     leaves = {"RESHAPE": 1, "EQUAL": 1, "LOGICAL_AND": 1}
     assert_fires(llama_mask(-3e38), MASKS, leaves, inputs=[np.int64([0, 1, 0, 2**62])])
-    assert_stays(llama_mask(-1e4), MASKS)
+    assert_stays(llama_mask(-1e4), MASKS, "could cancel")
 
 
 def test_a_late_cast_of_the_mask_runs_first():

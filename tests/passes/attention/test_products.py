@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from circlepass.formats import load
-from tests.support import assert_fires, assert_stays, build, ops_of, weights
+from tests.support import SILENT, assert_fires, assert_stays, build, ops_of, weights
 
 PASS, GROUPED = "simplify_batch_matmul", "remove_repeated_kv_heads"
 SQUARE, SWAP = (2, 3, 4, 4), [0, 1, 3, 2]
@@ -63,8 +63,6 @@ def test_a_mask_that_restores_the_rank_needs_no_reshape():
         lambda op, a, b: op.BATCH_MATMUL(
             op.TRANSPOSE(a, [1, 0, 2, 3]), op.TRANSPOSE(b, [1, 0, 3, 2])
         ),
-        lambda op, a, b: [op.BATCH_MATMUL(a, t := op.TRANSPOSE(b, SWAP)), t],
-        lambda op, a, b: [op.TRANSPOSE(p := op.BATCH_MATMUL(a, b), SWAP), p],
         lambda op, a, b: op.TRANSPOSE(op.BATCH_MATMUL(a, weights(*SQUARE)), SWAP),
         lambda op, a, b: op.BATCH_MATMUL(op.RESHAPE(a, [6, 2, 8]), op.RESHAPE(b, [6, 8, 2])),
         lambda op, a, b: op.BATCH_MATMUL(op.RESHAPE(a, [6, 1, 4, 4]), op.RESHAPE(b, [1, 6, 4, 4])),
@@ -72,7 +70,18 @@ def test_a_mask_that_restores_the_rank_needs_no_reshape():
     ],
 )
 def test_copies_that_matter_stay(body):
-    assert_stays(build(body, SQUARE, SQUARE), PASS)
+    assert_stays(build(body, SQUARE, SQUARE), PASS, SILENT)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda op, a, b: [op.BATCH_MATMUL(a, t := op.TRANSPOSE(b, SWAP)), t],
+        lambda op, a, b: [op.TRANSPOSE(p := op.BATCH_MATMUL(a, b), SWAP), p],
+    ],
+)
+def test_a_value_that_is_needed_anyway_stays(body):
+    assert_stays(build(body, SQUARE, SQUARE), PASS, "also a graph output")
 
 
 REPEATS = {
@@ -95,21 +104,28 @@ def test_grouped_heads_share_their_keys(repeat, adj_y, batch):
 
 
 @pytest.mark.parametrize(
-    ("narrow", "wide", "adj_x"),
+    ("narrow", "wide", "adj_x", "because"),
     [
-        ([1, 1, 2, 4, 4], [1, 3, 2, 4, 4], False),
-        ([1, 2, 4, 1, 4], [1, 2, 4, 3, 4], False),
-        ([1, 2, 1, 4, 4], [1, 2, 3, 4, 4], True),
+        ([1, 1, 2, 4, 4], [1, 3, 2, 4, 4], False, "side by side"),
+        ([1, 2, 4, 1, 4], [1, 2, 4, 3, 4], False, "side by side"),
+        ([1, 2, 1, 4, 4], [1, 2, 3, 4, 4], True, "transposed"),
     ],
 )
-def test_other_repeats_stay(narrow, wide, adj_x):
+def test_other_repeats_stay(narrow, wide, adj_x, because):
     def body(op, q, k):
         copies = op.BROADCAST_TO(op.RESHAPE(k, narrow), wide)
         return op.BATCH_MATMUL(q, op.RESHAPE(copies, [1, 6, 4, 4]), adj_x=adj_x)
 
-    assert_stays(build(body, (1, 6, 4, 4), (1, 2, 4, 4)), GROUPED)
+    assert_stays(build(body, (1, 6, 4, 4), (1, 2, 4, 4)), GROUPED, because)
+
+
+def test_heads_of_dynamic_length_keep_their_copies():
+    def body(op, q, k):
+        return op.BATCH_MATMUL(q, op.TILE(k, [1, 3, 1, 1]), adj_y=True)
+
+    assert_stays(build(body, (2, 3, 5, 4), (2, 1, -1, 4)), GROUPED, "fixed sizes")
 
 
 def test_a_large_left_operand_does_not_become_the_one_that_is_packed():
     data = build(lambda op, a, b: op.TRANSPOSE(op.BATCH_MATMUL(a, b), [1, 0]), (32, 32), (32, 2))
-    assert_stays(data, PASS)
+    assert_stays(data, PASS, SILENT)

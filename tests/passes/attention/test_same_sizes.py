@@ -3,6 +3,7 @@ import pytest
 from circlepass.ir import DType
 from tests.support import (
     SHARED,
+    SILENT,
     assert_fires,
     assert_stays,
     build,
@@ -43,7 +44,7 @@ def test_sizes_that_may_differ_stay_apart(other):
     def body(op, x, y):
         return positions(op, x, 1), positions(op, other(op, x, y), 1)
 
-    assert_stays(build(body, (-1, -1, 8), (-1, -1, 8)), PASS)
+    assert_stays(build(body, (-1, -1, 8), (-1, -1, 8)), PASS, SILENT)
 
 
 @needs_shared

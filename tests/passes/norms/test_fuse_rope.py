@@ -3,7 +3,7 @@ import pytest
 
 from circlepass.formats import load
 from tests.passes.norms.spellings import RELU
-from tests.support import assert_fires, assert_stays, build, ops_of, weights
+from tests.support import SILENT, assert_fires, assert_stays, build, ops_of, weights
 
 PASS, SHAPE, ROW, ROWS = "fuse_rope", (2, 2, 4, 8), (1, 1, 1, 8), (1, 1, 4, 8)
 CHAIN = {"SPLIT": 1, "CONCATENATION": 1, "MUL": 2, "ADD": 1}
@@ -84,20 +84,22 @@ def test_the_last_activation_is_kept(format):
 
 
 @pytest.mark.parametrize(
-    "halves",
+    ("halves", "because"),
     [
-        lambda op, x: HALVES["slice"](op, x)[::-1],
-        lambda op, x: HALVES["slice"](op, op.ABS(x)),
-        lambda op, x: (strided(op, x, 0, 4), strided(op, op.ABS(x), 4, 8)),
-        lambda op, x: (strided(op, x, 0, 8, 2), strided(op, x, 1, 8, 2)),
-        lambda op, x: (strided(op, x, 0, 4), strided(op, x, 3, 7)),
-        lambda op, x: (strided(op, x, 0, 3), strided(op, x, 3, 8)),
-        lambda op, x: (op.MUL(strided(op, x, 0, 4), -1, **RELU), strided(op, x, 4, 8)),
+        (lambda op, x: HALVES["slice"](op, x)[::-1], SILENT),
+        (lambda op, x: HALVES["slice"](op, op.ABS(x)), SILENT),
+        (lambda op, x: (strided(op, x, 0, 4), strided(op, op.ABS(x), 4, 8)), SILENT),
+        (lambda op, x: (strided(op, x, 0, 8, 2), strided(op, x, 1, 8, 2)), SILENT),
+        (lambda op, x: (strided(op, x, 0, 4), strided(op, x, 3, 7)), "not its half"),
+        (lambda op, x: (strided(op, x, 0, 3), strided(op, x, 3, 8)), SILENT),
+        (lambda op, x: (op.MUL(strided(op, x, 0, 4), -1, **RELU), strided(op, x, 4, 8)), "RELU"),
     ],
 )
-def test_other_slices_stay(halves):
-    assert_stays(build(lambda op, x: rope(op, x, halves=halves), SHAPE, format="circle"), PASS)
+def test_other_slices_stay(halves, because):
+    data = build(lambda op, x: rope(op, x, halves=halves), SHAPE, format="circle")
+    assert_stays(data, PASS, because)
 
 
 def test_tables_that_enlarge_the_result_stay():
-    assert_stays(build(lambda op, x: rope(op, x, ROWS), (1, 2, 1, 8), format="circle"), PASS)
+    data = build(lambda op, x: rope(op, x, ROWS), (1, 2, 1, 8), format="circle")
+    assert_stays(data, PASS, "larger shape")
