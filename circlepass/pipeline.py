@@ -18,7 +18,8 @@ from circlepass.rewrite.outcome import Outcome, Rewrite
 from circlepass.rewrite.registry import PassLike, select
 from circlepass.runtime.child import Child, check_runtime
 from circlepass.runtime.given import InputSource, given_inputs
-from circlepass.targets import Target, find_target
+from circlepass.targets import find_target
+from circlepass.targets.target import Target
 from circlepass.verify.rewrites import Verifier
 from circlepass.verify.verdict import Verification, require_proof
 
@@ -93,7 +94,7 @@ class _History:
         named = job.passes
         if named is not None and job.input_shapes:
             named = [*named, *_SHAPE_PASSES]
-        self.passes = select(named, target.name, job.skip, job.plugins, job.also)
+        self.passes = select(named, target, job.skip, job.plugins, job.also)
         # Whoever names a pass for a Circle operator, and no target, wants that operator.
         self.settings = Settings(target, job.target is None, job.stop_after, job.explain)
 

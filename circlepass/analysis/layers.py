@@ -22,6 +22,12 @@ def is_fixed(weights: Value) -> bool:
     return is_stored(weights)
 
 
+def has_computed_weights(layer: Node) -> bool:
+    """Of a FULLY_CONNECTED. Fixed weights behind a TRANSPOSE do not count."""
+    transpose = layer.input(1).made_by("TRANSPOSE")
+    return not is_fixed(transpose.inputs[0] if transpose else layer.input(1))
+
+
 @dataclass(frozen=True)
 class Layer:
     """A layer from float32 to float32, with fixed weights and a constant or absent bias."""

@@ -14,6 +14,7 @@ import click
 from circlepass.cli import common
 from circlepass.cli.common import FILE, STREAM
 from circlepass.errors import CirclepassError, OutputError, UsageError
+from circlepass.targets import find_target, target_names
 from circlepass.wording import counted, printable
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ _NAMES: dict[str, Any] = {
 @click.option("--skip", **_NAMES, help="Leave this pass out.")
 @click.option(
     "--target",
-    type=click.Choice(["litert", "onert", "micro"], case_sensitive=False),
+    type=click.Choice(target_names(), case_sensitive=False),
     help="The runtime that is to run the result.  [default: litert, or onert for .circle]",
 )
 @click.option(
@@ -78,7 +79,7 @@ def command(
         **options,
     )
     # A wrong name is told once, and first.
-    select(job.passes, "litert", job.skip, job.plugins, job.also)
+    select(job.passes, find_target(None, "tflite"), job.skip, job.plugins, job.also)
     _check_reports(report, models, output)
     outputs = [None] * len(models) if check else _outputs(models, output)
     statuses = []

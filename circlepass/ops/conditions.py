@@ -15,7 +15,7 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import TypeAlias
 
@@ -23,6 +23,7 @@ from circlepass.ir.dtypes import DYNAMIC, DType
 from circlepass.ir.node import Node
 from circlepass.ir.value import ABSENT, Value
 from circlepass.ops.entry import data
+from circlepass.wording import unknown
 
 _Test: TypeAlias = Callable[[Node], object]
 
@@ -126,6 +127,14 @@ class Condition:
     @cached_property
     def _clauses(self) -> list[list[_Test]]:
         return [[_test(word) for word in clause.split("|")] for clause in self.text.split()]
+
+    def check_spelling(self, options_of: Callable[[], Iterable[str]]) -> None:
+        """Raise for a word that is none of the above, nor one of the operator's options."""
+        types = [each.name.partition("_E")[0].lower() for each in DType]
+        known = [*_TRAITS, *types, "computed", "has", "inputs", "out", "rank"]
+        for word in re.findall(r"[a-zA-Z_]\w*", self.text):
+            if word not in known and word not in options_of():
+                raise TypeError(unknown("condition", word, [*known, *options_of()]))
 
     def holds(self, node: Node) -> bool:
         for clause in self._clauses:  # Loops, since this runs several times for every operator.

@@ -10,16 +10,16 @@ from rich.text import Text
 from circlepass.report.text import line, table
 from circlepass.rewrite import Pass
 from circlepass.rewrite.registry import is_default
-from circlepass.targets import TARGETS
+from circlepass.targets import all_targets, target_names
 
 
 def when_it_runs(entry: Pass) -> str:
-    targets = [name for name in TARGETS if is_default(entry, name)]
+    targets = [each.name for each in all_targets() if is_default(entry, each)]
     if not targets:
         if entry.losses:
             return "named, lossy" if entry.is_lossy else "named, with a lossy form"
         return "named"
-    return "default" if len(targets) == len(TARGETS) else ", ".join(targets)
+    return "default" if targets == target_names() else ", ".join(targets)
 
 
 def loss(entry: Pass) -> str:
@@ -41,7 +41,7 @@ def catalogue_text(families: Mapping[str, Sequence[Pass]]) -> Iterator[Renderabl
 def pass_text(entry: Pass) -> Iterator[Text]:
     yield line(entry.name, "bold")
     yield line(entry.summary)
-    targets = [name for name in TARGETS if is_default(entry, name)]
+    targets = [each.name for each in all_targets() if is_default(entry, each)]
     yield line(
         f"In the default pipeline for {', '.join(targets)}." if targets else "Runs only when named."
     )

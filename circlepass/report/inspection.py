@@ -15,7 +15,8 @@ from circlepass.ops import MOVEMENT, ShapeError, settle_shapes
 from circlepass.report.oldest_runtime import OldestRuntime
 from circlepass.rewrite.engine import Settings, rewrite
 from circlepass.rewrite.registry import select
-from circlepass.targets import TARGETS, Target
+from circlepass.targets import all_targets
+from circlepass.targets.target import Target
 
 FORMAT_VERSION = 1
 
@@ -55,7 +56,7 @@ def inspection(model: Model) -> dict[str, Any]:
         "metadata": [{"name": each.name, "bytes": len(each.buffer)} for each in model.metadata],
         "associated_files": associated_files(model),
         "oldest_runtime": None if oldest is None else asdict(oldest),
-        "targets": {name: _readiness(model, target) for name, target in TARGETS.items()},
+        "targets": {each.name: _readiness(model, each) for each in all_targets()},
     }
 
 
@@ -143,7 +144,7 @@ def _objections(model: Model, target: Target) -> list[dict[str, Any]]:
 
 def _readiness(model: Model, target: Target) -> dict[str, Any]:
     optimized = copy_model(model)
-    outcome = rewrite(optimized, select(None, target.name), Settings(target))
+    outcome = rewrite(optimized, select(None, target), Settings(target))
     return {
         "cannot_run": _objections(model, target),
         "after_default_pipeline": {

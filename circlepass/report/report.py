@@ -18,7 +18,7 @@ from circlepass.report.oldest_runtime import OldestRuntime, RuntimeChange
 from circlepass.rewrite import Pass
 from circlepass.rewrite.engine import Settings
 from circlepass.rewrite.outcome import Outcome, Site
-from circlepass.targets import Target
+from circlepass.targets.target import Target
 from circlepass.verify.verdict import Verification
 
 FORMAT_VERSION = 1

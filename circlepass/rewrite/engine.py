@@ -22,7 +22,7 @@ from circlepass.rewrite.resizing import Resizing
 from circlepass.rewrite.rule import ModelRewrite, Pass, Rule, Stage
 from circlepass.rewrite.sites import SiteLog
 from circlepass.rewrite.worklist import RuleIndex, Worklist
-from circlepass.targets import Target
+from circlepass.targets.target import Target
 
 _REWRITES_PER_NODE = 200
 _REWRITES_PER_TENSOR = 1000
@@ -103,8 +103,8 @@ class _Engine:
 
     def _probe_inputs(self) -> bool:
         """Tell if rules can now rely on more sizes, as after a custom operator is resolved."""
-        # Named passes take sizes at their word, as luci's do, and tflite-micro cannot resize.
-        if self._all_named or self._settings.target.name == "micro":
+        # Named passes take sizes at their word, as luci's do.
+        if self._all_named or not self._settings.target.resizes_inputs:
             return False
         if self._probed_at == len(self._outcome.rewrites):
             return False

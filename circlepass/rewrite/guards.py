@@ -9,16 +9,14 @@ from dataclasses import dataclass, field
 from circlepass.analysis.failure import MatchFailure
 from circlepass.formats import declared_shape
 from circlepass.ir import Activation, DType, Graph, Node, Shape, Value
-from circlepass.ir.wiring import Wiring
 from circlepass.limits import MAX_FOLDED_BYTES
 from circlepass.ops import BINARY, CIRCLE_ONLY, CLAMPS, MOVEMENT
 from circlepass.ops.lowering import is_circle_only
-from circlepass.rewrite.aliasing import check_aliasing
-from circlepass.rewrite.bystanders import check_bystanders
+from circlepass.rewrite.hazards import check_hazards
 from circlepass.rewrite.patch import Patch
 from circlepass.rewrite.region import Region
 from circlepass.rewrite.rule import Numbers, Rule
-from circlepass.targets import ANY_TARGET
+from circlepass.targets.unlisted.luci import ANY_TARGET
 
 _FREE_BYTES = 32 << 10
 """What one rewrite may add to the file without saying that it grows it."""
@@ -70,16 +68,11 @@ def check(region: Region, rule: Rule, permits: Permits) -> None:
         _check_replacement(region, old, new)
     for node in region.new_nodes:
         _check_support(region, node, permits)
-    if region.patch.context.target.overwrites_read_outputs:
-        _check_outputs_stay_unread(region)
     if region.added_bytes() > (MAX_FOLDED_BYTES if rule.grows else _FREE_BYTES):
         raise MatchFailure(f"it would add {region.added_bytes():,} bytes to the file")
     if rule.spends:
         _check_size(region, permits)
-    removed = region.nodes.keys() - region.surviving
-    wiring = Wiring(region.patch.replacements, removed, region.new_nodes)
-    check_aliasing(region, wiring)
-    check_bystanders(region, wiring, may_refuse=permits.beyond_target)
+    check_hazards(region, may_refuse=permits.beyond_target)
 
 
 def _check_size(region: Region, permits: Permits) -> None:
@@ -215,25 +208,6 @@ def _spans(whole: Shape, part: Shape) -> bool:
 def _is_unpacked_on_load(node: Node) -> bool:
     """XNNPACK never runs these, and so would leave a graph output unwritten."""
     return node.op in ("DENSIFY", "DEQUANTIZE") and node.inputs[0].buffer is not None
-
-
-def _check_outputs_stay_unread(region: Region) -> None:
-    exposed = [value for value in region.read if value.is_output and not value.users]
-    exposed += [
-        old
-        for old, new in region.patch.replacements.items()
-        if old.is_output
-        and not old.users
-        and (
-            any(user not in region.nodes for user in new.users)
-            or any(new in node.inputs for node in region.new_nodes)
-        )
-    ]
-    if exposed:
-        name = region.patch.context.target.name
-        raise MatchFailure(
-            f"{name} may overwrite this graph output if an operator reads it", exposed[0]
-        )
 
 
 def _check_support(region: Region, node: Node, permits: Permits) -> None:

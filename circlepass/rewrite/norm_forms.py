@@ -12,7 +12,7 @@ from circlepass.analysis.algebra import Polynomial
 from circlepass.analysis.axes import Axes, Layout, extent, flat, lies_within
 from circlepass.analysis.moments import CENTRED, INVERSE, MEAN, POWER, VARIANCE, Formula, Parameter
 from circlepass.analysis.norms import Norm
-from circlepass.ir import DYNAMIC, DType, Shape, Value
+from circlepass.ir import DYNAMIC, DType, Node, Shape, Value
 from circlepass.ops import Builder
 from circlepass.rewrite import Patch, require
 from circlepass.rewrite.views import reshaped
@@ -116,9 +116,9 @@ def _in_layout(op: Patch, norm: Norm, factor: Parameter, layout: Layout) -> Valu
 
 
 def has_kernel(op: Patch, kind: str, x: Value) -> bool:
-    """onert runs RMS_NORM and ROPE only at fixed sizes, though it runs their chains at any."""
-    is_fixed = DYNAMIC not in (op.context.declared_shape(x) or (DYNAMIC,))
-    return op.context.has(kind) and (is_fixed or op.context.target.name != "onert")
+    """Whether the target runs `kind` at the sizes of `x`."""
+    like = Value(x.dtype, op.context.declared_shape(x))
+    return op.context.has(kind) and not op.context.target.refusal(Node(kind, [like], [like]))
 
 
 def kernel_epsilon(epsilon: float) -> float:

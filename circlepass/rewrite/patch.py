@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from circlepass.ir import ACTIVATION, Activation, Graph, Model, Node, Shape, Value
 from circlepass.ops import CIRCLE_ONLY, CLAMPS, Builder, Operand
-from circlepass.targets import Target
+from circlepass.targets.target import Target
 
 _Item = TypeVar("_Item")
 

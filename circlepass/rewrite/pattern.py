@@ -9,6 +9,7 @@ from typing import Any
 
 from circlepass.analysis import algebra
 from circlepass.analysis.failure import MatchFailure
+from circlepass.formats.spelling import check_spelling
 from circlepass.ir import Node, Value
 from circlepass.match.curves import SAMPLED, Formula
 from circlepass.match.expressions import Call, Expr, Var, Viewed, folded
@@ -17,7 +18,7 @@ from circlepass.ops import VIEWS, ShapeError
 from circlepass.rewrite import sampling
 from circlepass.rewrite.patch import Context, Patch
 from circlepass.rewrite.rule import Rule, Stage, as_miss
-from circlepass.rewrite.spelling import check_builder_calls, check_spelling
+from circlepass.rewrite.spelling import check_builder_calls
 from circlepass.rewrite.weights import stored_like
 
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import cached_property
 
 from circlepass.analysis.failure import MatchFailure
 from circlepass.ir import Node, Value
 from circlepass.ir.change import is_stored
+from circlepass.ir.wiring import Wiring
 from circlepass.ops import VIEWS
 from circlepass.rewrite.patch import Patch
 
@@ -26,6 +28,12 @@ class Region:
         self.nodes = self._walk()
         self.surviving = self.upstream(self.escaping())
         """The nodes that stay because something else needs them."""
+
+    @cached_property
+    def wiring(self) -> Wiring:
+        """The graph after the patch."""
+        removed = self.nodes.keys() - self.surviving
+        return Wiring(self.patch.replacements, removed, self.new_nodes)
 
     def _walk(self) -> dict[Node, None]:
         boundary = self.patch.boundary.union(self.read)
@@ -78,14 +86,13 @@ class Region:
 
     def added_bytes(self) -> int:
         """The bytes of the new constants, less those of the constants that lose their last user."""
-        dying = self.nodes.keys() - self.surviving
         old = {each for node in self.nodes for each in node.inputs if is_stored(each)}
         old_buffers = {(each.storage or each).buffer for each in old}
         new_buffers = {each.buffer for each in self.read if not each.users}
         freed = {
             (each.storage or each).buffer
             for each in old
-            if each not in self.read and all(user in dying for user in each.users)
+            if each not in self.read and all(user in self.wiring.removed for user in each.users)
         }
         added = sum(len(each) for each in new_buffers - old_buffers if each is not None)
         return added - sum(len(each) for each in freed - new_buffers if each is not None)

@@ -11,6 +11,7 @@ from typing import TypeAlias
 from circlepass.errors import UsageError
 from circlepass.rewrite.plugins import installed_passes
 from circlepass.rewrite.rule import Pass, Rule
+from circlepass.targets.target import Target
 from circlepass.wording import suggestion
 
 PassLike: TypeAlias = str | Pass | Rule | type[Rule]
@@ -43,8 +44,9 @@ def builtin_passes() -> dict[str, Pass]:
     return {name: found[name] for name in (*sorted(found.keys() - _pipeline()), *_pipeline())}
 
 
-def is_default(entry: Pass, target: str) -> bool:
-    return (entry.joins_default or entry.name in _pipeline()) and entry.suits(target)
+def is_default(entry: Pass, target: Target) -> bool:
+    is_listed = entry.joins_default or entry.name in _pipeline()
+    return is_listed and entry.suits(target) and not (entry.is_lossy or entry.changes_interface)
 
 
 def find_pass(wanted: PassLike, known: dict[str, Pass]) -> Pass:
@@ -65,7 +67,7 @@ def find_pass(wanted: PassLike, known: dict[str, Pass]) -> Pass:
 
 def select(
     named: Iterable[PassLike] | None,
-    target: str,
+    target: Target,
     skip: Iterable[PassLike] = (),
     plugins: Iterable[Pass] = (),
     also: Iterable[PassLike] = (),

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from copy import copy
 from enum import Enum, IntEnum, auto
 
 from circlepass.analysis.failure import MatchFailure
 from circlepass.errors import PassError
+from circlepass.formats.spelling import check_spelling
 from circlepass.ir import Model, Node, Value
 from circlepass.ops import ShapeError
 from circlepass.rewrite.patch import Context, Patch
-from circlepass.rewrite.spelling import check_builder_calls, check_spelling
+from circlepass.rewrite.spelling import check_builder_calls
+from circlepass.targets.target import Target
 
 
 class Stage(IntEnum):
@@ -135,14 +137,14 @@ class Pass:
         name: str,
         summary: str,
         *steps: Rule | ModelRewrite | type[Rule | ModelRewrite],
-        default: Collection[str] | None = None,
+        suits: Callable[[Target], bool] = lambda _: True,
         changes_interface: bool = False,
     ) -> None:
-        """`default` names the only targets for which the default pipeline has it."""
+        """`suits` tells by a target's traits whether its default pipeline has the pass."""
         self.name, self.summary = name, summary
         self.steps = tuple(step() if isinstance(step, type) else step for step in steps)
         self.changes_interface = changes_interface
-        self._default = default
+        self.suits = suits
 
     def __repr__(self) -> str:
         return f"<pass {self.name}>"
@@ -170,10 +172,6 @@ class Pass:
     def is_lossy(self) -> bool:
         """Whether it has no form that keeps the values."""
         return all(step.lossy for step in self.steps)
-
-    def suits(self, target: str) -> bool:
-        wanted = self._default is None or target in self._default
-        return wanted and not self.is_lossy and not self.changes_interface
 
     def as_default(self) -> Pass:
         """Without the forms that apply only when it is named."""

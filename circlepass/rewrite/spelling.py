@@ -5,24 +5,10 @@ from __future__ import annotations
 import ast
 import inspect
 import textwrap
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 
-from circlepass.formats.dialects import DIALECTS
-from circlepass.ir import CUSTOM
-from circlepass.wording import unknown
-
-
-def check_spelling(op: str, options: Iterable[str] = ()) -> None:
-    if op.startswith(CUSTOM):
-        return
-    if not any(dialect.has_operator(op) for dialect in DIALECTS.values()):
-        known = [name for dialect in DIALECTS.values() for name in dialect.operators]
-        raise TypeError(unknown("operator", op, known))
-    for option in options:
-        if not any(option in dialect.option_names(op) for dialect in DIALECTS.values()):
-            known = [name for dialect in DIALECTS.values() for name in dialect.option_names(op)]
-            raise TypeError(unknown(f"option of {op} called", option, known))
+from circlepass.formats.spelling import check_spelling
 
 
 def check_builder_calls(function: Callable[..., object]) -> None:

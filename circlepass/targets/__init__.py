@@ -1,13 +1,45 @@
-"""The runtimes that a model can be meant for."""
+"""The runtimes that a model can be meant for. Each module here but `target` defines one `TARGET`.
 
-from circlepass.targets.target import (
-    ANY_TARGET,
-    GPU,
-    GPU_FLOAT16,
-    OLD_RUNTIME,
-    TARGETS,
-    Target,
-    find_target,
-)
+`--help` lists them, so none is imported before it is needed.
+"""
 
-__all__ = ["ANY_TARGET", "GPU", "GPU_FLOAT16", "OLD_RUNTIME", "TARGETS", "Target", "find_target"]
+from __future__ import annotations
+
+import importlib
+import pkgutil
+from dataclasses import replace
+from functools import cache
+from typing import TYPE_CHECKING
+
+from circlepass.errors import UsageError
+
+if TYPE_CHECKING:
+    from circlepass.ir.model import Format
+    from circlepass.targets.target import Target
+
+
+def target_names() -> list[str]:
+    files = [each.name for each in pkgutil.iter_modules(__path__) if not each.ispkg]
+    return sorted(name.replace("_", "-") for name in files if name != "target")
+
+
+def _defined(name: str) -> Target:
+    target: Target = importlib.import_module(f"{__name__}.{name.replace('-', '_')}").TARGET
+    return target
+
+
+@cache
+def named_target(name: str) -> Target:
+    if name not in target_names():
+        raise UsageError(f"unknown target {name!r}: choose from {', '.join(target_names())}")
+    return replace(_defined(name), bystanders=())
+
+
+def all_targets() -> list[Target]:
+    return [*map(named_target, target_names())]
+
+
+def find_target(name: str | None, format: Format) -> Target:
+    if name is not None:
+        return named_target(name)
+    return next(each for each in map(_defined, target_names()) if each.default_for == format)

@@ -1,60 +1,138 @@
-"""The runtimes that a model can be meant for, and what each can run."""
+"""What a target says of itself. tests/targets/ holds each against its runtime.
+
+A table has lines of `OPERATORS: ...`. An indented line continues the one before it, and `*` stands
+for every operator. ops/conditions.py has the words of a CONDITION.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Generic, TypeAlias, TypeVar
 
-from circlepass.errors import UsageError
-from circlepass.ir import CUSTOM
-from circlepass.ir.dtypes import DType
+from circlepass.formats.spelling import check_spelling, option_names
+from circlepass.ir import CUSTOM, DType, Node
 from circlepass.ir.model import Format
-from circlepass.ir.node import Node
 from circlepass.ir.wiring import Wiring
-from circlepass.ops import CIRCLE_ONLY, data, names, rows
-from circlepass.targets import gpu, kernels, old_runtime
-from circlepass.targets.faults import Faults
+from circlepass.ops import Condition, data, rows
+from circlepass.wording import unknown
+
+Test: TypeAlias = Callable[[Node, Wiring], object]
+"""Whether a node has a form. It finds the node's neighbours through the wiring."""
+
+PLAIN_COST = 1.0
+"""Of an operator for which the target gives none. No form costs less."""
+
+_TABLED = ("float32", "float16", "float64", "int8", "uint8", "int16", "int32", "int64", "bool")
+"""Nothing is known, and so nothing objected, about any other type."""
 
 _AS_IT_IS = Wiring()
+_Verdict = TypeVar("_Verdict")
 
 
-def _dtypes(text: str) -> frozenset[DType]:
-    return frozenset(DType[name.upper()] for name in text.split())
+class Types:
+    """Lines of `OPERATORS: the types of data that they take`, or `*` where that is not tabled."""
+
+    def __init__(self, table: str = "") -> None:
+        self.refused: dict[str, set[DType]] = {}
+        for ops, text in rows(table):
+            taken = _TABLED if text == "*" else text.split()
+            for name in set(taken).difference(_TABLED):
+                raise TypeError(unknown("type", name, _TABLED))
+            for op in ops:
+                check_spelling(op)
+                self.refused[op] = {DType[name.upper()] for name in _TABLED if name not in taken}
+
+
+class _Forms(Generic[_Verdict]):
+    """Lines of `OPERATORS: CONDITION -> verdict`."""
+
+    _read: Callable[[str], _Verdict]
+
+    def __init__(self, table: str = "") -> None:
+        self._tests: dict[str, list[tuple[Test, _Verdict]]] = {}
+        for ops, text in rows(table):
+            condition, verdict = text.split(" -> ")
+            self.add(ops, self._read(verdict))(_as_test(Condition(condition), ops))
+
+    def add(self, ops: Iterable[str], verdict: _Verdict) -> Callable[[Test], Test]:
+        """A decorator, for a form that no condition can state."""
+
+        def register(test: Test) -> Test:
+            for op in ops:
+                if op != "*":
+                    check_spelling(op)
+                self._tests.setdefault(op, []).append((test, verdict))
+            return test
+
+        return register
+
+    @property
+    def verdicts(self) -> set[_Verdict]:
+        return {verdict for tests in self._tests.values() for _, verdict in tests}
+
+    def of(self, node: Node, wiring: Wiring = _AS_IT_IS) -> list[_Verdict]:
+        tests = (*self._tests.get(node.op, ()), *self._tests.get("*", ()))
+        return [verdict for test, verdict in tests if test(node, wiring)]
+
+
+def _as_test(condition: Condition, ops: list[str]) -> Test:
+    for op in ops:
+        if op != "*":
+            check_spelling(op)
+        condition.check_spelling(partial(option_names, op))
+    return lambda node, _: condition.holds(node)
+
+
+class Faults(_Forms[str]):
+    """The verdict describes the form, as it follows the operator's name in a sentence."""
+
+    _read = str
+
+
+class Costs(_Forms[float]):
+    """The verdict is what the form costs, counted in plain operators."""
+
+    _read = float
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Target:
     name: str
-    types: str
-    """A table, as in `kernels`."""
-    limits: Faults
-    missing: frozenset[str] | None = None
+    types: Types = field(default_factory=Types)
+    missing: Collection[str] | None = None
     """The builtins that it lacks. None where it has only those in `types`."""
-    overwrites_read_outputs: bool = False
-    """It reuses the memory of a graph output once the last operator has read it."""
+    limits: Faults = field(default_factory=Faults)
+    """What it refuses of the operators that it has."""
     hazards: Faults = field(default_factory=Faults)
     """What it accepts, and then computes wrongly or crashes on."""
+    hazards_travel: Collection[str] = ()
+    """The operators through which a change can bring about a hazard further down."""
+    costs: Costs = field(default_factory=Costs)
+
+    resizes_inputs: bool = True
+    uses_xnnpack: bool = False
     takes_one_partition: bool = False
     """It runs only the largest stretch of operators that it accepts, and leaves the rest."""
+    verified_in: tuple[Target, ...] = ()
+    """What runs its results in a check. A hazard there would fail a model that is right."""
+    default_for: Format | None = None
+    """The files that are meant for it if no target is named."""
     bystanders: tuple[Target, ...] = ()
-    """Other runtimes that the file may meet, and in which it must not get worse."""
+    """Other runtimes that such a file may meet, and in which it must not get worse."""
+
+    def __post_init__(self) -> None:
+        for op in (*(self.missing or ()), *self.hazards_travel):
+            check_spelling(op)
 
     def __repr__(self) -> str:
         return f"<target {self.name}>"
 
-    @cached_property
-    def _refused_types(self) -> dict[str, frozenset[DType]]:
-        tabled = _dtypes(kernels.TABLED_TYPES)
-        return {
-            op: frozenset() if taken == "*" else tabled - _dtypes(taken)
-            for ops, taken in rows(self.types)
-            for op in ops
-        }
-
     def has(self, op: str) -> bool:
         """Whether it has a kernel for `op` at all."""
         if self.missing is None or op.startswith(CUSTOM):
-            return op in self._refused_types
+            return op in self.types.refused
         return op not in self.missing
 
     def refusal(self, node: Node) -> str | None:
@@ -62,61 +140,11 @@ class Target:
         if not self.has(node.op):
             return f"{self.name} has no {node.kind}"
         dtype = data(node).dtype
-        if dtype in self._refused_types.get(node.op, ()):
+        if dtype in self.types.refused.get(node.op, ()):
             return f"{self.name} cannot run {node.kind} on {dtype.name.lower()}"
-        for what in self.limits.of(node, _AS_IT_IS):
+        for what in self.limits.of(node):
             return f"{self.name} cannot run {node.kind} {what}"
         return None
 
-
-class _AnyTarget(Target):
-    """Holds to LiteRT's limits only where no accelerator is likely to know better."""
-
-    def has(self, op: str) -> bool:
-        return True
-
-    def refusal(self, node: Node) -> str | None:
-        refusal = None if data(node).quantization else super().refusal(node)
-        return refusal and refusal.replace("any cannot", "no kernel can", 1)
-
-
-TARGETS = {
-    "litert": Target(
-        "litert",
-        kernels.LITERT_TYPES,
-        Faults(kernels.LITERT_LIMITS),
-        CIRCLE_ONLY | names(kernels.LITERT_MISSING),
-    ),
-    "onert": Target(
-        "onert", kernels.ONERT_TYPES, Faults(kernels.ONERT_LIMITS), overwrites_read_outputs=True
-    ),
-    "micro": Target("micro", kernels.MICRO_TYPES, Faults(kernels.MICRO_LIMITS)),
-}
-
-ANY_TARGET: Target = _AnyTarget("any", kernels.LITERT_TYPES, Faults(kernels.LITERT_LIMITS))
-"""Every operator that the file format can hold, as luci assumes."""
-
-GPU = Target(
-    "LiteRT's GPU accelerator",
-    gpu.TYPES,
-    gpu.LIMITS,
-    hazards=gpu.HAZARDS,
-    takes_one_partition=True,
-)
-GPU_FLOAT16 = Target("a GPU in float16", "", Faults(), frozenset(), hazards=gpu.FLOAT16_HAZARDS)
-OLD_RUNTIME = Target(
-    "tflite-runtime 2.14",
-    old_runtime.TYPES,
-    old_runtime.LIMITS,
-    TARGETS["litert"].missing,
-    hazards=old_runtime.HAZARDS,
-)
-_ANY_LITERT = replace(TARGETS["litert"], bystanders=(GPU, GPU_FLOAT16, OLD_RUNTIME))
-
-
-def find_target(name: str | None, format: Format) -> Target:
-    if name is None:
-        return TARGETS["onert"] if format == "circle" else _ANY_LITERT
-    if name not in TARGETS:
-        raise UsageError(f"unknown target {name!r}: choose from {', '.join(TARGETS)}")
-    return TARGETS[name]
+    def cost(self, node: Node) -> float:
+        return max([PLAIN_COST, *self.costs.of(node)])

@@ -5,6 +5,7 @@ import pytest
 import circlepass
 from circlepass.passes.default import PIPELINE
 from circlepass.rewrite.registry import builtin_passes, select
+from circlepass.targets import named_target
 from tests.support import SHARED, build, ops_of
 from tests.support.command import invoke
 from tests.support.results import recorded, result_of
@@ -14,7 +15,7 @@ from tests.support.samples import SHAPE, gelu_chain
 def test_it_lists_sound_passes_once_and_runs_them_in_its_order():
     assert len(set(PIPELINE)) == len(PIPELINE)
     assert not [n for n in PIPELINE if (p := builtin_passes()[n]).is_lossy or p.changes_interface]
-    names = [each.name for each in select(None, "litert")]
+    names = [each.name for each in select(None, named_target("litert"))]
     assert names == [name for name in PIPELINE if name in names]
 
 

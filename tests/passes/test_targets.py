@@ -6,7 +6,7 @@ import pytest
 from circlepass.formats import load
 from circlepass.ir import DType
 from circlepass.rewrite.registry import builtin_passes
-from circlepass.targets import TARGETS
+from circlepass.targets import named_target, target_names
 from tests.support import SHARED, build, needs_shared, run, run_passes, tensor, weights
 from tests.support.parity import random_inputs
 from tests.support.runtimes import Refused, run_all
@@ -98,7 +98,7 @@ EXPORTED = [
 def assert_all_run(target, models):
     jobs = [(run_passes(data, None, target)[0], random_inputs(data)) for data in models.values()]
     for name, (after, inputs), found in zip(models, jobs, run_all(target, jobs), strict=True):
-        assert not any(map(TARGETS[target].refusal, load(after).nodes())), name
+        assert not any(map(named_target(target).refusal, load(after).nodes())), name
         assert not isinstance(found, Refused), f"{name}: {found}"
         assert run_passes(after, None, target)[0] == after, name
         for old, new in zip(run(models[name], inputs), found, strict=True):
@@ -115,7 +115,7 @@ def test_small_models(target, format):
 
 
 @needs_shared
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", target_names())
 def test_exported_models(target):
     folder = SHARED / "models/exporters"
     paths = [folder / f"{name}.tflite" for name in EXPORTED]

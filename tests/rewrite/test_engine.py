@@ -10,7 +10,7 @@ from circlepass.patterns import Pattern, constant, ops, tanh
 from circlepass.rewrite import Numbers, Rule
 from circlepass.rewrite.engine import Settings, rewrite
 from circlepass.rewrite.registry import select
-from circlepass.targets import TARGETS
+from circlepass.targets import named_target
 from tests.support import (
     assert_fires,
     assert_stays,
@@ -126,7 +126,7 @@ def test_the_target_limits_what_is_emitted():
 
 def test_a_new_node_takes_the_origins_of_those_that_it_replaces():
     model = load(samples.gelu_model(count=1))
-    rewrite(model, select(["fuse_gelu"], "litert"), Settings(TARGETS["litert"]))
+    rewrite(model, select(["fuse_gelu"], named_target("litert")), Settings(named_target("litert")))
     assert [node.origins for node in model.nodes()] == [(0,), (1, 2, 3, 4, 5), (6,)]
 
 

@@ -21,7 +21,7 @@ def run_passes(data, passes=None, target=None):
     """The new bytes and the engine's Outcome. `passes` is a name, a list, or None: the default."""
     model = load(data)
     runtime = find_target(target, model.format)
-    chosen = select([passes] if isinstance(passes, str) else passes, runtime.name)
+    chosen = select([passes] if isinstance(passes, str) else passes, runtime)
     for step in chosen[0].steps if isinstance(passes, str) else ():
         _check_definition(step)
     outcome = rewrite(model, chosen, Settings(runtime, target is None, explain=True))

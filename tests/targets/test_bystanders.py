@@ -9,7 +9,9 @@ from circlepass.formats import load, pack
 from circlepass.ir import DType, Quantization
 from circlepass.ir.copying import model_of
 from circlepass.ir.wiring import Wiring
-from circlepass.targets import GPU, GPU_FLOAT16, OLD_RUNTIME, TARGETS
+from circlepass.targets import named_target
+from circlepass.targets.unlisted.gpu import GPU, GPU_FLOAT16
+from circlepass.targets.unlisted.old_runtime import OLD_RUNTIME
 from tests.support import build, tensor, weights
 from tests.support.elsewhere import standings
 from tests.support.kernels import WINDOW, inputs_of, probes
@@ -265,7 +267,7 @@ def probed_graphs():
     return {
         graph: (form, kind, rank)
         for (form, kind, rank), graph in probes()
-        if not any(map(TARGETS["litert"].refusal, graph.nodes))
+        if not any(map(named_target("litert").refusal, graph.nodes))
         and form not in ("CAST to uint8", "DEPTHWISE_CONV_2D hybrid")
         and rank < 6
     }
@@ -275,7 +277,7 @@ def probed_graphs():
 def test_each_fault_has_a_model_in_which_it_is_found(table):
     faults = TABLES[table][0]
     probed = {w for graph in probed_graphs() for n in graph.nodes for w in faults.of(n, Wiring())}
-    assert {what for what, _ in models(table)} | probed == faults.descriptions
+    assert {what for what, _ in models(table)} | probed == faults.verdicts
     for what, data in models(table):
         assert any(what in faults.of(node, Wiring()) for node in load(data).nodes()), what
 

@@ -7,7 +7,8 @@ from circlepass.errors import UsageError
 from circlepass.formats import pack
 from circlepass.ir import DType
 from circlepass.ir.copying import model_of
-from circlepass.targets import ANY_TARGET, TARGETS, find_target
+from circlepass.targets import all_targets, find_target, named_target, target_names
+from circlepass.targets.unlisted.luci import ANY_TARGET
 from tests.support import tensor
 from tests.support.kernels import inputs_of, probes
 from tests.support.models import graph_of
@@ -17,7 +18,7 @@ from tests.support.runtimes import Refused, run_all
 @cache
 def accepted(name):
     """The probes that the target does not object to."""
-    target = TARGETS[name]
+    target = named_target(name)
     graphs = dict(probes(hides_uint8=name == "onert"))
     return {key: g for key, g in graphs.items() if not any(map(target.refusal, g.nodes))}
 
@@ -28,7 +29,7 @@ def results(runtime, graphs):
     return dict(zip(graphs, run_all(runtime, jobs), strict=True))
 
 
-@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize("name", target_names())
 def test_the_runtime_runs_what_draws_no_objection(name):
     """With the version that circlepass writes, and on floats with LiteRT's values."""
     graphs = accepted(name)
@@ -68,15 +69,15 @@ def test_litert_refuses_what_draws_an_objection():
     ],
 )
 def test_who_has_an_operator(op, names):
-    assert [name for name, target in TARGETS.items() if target.has(op)] == names.split()
+    assert [each.name for each in all_targets() if each.has(op)] == sorted(names.split())
     assert ANY_TARGET.has(op)
 
 
 @pytest.mark.parametrize(
     ("target", "x", "refusal"),
     [
-        (TARGETS["micro"], tensor([2], DType.INT8, 0.1), "micro cannot run EXP on int8"),
-        (TARGETS["onert"], tensor([1] * 7), "onert cannot run EXP above rank 6"),
+        (named_target("micro"), tensor([2], DType.INT8, 0.1), "micro cannot run EXP on int8"),
+        (named_target("onert"), tensor([1] * 7), "onert cannot run EXP above rank 6"),
         (ANY_TARGET, tensor([2], DType.FLOAT64), "no kernel can run EXP on float64"),
         (ANY_TARGET, tensor([2], DType.UINT8, 0.1), None),
     ],
@@ -88,5 +89,5 @@ def test_an_objection_names_the_fault(target, x, refusal):
 
 def test_the_format_picks_the_default_target():
     assert [find_target(None, each).name for each in ("tflite", "circle")] == ["litert", "onert"]
-    with pytest.raises(UsageError, match="litert, onert, micro"):
+    with pytest.raises(UsageError, match="litert, micro, onert"):
         find_target("gpu", "tflite")

@@ -17,7 +17,7 @@ from circlepass.pipeline import Job, run_job
 from circlepass.report import Report
 from circlepass.rewrite import Pass
 from circlepass.rewrite.registry import PassLike
-from circlepass.targets import ANY_TARGET
+from circlepass.targets.unlisted.luci import ANY_TARGET
 
 UNREADABLE, FAILED = 1, 255
 

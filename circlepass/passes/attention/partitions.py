@@ -101,6 +101,6 @@ PASSES = [
         "In a graph with attention, spell indexing and stacking with SLICE and CONCATENATION, "
         "which XNNPACK has.",
         *(Indexed, Stacked),
-        default=("litert",),
+        suits=lambda target: target.uses_xnnpack,
     ),
 ]

@@ -104,6 +104,6 @@ PASSES = [
         "hoist_attention_masks",
         "Run integer and boolean operators first, so that the rest is one XNNPACK partition.",
         PrologueFirst,
-        default=("litert",),
+        suits=lambda target: target.uses_xnnpack,
     ),
 ]

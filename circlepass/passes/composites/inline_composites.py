@@ -50,6 +50,6 @@ PASSES = [
         "inline_composites",
         "Expand each STABLEHLO_COMPOSITE into the plain operators of its decomposition.",
         InlineComposite,
-        default=("onert", "micro"),
+        suits=lambda target: not target.has(COMPOSITE),
     )
 ]

@@ -79,6 +79,6 @@ PASSES = [
         "Turn a FULLY_CONNECTED whose weights are computed into a BATCH_MATMUL.",
         AnyProduct,
         FasterProduct,
-        default=["litert"],
+        suits=lambda target: target.uses_xnnpack,
     )
 ]

@@ -68,7 +68,7 @@ PASSES = [
         "decompose_hardswish",
         "Spell a float HARD_SWISH as x * (RELU6(x + 3) * 1/6).",
         HardSwish,
-        default=["onert"],
+        suits=lambda target: not target.has("HARD_SWISH"),
     ),
     Pass(
         "decompose_softmax",
@@ -79,12 +79,12 @@ PASSES = [
         "decompose_pow",
         "Spell a float POW by a whole or half number, up to 16, with MUL, SQRT and DIV.",
         SmallPower,
-        default=["micro"],
+        suits=lambda target: not target.has("POW"),
     ),
     Pass(
         "replace_embedding_lookup_with_gather",
         "Turn an EMBEDDING_LOOKUP in a float table into GATHER.",
         EmbeddingLookup,
-        default=["onert"],
+        suits=lambda target: not target.has("EMBEDDING_LOOKUP"),
     ),
 ]

@@ -9,7 +9,7 @@ from circlepass.ir import Activation, DType, Node, Value
 from circlepass.ops import GELU_BEND, GELU_SLOPE, compute
 from circlepass.passes.lowering.decompose_erf import ERF_SERIES, odd_polynomial
 from circlepass.rewrite import MatchFailure, Numbers, Pass, Patch, Rule, Stage
-from circlepass.targets import ANY_TARGET
+from circlepass.targets.unlisted.luci import ANY_TARGET
 
 _ERF = "CUSTOM:Erf"
 
@@ -91,6 +91,6 @@ PASSES = [
         "Spell GELU in operators that the target has: the tanh variant exactly, the exact one "
         "within 2e-6 or by the target's own Erf, and an 8-bit one as a table.",
         *(GeluByErf, GeluBySigmoid, GeluByTable, GeluByWideTable),
-        default=["micro"],
+        suits=lambda target: not target.has("GELU"),
     )
 ]

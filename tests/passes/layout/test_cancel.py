@@ -9,6 +9,7 @@ import pytest
 from circlepass.formats import load
 from circlepass.ir import Activation, DType
 from circlepass.rewrite.registry import families, is_default
+from circlepass.targets import named_target
 from tests.support import (
     SILENT,
     assert_fires,
@@ -252,7 +253,7 @@ def random_graph(rng):
 
 def test_random_graphs_keep_their_values(count=300):
     family = [each for each in families()["layout"] if not each.changes_interface]
-    default = [each for each in family if is_default(each, "litert")]
+    default = [each for each in family if is_default(each, named_target("litert"))]
     fired = Counter()
     for seed in range(count):
         data = random_graph(random.Random(seed))

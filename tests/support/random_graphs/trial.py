@@ -16,7 +16,8 @@ from circlepass.rewrite import Pass
 from circlepass.rewrite.engine import Settings, rewrite
 from circlepass.rewrite.registry import builtin_passes, select
 from circlepass.runtime.reference import has_erf, runnable
-from circlepass.targets import ANY_TARGET, find_target
+from circlepass.targets import find_target
+from circlepass.targets.unlisted.luci import ANY_TARGET
 from circlepass.verify.noise import jittered_model
 from tests.support.random_graphs import random_model
 
@@ -49,7 +50,7 @@ def pipelines(seed, format):
     """The default pipeline and a random set of passes, each as (label, passes, settings)."""
     rng, known = random.Random(seed), sound_passes()
     target = find_target(rng.choice([None, None, None, "litert", "micro"]), format)
-    yield f"the default for {target.name}", _default(target.name), Settings(target)
+    yield f"the default for {target.name}", _default(target), Settings(target)
     share = rng.choice([0.05, 0.2, 0.5, 1])
     names = [name for name in known if rng.random() < share or name.startswith("resolve_")]
     if "outline_composites" in names and "inline_composites" in names:

@@ -7,14 +7,14 @@ from itertools import groupby
 from circlepass.ir.node import Node
 from circlepass.ir.wiring import Wiring
 from circlepass.ops import oldest_runtime
-from circlepass.targets.faults import Faults
+from circlepass.targets.target import Faults, Target, Types
 
-TYPES = """
+TYPES = Types("""
 DIV: float32 uint8 int32
 NEG: float32 int32 int64
 MIRROR_PAD: float32 int8 uint8 int16 int32 int64
 RESIZE_NEAREST_NEIGHBOR: float32 int8 uint8 int16
-"""
+""")
 
 LIMITS = Faults("""
 EQUAL FLOOR_DIV FLOOR_MOD GREATER GREATER_EQUAL LESS LESS_EQUAL LOGICAL_AND LOGICAL_OR NOT_EQUAL POW
@@ -65,3 +65,6 @@ def _pads_negatively(node: Node, _: Wiring) -> bool:
     kernel, strides = (node.input(1).shape or ())[1:3], (node.option(f"stride_{a}") for a in "hw")
     is_skipping = any(stride > size for size, stride in zip(kernel, strides, strict=False))
     return not node.option("padding") and kernel != (1, 1) and is_skipping
+
+
+OLD_RUNTIME = Target("tflite-runtime 2.14", TYPES, (), LIMITS, HAZARDS)

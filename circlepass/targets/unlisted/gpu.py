@@ -12,9 +12,9 @@ from circlepass.ir.node import Node
 from circlepass.ir.value import Value
 from circlepass.ir.wiring import Wiring
 from circlepass.ops import BINARY, COMMUTATIVE, COMPARISONS, EVALUABLE, REDUCTIONS, data, names
-from circlepass.targets.faults import Faults
+from circlepass.targets.target import Faults, Target, Types
 
-TYPES = """
+TYPES = Types("""
 ADD_N AVERAGE_POOL_2D BATCH_MATMUL CEIL CONV_2D CUMSUM DEPTHWISE_CONV_2D DEPTH_TO_SPACE DEQUANTIZE
     ELU EXP FLOOR FULLY_CONNECTED GELU HARD_SWISH LEAKY_RELU LOG LOGISTIC MAX_POOL_2D MEAN
     MIRROR_PAD POW PRELU QUANTIZE RELU RELU6 RELU_N1_TO_1 RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR
@@ -28,7 +28,7 @@ ARG_MAX CAST CONCATENATION DYNAMIC_UPDATE_SLICE EMBEDDING_LOOKUP EQUAL GATHER GR
     float32 float16 int8 uint8 int16 int32 bool
 DENSIFY LSTM STABLEHLO_COMPOSITE CUSTOM:Convolution2DTransposeBias CUSTOM:MaxPoolingWithArgmax2D
     CUSTOM:MaxUnpooling2D CUSTOM:Resampler: *
-"""
+""")
 
 LIMITS = Faults("""
 *: rank>4|out:rank>4 -> above rank 4
@@ -303,3 +303,9 @@ def _leaves_float16(node: Node, _: Wiring) -> bool:
 def _is_beyond_float16(numbers: Array) -> bool:
     largest = float(max(numbers.max(initial=0), -numbers.min(initial=0)))
     return largest > float(_FLOAT16.max) or 0 < largest < float(_FLOAT16.smallest_normal)
+
+
+GPU = Target(
+    "LiteRT's GPU accelerator", TYPES, limits=LIMITS, hazards=HAZARDS, takes_one_partition=True
+)
+GPU_FLOAT16 = Target("a GPU in float16", missing=(), hazards=FLOAT16_HAZARDS)

@@ -1,0 +1,83 @@
+"""LiteRT 2.4, with XNNPACK."""
+
+from circlepass.analysis.layers import has_computed_weights
+from circlepass.ir import Node
+from circlepass.ir.wiring import Wiring
+from circlepass.ops import CIRCLE_ONLY, names
+from circlepass.targets.target import Costs, Faults, Target, Types
+from circlepass.targets.unlisted.gpu import GPU, GPU_FLOAT16
+from circlepass.targets.unlisted.old_runtime import OLD_RUNTIME
+from circlepass.targets.unlisted.planner import PLANNER
+
+MISSING = names("""
+CALL CONCAT_EMBEDDINGS DELEGATE PLACEHOLDER_FOR_GREATER_OP_CODES STABLEHLO_ABS STABLEHLO_CBRT
+STABLEHLO_BROADCAST_IN_DIM STABLEHLO_CLAMP STABLEHLO_COMPARE STABLEHLO_CONCATENATE STABLEHLO_CONVERT
+STABLEHLO_CONVOLUTION STABLEHLO_COSINE STABLEHLO_CUSTOM_CALL STABLEHLO_DIVIDE STABLEHLO_DOT_GENERAL
+STABLEHLO_DYNAMIC_SLICE STABLEHLO_DYNAMIC_UPDATE_SLICE STABLEHLO_EXPONENTIAL STABLEHLO_FLOOR
+STABLEHLO_IOTA STABLEHLO_LOG STABLEHLO_LOGISTIC STABLEHLO_NEGATE STABLEHLO_OR STABLEHLO_POWER
+STABLEHLO_REDUCE STABLEHLO_REMAINDER STABLEHLO_RESHAPE STABLEHLO_RSQRT STABLEHLO_SELECT
+STABLEHLO_SLICE STABLEHLO_SORT STABLEHLO_SUBTRACT STABLEHLO_TANH STABLEHLO_TRANSPOSE STABLEHLO_WHILE
+""")
+
+TYPES = Types("""
+CEIL L2_POOL_2D SQUARE: float32
+COS FLOOR ROUND SIN: float32 float16
+ADD_N POW: float32 int32
+ELU: float32 int8
+SIGN: float32 float64 int32
+ZEROS_LIKE: float32 int32 int64
+SQUARED_DIFFERENCE: float32 int8 int32
+HARD_SWISH L2_NORMALIZATION LOG_SOFTMAX RELU_0_TO_1 RELU_N1_TO_1: float32 int8 uint8
+BATCH_MATMUL EXP LOG RSQRT SQRT: float32 int8 int16
+ABS FLOOR_DIV: float32 int8 int16 int32
+FLOOR_MOD REDUCE_PROD: float32 int8 int16 int32 int64
+NEG: float32 float16 int8 int16 int32 int64
+AVERAGE_POOL_2D CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED LEAKY_RELU MAX_POOL_2D PRELU RELU RELU6
+    RESIZE_BILINEAR TRANSPOSE_CONV: float32 int8 uint8 int16
+GELU LOGISTIC SOFTMAX TANH: float32 float16 int8 uint8 int16
+DIV: float32 int8 uint8 int16 int32
+QUANTIZE: float32 float16 int8 uint8 int16 int32
+DEQUANTIZE: float16 int8 uint8 int16
+ARG_MAX ARG_MIN: float32 int8 uint8 int32 bool
+DEPTH_TO_SPACE SPACE_TO_DEPTH: float32 int8 uint8 int32 int64
+MEAN PACK REDUCE_MAX REDUCE_MIN SPLIT SPLIT_V SUB SUM: float32 int8 uint8 int16 int32 int64
+ADD GREATER GREATER_EQUAL LESS LESS_EQUAL MAXIMUM MINIMUM MUL:
+    float32 float16 int8 uint8 int16 int32 int64
+RESIZE_NEAREST_NEIGHBOR UNPACK: float32 float16 int8 uint8 int16 int32 bool
+CONCATENATION EQUAL GATHER NOT_EQUAL PAD PADV2 REVERSE_V2:
+    float32 float16 int8 uint8 int16 int32 int64 bool
+LOGICAL_AND LOGICAL_NOT LOGICAL_OR REDUCE_ALL REDUCE_ANY: bool
+CUSTOM:AudioSpectrogram CUSTOM:Convolution2DTransposeBias CUSTOM:MaxUnpooling2D CUSTOM:Mfcc
+    CUSTOM:NumericVerify CUSTOM:TFLite_Detection_PostProcess: *
+""")
+
+LIMITS = Faults("""
+BATCH_MATMUL PAD PADV2: rank>5 -> above rank 5
+BATCH_MATMUL: 0:rank<2|1:rank<2 -> below rank 2
+CONCATENATION L2_NORMALIZATION: fused_activation_function -> with a fused activation
+CONV_2D: !has:2 -> without a bias
+DEPTHWISE_CONV_2D: !has:2 inputs>2 -> without a bias
+""")
+
+COSTS = Costs()
+
+
+@COSTS.add(["FULLY_CONNECTED"], 1.5)
+def _is_slower_than_a_product(node: Node, _: Wiring) -> bool:
+    """XNNPACK packs a product's right operand on every run, which one row does not repay."""
+    x = node.input(0).shape or ()
+    return len(x) in (2, 3) and x[-2] > 1 and has_computed_weights(node)
+
+
+TARGET = Target(
+    "litert",
+    TYPES,
+    MISSING | CIRCLE_ONLY,
+    LIMITS,
+    PLANNER.hazards,
+    PLANNER.hazards_travel,
+    COSTS,
+    uses_xnnpack=True,
+    default_for="tflite",
+    bystanders=(GPU, GPU_FLOAT16, OLD_RUNTIME),
+)

@@ -1,0 +1,55 @@
+"""tflite-micro."""
+
+from circlepass.targets.target import Faults, Target, Types
+from circlepass.targets.unlisted.planner import PLANNER
+
+TYPES = Types("""
+CEIL COS EXP FLOOR FLOOR_DIV FLOOR_MOD L2_POOL_2D LOG NEG ROUND SIN SQRT SQUARE: float32
+ADD_N ARG_MAX ARG_MIN DEPTH_TO_SPACE ELU GATHER HARD_SWISH L2_NORMALIZATION LOG_SOFTMAX MIRROR_PAD
+    PRELU REDUCE_MAX REDUCE_MIN RESIZE_BILINEAR SPACE_TO_DEPTH: float32 int8
+ABS AVERAGE_POOL_2D BATCH_MATMUL CONV_2D DEPTHWISE_CONV_2D EXPAND_DIMS FULLY_CONNECTED LEAKY_RELU
+    LOGISTIC MAX_POOL_2D MEAN RELU RELU6 RESIZE_NEAREST_NEIGHBOR RSQRT SELECT_V2 SOFTMAX SUM TANH
+    TRANSPOSE TRANSPOSE_CONV: float32 int8 int16
+DIV FILL: float32 int8 int32
+ADD MUL PAD PADV2 SPLIT SPLIT_V SQUARED_DIFFERENCE SUB UNPACK: float32 int8 int16 int32
+CAST SLICE STRIDED_SLICE: float32 int8 int16 int32 bool
+GREATER GREATER_EQUAL LESS LESS_EQUAL ZEROS_LIKE: float32 int8 int32 int64
+EQUAL NOT_EQUAL: float32 int8 int32 int64 bool
+MAXIMUM MINIMUM PACK: float32 int8 int16 int32 int64
+CONCATENATION: float32 int8 int16 int32 int64 bool
+QUANTIZE: float32 int8 uint8 int16 int32
+REVERSE_V2: float32 int8 uint8 int16 int32 int64 bool
+DEQUANTIZE: int8 uint8 int16
+LOGICAL_AND LOGICAL_NOT LOGICAL_OR REDUCE_ALL: bool
+ASSIGN_VARIABLE BATCH_TO_SPACE_ND BROADCAST_ARGS BROADCAST_TO CALL_ONCE CUMSUM DYNAMIC_UPDATE_SLICE
+    EMBEDDING_LOOKUP GATHER_ND IF READ_VARIABLE RESHAPE SHAPE SPACE_TO_BATCH_ND SQUEEZE SVDF
+    UNIDIRECTIONAL_SEQUENCE_LSTM VAR_HANDLE WHILE CUSTOM:CIRCULAR_BUFFER CUSTOM:SignalDelay
+    CUSTOM:SignalEnergy CUSTOM:SignalFftAutoScale CUSTOM:SignalFilterBank CUSTOM:SignalFilterBankLog
+    CUSTOM:SignalFilterBankSpectralSubtraction CUSTOM:SignalFilterBankSquareRoot CUSTOM:SignalFramer
+    CUSTOM:SignalIrfft CUSTOM:SignalOverlapAdd CUSTOM:SignalPCAN CUSTOM:SignalRfft
+    CUSTOM:SignalStacker CUSTOM:SignalWindow CUSTOM:TFLM_DECODE CUSTOM:TFLite_Detection_PostProcess
+    CUSTOM:ethos-u: *
+""")
+
+LIMITS = Faults("""
+CONCATENATION REVERSE_V2: rank>6 -> above rank 6
+BATCH_MATMUL BROADCAST_TO PAD PADV2 SLICE TRANSPOSE: rank>5|out:rank>5 -> above rank 5
+L2_NORMALIZATION PRELU STRIDED_SLICE: rank>4 -> above rank 4
+BATCH_MATMUL: 0:rank<2|1:rank<2 -> below rank 2
+BATCH_MATMUL CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED SVDF TRANSPOSE_CONV
+    UNIDIRECTIONAL_SEQUENCE_LSTM: hybrid -> on floats with quantized weights
+CONCATENATION L2_NORMALIZATION: fused_activation_function -> with a fused activation
+CONCATENATION: inputs>10 -> with more than 10 inputs
+DEPTHWISE_CONV_2D: !has:2 inputs>2 -> without a bias
+FULLY_CONNECTED: weights_format -> with shuffled weights
+BATCH_MATMUL: int16 1:int8 -> on int16 with int8 weights
+FILL: computed:0 -> without a constant shape
+GATHER: 1:int64 -> with int64 indices
+UNIDIRECTIONAL_SEQUENCE_LSTM: !has:1|has:10|has:16|has:21|!fused_activation_function=4
+    -> except as a plain cell with TANH
+PAD PADV2: 1:int64|computed:1 -> without constant int32 sizes
+CAST: out:float16|out:float64|out:int64|out:uint8 -> to this type
+STRIDED_SLICE: ellipsis_mask|new_axis_mask -> with an ellipsis or a new axis
+""")
+
+TARGET = Target("micro", TYPES, limits=LIMITS, resizes_inputs=False, verified_in=(PLANNER,))

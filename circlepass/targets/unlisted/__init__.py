@@ -1,0 +1,1 @@
+"""Runtimes that `--target` does not offer."""

@@ -1,0 +1,26 @@
+"""Every operator that the file format can hold, as luci assumes."""
+
+from circlepass.ir import Node
+from circlepass.ops import ERF, data
+from circlepass.targets import litert
+from circlepass.targets.target import Costs, Target
+from circlepass.targets.unlisted.planner import PLANNER
+
+
+class _AnyTarget(Target):
+    """Holds to LiteRT's limits only where no accelerator is likely to know better."""
+
+    def has(self, op: str) -> bool:
+        return True
+
+    def refusal(self, node: Node) -> str | None:
+        refusal = None if data(node).quantization else super().refusal(node)
+        return refusal and refusal.replace("any cannot", "no kernel can", 1)
+
+
+COSTS = Costs()
+COSTS.add(ERF, 100)(lambda *_: True)  # Few runtimes have it, so any builtins are better.
+
+ANY_TARGET = _AnyTarget(
+    "any", litert.TYPES, limits=litert.LIMITS, costs=COSTS, verified_in=(PLANNER,)
+)

@@ -1,0 +1,57 @@
+"""A fault in the memory planner of LiteRT, which shows where XNNPACK does not take over.
+
+There a RESHAPE shares its input's memory, and arithmetic overwrites an input that nothing else
+reads. The planner counts the readers of that input and of the memory's first owner, but not those
+of the tensors in between. They then read overwritten numbers.
+"""
+
+from circlepass.ir import Node, Value
+from circlepass.ir.wiring import Wiring
+from circlepass.ops import VIEWS, names
+from circlepass.targets.target import Faults, Target
+
+_OVERWRITE = names("ADD DIV MUL SOFTMAX SUB")
+_LONGEST_CHAIN = 16
+
+HAZARDS = Faults()
+
+
+@HAZARDS.add(_OVERWRITE, "on a view, and overwrites what others need")
+def _spoils_a_view(node: Node, wiring: Wiring) -> bool:
+    views = (value for value in node.inputs if value.made_by(*VIEWS))
+    return any(_overwrites(node, each, wiring) and _is_missed(each, wiring) for each in views)
+
+
+def _is_read_once(value: Value, wiring: Wiring) -> bool:
+    readers = wiring.readers(value)
+    if len(readers) != 1 or wiring.is_output(value):
+        return False
+    return wiring.inputs(readers[0]).count(value) == 1
+
+
+def _may_share(node: Node, value: Value, wiring: Wiring) -> bool:
+    return value.producer is not None and not wiring.is_output(node.output)
+
+
+def _overwrites(node: Node, value: Value, wiring: Wiring) -> bool:
+    if node.op not in _OVERWRITE or not _may_share(node, value, wiring):
+        return False
+    return value.size == node.output.size != 1 and _is_read_once(value, wiring)
+
+
+def _is_missed(value: Value, wiring: Wiring) -> bool:
+    """Whether a tensor between the view `value` and its memory's owner has another reader."""
+    is_shared = False
+    for _ in range(_LONGEST_CHAIN):
+        view = value.made_by(*VIEWS)
+        if view is None or not _may_share(view, wiring.inputs(view)[0], wiring):
+            break
+        is_shared = is_shared or not _is_read_once(value, wiring)
+        value = wiring.inputs(view)[0]
+    node = value.producer
+    if node is not None and any(_overwrites(node, each, wiring) for each in wiring.inputs(node)):
+        return is_shared or not _is_read_once(value, wiring)
+    return is_shared and _is_read_once(value, wiring)
+
+
+PLANNER = Target("LiteRT", missing=(), hazards=HAZARDS, hazards_travel=VIEWS | _OVERWRITE)
