@@ -143,6 +143,8 @@ def _filled(
     elif dtype.kind == "b" or is_mask(value):
         numbers = _mask(shape, rng)
     elif dtype.kind in "fc":
+        if kind is Kind.WHOLE and any(node.op in ("DIV", "LOG", "RSQRT") for node in value.users):
+            kind = Kind.POSITIVE  # At their poles, each form overflows in its own way.
         numbers = np.resize(_floats(min(math.prod(shape), _PERIOD), kind, scale, rng), shape)
     elif value.quantization is not None or dtype.itemsize <= 2:
         numbers = _codes(value, shape, kind, rng)

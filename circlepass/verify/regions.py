@@ -18,7 +18,7 @@ from circlepass.verify.closeness import FLOAT16_TOLERANCE, TOLERANCE, Error, lar
 from circlepass.verify.comparison import Comparison, Reading, work_of
 from circlepass.verify.context import MEASURES, context_of
 from circlepass.verify.identity import content, fingerprint, scheme
-from circlepass.verify.noise import past_own_rounding
+from circlepass.verify.noise import past_magnified_rounding, past_own_rounding
 from circlepass.verify.twin import as_stored, float_twin
 
 _KINDS = Kind.NORMAL, Kind.HUGE, Kind.SMALL, Kind.POSITIVE, Kind.LARGE, Kind.WHOLE
@@ -144,9 +144,12 @@ def _draws(kinds: Sequence[Kind], entry: Entry) -> Iterator[list[Array]]:
 
 
 def _weighed(comparison: Comparison, readings: list[Reading], needs_reach: bool) -> Finding:
-    if wrong := past_own_rounding(comparison, [each for each in readings if not each.is_close]):
-        return Finding(fault=comparison.describe(wrong[0]))
     graph = comparison.reference.main
+    # Without inputs to nudge, only its constants can show how much of the result is rounding.
+    past_rounding = past_own_rounding if graph.inputs else past_magnified_rounding
+    apart = [each for each in readings if not each.is_close]
+    if apart and (wrong := past_rounding(comparison, apart)):
+        return Finding(fault=comparison.describe(wrong[0]))
     for output in _dependent_outputs(graph) if needs_reach else ():
         own = [each for each in readings if each.output == output]
         clear = dict.fromkeys(each.trial for each in own if each.gap.share <= _EXCUSED_SHARE)

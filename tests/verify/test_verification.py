@@ -133,6 +133,12 @@ def test_a_folded_float16_constant_is_checked():
     assert checked(data, ["fold_constants"], target="litert").status == "verified"
 
 
+def test_a_folded_constant_that_is_nothing_but_rounding_is_no_mismatch():
+    centred = weights(8, 64) - weights(8, 64).mean(1, keepdims=True)
+    data = build(lambda op, x: op.ADD(x, op.MEAN(centred, [1])), SHAPE)
+    assert checked(data, ["fold_constants"]).status == "verified"
+
+
 def test_no_temporary_folder_is_needed(monkeypatch, tmp_path):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
     assert checked(gelu_model()).status == "verified"
