@@ -131,6 +131,9 @@ class Tested(Around):
     test: Callable[[Value], object]
     reason: str | None = None
 
+    def admits(self, value: Value) -> bool:
+        return value.is_const if self.test is _is_const else self.args[0].admits(value)
+
 
 @dataclass(frozen=True)
 class Shared(Around):

@@ -37,8 +37,9 @@ class MergeSteps(Rule):
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
         steps = chain(node, len(self.kinds))
-        found = [step.node.op in kind for step, kind in zip(steps, self.kinds, strict=False)]
-        if sum(found) < len(self.kinds):
+        if len(steps) < len(self.kinds):
+            return None
+        if any(step.node.op not in kind for step, kind in zip(steps, self.kinds, strict=True)):
             return None
         x, constants = steps[0].source, [step.constant for step in steps]
         _require_mergeable(node, constants)
