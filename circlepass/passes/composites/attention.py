@@ -71,7 +71,7 @@ class OdmlAttention(Rule):
     def rewrite(self, op: Patch, node: Node) -> None:
         attention = read_attention(node)
         shape = _scores_shape(attention) if attention else None
-        if attention is None or shape is None or is_decomposition(op.context):
+        if attention is None or shape is None or op.context.remembered(is_decomposition):
             return
         # XNNPACK gets a batch wrong if it has a single head, so the batch passes for the heads.
         batch = (1, shape[0]) if shape[1] == 1 else shape[:2]

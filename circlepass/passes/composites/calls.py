@@ -23,7 +23,7 @@ def composite(
     """A composite whose decomposition is `body(op, *operands)`."""
     inner, inputs = Builder(), [Value(each.dtype, each.shape) for each in operands]
     result = body(inner, *inputs)
-    graph = Graph(inputs, [result], _leading_to(result, inner.nodes), f"{name}.impl")
+    graph = Graph(inputs, [result], inner.nodes, f"{name}.impl")
     for number, value in enumerate(graph.values):
         value.name = f"{name}/{number}"
     # XNNPACK reads a float attribute as 4 bytes, the size that it gets only if it fits in them.
@@ -35,14 +35,6 @@ def composite(
         "version": 1,
     }
     return op.node(COMPOSITE, operands, options, [result]).output
-
-
-def _leading_to(result: Value, nodes: list[Node]) -> list[Node]:
-    wanted = {result}
-    for node in reversed(nodes):
-        if node.output in wanted:
-            wanted.update(node.inputs)
-    return [node for node in nodes if node.output in wanted]
 
 
 def replay(
@@ -70,10 +62,6 @@ def replay(
 
 def is_decomposition(context: Context) -> bool:
     """Whether the graph at hand is already the inside of a composite."""
-    return context.remembered(_is_called_by_composite)
-
-
-def _is_called_by_composite(context: Context) -> bool:
     return context.graph not in context.model.entry_graphs and any(
         node.op == COMPOSITE and context.graph in node.subgraphs for node in context.model.nodes()
     )

@@ -15,7 +15,7 @@ from circlepass.ir import Node, Value
 from circlepass.ops import VIEWS, Builder
 from circlepass.passes.composites.attention import OdmlAttention
 from circlepass.passes.composites.calls import composite, is_decomposition, replay
-from circlepass.rewrite import Pass, Patch, Rule, Stage
+from circlepass.rewrite import Pass, Patch, Rule, Stage, require
 from circlepass.rewrite.norm_forms import Statistics, affine, as_rows, placed, vectors
 from circlepass.rewrite.norm_rule import Form, NormRule
 from circlepass.rewrite.patch import Context
@@ -64,7 +64,7 @@ class OutlineNorm(NormRule):
         return norm.site is not None
 
     def forms(self, context: Context) -> Sequence[Form]:
-        return () if is_decomposition(context) else (as_odml, as_own)
+        return () if context.remembered(is_decomposition) else (as_odml, as_own)
 
     def is_gain(self, region: Region, norm: Norm) -> bool:
         return True
@@ -73,6 +73,7 @@ class OutlineNorm(NormRule):
 def _wrapped(op: Patch, name: str, nodes: list[Node], first: Sequence[Value]) -> Value:
     """`nodes` as they are. The operands are `first`, then any other computed input."""
     made = {node.output for node in nodes}
+    require(made.isdisjoint(first), "an inner value is also one of the operands")
     computed = [v for node in nodes for v in node.inputs if v.buffer is None and v not in made]
     operands = list(dict.fromkeys(filter(None, [*first, *computed])))
 
@@ -94,11 +95,9 @@ class OtherAttention(Rule):
             nodes.insert(0, view)
         softmax = read_softmax(nodes[0].inputs[0].producer)
         product = softmax.scores.made_by("BATCH_MATMUL") if softmax else None
-        if softmax is None or product is None or is_decomposition(op.context):
+        if softmax is None or product is None or op.context.remembered(is_decomposition):
             return None
         nodes = [product, *(step.node for step in softmax.steps), softmax.node, *nodes]
-        if any(each.output.sole_user is None for each in nodes[:-1]):
-            return None
         operands = [*product.inputs, node.inputs[1], *(step.operand for step in softmax.steps)]
         return _wrapped(op, "circlepass.attention", nodes, operands)
 
@@ -111,7 +110,7 @@ class MaskedSoftmax(Rule):
         softmax = read_softmax(node)
         nearest = reversed(softmax.steps if softmax else [])
         steps = list(takewhile(lambda step: step.node.output.sole_user, nearest))[::-1]
-        if not any(step.is_mask for step in steps) or is_decomposition(op.context):
+        if not any(step.is_mask for step in steps) or op.context.remembered(is_decomposition):
             return None
         operands = [steps[0].source, *(step.operand for step in steps)]
         nodes = [*(step.node for step in steps), node]

@@ -137,6 +137,14 @@ def test_attention_whose_weights_are_an_output_gets_only_its_softmax_wrapped():
     assert outlined(build(body, *[(1, 2, 4, 8)] * 3, (4, 4))).option("name") == MASKED
 
 
+def test_weights_that_are_also_the_values_stay_outside():
+    def body(op, q, k, mask):
+        shares = op.SOFTMAX(op.ADD(op.BATCH_MATMUL(q, k), mask), beta=1.0)
+        return op.BATCH_MATMUL(shares, shares)
+
+    assert outlined(build(body, *[(1, 2, 4, 4)] * 2, (4, 1))).option("name") == MASKED
+
+
 def test_a_fully_masked_row_stays_uniform():
     def body(op, x, mask):
         return op.SOFTMAX(op.SELECT_V2(mask, op.MUL(x, 0.5), -1e9), beta=1.0)
