@@ -6,18 +6,17 @@ import math
 from dataclasses import dataclass
 
 from circlepass.ir import DYNAMIC, Node, Shape, Value
-from circlepass.ops import data_position, names
+from circlepass.ops import axis_cuts, data
 
-CUTS = names("GATHER SLICE SPLIT SPLIT_V STRIDED_SLICE UNPACK")
-
+_CUTS = ("GATHER", "SLICE", "SPLIT", "SPLIT_V", "STRIDED_SLICE", "UNPACK")
 _LONGEST = 2**31 - 1
 """Stands in for a dynamic size."""
-_ALL = slice(None)
 
 
 @dataclass(frozen=True)
 class Block:
-    """Neighbouring elements of `source`, in their order. It spans each dynamic axis."""
+    """Neighbouring elements of `source`, in their order. It is not empty, and spans each
+    dynamic axis."""
 
     source: Value
     begin: Shape
@@ -43,17 +42,15 @@ class Cut:
 
 
 def read_block(value: Value) -> Block | None:
-    node = value.made_by(*CUTS)
-    source = node.inputs[data_position(node.op)] if node else None
-    if node is None or source is None or not source.shape:
+    if (node := value.made_by(*_CUTS)) is None:
         return None
-    slices = _slices(node, value, len(source.shape))
-    if slices is None or len(slices) != len(source.shape):
+    source = data(node)
+    if source.shape is None or (slices := _slices(node, value, len(source.shape))) is None:
         return None
     begin, size = [], []
     for length, part in zip(source.shape, slices, strict=True):
-        taken = range(_LONGEST if length == DYNAMIC else length)[part]
-        if taken.step != 1 or (length == DYNAMIC and len(taken) != _LONGEST):
+        taken = range(_LONGEST if length == DYNAMIC else length)[part or slice(0)]
+        if not taken or taken.step != 1 or (length == DYNAMIC and len(taken) != _LONGEST):
             return None
         begin.append(taken.start)
         size.append(DYNAMIC if length == DYNAMIC else len(taken))
@@ -70,16 +67,13 @@ def read_cut(value: Value) -> Cut | None:
     return None
 
 
-def _slices(node: Node, value: Value, rank: int) -> list[slice] | None:
-    if node.op == "STRIDED_SLICE":
-        return _strided(node, rank)
-    if node.op == "SLICE":
-        begins, sizes = node.inputs[1].ints, node.inputs[2].ints or value.static_shape
-        if begins is None or sizes is None or len(begins) != len(sizes):
-            return None
-        return [slice(b, None if n < 0 else b + n) for b, n in zip(begins, sizes, strict=True)]
+def _slices(node: Node, value: Value, rank: int) -> list[slice | None] | None:
+    """One for each axis of the source, and None where it is not known."""
+    if node.op in ("SLICE", "STRIDED_SLICE"):
+        cuts = axis_cuts(node)
+        return None if cuts is None else [each.cut for each in cuts if each.axis is not None]
     axis, piece = _piece(node, value)
-    return piece and [piece if each == axis % rank else _ALL for each in range(rank)]
+    return [piece if each == axis % rank else slice(None) for each in range(rank)]
 
 
 def _piece(node: Node, value: Value) -> tuple[int, slice | None]:
@@ -95,24 +89,3 @@ def _piece(node: Node, value: Value) -> tuple[int, slice | None]:
     axis = node.inputs[0 if node.op == "SPLIT" else 2].ints
     sizes = [v.shape[axis[0]] if axis and v.shape else DYNAMIC for v in node.outputs[: place + 1]]
     return (axis or (0,))[0], None if DYNAMIC in sizes else slice(sum(sizes[:-1]), sum(sizes))
-
-
-def _strided(node: Node, rank: int) -> list[slice] | None:
-    bounds: list[Shape] = [value.ints or () for value in node.inputs[1:]]
-    if any(map(node.option, ("new_axis_mask", "offset"))) or not all(bounds):
-        return None
-    cuts = []
-    for place, (begin, end, stride) in enumerate(zip(*bounds, strict=True)):
-        is_rest, shrinks, from_start, to_end = (
-            node.option(f"{mask}_mask") >> place & 1
-            for mask in ("ellipsis", "shrink_axis", "begin", "end")
-        )
-        if is_rest:
-            cuts += [_ALL] * (rank - len(bounds[0]) + 1)
-        elif shrinks and from_start:
-            return None
-        elif shrinks:
-            cuts.append(slice(begin, begin + 1 or None, stride))
-        else:
-            cuts.append(slice(None if from_start else begin, None if to_end else end, stride))
-    return cuts + [_ALL] * (rank - len(cuts))

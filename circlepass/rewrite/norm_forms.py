@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Container
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -75,24 +75,18 @@ def vector(op: Patch, norm: Norm, factor: Parameter | float, axes: Axes) -> Valu
     return _in_layout(op, norm, factor, (axes,)) if flat(factor.layout) == axes else None
 
 
-class Vectors(NamedTuple):
-    """The gamma and beta of an operator, and the scale and bias that are left to follow it."""
+def vectors(op: Patch, norm: Norm, axes: Axes) -> tuple[Value, Value, Factor, Factor]:
+    """The gamma and beta of an operator, and the scale and bias that are left to follow it.
 
-    gamma: Value
-    beta: Value
-    scale: Factor
-    bias: Factor
-
-
-def vectors(op: Patch, norm: Norm, axes: Axes) -> Vectors:
-    """What varies along other axes stays outside, and so does a bias that follows such a scale."""
+    What varies along other axes stays outside, and so does a bias that follows such a scale.
+    """
     reason = "gamma and beta need a fixed number of channels"
     ones, zeros = (require(vector(op, norm, fill, axes), reason, norm.x) for fill in (1.0, 0.0))
     gamma = vector(op, norm, norm.scale, axes)
     if gamma is None:
-        return Vectors(ones, zeros, placed(op, norm, norm.scale), placed(op, norm, norm.bias))
+        return ones, zeros, placed(op, norm, norm.scale), placed(op, norm, norm.bias)
     beta = vector(op, norm, norm.bias, axes)
-    return Vectors(gamma, beta or zeros, 1.0, 0.0 if beta else placed(op, norm, norm.bias))
+    return gamma, beta or zeros, 1.0, 0.0 if beta else placed(op, norm, norm.bias)
 
 
 def as_rows(op: Patch, norm: Norm, value: Value, ranks: Container[int]) -> tuple[Value, Axes]:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from circlepass.analysis.layers import Layer
+from circlepass.analysis.slices import read_block
 from circlepass.ir import Node, Padding, Value
 from circlepass.match import Expr, ops
 from circlepass.rewrite import MatchFailure, Pass, Patch, Pattern, Stage, require
@@ -60,10 +61,11 @@ class Window:
         layer = Layer.of(whole.producer, "TRANSPOSE_CONV")
         if layer is None or not layer.weights.is_const:
             raise MatchFailure("the weights and the bias are not plain float constants", whole)
-        begin, size, shape = node.inputs[1].ints, node.output.static_shape, whole.static_shape
+        block, shape = read_block(node.output), whole.static_shape
         source, kernel = layer.source.static_shape, layer.weights.shape
-        if not (begin and size and shape and source and kernel) or 0 in size:
+        if not (block and shape and source and kernel):
             raise MatchFailure("the window is empty, or its sizes are not fixed")
+        begin, size = block.begin, block.size
         require(size[0] == shape[0], "the SLICE cuts the batch")
         axes = []
         for place, name in ((1, "stride_h"), (2, "stride_w")):
