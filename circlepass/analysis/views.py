@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
-from dataclasses import replace
 
 from circlepass.analysis.axes import keeps_order, permutation
 from circlepass.analysis.symbols import Symbols
 from circlepass.ir import DYNAMIC, Node, Shape, Value
-from circlepass.ops import VIEWS, data_position, infer
+from circlepass.ops import VIEWS, axis_cuts, data
 
 _LONGEST = 2**31 - 1
 
@@ -21,17 +19,11 @@ def _moves_nothing(node: Node) -> bool:
 
 def _takes_everything(node: Node) -> bool:
     """Whether a slice leaves nothing out, even if its dynamic axes are as long as can be."""
-    source, *bounds = node.inputs
-    if source.shape is None or 0 in source.shape or source.size != node.output.size:
+    source, cuts = node.inputs[0], axis_cuts(node)
+    if cuts is None or source.shape is None or 0 in source.shape or source.size != node.output.size:
         return False
-    if any(bound.ints is None for bound in bounds):
-        return False
-    if any(bounds[0].ints or ()) if node.op == "SLICE" else min(bounds[2].ints or (1,)) < 0:
-        return False
-    longest = Value(source.dtype, tuple(_LONGEST if n == DYNAMIC else n for n in source.shape))
-    types = infer(replace(node, inputs=[longest, *bounds]))
-    shape = types[0].shape if types else None
-    return shape is not None and DYNAMIC not in shape and math.prod(shape) == longest.size
+    longest = [_LONGEST if size == DYNAMIC else size for size in source.shape]
+    return all(each.keeps_all(1 if each.axis is None else longest[each.axis]) for each in cuts)
 
 
 _ONLY_RESHAPES: dict[str, Callable[[Node], bool]] = {
@@ -45,7 +37,7 @@ _ONLY_RESHAPES: dict[str, Callable[[Node], bool]] = {
 
 def reshaped_input(node: Node) -> Value | None:
     """The input whose elements `node` passes on, all of them and in their order."""
-    return node.inputs[data_position(node.op)] if _ONLY_RESHAPES[node.op](node) else None
+    return data(node) if _ONLY_RESHAPES[node.op](node) else None
 
 
 def is_spellable(shape: Shape | None) -> bool:

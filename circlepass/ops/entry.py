@@ -34,6 +34,11 @@ class Operator:
     type_option: str | None = None
     """Chooses the result's type, whose default is then `result_type`."""
     axes: Axes | None = None
+    """With these, layout passes may give it another rank or order of axes."""
+    keeps_layout = False
+    """They may not, since its kernels or delegates take only some ranks, axes or broadcasts."""
+    rounds_by_place = False
+    """An integer result may round another way if the same elements lie elsewhere."""
 
     is_commutative = False
     is_movement = False

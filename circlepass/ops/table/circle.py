@@ -34,7 +34,7 @@ def _normalised(op: Builder, x: Value, axes: list[int], epsilon: float) -> Value
     return op.MUL(x, op.RSQRT(op.ADD(power, epsilon)))
 
 
-@entry("RMS_NORM", axes=Axes(fixed=(-1,)))
+@entry("RMS_NORM", axes=Axes(fixed=(-1,)), keeps_layout=True)
 class RmsNorm(CircleOnly, SameShape):
     def lower(self, op: Builder, node: Node) -> Value:
         x, gamma = node.inputs

@@ -40,6 +40,7 @@ Conversion(
     "QUANTIZE",
     """5@2.21 uint4|out:uint4; 4@2.21 int4|out:int4; 3@2.7 per_channel; 2@1.15 out:int16; 1@1.14;
     6@2.21""",
+    rounds_by_place=True,  # Its vector loop and the rest differ.
 )
 
 

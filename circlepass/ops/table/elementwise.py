@@ -256,7 +256,7 @@ Elementwise("BITWISE_XOR RIGHT_SHIFT", "1@2.13")
 Arithmetic("CUSTOM:AddV2", function=np.add, is_exact=True)
 
 
-@entry("PRELU", "1@1.8")
+@entry("PRELU", "1@1.8", keeps_layout=True)
 class Prelu(Elementwise):
     def evaluate(self, node: Node, x: Array, alpha: Array) -> Array:
         expect(not is_integer(x, alpha))
@@ -268,7 +268,7 @@ class Variadic(Elementwise):
         return reduce(broadcast, map(dims, node.inputs), ())
 
 
-@entry("ADD_N", "1@1.14")
+@entry("ADD_N", "1@1.14", keeps_layout=True)
 class AddAll(Variadic):
     def evaluate(self, node: Node, *operands: Array) -> Array:
         if is_integer(*operands):

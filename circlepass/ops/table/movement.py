@@ -197,6 +197,8 @@ class Tile(Movement):
 
 @entry("REVERSE_V2", "4@2.23 float8; 3@2.5 int8; 2@2.2 bool; 1@1.14", axes=Axes(input=1))
 class Reverse(Movement, SameShape):
+    keeps_layout = True  # The axes must be neighbours.
+
     def evaluate(self, _: Node, x: Array, axes: Array) -> Array:
         return np.flip(x, tuple(axes.reshape(-1).tolist()))
 

@@ -43,8 +43,8 @@ class Reducing(Operator):
         return tuple(1 if a in axes else n for a, n in enumerate(shape) if keep or a not in axes)
 
 
-@entry("MEAN", "3@2.4 int16; 2@1.14 int8; 1@1.6", reducer=np.mean)
-@entry("SUM", "2@1.15 int8; 1@1.10", reducer=np.sum)
+@entry("MEAN", "3@2.4 int16; 2@1.14 int8; 1@1.6", reducer=np.mean, rounds_by_place=True)
+@entry("SUM", "2@1.15 int8; 1@1.10", reducer=np.sum, rounds_by_place=True)
 @entry("REDUCE_MAX", "3@2.5 int16; 2@1.14 int8; 1@1.11", reducer=np.max)
 @entry("REDUCE_MIN", "3@2.5 int16; 2@1.14 int8; 1@1.11", reducer=np.min)
 @entry("REDUCE_ALL", "1@2.6", reducer=np.all)
@@ -69,7 +69,7 @@ class Reduction(Reducing):
         return finished(node, result.astype(x.dtype))
 
 
-@entry("REDUCE_PROD", "2@2.6 int8|int16; 1@1.11", reducer=np.prod)
+@entry("REDUCE_PROD", "2@2.6 int8|int16; 1@1.11", reducer=np.prod, rounds_by_place=True)
 class ReduceProduct(Reduction):
     def trace(self, tracer: Tracer, node: Node) -> Partial | None:
         sizes = tracer.elements(node.inputs[0]) if node.inputs[0].rank in (0, 1) else None
@@ -104,8 +104,8 @@ class AlongLastAxis(SameShape):
     axes = Axes(fixed=(-1,))
 
 
-AlongLastAxis("L2_NORMALIZATION", "2@1.14 int8; 1@1.5", options="L2Norm")
-AlongLastAxis("LOCAL_RESPONSE_NORMALIZATION", "1@1.5")
+AlongLastAxis("L2_NORMALIZATION", "2@1.14 int8; 1@1.5", options="L2Norm", keeps_layout=True)
+AlongLastAxis("LOCAL_RESPONSE_NORMALIZATION", "1@1.5", keeps_layout=True)
 AlongLastAxis("LOG_SOFTMAX", "2@1.14 int8; 1@1.14")
 
 
@@ -120,6 +120,8 @@ class Softmax(AlongLastAxis):
 
 @entry("TOPK_V2", "3@2.13 int16|1:int16; 2@1.14 int8; 1@1.7", axes=Axes(fixed=(-1,)))
 class TopK(Operator):
+    keeps_layout = True
+
     def dtype(self, node: Node) -> list[DType]:
         return [node.inputs[0].dtype, chosen_type(node, "index_type", DType.INT32, result=1)]
 

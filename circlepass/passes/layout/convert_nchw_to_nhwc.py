@@ -4,7 +4,16 @@ from __future__ import annotations
 
 from circlepass.analysis.axes import MOVERS, inverse
 from circlepass.ir import Graph, Model, Node, Shape, Value
-from circlepass.ops import REDUCTIONS, Builder, ShapeError, data_position, names, settle_shapes
+from circlepass.ops import (
+    REDUCTIONS,
+    Builder,
+    ShapeError,
+    data,
+    data_inputs,
+    entry_of,
+    having,
+    settle_shapes,
+)
 from circlepass.passes.layout.fuse_mean import reduced_axes, reduced_first
 from circlepass.passes.layout.layouts import Transposed, stored
 from circlepass.passes.layout.rebuilding import (
@@ -13,7 +22,6 @@ from circlepass.passes.layout.rebuilding import (
     has_plain_type,
     is_axis_blind,
     moved_constant,
-    operands,
     rebuild,
 )
 from circlepass.rewrite import ModelRewrite, Pass
@@ -23,10 +31,9 @@ TO_NHWC: Shape = (0, 2, 3, 1)
 TO_NCHW = inverse(TO_NHWC)
 
 _NHWC = Transposed(TO_NHWC)
-_CHANNELS_LAST = names(
-    """AVERAGE_POOL_2D CONV_2D DEPTHWISE_CONV_2D DEPTH_TO_SPACE INSTANCE_NORM L2_POOL_2D MAX_POOL_2D
-    RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR SPACE_TO_DEPTH TRANSPOSE_CONV"""
-)
+_CHANNELS_LAST = {"INSTANCE_NORM", "TRANSPOSE_CONV"} | {
+    op for op in having("axes") if (axes := entry_of(op).axes) and axes.fixed[:2] == (1, 2)
+}
 
 
 class ConvertToNhwc(ModelRewrite):
@@ -56,7 +63,7 @@ def _can_convert(node: Node) -> bool:
     if node.op not in MOVABLE:
         return False
     if not _drops_axes(node):
-        return fits(node, _NHWC) and any(v.rank == 4 for v in operands(node))
+        return fits(node, _NHWC) and any(v.rank == 4 for v in data_inputs(node))
     source = node.inputs[0]
     is_image = source.rank == 4 and has_plain_type(source) and not stored(source)
     return is_image and reduced_axes(node) is not None and is_axis_blind(node)
@@ -67,7 +74,7 @@ def _working_channels_last(graph: Graph) -> set[Node]:
     pending: list[Value] = []
     for node in graph.nodes:
         if node.op in _CHANNELS_LAST:
-            pending += [node.inputs[data_position(node.op)], node.output]
+            pending += [data(node), node.output]
         elif node.op in MOVERS and node.inputs[0].rank == node.output.rank == 4:
             source, result = node.inputs[0], node.output
             if node.op == "TRANSPOSE" or source.shape != result.shape:
@@ -82,7 +89,7 @@ def _working_channels_last(graph: Graph) -> set[Node]:
         for each in (value.producer, *value.users):
             if each is not None and each.op in MOVABLE and each not in found:
                 found.add(each)
-                pending += [*operands(each), *each.outputs]
+                pending += [*data_inputs(each), *each.outputs]
     return found
 
 

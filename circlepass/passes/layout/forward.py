@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from circlepass.ir import Node
-from circlepass.ops import BINARY, UNARY
+from circlepass.ops import BINARY, UNARY, data_inputs
 from circlepass.passes.layout.island import Island, layout_across
-from circlepass.passes.layout.rebuilding import operands
 from circlepass.rewrite import Numbers, Pass, Patch, Rule
 from circlepass.rewrite.guards import require_unshared
 
@@ -20,14 +19,14 @@ class Forward(Rule):
         self.roots, self._mover = UNARY.union(BINARY, also), mover
 
     def rewrite(self, op: Patch, node: Node) -> None:
-        for value in operands(node):
+        for value in data_inputs(node):
             mover = value.made_by(self._mover) if value.sole_user else None
             if mover and (layout := layout_across(mover, value)):
                 island = Island(op, layout, absorbs=False)
                 if island.add(node).operators <= 0:
                     island.move()
                     return
-        for value in operands(node):
+        for value in data_inputs(node):
             if value.made_by(self._mover):
                 require_unshared(value)
 

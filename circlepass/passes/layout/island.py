@@ -8,9 +8,9 @@ from typing import NamedTuple
 from circlepass.analysis.axes import MOVERS, inverse, permutation
 from circlepass.ir import Node, Value
 from circlepass.ir.model import execution_order
-from circlepass.ops import ShapeError
+from circlepass.ops import ShapeError, data_inputs
 from circlepass.passes.layout.layouts import Layout, Reshaped, Transposed, stored
-from circlepass.passes.layout.rebuilding import fits, moved_constant, operands, rebuild
+from circlepass.passes.layout.rebuilding import fits, moved_constant, rebuild
 from circlepass.rewrite import Patch
 
 MANY_USERS = 16
@@ -54,7 +54,7 @@ class Island:
         if node.is_custom or not fits(node, self._layout) or context.target.refusal(node):
             return _IMPOSSIBLE
         self.members[node] = None
-        for value in (*operands(node), *node.outputs):
+        for value in (*data_inputs(node), *node.outputs):
             is_inside = value.producer in self.members
             self._costs[value] = self._exit_cost(value) if is_inside else self._entry_cost(value)
         return Cost(*map(sum, zip(*self._costs.values(), strict=True)))

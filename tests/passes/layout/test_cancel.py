@@ -57,6 +57,8 @@ def test_reshapes_cancel(middle, batch):
         lambda op, x: op.PAD(op.GELU(x), [[0, 0], [1, 2], [0, 0]]),
         lambda op, x: op.SLICE(x, [0, 1, 0], [-1, 2, 3]),
         lambda op, x: op.CONCATENATION(x, op.NEG(x), axis=-1),
+        lambda op, x: op.TILE(x, [1, 2, 1]),
+        lambda op, x: op.CUMSUM(x, 1),
     ],
 )
 def test_an_axis_of_size_one_comes_and_goes_around_any_axis(middle):
@@ -114,6 +116,8 @@ MIDDLES = [
     lambda op, x: op.MUL(x, op.LOGISTIC(op.MEAN(x, [2, -1], keep_dims=True))),
     lambda op, x: op.node("SPLIT", [-1, x], {"num_splits": 2}).outputs,
     two_splits_on_one_axis,
+    lambda op, x: op.TILE(x, [1, 2, 1, 3]),
+    lambda op, x: op.CUMSUM(x, -3, exclusive=True),
 ]
 
 
@@ -141,6 +145,28 @@ def test_quantize_keeps_the_order_of_its_elements():
     assert_stays(
         build(body, tensor((1, 3, 5, 7), DType.UINT8, 0.1)), TRANSPOSES, "QUANTIZE cannot change"
     )
+
+
+@pytest.mark.parametrize(
+    ("middle", "because"),
+    [
+        (lambda op, x: op.SOFTMAX(x, beta=1.0), "SOFTMAX cannot change"),
+        (lambda op, x: op.PRELU(x, weights(4)), SILENT),
+        (lambda op, x: op.REVERSE_V2(x, [1, 2]), SILENT),
+    ],
+)
+def test_operators_that_need_their_layout_keep_it(middle, because):
+    assert_stays(build(transposed_around(middle), (1, 4, 4, 4)), TRANSPOSES, because)
+
+
+@pytest.mark.parametrize(
+    "drop", [lambda op, x: op.UNPACK(x, num=1), lambda op, x: op.ARG_MAX(x, 0)]
+)
+def test_an_operator_that_drops_an_axis_keeps_its_layout(drop):
+    def body(op, x):
+        return op.RESHAPE(drop(op, op.RESHAPE(x, [1, 3, 4])), [3, 1, 4])
+
+    assert_stays(build(body, (3, 1, 4)), RESHAPES, SILENT)
 
 
 def test_an_inner_output_keeps_its_layout():
@@ -207,7 +233,7 @@ def random_graph(rng):
     shapes = [[2, 2, 2, 2], [2, 2, 4], [4, 4], [1, 4, 2, 2], [4, 1, 4], [1, 1, 4, 4], [16]]
 
     def step(op, x, values):
-        rank, kind = x.rank, rng.randrange(15)
+        rank, kind = x.rank, rng.randrange(17)
         axis = rng.randrange(-rank, rank)
         if kind < 2:
             return op.RESHAPE(x, rng.choice(shapes) if x.size == 16 else [1, -1])
@@ -234,6 +260,10 @@ def random_graph(rng):
         if kind == 12:
             longer = [size for size in x.shape if size > 1] or [1]
             return op.RESHAPE(x, [1] * (len(longer) < 4 and rng.random() < 0.5) + longer)
+        if kind == 13:
+            return op.TILE(x, [rng.choice([1, 1, 2]) for _ in range(rank)])
+        if kind == 14:
+            return op.CUMSUM(x, axis, reverse=rng.random() < 0.5)
         fitting = [
             v
             for v in values
