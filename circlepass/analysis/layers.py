@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from circlepass.ir import Array, DType, Node, Value
-from circlepass.ir.change import is_stored
+from circlepass.ir.constants import is_stored
 from circlepass.ops import names
 
 LINEAR_LAYERS = names("BATCH_MATMUL CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED")

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import Protocol
 
 from circlepass.analysis.symbols import Symbols, plain_shape
 from circlepass.ir import DYNAMIC, DType, Graph, Model, Node, Shape, Value
-from circlepass.ops import Partial, ShapeError, having, infer
+from circlepass.ops import MAX_ELEMENTS, Partial, ShapeError, having, infer
 
 SHAPE_ARITHMETIC = having("trace")
 
-_MAX_ELEMENTS = 64
 _MAX_BITS = 256
 """Room for a product of eight symbols."""
 _MAX_SOURCES = 4
@@ -26,12 +26,18 @@ class Sizes(Symbols):
 
     def __init__(self, context: _Context) -> None:
         super().__init__()
+        self._graph = context.graph
         self._is_called = context.graph not in context.model.entry_graphs
         self._elements: dict[Value, Partial | None] = {}
         self._doubtful: set[Value] = set()
         """Their shapes rest on one that the file declares and that nothing confirms."""
         self._sources: dict[Value, list[Value]] = {}
         """The earliest value upstream with the same shape, or the ones whose sizes it holds."""
+
+    @cached_property
+    def is_measured(self) -> bool:
+        """Whether the graph reads any shape. If not, its integers are just data."""
+        return any(node.op == "SHAPE" for node in self._graph.nodes)
 
     def is_trusted(self, value: Value) -> bool:
         pending = [value]
@@ -44,12 +50,6 @@ class Sizes(Symbols):
                 else:
                     self._visit(each, inputs)
         return value not in self._doubtful
-
-    def numbers(self, value: Value) -> Shape | None:
-        """The elements of a small integer tensor, if they are the same in every run."""
-        elements = self.elements(value) if self.is_trusted(value) else None
-        known = tuple(each for each in elements or () if each is not None and abs(each) < 2**31)
-        return known if known == elements else None
 
     def target(self, reshape: Node) -> Shape | None:
         """What a RESHAPE asks for, with DYNAMIC for each size that can change."""
@@ -70,23 +70,11 @@ class Sizes(Symbols):
     def elements(self, value: Value) -> Partial | None:
         if value not in self._elements:
             self._steps = 0
-            node, found = value.made_by("UNPACK"), super().elements(value)
-            if node and value.rank == 0 and (whole := self._elements.get(node.inputs[0])):
-                found = whole[node.outputs.index(value) :][:1]
-            if found is not None:
-                found = tuple(None if n and n.bit_length() > _MAX_BITS else n for n in found)
-            self._elements[value] = found
+            found = super().elements(value)
+            self._elements[value] = found and tuple(
+                None if size and size.bit_length() > _MAX_BITS else size for size in found
+            )
         return self._elements[value]
-
-    def _traced(self, node: Node) -> Shape | None:
-        counts_up = node.op == "RANGE" and (node.inputs[0].ints, node.inputs[2].ints) == (
-            (0,),
-            (1,),
-        )
-        if node.op == "FILL" or counts_up:
-            sizes = self.elements(node.inputs[1 if counts_up else 0]) or ()
-            return tuple(size if size and size > 0 else DYNAMIC for size in sizes)
-        return super()._traced(node)
 
     def _visit(self, value: Value, inputs: list[Value]) -> None:
         self._sources[value] = []
@@ -117,4 +105,4 @@ class Sizes(Symbols):
 
 def is_small_integer(value: Value) -> bool:
     is_integer = value.dtype is DType.INT32 or value.dtype is DType.INT64
-    return is_integer and value.quantization is None and 0 < (value.size or 0) <= _MAX_ELEMENTS
+    return is_integer and value.quantization is None and 0 < (value.size or 0) <= MAX_ELEMENTS

@@ -8,28 +8,28 @@ from __future__ import annotations
 
 import itertools
 import math
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 
-from circlepass.ir.dtypes import DYNAMIC, Shape
-from circlepass.ir.node import Node
-from circlepass.ir.value import Value
+from circlepass.ir import DYNAMIC, Node, Shape, Value
 from circlepass.ops import (
+    FIRST_SYMBOL,
     ShapeError,
     Tracer,
+    axis_sources,
     entry_of,
     infer,
     reshape_target,
 )
 
-_FIRST_SYMBOL = 2**31
 _MAX_DEPTH = 16
 _MAX_TRACED = 64
 
 
 def plain_shape(sizes: Shape) -> Shape:
     """`sizes` with DYNAMIC in the place of each symbol."""
-    return tuple(DYNAMIC if size >= _FIRST_SYMBOL else size for size in sizes)
+    return tuple(DYNAMIC if size >= FIRST_SYMBOL else size for size in sizes)
 
 
 class Symbols(Tracer):
@@ -67,16 +67,26 @@ class Symbols(Tracer):
     def _traced(self, node: Node) -> Shape | None:
         if node.op == "RESHAPE":
             return self._reshaped(node)
-        if not entry_of(node.op).copies_sizes and not (
-            node.op == "SQUEEZE" and node.option("squeeze_dims")
-        ):
-            return None
-        inputs = [v if v.size or not v else replace(v, shape=self.shape(v)) for v in node.inputs]
-        try:
-            types = infer(replace(node, inputs=inputs))
-        except ShapeError:
-            return None  # Two sizes meet that are not known to be equal.
-        return types[0].shape if types and len(types) == 1 else None
+        if node.op == "FILL":
+            return self._spelt(node.inputs[0])
+        if node.op == "RANGE" and (node.inputs[0].ints, node.inputs[2].ints) == ((0,), (1,)):
+            return self._spelt(node.inputs[1])
+        if entry_of(node.op).copies_sizes or node.option("squeeze_dims"):
+            inputs = [
+                v if v.size or not v else replace(v, shape=self.shape(v)) for v in node.inputs
+            ]
+            with suppress(ShapeError):  # Two sizes meet that are not known to be equal.
+                types = infer(replace(node, inputs=inputs))
+                return types[0].shape if types and len(types) == 1 else None
+        return tuple(self._passed(node, each or {}) for each in axis_sources(node) or ())
+
+    def _spelt(self, value: Value) -> Shape:
+        return tuple(size if size and size > 0 else DYNAMIC for size in self.elements(value) or ())
+
+    def _passed(self, node: Node, sources: dict[int, int]) -> int:
+        """Of two sizes that are not known to be equal, either may turn out to be 1."""
+        sizes = {(self.shape(node.inputs[place]) or ())[axis] for place, axis in sources.items()}
+        return sizes.pop() if len(sizes) == 1 else DYNAMIC
 
     def _reshaped(self, node: Node) -> Shape | None:
         source, declared = self.shape(node.inputs[0]), node.output.shape or ()
@@ -102,5 +112,5 @@ class Symbols(Tracer):
 @cache
 def _prime(number: int) -> int:
     """One from each stretch of 1024 numbers, none of which lacks a prime at this height."""
-    odd = itertools.count(_FIRST_SYMBOL + 1024 * number + 1, 2)
+    odd = itertools.count(FIRST_SYMBOL + 1024 * number + 1, 2)
     return next(n for n in odd if all(pow(base, n - 1, n) == 1 for base in (2, 3, 5, 7, 11)))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from circlepass.ir.constants import is_stored
 from circlepass.ir.copying import Copier
 from circlepass.ir.dtypes import Shape
 from circlepass.ir.model import Graph, execution_order
@@ -50,10 +51,6 @@ class Change:
         shared = {*self.old_nodes, *context}
         sides = (self.old_nodes, self.old_outputs), (self.new_nodes, self.new_outputs)
         return [(_with_sources(nodes, outputs, shared), outputs) for nodes, outputs in sides]
-
-
-def is_stored(value: Value) -> bool:
-    return value.buffer is not None or value.opaque or value.is_const
 
 
 def free_values(nodes: Collection[Node], outputs: Sequence[Value]) -> dict[Value, None]:

@@ -14,7 +14,7 @@ from circlepass.ops.entry import (
     of_kind,
 )
 from circlepass.ops.evaluation import CLAMPS, compute, evaluate
-from circlepass.ops.partial import Partial, Tracer, partial_ints
+from circlepass.ops.partial import FIRST_SYMBOL, MAX_ELEMENTS, Partial, Tracer, partial_ints
 from circlepass.ops.propagation import (
     commit_shapes,
     completed,
@@ -24,7 +24,6 @@ from circlepass.ops.propagation import (
     settle_shapes,
 )
 from circlepass.ops.shapes import ShapeError, broadcast, infer, product
-from circlepass.ops.stored import dequantized, stored_elements
 from circlepass.ops.table import elementwise, layers, making, movement, recurrent, reductions
 from circlepass.ops.table.elementwise import ERF, ERFC, GELU_BEND, GELU_SLOPE
 from circlepass.ops.table.layers import SHUFFLED_FLOAT

@@ -59,7 +59,7 @@ class Axes:
         return found if len(found) == node.output.rank else None
 
     def channel_sources(self, node: Node) -> dict[int, int]:
-        return {place: axis for place, axis in self.channels.items() if node.input(place)}
+        return {place: axis for place, axis in self.channels.items() if node.input(place).rank}
 
 
 def aligned(shapes: Mapping[int, Shape]) -> list[dict[int, int]]:

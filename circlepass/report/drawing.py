@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from circlepass.ir import Activation, Graph, Node, Value
+from circlepass.ir.constants import is_stored
 
 _MAX_NODES = 48
 _CHARACTER, _PADDING, _GAP, _ROW, _HEIGHT = 7.3, 20, 16, 50, 26
@@ -66,7 +67,7 @@ def drawing(graph: Graph) -> Drawing:
         return box
 
     for node in nodes[:_MAX_NODES]:
-        sources = [source(v) for v in dict.fromkeys(node.inputs) if v and not _is_fixed(v)]
+        sources = [source(v) for v in dict.fromkeys(node.inputs) if v and not is_stored(v)]
         row = max((box.row + 1 for box in sources), default=0)
         box = placed(Box(_label(node), row, [reaching(each, row - 1) for each in sources]))
         made.update(dict.fromkeys(node.outputs, box))
@@ -84,10 +85,6 @@ def drawing(graph: Graph) -> Drawing:
     return Drawing(boxes, width, height, max(0, len(nodes) - _MAX_NODES))
 
 
-def _is_fixed(value: Value) -> bool:
-    return value.is_const or value.buffer is not None
-
-
 def _constant(value: Value) -> str:
     size = value.size or 0
     if size <= 4096 and value.scalar is not None:
@@ -98,6 +95,6 @@ def _constant(value: Value) -> str:
 
 
 def _label(node: Node) -> str:
-    words = [node.kind[:32], *(_constant(value) for value in node.inputs if _is_fixed(value))]
+    words = [node.kind[:32], *(_constant(value) for value in node.inputs if is_stored(value))]
     words += [each.name for each in Activation if each and each == node.activation]
     return " ".join(words[:4])

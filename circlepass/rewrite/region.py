@@ -7,7 +7,7 @@ from functools import cached_property
 
 from circlepass.analysis.failure import MatchFailure
 from circlepass.ir import Node, Value
-from circlepass.ir.change import is_stored
+from circlepass.ir.constants import is_stored
 from circlepass.ir.wiring import Wiring
 from circlepass.ops import VIEWS
 from circlepass.rewrite.patch import Patch

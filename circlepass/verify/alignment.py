@@ -15,7 +15,8 @@ from functools import cache
 from typing import NamedTuple
 
 from circlepass.ir import DType, Graph, Node, Value
-from circlepass.ir.change import Change, is_stored
+from circlepass.ir.change import Change
+from circlepass.ir.constants import is_stored
 from circlepass.ir.copying import Copier
 from circlepass.ops import names
 from circlepass.verify.identity import content, operation, scheme

@@ -6,15 +6,10 @@ from collections.abc import Iterable
 
 from circlepass.ir import Node, Value
 from circlepass.ir.change import Change, free_values
-from circlepass.ops import MOVEMENT, names
+from circlepass.ops import LAYERS, MEASURES, MOVEMENT
 
 _FLOAT_STEPS = 4
 _MAX_NODES = 256
-_LAYERS = names("BATCH_MATMUL CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED TRANSPOSE_CONV")
-"""Whatever goes into one, anything can come out. Nothing further up bounds its result."""
-
-MEASURES = names("RANK SHAPE ZEROS_LIKE")
-"""They read a tensor's shape, and not its elements."""
 
 
 def context_of(change: Change) -> set[Node]:
@@ -33,7 +28,8 @@ def _guarantors(inputs: Iterable[Value]) -> set[Node]:
         steps -= bool(is_arithmetic)
         if steps > found.get(node, -1):
             found[node] = steps
-            if node.op not in _LAYERS and node.op not in MEASURES:
+            # Whatever goes into a layer, anything can come out.
+            if node.op not in LAYERS and node.op not in MEASURES:
                 pending += [(each, steps) for each in node.inputs]
     return set(found)
 

@@ -10,13 +10,13 @@ from functools import partial
 from circlepass.ir import Array, DType, Format, Graph, Model, Node
 from circlepass.ir.change import Change
 from circlepass.ir.copying import model_of
-from circlepass.ops import MOVEMENT
+from circlepass.ops import MEASURES, MOVEMENT
 from circlepass.runtime.child import Child, OutOfTime, RunFailure
 from circlepass.runtime.inputs import USUAL, Entry, Kind, entries, generated, is_mask
 from circlepass.runtime.trials import Runner
 from circlepass.verify.closeness import FLOAT16_TOLERANCE, TOLERANCE, Error, largest, varies
 from circlepass.verify.comparison import Comparison, Reading, work_of
-from circlepass.verify.context import MEASURES, context_of
+from circlepass.verify.context import context_of
 from circlepass.verify.identity import content, fingerprint, scheme
 from circlepass.verify.noise import past_magnified_rounding, past_own_rounding
 from circlepass.verify.twin import as_stored, float_twin

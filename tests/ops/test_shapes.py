@@ -194,6 +194,18 @@ def test_branches_that_differ_give_a_dynamic_result():
     assert (main.outputs[0].shape, short.inputs[0].shape) == ((-1, 3), (1, 3))
 
 
+def test_symbols_follow_the_axes_that_pass_through_an_operator():
+    op, x, other = Builder(), tensor((-1, -1, -1, 4)), tensor((-1, 1, 1, 4))
+    symbols = Symbols()
+    batch, height, width, _ = symbols.shape(x)
+    padded = symbols.shape(op.PAD(x, [[0, 0], [1, 0], [0, 0], [0, 0]]))
+    assert (padded[0], padded[2]) == (batch, width)
+    assert height not in padded
+    added = symbols.shape(op.ADD(x, other))
+    assert added[1:] == (height, width, 4)
+    assert added[0] not in (batch, symbols.shape(other)[0])
+
+
 def test_symbols_tell_equal_sizes_from_unknown_ones():
     op, x, other = Builder(), tensor((-1, -1, 4)), tensor((-1, -1, 4))
     flat = op.RESHAPE(op.TANH(x), [-1, 2])

@@ -4,23 +4,14 @@ from __future__ import annotations
 
 import numpy as np
 
-from circlepass.ir import (
-    Array,
-    DType,
-    Node,
-    Shape,
-)
+from circlepass.ir import Array, DType, Node, Shape
+from circlepass.ir.constants import dequantized
 from circlepass.ir.sparsity import to_dense
 from circlepass.ops.axes import Axes
 from circlepass.ops.entry import Operator, entry
-from circlepass.ops.evaluation import (
-    expect,
-)
+from circlepass.ops.evaluation import expect
 from circlepass.ops.partial import Partial, Tracer
-from circlepass.ops.shapes import (
-    dims,
-)
-from circlepass.ops.stored import dequantized
+from circlepass.ops.shapes import dims
 
 
 class SameShape(Operator):
@@ -74,8 +65,10 @@ class Dequantize(Conversion):
     5@2.7 int8 per_channel; 2@1.14 int8; 1@1.13.1; 4@2.2"""
 
     def evaluate(self, node: Node, codes: Array) -> Array | None:
-        numbers = dequantized(codes, node.inputs[0].quantization)
-        expect(numbers is not None and not node.inputs[0].sparsity)
+        stored = node.inputs[0]
+        expect(not stored.sparsity and not (stored.quantization and stored.quantization.details))
+        numbers = dequantized(codes, stored.quantization)
+        expect(numbers is not None)
         return numbers
 
 

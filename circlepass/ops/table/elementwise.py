@@ -10,27 +10,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from circlepass.ir import (
-    ACTIVATION,
-    Array,
-    DType,
-    Node,
-    Shape,
-)
+from circlepass.ir import ACTIVATION, Array, DType, Node, Shape
 from circlepass.ops.axes import Axes
 from circlepass.ops.entry import Operator, entry
-from circlepass.ops.evaluation import (
-    compute,
-    expect,
-    expect_no_overflow,
-    finished,
-    is_integer,
-)
+from circlepass.ops.evaluation import compute, expect, expect_no_overflow, finished, is_integer
 from circlepass.ops.partial import Partial, Tracer, is_symbol
-from circlepass.ops.shapes import (
-    broadcast,
-    dims,
-)
+from circlepass.ops.shapes import broadcast, dims
 
 GELU_SLOPE = math.sqrt(2 / math.pi)
 GELU_BEND = 0.044715

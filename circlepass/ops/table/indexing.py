@@ -7,24 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from circlepass.ir import (
-    DYNAMIC,
-    Array,
-    DType,
-    Node,
-    Shape,
-)
+from circlepass.ir import DYNAMIC, Array, DType, Node, Shape
 from circlepass.ops.entry import Operator, chosen_type, entry
-from circlepass.ops.evaluation import (
-    expect,
-    result_shape,
-)
+from circlepass.ops.evaluation import expect, result_shape
 from circlepass.ops.partial import Partial, Tracer, sizes_in
-from circlepass.ops.shapes import (
-    dims,
-    normal_axis,
-    unknown,
-)
+from circlepass.ops.shapes import dims, normal_axis, unknown
 from circlepass.ops.table.conversions import SameShape
 from circlepass.ops.table.making import Shaped
 from circlepass.ops.table.movement import Movement

@@ -8,32 +8,14 @@ from typing import ClassVar
 
 import numpy as np
 
-from circlepass.ir import (
-    DYNAMIC,
-    Array,
-    DType,
-    Node,
-    Padding,
-    Shape,
-    Value,
-)
+from circlepass.ir import DYNAMIC, Array, DType, Node, Padding, Shape, Value
 from circlepass.limits import MAX_FOLDED_BYTES
 from circlepass.ops.axes import Axes, Sources, aligned
 from circlepass.ops.builder import Builder
 from circlepass.ops.entry import Operator, entry
-from circlepass.ops.evaluation import (
-    expect,
-    finished,
-)
+from circlepass.ops.evaluation import expect, finished
 from circlepass.ops.partial import sizes_in
-from circlepass.ops.shapes import (
-    ShapeError,
-    agreed,
-    broadcast,
-    dims,
-    product,
-    total,
-)
+from circlepass.ops.shapes import ShapeError, agreed, broadcast, dims, product, total
 from circlepass.ops.table.making import Shaped
 
 SHUFFLED_FLOAT = 127

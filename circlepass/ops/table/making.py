@@ -6,22 +6,11 @@ import math
 
 import numpy as np
 
-from circlepass.ir import (
-    DYNAMIC,
-    Array,
-    DType,
-    Node,
-    Shape,
-)
+from circlepass.ir import DYNAMIC, Array, DType, Node, Shape
 from circlepass.ops.entry import Operator, entry
-from circlepass.ops.evaluation import (
-    expect,
-    result_shape,
-)
+from circlepass.ops.evaluation import expect, result_shape
 from circlepass.ops.partial import Partial, Tracer, partial_ints, sizes_in
-from circlepass.ops.shapes import (
-    dims,
-)
+from circlepass.ops.shapes import dims
 
 
 @entry("CUSTOM:BroadcastTo", shape_input=1)

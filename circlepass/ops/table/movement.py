@@ -7,19 +7,10 @@ from functools import reduce
 
 import numpy as np
 
-from circlepass.ir import (
-    DYNAMIC,
-    Array,
-    Node,
-    Shape,
-    Value,
-)
+from circlepass.ir import DYNAMIC, Array, Node, Shape, Value
 from circlepass.ops.axes import Axes, Sources
 from circlepass.ops.entry import Operator, entry
-from circlepass.ops.evaluation import (
-    expect,
-    result_shape,
-)
+from circlepass.ops.evaluation import expect, result_shape
 from circlepass.ops.partial import Partial, Tracer, partial_ints, sizes_in
 from circlepass.ops.shapes import (
     ShapeError,

@@ -4,16 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from circlepass.ir import (
-    Node,
-    Shape,
-)
+from circlepass.ir import Node, Shape
 from circlepass.ops.entry import Operator, entry
-from circlepass.ops.shapes import (
-    dims,
-    total,
-    unknown,
-)
+from circlepass.ops.shapes import dims, total, unknown
 
 
 class Recurrent(Operator):

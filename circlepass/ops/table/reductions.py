@@ -7,27 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from circlepass.ir import (
-    DYNAMIC,
-    Array,
-    DType,
-    Node,
-    Shape,
-)
+from circlepass.ir import DYNAMIC, Array, DType, Node, Shape
 from circlepass.ops.axes import Axes
 from circlepass.ops.entry import Operator, chosen_type, entry
-from circlepass.ops.evaluation import (
-    expect,
-    expect_no_overflow,
-    finished,
-    is_integer,
-)
+from circlepass.ops.evaluation import expect, expect_no_overflow, finished, is_integer
 from circlepass.ops.partial import Partial, Tracer, sizes_in
-from circlepass.ops.shapes import (
-    dims,
-    normal_axis,
-    unknown,
-)
+from circlepass.ops.shapes import dims, normal_axis, unknown
 from circlepass.ops.table.conversions import SameShape
 
 

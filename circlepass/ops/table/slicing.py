@@ -7,26 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from circlepass.ir import (
-    DYNAMIC,
-    Array,
-    Node,
-    Shape,
-)
+from circlepass.ir import DYNAMIC, Array, Node, Shape
 from circlepass.ops.axes import Axes, Sources
 from circlepass.ops.entry import entry, entry_of
-from circlepass.ops.evaluation import (
-    expect,
-    result_shape,
-)
+from circlepass.ops.evaluation import expect, result_shape
 from circlepass.ops.partial import Partial, Tracer, partial_ints
-from circlepass.ops.shapes import (
-    agreed,
-    dims,
-    normal_axis,
-    unknown,
-    with_size,
-)
+from circlepass.ops.shapes import agreed, dims, normal_axis, unknown, with_size
 from circlepass.ops.table.movement import Movement, named_axis
 
 

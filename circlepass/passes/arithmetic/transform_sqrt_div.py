@@ -3,8 +3,8 @@
 from circlepass.analysis.downstream import require_free_rounding
 from circlepass.analysis.ranges import lower_bound
 from circlepass.ir import DType, Value
+from circlepass.ir.constants import dequantized
 from circlepass.match import Expr, ops
-from circlepass.ops import dequantized
 from circlepass.rewrite import Numbers, Pass, Patch, Pattern, Stage, require
 
 _SMALLEST_EPSILON = 1e-30
@@ -60,7 +60,7 @@ class QuantizedReciprocalRoot(Pattern):
 
 def _is_coded_one(value: Value) -> bool:
     codes = value.array if value.dtype in (DType.INT8, DType.INT16) else None
-    numbers = None if codes is None else dequantized(codes, value.quantization)
+    numbers = dequantized(codes, value.quantization)
     return numbers is not None and bool((abs(numbers - 1) <= _TOLERANCE).all())
 
 

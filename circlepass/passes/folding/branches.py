@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 
 from circlepass.ir import ABSENT, DType, Graph, Node, Value
 from circlepass.ops import completed, settle_shapes
-from circlepass.rewrite import Numbers, Patch, Rule, Stage
+from circlepass.rewrite import Numbers, Patch, Rule, Stage, require
+from circlepass.rewrite.patch import Context
 
 
 class TakenBranch(Rule):
@@ -21,8 +23,9 @@ class TakenBranch(Rule):
         if condition.dtype is not DType.BOOL or condition.size != 1 or condition.scalar is None:
             return
         branch = node.option("then_subgraph" if condition.scalar else "else_subgraph")
-        if not node.is_pure or not _can_move(op, branch) or not _fit(arguments, branch.inputs):
-            return
+        require(op.context.remembered(_calls)[branch] == 1, "the branch is also called elsewhere")
+        require(node.is_pure and _can_move(branch), "the branch holds what cannot be moved")
+        require(_types(arguments) == _types(branch.inputs), "the branch declares other inputs")
         settle_shapes(branch)
         copies = {ABSENT: ABSENT} | dict(zip(branch.inputs, arguments, strict=True))
         for value in branch.values:
@@ -44,28 +47,20 @@ class TakenBranch(Rule):
             op.replace(old, new)
 
 
-def _fit(arguments: list[Value], parameters: tuple[Value, ...]) -> bool:
-    """Whether what the branch declares holds for what it is given."""
-    given, declared = (
-        [(value.dtype, value.shape, value.quantization) for value in values]
-        for values in (arguments, parameters)
-    )
-    return given == declared
+def _calls(context: Context) -> Counter[Graph]:
+    called = [graph for node in context.model.nodes() for graph in node.subgraphs]
+    return Counter([*called, *context.model.entry_graphs])
 
 
-def _can_move(op: Patch, branch: Graph) -> bool:
-    """Whether nothing else needs the branch, and it holds only what a patch can carry."""
-    memory, model = op.context.memory, op.context.model
-    if TakenBranch not in memory:
-        called = [graph for node in model.nodes() for graph in node.subgraphs]
-        memory[TakenBranch] = Counter([*called, *model.entry_graphs])
-    return (
-        memory[TakenBranch][branch] == 1
-        and not any(node.intermediates for node in branch.nodes)
-        and all(
-            (value.producer or value.is_input or value.buffer is not None)
-            and not (value.opaque or value.pinned)
-            and not (value.quantization and value.quantization.details)
-            for value in branch.values
-        )
+def _types(values: Iterable[Value]) -> list[object]:
+    return [(value.dtype, value.shape, value.quantization) for value in values]
+
+
+def _can_move(branch: Graph) -> bool:
+    """Whether it holds only what a patch can carry."""
+    return not any(node.intermediates for node in branch.nodes) and all(
+        (value.producer or value.is_input or value.buffer is not None)
+        and not (value.opaque or value.pinned)
+        and not (value.quantization and value.quantization.details)
+        for value in branch.values
     )

@@ -5,24 +5,17 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from circlepass.ir import Array, DType, Node, Value
-from circlepass.ir.change import is_stored
+from circlepass.ir.constants import dequantized, reads_only_constants, stored_elements
 from circlepass.limits import MAX_FOLDED_BYTES
-from circlepass.ops import (
-    EVALUABLE,
-    MOVEMENT,
-    VIEWS,
-    data_position,
-    dequantized,
-    evaluate,
-    stored_elements,
-)
+from circlepass.match import Expr, ops
+from circlepass.ops import MOVEMENT, VIEWS, data_inputs, evaluate
 from circlepass.passes.folding.branches import TakenBranch
-from circlepass.passes.folding.growth import FREE_BYTES, Allowance, byte_size
-from circlepass.rewrite import Numbers, Pass, Patch, Rule, Stage, require
+from circlepass.passes.folding.growth import FOLDED, FREE_BYTES, Allowance, byte_size
+from circlepass.rewrite import Numbers, Pass, Patch, Pattern, Rule, Stage, require
 
-_EXPANDING = frozenset({"DENSIFY", "DEQUANTIZE"})
 _SMALL_BYTES = 1024
 """A float16 or 8-bit constant up to this size is a parameter or two, not compact storage."""
+_IN_DOUBT = "only the runtime can tell what these constants give"
 
 
 class Fold(Rule):
@@ -35,12 +28,15 @@ class Fold(Rule):
         self.roots, self._expands = ops, expands
 
     def rewrite(self, op: Patch, node: Node) -> None:
-        for value in node.inputs:
-            if value and not is_stored(value):
-                return
-        if not _is_foldable(node) or not all(can_be_constant(op, each) for each in node.outputs):
+        # An empty constant would read as none.
+        if not reads_only_constants(node) or not all(value.size for value in node.outputs):
             return
-        data = _data_inputs(node)
+        if node.op in FOLDED:
+            _require_plain_numbers(node)
+        elif node.input(0).buffer is None or (node.op == "DENSIFY" and node.input(0).pinned):
+            return
+        require(not any(value.opaque for value in node.inputs), "a constant here is compressed")
+        data = _data(node)
         stays_half = (
             node.op in MOVEMENT
             and all(value.producer is not None for value in data)
@@ -49,50 +45,33 @@ class Fold(Rule):
         )
         if node.op in VIEWS and (stays_half or data[0].buffer is not None):
             stored = data[0].storage or data[0]
-            if stored.size != node.output.size:
-                return
+            require(stored.size == node.output.size, _IN_DOUBT)
             results = [Value(stored.dtype, node.output.shape, buffer=stored.buffer)]
         elif self._expands or _has_room(op, node, stays_half):
             arrays = evaluate(node, [_operand(value, stays_half) for value in node.inputs])
-            results = [Value.constant(array) for array in arrays or ()]
+            results = [Value.constant(array) for array in require(arrays, _IN_DOUBT)]
         else:
             return
         op.take_activation(node)
-        for old, new in zip(node.outputs, results, strict=False):
+        for old, new in zip(node.outputs, results, strict=True):
             new.quantization = None if stays_half else old.quantization
             op.replace(old, op.DEQUANTIZE(new) if stays_half else new)
 
 
-def can_be_constant(op: Patch, value: Value) -> bool:
-    """A called subgraph has to compute its outputs, and an empty constant reads as none."""
-    is_returned = value.is_visible and op.context.graph not in op.context.model.entry_graphs
-    return bool(value.size) and not is_returned and not value.is_variable
+def _data(node: Node) -> list[Value]:
+    return [*data_inputs(node), *(node.inputs[2:] if node.op == "PADV2" else ())]
 
 
-def _data_inputs(node: Node) -> list[Value]:
-    if node.op in ("CONCATENATION", "PACK"):
-        return node.inputs
-    return [node.input(data_position(node.op)), *(node.inputs[2:] if node.op == "PADV2" else ())]
-
-
-def _is_foldable(node: Node) -> bool:
+def _require_plain_numbers(node: Node) -> None:
     """Codes may be moved about, but arithmetic on them rounds as only the runtime knows."""
-    if any(value.opaque for value in node.inputs):
-        return False
-    if node.op in _EXPANDING:
-        return node.input(0).buffer is not None and not (
-            node.op == "DENSIFY" and node.input(0).pinned
-        )
     tensors = [value for value in (*node.inputs, *node.outputs) if value]
-    if any(value.sparsity or value.dtype.numpy is None for value in tensors):
-        return False
-    schemes = {value.quantization for value in tensors if not value.dtype.is_float} - {None}
-    if not schemes:
-        return True
-    if node.op not in MOVEMENT - {"PAD"} or any(each and each.details for each in schemes):
-        return False  # PAD fills with the zero point.
-    moved = {value.quantization for value in (*_data_inputs(node), *node.outputs)}
-    return len(moved) == 1 or node.op in VIEWS or node.op == "TRANSPOSE"
+    is_packed = any(value.sparsity or value.dtype.numpy is None for value in tensors)
+    require(not is_packed, "a constant here is sparse or packed")
+    if schemes := [v.quantization for v in tensors if v.quantization and not v.dtype.is_float]:
+        moves = node.op in MOVEMENT and node.op != "PAD"  # Which fills with the zero point.
+        alike = len({value.quantization for value in (*_data(node), *node.outputs)}) == 1
+        keeps_codes = moves and (alike or node.op in VIEWS or node.op == "TRANSPOSE")
+        require(keeps_codes and not any(each.details for each in schemes), _IN_DOUBT)
 
 
 def _has_room(op: Patch, node: Node, stays_half: bool) -> bool:
@@ -120,26 +99,22 @@ def _operand(value: Value, stays_half: bool) -> Array | None:
     return value.producer.inputs[0].array if stays_half else value.const
 
 
-class DequantizedTable(Rule):
-    """DEQUANTIZE(GATHER(table)) becomes a GATHER from the dequantized table."""
-
-    roots = ("DEQUANTIZE",)
+class DequantizedTable(Pattern):
     stage = Stage.PREPARE
     numbers = Numbers.QUANTIZED
     grows = True
 
-    def rewrite(self, op: Patch, node: Node) -> Value | None:
-        rows = node.inputs[0]
-        gather = rows.made_by("GATHER")
-        if gather is None or rows.sole_user is None or gather.inputs[0].sparsity:
-            return None
-        table, indices = gather.inputs
-        if rows.quantization is not None and not rows.quantization.per_tensor:
-            return None  # Its scales follow the rows that were picked, not those of the table.
+    def pattern(self, table: Expr, indices: Expr) -> Expr:
+        dense = table.where(lambda value: value.buffer is not None and not value.sparsity)
+        return ops.DEQUANTIZE(ops.GATHER(dense, indices).named("gather"))
+
+    def replacement(self, op: Patch, gather: Node, table: Value, indices: Value) -> Value:
+        scheme = gather.output.quantization
+        require(not scheme or scheme.per_tensor, "the scales follow the rows that were picked")
         require(4 * (table.size or 0) <= MAX_FOLDED_BYTES, "the table is too large", table)
-        codes, scheme = stored_elements(table), rows.quantization or table.quantization
-        numbers = None if codes is None else dequantized(codes, scheme)
-        return None if numbers is None else op.clone(gather, [numbers, indices], like=node.output)
+        numbers = dequantized(stored_elements(table), scheme or table.quantization)
+        require(numbers is not None, _IN_DOUBT, table)
+        return op.clone(gather, [numbers, indices], like=op.root.output)
 
 
 def _switch(name: str, op: str) -> Pass:
@@ -151,7 +126,7 @@ PASSES = [
     Pass(
         "fold_constants",
         "Compute what depends only on constants, unless the file would grow much by it.",
-        Fold(EVALUABLE - _EXPANDING),
+        Fold(FOLDED),
         TakenBranch,
     ),
     _switch("add_v2", "CUSTOM:AddV2"),

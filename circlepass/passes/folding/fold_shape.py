@@ -7,7 +7,7 @@ import numpy as np
 from circlepass.analysis.sizes import SHAPE_ARITHMETIC, Sizes, is_small_integer
 from circlepass.analysis.views import is_spellable
 from circlepass.ir import Node, Value
-from circlepass.passes.folding.fold_constants import can_be_constant
+from circlepass.ops import MEASURES
 from circlepass.rewrite import Numbers, Pass, Patch, Rule, Stage
 
 
@@ -19,29 +19,21 @@ class _ShapeRule(Rule):
 class KnownSizes(_ShapeRule):
     """SHAPE, or a part of one, in which no dimension is dynamic."""
 
-    roots = SHAPE_ARITHMETIC | {"RANK"}
+    roots = SHAPE_ARITHMETIC
 
     def rewrite(self, op: Patch, node: Node) -> None:
-        if not is_small_integer(node.output) or node.is_stateful:
+        if not is_small_integer(node.output):
             return
-        if node.op not in ("RANK", "SHAPE") and not _may_read_a_shape(op, node):
+        sizes = op.context.remembered(Sizes)
+        is_derived = any(value.made_by(*SHAPE_ARITHMETIC) for value in node.inputs)
+        if node.op not in MEASURES and not (is_derived and sizes.is_measured):
             return
-        sizes, rank = op.context.remembered(Sizes), node.inputs[0].rank
         op.stop_at(*node.inputs)
+        op.keep(*node.outputs)
         for value in node.outputs:
-            numbers = sizes.numbers(value)
-            if node.op == "RANK" and rank is not None and sizes.is_trusted(value):
-                numbers = (rank,)
-            if numbers and (value.users or value.is_visible) and can_be_constant(op, value):
-                op.keep(*node.outputs)
+            numbers = sizes.known(value) if sizes.is_trusted(value) else None
+            if numbers and (value.users or value.is_visible):
                 op.replace(value, op.constant(np.reshape(numbers, value.shape or ()), value.dtype))
-
-
-def _may_read_a_shape(op: Patch, node: Node) -> bool:
-    memory = op.context.memory
-    if KnownSizes not in memory:
-        memory[KnownSizes] = any(each.op == "SHAPE" for each in op.context.graph.nodes)
-    return memory[KnownSizes] and any(value.made_by(*SHAPE_ARITHMETIC) for value in node.inputs)
 
 
 class ConstantTarget(_ShapeRule):
@@ -50,7 +42,7 @@ class ConstantTarget(_ShapeRule):
     roots = ("RESHAPE",)
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
-        if node.input(1).producer is None or node.is_stateful:
+        if node.input(1).producer is None:
             return None
         target = op.context.remembered(Sizes).target(node)
         if not is_spellable(target):
@@ -69,7 +61,7 @@ class EarliestShape(_ShapeRule):
     def rewrite(self, op: Patch, node: Node) -> Value | None:
         value = node.inputs[0]
         earliest = op.context.remembered(Sizes).earliest(value)
-        if earliest is value or earliest.is_variable or node.is_stateful:
+        if earliest is value or earliest.is_variable:
             return None
         op.stop_at(value)
         return op.clone(node, [earliest], like=node.output)

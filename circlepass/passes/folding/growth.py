@@ -6,10 +6,12 @@ from collections import defaultdict
 from functools import cached_property
 
 from circlepass.ir import Buffer, Node, Value
-from circlepass.ir.change import is_stored
+from circlepass.ir.constants import is_stored, reads_only_constants
 from circlepass.ops import EVALUABLE
 from circlepass.rewrite.patch import Context
 
+FOLDED = EVALUABLE - {"DENSIFY", "DEQUANTIZE"}
+"""By default. The other two undo compact storage."""
 FREE_BYTES = 512
 """About what an operator, its tensors and their names take up in a file."""
 
@@ -52,7 +54,7 @@ class Allowance:
                 is_widening = user.op == "DEQUANTIZE" and not user.output.is_visible
                 readers += user.output.users if is_widening else [user]
         all_fold = len(readers) <= _MAX_SHARERS and all(
-            node.op in EVALUABLE and all(map(_is_given, node.inputs)) for node in readers
+            node.op in EVALUABLE and reads_only_constants(node) for node in readers
         )
         return byte_size(stored) // len(readers) if all_fold else 0
 
@@ -77,15 +79,10 @@ class Allowance:
         folded: set[Value] = set()
         demand = 0
         for node in self._graph.nodes:
-            is_foldable = node.op in EVALUABLE and node.op not in ("DENSIFY", "DEQUANTIZE")
-            if is_foldable and all(value in folded or _is_given(value) for value in node.inputs):
+            if node.op in FOLDED and all(v in folded or is_stored(v) for v in node.inputs if v):
                 spent = [value for value in set(node.inputs) if value.sole_user]
                 growth = sum(map(byte_size, node.outputs)) - sum(map(byte_size, spent))
                 if growth <= self._limit:
                     folded.update(node.outputs)
                     demand += growth if growth > FREE_BYTES else 0
         return demand
-
-
-def _is_given(value: Value) -> bool:
-    return not value or is_stored(value)

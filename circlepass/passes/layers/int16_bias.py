@@ -3,7 +3,7 @@
 import numpy as np
 
 from circlepass.ir import Array, DType, Node, Quantization, Value
-from circlepass.ir.change import is_stored
+from circlepass.ir.constants import is_stored
 from circlepass.match import Expr, ops
 from circlepass.rewrite import MatchFailure, Numbers, Patch, Pattern, Stage, require
 

@@ -5,9 +5,10 @@ import pytest
 
 from circlepass.formats import load, pack
 from circlepass.ir import Activation, Buffer, DType, Model, Quantization, Signature, Value
-from tests.support import assert_stays, build, ops_of, parity, run_passes, tensor, weights
+from tests.support import SILENT, assert_stays, build, ops_of, parity, run_passes, tensor, weights
 from tests.support.models import graph_of
 
+IN_DOUBT = "only the runtime can tell"
 FOLD = "fold_constants"
 TABLE = weights(3, 4)
 
@@ -102,12 +103,15 @@ def test_fold_add_v2():
         lambda op: op.FULLY_CONNECTED(TABLE, weights(16, 4), None, weights_format=127),
         lambda op: op.FULLY_CONNECTED(TABLE, codes(4, 4), None),
         lambda op: op.FULLY_CONNECTED(TABLE * 1e30, weights(4, 4) * 1e30, None),
-        lambda op: op.RANDOM_UNIFORM([3, 4], like=tensor((3, 4))),
     ],
-    ids=["tanh", "shuffled", "hybrid", "overflow", "random"],
+    ids=["tanh", "shuffled", "hybrid", "overflow"],
 )
 def test_what_only_the_runtime_can_tell_stays(layer):
-    assert_stays(build(layer, format="circle"), [FOLD, "fold_fully_connected"])
+    assert_stays(build(layer, format="circle"), [FOLD, "fold_fully_connected"], IN_DOUBT)
+
+
+def test_random_numbers_are_no_constant():
+    assert_stays(build(lambda op: op.RANDOM_UNIFORM([3, 4], like=tensor((3, 4)))), FOLD, SILENT)
 
 
 @pytest.mark.parametrize(
@@ -198,7 +202,7 @@ def test_arithmetic_on_small_float16_constants_folds():
     ],
 )
 def test_compact_storage_is_not_undone(stored):
-    assert_stays(plus(stored, (64,)), FOLD)
+    assert_stays(plus(stored, (64,)), FOLD, SILENT)
 
 
 @pytest.mark.parametrize(
@@ -223,7 +227,7 @@ def test_codes_are_moved_and_stay_codes(moved):
     ],
 )
 def test_arithmetic_on_codes_stays(computed):
-    assert_stays(plus(lambda op: op.DEQUANTIZE(computed(op))), FOLD)
+    assert_stays(plus(lambda op: op.DEQUANTIZE(computed(op))), FOLD, IN_DOUBT)
 
 
 @pytest.mark.parametrize(
@@ -251,7 +255,9 @@ def test_fold_dequantize_reaches_the_table_of_a_gather_but_not_its_indices():
     table = build(lambda op, i: op.DEQUANTIZE(op.GATHER(codes(5, 4), i)), tensor((3,), DType.INT32))
     assert_fires(table, "fold_dequantize", {"GATHER": 1})
     rows = tensor((5, 4), DType.INT8, 0.5)
-    assert_stays(build(lambda op, x: op.DEQUANTIZE(op.GATHER(x, [1])), rows), "fold_dequantize")
+    assert_stays(
+        build(lambda op, x: op.DEQUANTIZE(op.GATHER(x, [1])), rows), "fold_dequantize", SILENT
+    )
 
 
 def conditional(condition, then=lambda op, x: op.MUL(x, TABLE), calls=1):
@@ -274,10 +280,10 @@ def test_a_constant_condition_leaves_its_branch_with_its_constants(limit, taken)
 
 
 def test_a_branch_that_is_called_twice_or_chosen_at_run_time_stays():
-    assert_stays(conditional(lambda op, _: np.array([True]), calls=2), FOLD)
-    assert_stays(conditional(lambda op, x: op.LESS(op.SUM(x, [0, 1]), 0)), FOLD)
+    assert_stays(conditional(lambda op, _: np.array([True]), calls=2), FOLD, "called elsewhere")
+    assert_stays(conditional(lambda op, x: op.LESS(op.SUM(x, [0, 1]), 0)), FOLD, SILENT)
 
 
 def test_the_output_of_a_branch_is_still_computed():
     data = conditional(lambda op, x: op.LESS(op.SUM(x, [0, 1]), 0), lambda op, _: op.NEG(TABLE))
-    assert_stays(data, FOLD)
+    assert_stays(data, FOLD, "a subgraph's output")

@@ -6,6 +6,7 @@ from circlepass.ir import DType
 from circlepass.ops import commit_shapes, settle_shapes
 from tests.support import (
     SHARED,
+    SILENT,
     assert_fires,
     assert_same_values,
     assert_stays,
@@ -63,7 +64,7 @@ def test_the_known_part_of_a_dynamic_shape_folds(known):
 
 
 def test_a_dynamic_size_stays():
-    assert_stays(build(lambda op, x: op.ADD(size(op, x, 0), 1), (-1, 4)), BOTH)
+    assert_stays(build(lambda op, x: op.ADD(size(op, x, 0), 1), (-1, 4)), BOTH, SILENT)
 
 
 @pytest.mark.parametrize(
@@ -85,7 +86,7 @@ def test_a_target_with_two_unknowns_stays(second):
     def body(op, x):
         return op.RESHAPE(x, packed(op, size(op, x, 0), second(op, x), 2, 3))
 
-    assert_stays(build(body, (-1, -1, 6)), BOTH)
+    assert_stays(build(body, (-1, -1, 6)), BOTH, SILENT)
 
 
 def test_shape_leaves_a_gelu_chain_so_that_it_fuses():
@@ -114,14 +115,14 @@ def test_shape_does_not_move_past_a_broadcast_or_between_a_layer_and_its_activat
         layer = op.RELU(op.FULLY_CONNECTED(x, weights(5, 4), None))
         return shape(op, op.ADD(x, y)), shape(op, layer), op.NEG(layer)
 
-    assert_stays(build(body, (-1, 4), (-1, 4)), "fold_shape")
+    assert_stays(build(body, (-1, 4), (-1, 4)), "fold_shape", SILENT)
 
 
 def test_a_shape_that_only_the_file_declares_is_not_trusted():
     def body(op, x):
         return op.NEG(shape(op, op.TANH(op.call("CUSTOM:Boxes", x, like=tensor((1, 4))))))
 
-    assert_stays(build(body, (2, 4)), BOTH)
+    assert_stays(build(body, (2, 4)), BOTH, SILENT)
 
 
 def test_the_shape_of_a_tensor_that_grows_in_a_loop_stays():
@@ -130,7 +131,7 @@ def test_the_shape_of_a_tensor_that_grows_in_a_loop_stays():
     data = build(
         lambda op, x: op.WHILE(x, like=x, cond_subgraph=condition, body_subgraph=step), (1,)
     )
-    assert_stays(data, BOTH)
+    assert_stays(data, BOTH, SILENT)
 
 
 def test_a_long_chain_needs_no_recursion():

@@ -6,7 +6,7 @@ from circlepass.formats import load
 from circlepass.ir import DType, Quantization, Value
 from circlepass.passes.folding.sparsify import Sparsify
 from circlepass.rewrite import Pass
-from tests.support import assert_fires, assert_stays, build, run, run_passes, weights
+from tests.support import SILENT, assert_fires, assert_stays, build, run, run_passes, weights
 from tests.support.runtimes import run_in
 
 
@@ -47,7 +47,7 @@ def stored(data):
 def test_litert_and_fold_densify_both_read_back_what_was_stored(array, settings):
     sparse = assert_fires(model_with(array), sparsify(**settings), {"DENSIFY": 1, "ADD": 1})
     assert stored(sparse).sparsity
-    assert_stays(sparse, "fold_constants")
+    assert_stays(sparse, "fold_constants", SILENT)
     dense = assert_fires(sparse, "fold_densify", {"ADD": 1})
     np.testing.assert_array_equal(load(dense).main.nodes[0].inputs[1].array, array)
 
@@ -95,7 +95,7 @@ def test_sparse_data_is_never_read_as_dense():
     densify, _ = model.main.nodes
     sparse = densify.inputs[0].detached()
     for body in (lambda op: op.RESHAPE(sparse, [96]), lambda op: op.MUL(sparse, 2)):
-        assert_stays(build(body), ["fold_constants", "fold_dequantize"])
+        assert_stays(build(body), ["fold_constants", "fold_dequantize"], "sparse")
 
 
 def test_damaged_indices_are_not_folded():
@@ -103,7 +103,7 @@ def test_damaged_indices_are_not_folded():
     sparse = model.main.nodes[0].inputs[0].detached()
     _, indices = sparse.sparsity["dim_metadata"][1]["array_indices"]
     indices["values"] = indices["values"] + 12
-    assert_stays(build(lambda op: op.NEG(op.DENSIFY(sparse))), "fold_densify")
+    assert_stays(build(lambda op: op.NEG(op.DENSIFY(sparse))), "fold_densify", "only the runtime")
 
 
 def layer(format, rows=3):

@@ -1,0 +1,75 @@
+"""Tells constants from computed values, and reads their numbers however they are stored."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from circlepass.ir.dtypes import Array, DType, Quantization
+from circlepass.ir.node import Node
+from circlepass.ir.value import Value
+
+
+def is_stored(value: Value) -> bool:
+    """Whether it is a constant in any form, or float16 behind a DEQUANTIZE."""
+    return value.buffer is not None or value.opaque or value.is_const
+
+
+def is_unpacked(value: Value) -> bool:
+    """Whether it is a constant once a runtime has expanded sparse and quantized ones."""
+    node = value.made_by("DENSIFY", "DEQUANTIZE")
+    return is_unpacked(node.inputs[0]) if node else value.buffer is not None
+
+
+def reads_only_constants(node: Node) -> bool:
+    return all(map(is_stored, filter(None, node.inputs)))
+
+
+def stored_elements(value: Value) -> Array | None:
+    """Like `Value.array`, but also for 4-bit codes, and for what a sparse tensor keeps (flat)."""
+    if value.buffer is None or value.opaque or value.size is None:
+        return None
+    raw, dtype = value.buffer.raw, value.dtype.numpy
+    if value.sparsity:
+        return None if dtype is None else raw[: raw.size - raw.size % dtype.itemsize].view(dtype)
+    if value.dtype not in (DType.INT4, DType.UINT4) or 2 * raw.size < value.size:
+        return value.array
+    high = np.stack([raw << 4, raw], -1).reshape(-1)[: value.size]  # The low half comes first.
+    signed = high.view(np.int8) if value.dtype is DType.INT4 else high
+    return (signed >> 4).reshape(value.shape or ())
+
+
+def dequantized(codes: Array | None, quantization: Quantization | None) -> Array | None:
+    """The float32 numbers that `codes` stand for, or None for a scheme that is not known."""
+    if codes is None:
+        return None
+    if codes.dtype == np.float16:
+        return codes.astype(np.float32)
+    if quantization is None or codes.dtype.kind not in "iu":
+        return None
+    if quantization.details:
+        return _from_blocks(codes, block_fields(quantization))
+    scale, zero_point = quantization.scale, quantization.zero_point
+    shape = [-1 if axis == quantization.axis else 1 for axis in range(codes.ndim)]
+    if scale.size == 1:
+        shape = []
+    elif -1 not in shape or codes.shape[quantization.axis] != scale.size:
+        return None
+    if zero_point.size not in (1, scale.size):
+        return None
+    wide = np.float32 if codes.itemsize <= 2 else np.float64
+    offset = np.broadcast_to(zero_point, scale.shape).reshape(shape)
+    return np.asarray(np.subtract(codes, offset, dtype=wide) * scale.reshape(shape), np.float32)
+
+
+def block_fields(quantization: Quantization | None) -> dict[str, object]:
+    details = quantization.details if quantization else None
+    return details[1] if details and details[0] == "BlockwiseQuantization" else {}
+
+
+def _from_blocks(codes: Array, fields: dict[str, object]) -> Array | None:
+    scales, size = fields.get("scales"), fields.get("block_size")
+    factors = scales.array if isinstance(scales, Value) and not fields.get("zero_points") else None
+    if factors is None or not isinstance(size, int) or factors.size * size != codes.size:
+        return None
+    numbers = codes.reshape(-1, size) * factors.reshape(-1, 1).astype(np.float32)
+    return numbers.reshape(codes.shape)
