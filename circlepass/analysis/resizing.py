@@ -9,18 +9,15 @@ from contextlib import contextmanager
 from itertools import combinations
 from typing import TypeAlias
 
-from circlepass.ir.dtypes import DYNAMIC, DType, Shape
-from circlepass.ir.model import Graph
-from circlepass.ir.node import Node
-from circlepass.ir.value import Value
+from circlepass.ir import DYNAMIC, DType, Graph, Node, Shape, Value
 from circlepass.ops import UNARY, VIEWS, ShapeError, inferred_shapes, reshape_target
+from circlepass.ops.propagation import DEEPEST_CALL
 
 Axis: TypeAlias = tuple[Value, int]
 Shapes: TypeAlias = dict[Value, Shape | None]
 
 _MAX_MIXED = 5
 """Up to so many axes of one size are tried in every combination."""
-_DEEPEST_CALL = 4
 _KEEP_COUNT = UNARY | VIEWS | {"TRANSPOSE"}
 
 
@@ -162,7 +159,7 @@ def _misfits_layer(node: Node, former: Shapes, keeps_depth: bool) -> bool:
 
 def _results(node: Node, keeps_depth: bool, depth: int) -> list[Shape | None]:
     body = node.option("decomposition_subgraph")
-    if not isinstance(body, Graph) or depth > _DEEPEST_CALL or not body.nodes:
+    if not isinstance(body, Graph) or depth > DEEPEST_CALL or not body.nodes:
         return inferred_shapes(node)
     if (len(body.inputs), len(body.outputs)) != (len(node.inputs), len(node.outputs)):
         return inferred_shapes(node)

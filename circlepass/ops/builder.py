@@ -9,9 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from circlepass.ir.dtypes import DType, Quantization
-from circlepass.ir.node import Node
-from circlepass.ir.value import ABSENT, Value
+from circlepass.ir import ABSENT, DType, Node, Quantization, Value
 from circlepass.ops.entry import data, entry_of
 from circlepass.ops.propagation import completed
 from circlepass.ops.shapes import ShapeError, infer

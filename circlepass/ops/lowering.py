@@ -5,10 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
-from circlepass.ir.dtypes import DType
-from circlepass.ir.model import Model
-from circlepass.ir.node import Node
-from circlepass.ir.value import Value
+from circlepass.ir import DType, Model, Node, Value
 from circlepass.ops.builder import Builder
 from circlepass.ops.entry import OPERATORS, entry_of
 from circlepass.ops.propagation import settle_shapes

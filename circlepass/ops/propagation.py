@@ -11,7 +11,7 @@ from circlepass.limits import MAX_DIMENSION
 from circlepass.ops.shapes import ShapeError, infer
 
 _CALLS = ("IF", "STABLEHLO_COMPOSITE", "WHILE")
-_DEEPEST_CALL = 4
+DEEPEST_CALL = 4
 
 
 def settle_shapes(graph: Graph) -> None:
@@ -37,7 +37,7 @@ def _settle(graph: Graph, depth: int) -> None:
                 value.shape = completed(shape, declared) if tracked else shape
             elif declared and not tracked and any(DYNAMIC in (v.shape or ()) for v in node.inputs):
                 value.shape = (DYNAMIC,) * len(declared)
-        if node.op in _CALLS and depth < _DEEPEST_CALL:
+        if node.op in _CALLS and depth < DEEPEST_CALL:
             with suppress(ShapeError):  # Whoever settles the called graph hears of it.
                 _settle_call(node, depth + 1)
 

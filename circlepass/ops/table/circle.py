@@ -1,7 +1,5 @@
 """Circle's own operators, with their definitions in TFLite's builtins."""
 
-from __future__ import annotations
-
 from circlepass.ir import DYNAMIC, Activation, Node, Shape, Value
 from circlepass.ops.axes import Axes
 from circlepass.ops.builder import Builder

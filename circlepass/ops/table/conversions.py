@@ -1,7 +1,5 @@
 """Operators that give the same numbers another type, or expand a compact way to store them."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from circlepass.ir import Array, DType, Node, Shape

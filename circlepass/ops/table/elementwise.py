@@ -1,10 +1,9 @@
 """Operators that compute each element of the result from those in the same place."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable
+from contextlib import suppress
 from functools import reduce
 from typing import Any, ClassVar
 
@@ -46,6 +45,10 @@ class Arithmetic(Elementwise):
             expect_no_overflow(estimate, operands[0])
         result = compute(node.op, options, *operands)
         return finished(node, result.astype(operands[0].dtype, copy=False))
+
+
+def _logic(node: Node, *operands: Array) -> Array:
+    return compute(node.op, {}, *operands)
 
 
 class Unary(Arithmetic):
@@ -91,6 +94,7 @@ Unary("GELU", "3@2.23 float16; 2@2.9 int8|uint8; 1@2.9", function=_gelu, paramet
 Unary("HARD_SWISH", "1@1.15", function=lambda x: x * np.clip(x + 3, 0, 6) / 6)
 Unary("LEAKY_RELU", "2@2.3 int16; 1@1.13.1", function=_leaky, parameters=["alpha"])
 Unary("LOG", "2@2.15 int8|int16; 1@1.14", function=np.log)
+Unary("LOGICAL_NOT", "1@1.11", function=np.logical_not, evaluate=_logic)
 Unary("LOGISTIC", "3@2.3 int16; 2@1.14 int8; 1@1.14", function=lambda x: 1 / (1 + np.exp(-x)))
 Unary("NEG", "1@1.9", function=np.negative, is_exact=True)
 Unary("RELU", "3@2.5 int16; 2@2.1 int8|uint8; 1@1.5", function=lambda x: np.maximum(x, 0))
@@ -106,31 +110,26 @@ Unary("SQUARE", "1@1.12", function=np.square, is_exact=True)
 Unary("TANH", "3@2.3 int16; 2@1.14 int8; 1@1.14", function=np.tanh)
 
 
-@entry("LOGICAL_NOT", "1@1.11", function=np.logical_not)
-class Negation(Unary):
-    def evaluate(self, node: Node, *operands: Any) -> Array:
-        return compute(node.op, {}, *operands)
-
-
 @entry("ATAN2", "1@2.10", function=np.arctan2)
 @entry("POW", "1@1.10", function=np.power, is_exact=True)
 class Binary(Arithmetic):
     is_same_typed = True
 
 
-@entry("SQUARED_DIFFERENCE", "2@2.5 int8; 1@1.13.1")
-class SquaredDifference(Binary):
-    is_commutative = is_exact = True
-
-    def function(self, a: Array, b: Array) -> Any:
-        return np.square(a - b)
+Binary(
+    "SQUARED_DIFFERENCE",
+    "2@2.5 int8; 1@1.13.1",
+    function=lambda a, b: np.square(a - b),
+    is_commutative=True,
+    is_exact=True,
+)
 
 
 class OnSizes(Binary):
     """Exporters compute shapes with it."""
 
     is_exact = True
-    on_sizes: Callable[[int, int], int | None] = operator.add
+    on_sizes: Callable[[int, int], int] = operator.add
 
     def trace(self, tracer: Tracer, node: Node) -> Partial | None:
         first, second = map(tracer.elements, node.inputs)
@@ -140,48 +139,36 @@ class OnSizes(Binary):
             return None
         size = max(len(first), len(second))
         pairs = zip(*(p * size if len(p) == 1 else p for p in (first, second)), strict=True)
-        return tuple(None if a is None or b is None else self.on_sizes(a, b) for a, b in pairs)
+        with suppress(ZeroDivisionError):
+            return tuple(None if a is None or b is None else self.on_sizes(a, b) for a, b in pairs)
+        return None
 
 
-@entry(
-    "ADD",
-    """6@2.23 float16; 5@2.13 int16 !quantized; 4@2.6 int64; 3@2.4 int16 !pot_scale_int16;
-    2@1.14 int8; 1@1.5""",
-    function=np.add,
-    on_sizes=operator.add,
-    is_commutative=True,
-)
-@entry(
-    "SUB",
-    "5@2.4 int16 !pot_scale_int16; 4@2.4 int64; 3@2.3 broadcasts rank>4; 2@1.14 int8; 1@1.6",
-    function=np.subtract,
-    on_sizes=operator.sub,
-)
-class Sum(OnSizes):
+@entry("ADD", function=np.add, on_sizes=operator.add, is_commutative=True)
+class Add(OnSizes):
+    versions = """6@2.23 float16; 5@2.13 int16 !quantized; 4@2.6 int64;
+    3@2.4 int16 !pot_scale_int16; 2@1.14 int8; 1@1.5"""
     defaults: ClassVar = {"pot_scale_int16": True}
 
 
+@entry("SUB", function=np.subtract, on_sizes=operator.sub)
+class Subtract(OnSizes):
+    versions = """5@2.4 int16 !pot_scale_int16; 4@2.4 int64; 3@2.3 broadcasts rank>4; 2@1.14 int8;
+    1@1.6"""
+    defaults: ClassVar = Add.defaults
+
+
 @entry("MUL", function=np.multiply, on_sizes=operator.mul, is_commutative=True)
-class Product(OnSizes):
+class Multiply(OnSizes):
     versions = """8@2.23 float16; 7@2.13 int16|uint32 !quantized; 6@2.11 complex64; 5@2.6 int64;
     4@2.3 int16; 3@1.15 magnifies; 2@1.14 int8; 1@1.5"""
 
 
-@entry(
-    "MAXIMUM",
-    "4@2.3 int16; 3@2.3 broadcasts rank>4; 2@1.14 int8; 1@1.14",
-    function=np.maximum,
-    on_sizes=max,
-)
-@entry(
-    "MINIMUM",
-    "4@2.3 int16; 3@2.3 broadcasts rank>4; 2@1.14 int8; 1@1.14",
-    function=np.minimum,
-    on_sizes=min,
-)
+@entry("MAXIMUM", function=np.maximum, on_sizes=max, is_commutative=True)
+@entry("MINIMUM", function=np.minimum, on_sizes=min, is_commutative=True)
 class Extreme(OnSizes):
+    versions = "4@2.3 int16; 3@2.3 broadcasts rank>4; 2@1.14 int8; 1@1.14"
     options = "MaximumMinimum"
-    is_commutative = True
 
 
 @entry("DIV", "2@2.3 broadcasts rank>4; 1@1.6", function=np.divide)
@@ -194,12 +181,8 @@ class Divide(Binary):
         return finished(node, (a - np.fmod(a, b)) // b)  # Towards zero, as in C.
 
 
-@entry(
-    "FLOOR_DIV",
-    "3@2.13 int8|int16; 2@1.14 float32; 1@1.14",
-    on_sizes=lambda a, b: a // b if b else None,
-)
-@entry("FLOOR_MOD", "2@2.13 int8|int16; 1@1.13", on_sizes=lambda a, b: a % b if b else None)
+@entry("FLOOR_DIV", "3@2.13 int8|int16; 2@1.14 float32; 1@1.14", on_sizes=operator.floordiv)
+@entry("FLOOR_MOD", "2@2.13 int8|int16; 1@1.13", on_sizes=operator.mod)
 class Floored(OnSizes):
     def evaluate(self, node: Node, *operands: Any) -> Array:
         a, b = operands
@@ -213,9 +196,7 @@ class Floored(OnSizes):
 class Comparison(Elementwise):
     result_type = DType.BOOL
     is_same_typed = True
-
-    def evaluate(self, node: Node, a: Array, b: Array) -> Array:
-        return compute(node.op, {}, a, b)
+    evaluate = staticmethod(_logic)
 
 
 Comparison(

@@ -1,7 +1,5 @@
 """Operators that look elements up, or put them in place, by index."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

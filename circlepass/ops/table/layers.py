@@ -1,7 +1,5 @@
 """Products, convolutions and pools. They are evaluated on float32, with sums taken in float64."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from typing import ClassVar

@@ -1,7 +1,5 @@
 """Operators that make a tensor from a shape, or a shape from a tensor."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Operators that rearrange, join or pad elements. They take arrays of any type."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import reduce
 

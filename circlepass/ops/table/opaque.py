@@ -1,7 +1,5 @@
 """Operators of which little is known but their versions, and whether they have state."""
 
-from __future__ import annotations
-
 from circlepass.ops.entry import Operator
 
 Operator("IF WHILE", "1@1.15")

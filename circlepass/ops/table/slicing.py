@@ -1,7 +1,5 @@
 """Operators that cut parts out of a tensor."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import NamedTuple
 
