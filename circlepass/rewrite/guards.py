@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from circlepass.analysis.failure import MatchFailure
 from circlepass.formats import declared_shape
 from circlepass.ir import Activation, DType, Graph, Node, Shape, Value
+from circlepass.ir.constants import is_unpacked
 from circlepass.limits import MAX_FOLDED_BYTES
 from circlepass.ops import BINARY, CIRCLE_ONLY, CLAMPS, MOVEMENT
 from circlepass.ops.lowering import is_circle_only
@@ -182,7 +183,7 @@ def _check_replacement(region: Region, old: Value, new: Value) -> None:
             )
     elif (
         new.producer is None
-        or _is_unpacked_on_load(new.producer)
+        or is_unpacked(new)  # XNNPACK never runs what unpacks it, and would leave it unwritten.
         or new.is_visible
         or sum(each is new for each in region.patch.replacements.values()) > 1
     ):
@@ -203,11 +204,6 @@ def _broadcast_shapes(nodes: Collection[Node]) -> set[Shape]:
 def _spans(whole: Shape, part: Shape) -> bool:
     pairs = zip(reversed(whole), reversed(part), strict=False)
     return len(part) <= len(whole) and all(size in (1, full) for full, size in pairs)
-
-
-def _is_unpacked_on_load(node: Node) -> bool:
-    """XNNPACK never runs these, and so would leave a graph output unwritten."""
-    return node.op in ("DENSIFY", "DEQUANTIZE") and node.inputs[0].buffer is not None
 
 
 def _check_support(region: Region, node: Node, permits: Permits) -> None:

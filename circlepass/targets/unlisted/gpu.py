@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from circlepass.ir.constants import is_stored, is_unpacked, reads_only_constants
 from circlepass.ir.dtypes import DYNAMIC, Array, DType
 from circlepass.ir.node import Node
 from circlepass.ir.value import Value
@@ -75,16 +76,6 @@ _NORM_STEPS = ("RSQRT", "ADD", "MEAN", "SQUARE MUL", "SUB", "MEAN")
 """A LayerNorm that becomes one kernel, from its last MUL upwards."""
 
 
-def _is_stored(value: Value) -> bool:
-    return value.buffer is not None or value.is_const
-
-
-def _is_unpacked(value: Value) -> bool:
-    """Whether the accelerator takes it for a constant."""
-    node = value.made_by("DENSIFY", "DEQUANTIZE")
-    return _is_unpacked(node.inputs[0]) if node else value.buffer is not None
-
-
 def _will_fold(value: Value, wiring: Wiring, depth: int = 8) -> bool:
     """Whether it comes of constants alone, by steps that no other reader could hold up."""
     node = value.made_by(*EVALUABLE)
@@ -112,7 +103,7 @@ def _is_by_channel(slope: Value) -> bool:
 
 @LIMITS.add(["*"], "on constants alone")
 def _has_only_constants(node: Node, _: Wiring) -> bool:
-    if not all(_is_stored(value) for value in node.inputs if value):
+    if not reads_only_constants(node):
         return False
     is_folded = node.op in ("ADD", "SUB") and node.input(0).rank == node.input(1).rank
     return not is_folded and node.op not in ("DENSIFY", "DEQUANTIZE", "PAD", "PADV2")
@@ -120,29 +111,29 @@ def _has_only_constants(node: Node, _: Wiring) -> bool:
 
 @LIMITS.add(_PAIRWISE, "on a computed scalar")
 def _reads_a_scalar(node: Node, _: Wiring) -> bool:
-    return any(value.rank == 0 and not _is_stored(value) for value in node.inputs)
+    return any(value.rank == 0 and not is_stored(value) for value in node.inputs)
 
 
 @LIMITS.add(_PAIRWISE - {"ADD", "MUL"}, "on one tensor twice")
 @HAZARDS.add(_SELECTS | {"BATCH_MATMUL", "FULLY_CONNECTED"}, "on one tensor twice")
 def _reads_twice(node: Node, _: Wiring) -> bool:
-    computed = [value for value in node.inputs if value and not _is_stored(value)]
+    computed = [value for value in node.inputs if value and not is_stored(value)]
     return len(set(computed)) < len(computed)
 
 
 @LIMITS.add(["BATCH_MATMUL"], "with a constant on the left, or batches that broadcast")
 def _is_uneven_product(node: Node, _: Wiring) -> bool:
     left, right = node.input(0), node.input(1)
-    is_layer = _is_stored(right) and right.rank == 2
-    return _is_stored(left) or (not is_layer and _aligned(left)[:2] != _aligned(right)[:2])
+    is_layer = is_stored(right) and right.rank == 2
+    return is_stored(left) or (not is_layer and _aligned(left)[:2] != _aligned(right)[:2])
 
 
 @LIMITS.add(["PRELU"], "unless it has a constant slope for each channel")
 def _has_other_slopes(node: Node, _: Wiring) -> bool:
     x, slope = node.input(0), node.input(1)
     if _is_by_channel(slope):
-        return not _is_stored(slope) or slope.size != _layout(x)[3]
-    return not _is_stored(slope) or slope.rank == 2 or _aligned(slope) != (1, *_layout(x)[1:])
+        return not is_stored(slope) or slope.size != _layout(x)[3]
+    return not is_stored(slope) or slope.rank == 2 or _aligned(slope) != (1, *_layout(x)[1:])
 
 
 @LIMITS.add(_SELECTS, "with branches that broadcast")
@@ -158,10 +149,10 @@ def _has_slopes_for_batch(node: Node, _: Wiring) -> bool:
 @HAZARDS.add(_PAIRWISE | {"ADD_N"}, "with a constant of this shape")
 def _misplaces_constant(node: Node, wiring: Wiring) -> bool:
     """The constant is laid out as broadcasting has it, and the other operand is not."""
-    x, constant = sorted((node.input(0), node.input(1)), key=_is_unpacked)
-    if not (_is_unpacked(constant) and x.shape and node.output.shape):
+    x, constant = sorted((node.input(0), node.input(1)), key=is_unpacked)
+    if not (is_unpacked(constant) and x.shape and node.output.shape):
         return False
-    if _is_unpacked(x) or _will_fold(x, wiring):  # Else neither operand could be folded first.
+    if is_unpacked(x) or _will_fold(x, wiring):  # Else neither operand could be folded first.
         return False
     if not constant.dtype.is_float and not constant.quantization and constant.size != 1:
         is_swapped = constant is node.inputs[0] and node.op not in COMMUTATIVE
@@ -184,7 +175,7 @@ def _flattens(node: Node, _: Wiring) -> bool:
 
 @HAZARDS.add(["FULLY_CONNECTED"], "with computed weights and a constant bias")
 def _drops_bias(node: Node, _: Wiring) -> bool:
-    return not _is_unpacked(node.input(1)) and _is_unpacked(node.input(2))
+    return not is_unpacked(node.input(1)) and is_unpacked(node.input(2))
 
 
 @HAZARDS.add(["MIRROR_PAD", "PAD", "PADV2"], "at rank 3, on a batch")
@@ -243,7 +234,7 @@ def _guesses_padding(node: Node, _: Wiring) -> bool:
 
 def _scales_channels(node: Node, wiring: Wiring) -> bool:
     operands = wiring.inputs(node) if node.op in ("ADD", "MUL") else ()
-    return any(_is_stored(value) and _is_by_channel(value) for value in operands)
+    return any(is_stored(value) and _is_by_channel(value) for value in operands)
 
 
 @HAZARDS.add(
@@ -256,7 +247,7 @@ def _swallows_output(node: Node, wiring: Wiring) -> bool:
         if source is None or not wiring.is_output(value):
             continue
         if node.op in REDUCTIONS:
-            is_fused = source.op == "ADD" and not any(map(_is_stored, wiring.inputs(source)))
+            is_fused = source.op == "ADD" and not any(map(is_stored, wiring.inputs(source)))
         elif node.op in _LAYERS | _POOLS:
             is_fused = source.op in ("PAD", "PADV2") or _scales_channels(source, wiring)
         else:
