@@ -2,6 +2,7 @@
 
 A rule's stage comes first. This order decides only between rules of one stage that fit the same
 operator, and between edits. Passes that are not listed run when named, ahead of these and by name.
+Decompositions need no place here: the legalizer chooses among them all.
 """
 
 # fmt: off
@@ -32,7 +33,6 @@ PIPELINE = (
     "fuse_mul_with_dwconv", "fuse_mul_with_tconv", "fuse_mul_with_fullyconnected",
     "fuse_batchnorm_with_conv", "fuse_batchnorm_with_dwconv", "fuse_batchnorm_with_tconv",
     "fuse_preactivation_batchnorm", "fuse_slice_with_tconv",
-    "replace_non_const_fc_with_batch_matmul",
     # Copies cancel or go before what is left of them is respelt as a RESHAPE.
     "cancel_transposes", "fuse_mean_with_mean", "fuse_transpose_with_mean",
     "fuse_reshape_with_fully_connected", "substitute_padv2_to_pad", "remove_redundant_reshape",
@@ -41,9 +41,6 @@ PIPELINE = (
     "substitute_expand_dims_to_reshape", "substitute_pack_to_reshape",
     "substitute_squeeze_to_reshape", "substitute_strided_slice_to_reshape",
     "substitute_transpose_to_reshape", "substitute_unpack_to_reshape", "substitute_splitv_to_split",
-    # What the target lacks is spelt in what it has.
-    "decompose_hardswish", "decompose_pow", "replace_embedding_lookup_with_gather", "decompose_erf",
-    "decompose_gelu",
     # Their stages put norms early. Of two rules for 1 / SQRT(x), the general one above goes first.
     "fuse_layernorm", "fuse_rmsnorm", "fuse_mul_with_rmsnorm", "fuse_rope", "fuse_rsqrt",
     "remove_redundant_quantize",

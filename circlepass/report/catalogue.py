@@ -19,6 +19,8 @@ def when_it_runs(entry: Pass) -> str:
         if entry.losses:
             return "named, lossy" if entry.is_lossy else "named, with a lossy form"
         return "named"
+    if entry.decomposes:
+        return "where needed"
     return "default" if targets == target_names() else ", ".join(targets)
 
 
@@ -42,8 +44,11 @@ def pass_text(entry: Pass) -> Iterator[Text]:
     yield line(entry.name, "bold")
     yield line(entry.summary)
     targets = [each.name for each in all_targets() if is_default(entry, each)]
-    yield line(
-        f"In the default pipeline for {', '.join(targets)}." if targets else "Runs only when named."
-    )
+    if not targets:
+        yield line("Runs only when named.")
+    elif entry.decomposes:
+        yield line("Runs where the target needs it, and everywhere when named.")
+    else:
+        yield line(f"In the default pipeline for {', '.join(targets)}.")
     if entry.losses:
         yield line(loss(entry), "yellow")

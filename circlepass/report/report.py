@@ -17,8 +17,8 @@ from circlepass.ir import Graph, Model
 from circlepass.report.oldest_runtime import OldestRuntime, RuntimeChange
 from circlepass.rewrite import Pass
 from circlepass.rewrite.engine import Settings
+from circlepass.rewrite.legalizer import obstacles
 from circlepass.rewrite.outcome import Outcome, Site
-from circlepass.targets.target import Target
 from circlepass.verify.verdict import Verification
 
 FORMAT_VERSION = 1
@@ -157,7 +157,7 @@ def make_report(
     notes += [
         f"Metadata {name} no longer fits, and was dropped." for name in dropped_metadata(model)
     ]
-    notes += _unrunnable(model, settings.target) if passes else []
+    notes += obstacles(model, settings.target, outcome.misses) if passes else []
     return Report(
         model.format,
         settings.target.name,
@@ -171,8 +171,3 @@ def make_report(
         input_shapes,
         examples,
     )
-
-
-def _unrunnable(model: Model, target: Target) -> list[str]:
-    missing = sorted({node.kind for node in model.nodes() if not target.has(node.op)})
-    return [f"{target.name} has no kernel for {', '.join(missing)}."] if missing else []

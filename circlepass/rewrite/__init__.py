@@ -2,10 +2,11 @@
 
 from circlepass.analysis.failure import MatchFailure, require
 from circlepass.rewrite.patch import Patch
-from circlepass.rewrite.pattern import Pattern
+from circlepass.rewrite.pattern import Decomposition, Pattern
 from circlepass.rewrite.rule import ModelRewrite, Numbers, Pass, Rule, Stage
 
 __all__ = [
+    "Decomposition",
     "MatchFailure",
     "ModelRewrite",
     "Numbers",

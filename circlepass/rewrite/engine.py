@@ -15,6 +15,7 @@ from circlepass.ir.change import Change
 from circlepass.ir.copying import reachable_graphs
 from circlepass.ops import ShapeError, settle_shapes
 from circlepass.rewrite import guards, surgery
+from circlepass.rewrite.legalizer import Legalizer
 from circlepass.rewrite.outcome import NearMiss, Outcome, Rewrite, closest
 from circlepass.rewrite.patch import Context, Patch
 from circlepass.rewrite.region import Region
@@ -60,6 +61,7 @@ class _Engine:
         steps = dict.fromkeys(step for owner in passes for step in owner.steps)
         self._rules = [(owners[step], step) for step in steps if isinstance(step, Rule)]
         self._edits = [(owners[step], step) for step in steps if isinstance(step, ModelRewrite)]
+        self._index = RuleIndex(self._rules)
         self._permits = guards.Permits(sizes={graph: len(graph) for graph in model.graphs})
         self._all_named = all(each.is_named for each in passes)
         self._budget = 1000 + _REWRITES_PER_NODE * sum(map(len, model.graphs))
@@ -73,21 +75,23 @@ class _Engine:
         self._root_graphs += model.entry_graphs
 
     def run(self) -> Outcome:
-        lowering = [rule for _, rule in self._rules if rule.stage is Stage.LOWER]
-        self._permits = replace(self._permits, lowering=lowering)
+        early = [each for each in self._rules if each[1].stage < Stage.LOWER]
         with suppress(_Stopped):
-            self._settle(RuleIndex([each for each in self._rules if each[1] not in lowering]))
-            removed = {op for rule in lowering for op in rule.removes}
-            self._permits = replace(self._permits, banned=removed)
-            index = RuleIndex(self._rules)
-            if any(Stage.LOWER in index[node.op] for node in self._model.nodes()):
-                self._settle(index)
+            self._settle(RuleIndex(early))
+            if any(map(self._has_late_work, self._model.graphs)):
+                self._settle(self._index)
         self._update_graphs()
         if self._outcome.rewrites:
             self._model.drop_spare()
         misses = [each for graph in self._model.graphs for each in self._misses.get(graph, ())]
         self._outcome.misses = closest([each for each in misses if each.node.graph is not None])
         return self._outcome
+
+    def _has_late_work(self, graph: Graph) -> bool:
+        legalizer = Legalizer(self._index, Context(self._model, graph, self._settings.target))
+        return self._is_usable(graph) and any(
+            Stage.LOWER in self._index[node.op] or legalizer.choices(node) for node in graph.nodes
+        )
 
     def _settle(self, index: RuleIndex) -> None:
         # A long pattern can be completed by a change far from its root, so sweeps repeat until
@@ -156,13 +160,16 @@ class _Engine:
     def _sweep(self, graph: Graph, index: RuleIndex) -> None:
         self._context = Context(self._model, graph, self._settings.target, self._settings.explain)
         self._context.declared = self._resizing.declared
+        self._legalizer = Legalizer(self._index, self._context)
         self._number = self._numbers[graph]
         self._namer: surgery.Namer | None = None
         self._misses[graph] = []
         self._calls_changed = False
         worklist = Worklist(index, graph.nodes)
-        for node, rules in worklist:
+        for node, stage in worklist:
             self._context.scratch.clear()
+            is_chosen = stage is Stage.LEGALIZE
+            rules = self._legalizer.choices(node) if is_chosen else index[node.op][stage]
             for owner, rule in rules:
                 if rule.trusts_sizes or owner.is_named:
                     propose = partial(self._propose, owner, rule, node)
@@ -193,7 +200,7 @@ class _Engine:
                     return verdict
                 if verdict is not None:
                     refusal, verdict.__traceback__ = verdict.reason, None
-                    miss = NearMiss(owner.name, self._number, node, verdict)
+                    miss = NearMiss(owner.name, self._number, node, verdict, owner.decomposes)
                     self._misses[self._context.graph].append(miss)
         except CirclepassError:
             raise
@@ -212,14 +219,22 @@ class _Engine:
         permits = self._permits
         if owner.is_named:
             permits = replace(permits, sizes={}, beyond_target=self._settings.beyond_target)
+        if rule.stage is Stage.LEGALIZE and self._settings.target.refusal(patch.root):
+            permits = replace(permits, is_interim=self._legalizer.can_mend)
         try:
             region = Region(patch)
-            if not guards.is_worthwhile(region, rule, permits):
+            if not self._is_progress(rule, region):
                 return None
             self._resizing.check(region, partial(guards.check, region, rule, permits))
         except MatchFailure as miss:
             return miss
         return region
+
+    def _is_progress(self, rule: Rule, region: Region) -> bool:
+        """A patch that is no step forward is no near miss either."""
+        if rule.shrinks and len(region.new_nodes) >= len(region.nodes):
+            return False
+        return not (Stage.PREPARE < rule.stage < Stage.LOWER and self._legalizer.would_undo(region))
 
     def _apply(self, owner: Pass, rule: Rule, region: Region) -> list[Node]:
         self._check_count(max(self._replaced[old] for old in region.patch.replacements))

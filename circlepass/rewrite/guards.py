@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
 from circlepass.analysis.failure import MatchFailure
@@ -14,7 +13,6 @@ from circlepass.limits import MAX_FOLDED_BYTES
 from circlepass.ops import BINARY, CIRCLE_ONLY, CLAMPS, MOVEMENT
 from circlepass.ops.lowering import is_circle_only
 from circlepass.rewrite.hazards import check_hazards
-from circlepass.rewrite.patch import Patch
 from circlepass.rewrite.region import Region
 from circlepass.rewrite.rule import Numbers, Rule
 from circlepass.targets.unlisted.luci import ANY_TARGET
@@ -25,44 +23,17 @@ _FREE_BYTES = 32 << 10
 
 @dataclass(frozen=True)
 class Permits:
-    banned: Collection[str] = ()
-    """Operators that a pass of this run exists to remove."""
     beyond_target: bool = False
     """A file may get operators that a bystander refuses, and a Circle file any at all."""
     sizes: Mapping[Graph, int] = field(default_factory=dict)
     """The number of operators that a rule which `spends` them may bring each graph up to."""
-    lowering: Sequence[Rule] = ()
-    """The rules of this run that take operators apart in the end."""
-
-
-def is_worthwhile(region: Region, rule: Rule, permits: Permits) -> bool:
-    """Whether the patch is a step forward. One that is not is no near miss either."""
-    if any(node.op in permits.banned for node in region.new_nodes):
-        return False
-    if _is_round_trip(region, permits.lowering):
-        return False
-    return not rule.shrinks or len(region.new_nodes) < len(region.nodes)
-
-
-def _is_round_trip(region: Region, lowering: Sequence[Rule]) -> bool:
-    """Whether the patch fuses the very operators that its one node would be lowered to."""
-    if len(region.new_nodes) != 1:
-        return False
-    [node] = region.new_nodes
-    if any(old.op in rule.removes for old in region.nodes for rule in lowering):
-        return False  # The chain would not stay as it is either.
-    return any(
-        isinstance(patch, Patch)
-        and Counter(each.op for each in patch.nodes) == Counter(each.op for each in region.nodes)
-        for rule in lowering
-        if node.op in rule.removes and node.op in (rule.roots or ())
-        for patch in rule.patches(region.patch.context, node)
-    )
+    is_interim: Callable[[Node], bool] = field(default=lambda _: False)
+    """Whether a node that the target refuses will be taken apart in its turn."""
 
 
 def check(region: Region, rule: Rule, permits: Permits) -> None:
     """Raise a MatchFailure unless the patch is safe."""
-    _check_numbers(region, rule)
+    check_numbers(region, rule)
     _check_nodes(region, rule)
     _check_users(region, rule)
     for old, new in region.patch.replacements.items():
@@ -89,7 +60,7 @@ def _is_quantized(value: Value) -> bool:
     return value.quantization is not None and not value.dtype.is_float
 
 
-def _check_numbers(region: Region, rule: Rule) -> None:
+def check_numbers(region: Region, rule: Rule) -> None:
     if rule.numbers is Numbers.QUANTIZED:
         return
     for node in region.nodes:
@@ -216,7 +187,7 @@ def _check_support(region: Region, node: Node, permits: Permits) -> None:
     if is_circle and permits.beyond_target and (is_circle_only(node) or not target.has(node.op)):
         target = ANY_TARGET
     refusal = target.refusal(node)
-    if refusal is None:
+    if refusal is None or permits.is_interim(node):
         return
     # What the target could not run before the rewrite is no reason to refuse it.
     feeding = [each.producer for old in region.nodes for each in old.inputs if each.is_const]

@@ -40,6 +40,7 @@ class NearMiss:
     subgraph: int
     node: Node
     miss: MatchFailure
+    is_decomposition: bool = False
 
     @property
     def tensor(self) -> str | None:

@@ -120,6 +120,13 @@ class Pattern(Rule):
         return op
 
 
+class Decomposition(Pattern):
+    """States that one operator equals a form. The legalizer uses it where the target needs that,
+    and a pass that is named applies it wherever it can."""
+
+    stage = Stage.LEGALIZE
+
+
 def _bound(match: Match, op: Patch) -> Mapping[str, Any]:
     op.stop_at(*match.ends)
     op.keep(*match.kept)

@@ -45,7 +45,7 @@ def builtin_passes() -> dict[str, Pass]:
 
 
 def is_default(entry: Pass, target: Target) -> bool:
-    is_listed = entry.joins_default or entry.name in _pipeline()
+    is_listed = entry.joins_default or entry.decomposes or entry.name in _pipeline()
     return is_listed and entry.suits(target) and not (entry.is_lossy or entry.changes_interface)
 
 

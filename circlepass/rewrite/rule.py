@@ -29,7 +29,9 @@ class Stage(IntEnum):
     POLISH = 3
     """Would hide a chance from the rules above, as a fused activation does."""
     LOWER = 4
-    """Trades an operator for plainer ones. Joins in only when all else has settled."""
+    """Trades a form for one that the rules above would not know. It waits until all has settled."""
+    LEGALIZE = 5
+    """Decompositions, among which the legalizer chooses. They wait too."""
 
 
 class Numbers(Enum):
@@ -52,8 +54,6 @@ class Rule:
     numbers = Numbers.FLOAT
     lossy: str | None = None
     """What it changes beyond float rounding. A lossy rule runs only when its pass is named."""
-    removes: Collection[str] = ()
-    """For Stage.LOWER: the operators that no rule may bring back."""
 
     only_when_named = False
     """It keeps the values, but may make the model slower or larger."""
@@ -172,6 +172,10 @@ class Pass:
     def is_lossy(self) -> bool:
         """Whether it has no form that keeps the values."""
         return all(step.lossy for step in self.steps)
+
+    @property
+    def decomposes(self) -> bool:
+        return any(isinstance(step, Rule) and step.stage is Stage.LEGALIZE for step in self.steps)
 
     def as_default(self) -> Pass:
         """Without the forms that apply only when it is named."""

@@ -37,14 +37,14 @@ class Worklist:
                 for stage in self._index[node.op]:
                     self._queues[stage][node] = None
 
-    def __iter__(self) -> Iterator[tuple[Node, list[tuple[Pass, Rule]]]]:
+    def __iter__(self) -> Iterator[tuple[Node, Stage]]:
         """Always from the earliest stage that has work, also work pushed meanwhile."""
         while True:
             for stage, queue in self._queues.items():
                 if queue:
                     node, _ = queue.popitem(last=False)
                     if node.graph is not None:
-                        yield node, self._index[node.op][stage]
+                        yield node, stage
                     break
             else:
                 return

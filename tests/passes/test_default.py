@@ -15,7 +15,7 @@ from tests.support.samples import SHAPE, gelu_chain
 def test_it_lists_sound_passes_once_and_runs_them_in_its_order():
     assert len(set(PIPELINE)) == len(PIPELINE)
     assert not [n for n in PIPELINE if (p := builtin_passes()[n]).is_lossy or p.changes_interface]
-    names = [each.name for each in select(None, named_target("litert"))]
+    names = [each.name for each in select(None, named_target("litert")) if not each.decomposes]
     assert names == [name for name in PIPELINE if name in names]
 
 

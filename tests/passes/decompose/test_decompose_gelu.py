@@ -5,6 +5,7 @@ import pytest
 
 from circlepass.ir import DType
 from tests.support import (
+    SILENT,
     assert_fires,
     assert_stays,
     build,
@@ -93,7 +94,7 @@ def test_decomposing_wins_over_fusing(format):
 
     after = assert_fires(build(body, (2, 8), format=format), ["fuse_gelu", "decompose_gelu"])
     assert ops_of(after).keys() <= {"MUL", "ADD", "LOGISTIC", "Erf"}
-    assert_stays(after, ["fuse_gelu", "decompose_gelu"])
+    assert_stays(after, ["fuse_gelu", "decompose_gelu"], SILENT)
 
 
 @pytest.mark.parametrize("approximate", [False, True])
@@ -103,8 +104,8 @@ def test_a_decomposed_gelu_fuses_again(approximate):
 
 
 def test_only_micro_decomposes_gelu_by_default():
-    assert_stays(gelu(), None)
-    assert_stays(gelu(), None, target="onert")
+    assert_stays(gelu(), None, SILENT)
+    assert_stays(gelu(), None, SILENT, target="onert")
     assert "GELU" not in ops_of(assert_fires(gelu(), None, target="micro"))
 
 

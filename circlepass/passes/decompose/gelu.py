@@ -6,12 +6,10 @@ from math import sqrt
 import numpy as np
 
 from circlepass.ir import Activation, DType, Node, Value
+from circlepass.match import Expr, ops
 from circlepass.ops import GELU_BEND, GELU_SLOPE, compute
-from circlepass.passes.lowering.decompose_erf import ERF_SERIES, odd_polynomial
-from circlepass.rewrite import MatchFailure, Numbers, Pass, Patch, Rule, Stage
-from circlepass.targets.unlisted.luci import ANY_TARGET
-
-_ERF = "CUSTOM:Erf"
+from circlepass.passes.decompose.erf import ERF_SERIES, odd_polynomial
+from circlepass.rewrite import Decomposition, MatchFailure, Numbers, Pass, Patch
 
 
 def _rescaled(odd_series: Sequence[float], scale: float) -> tuple[float, ...]:
@@ -28,55 +26,46 @@ _TANH_REACH, _EXACT_REACH = 16.0, 8.0
 x is near 500, and from that size XNNPACK's sigmoid for AVX-512 gives NaN."""
 
 
-class _Lowering(Rule):
-    roots = ("GELU",)
-    stage = Stage.LOWER
-    removes = roots
+class GeluByErf(Decomposition):
+    def pattern(self, x: Expr) -> Expr:
+        return ops.GELU(x.where(dtype="float32")).named("gelu")
 
-
-class GeluByErf(_Lowering):
-    def rewrite(self, op: Patch, node: Node) -> Value | None:
-        x = node.inputs[0]
-        has_erf = op.context.target is not ANY_TARGET and op.context.has(_ERF)
-        if not has_erf or node.option("approximate") or x.dtype is not DType.FLOAT32:
+    def replacement(self, op: Patch, x: Value, gelu: Node) -> Value | None:
+        if gelu.option("approximate"):
             return None
-        return op.MUL(op.MUL(x, 0.5), op.ADD(op.call(_ERF, op.MUL(x, sqrt(0.5))), 1))
+        return op.MUL(op.MUL(x, 0.5), op.ADD(op.call("CUSTOM:Erf", op.MUL(x, sqrt(0.5))), 1))
 
 
-class GeluBySigmoid(_Lowering):
-    def rewrite(self, op: Patch, node: Node) -> Value | None:
-        x = node.inputs[0]
-        if x.dtype is not DType.FLOAT32:
-            return None
-        is_tanh = node.option("approximate")
+class GeluBySigmoid(GeluByErf):
+    def replacement(self, op: Patch, x: Value, gelu: Node) -> Value:
+        is_tanh = gelu.option("approximate")
         gate, reach = (_TANH_GATE, _TANH_REACH) if is_tanh else (_EXACT_GATE, _EXACT_REACH)
         clamped = op.MUL(x, 1 / reach, fused_activation_function=Activation.RELU_N1_TO_1)
         return op.MUL(x, op.LOGISTIC(odd_polynomial(op, clamped, _rescaled(gate, reach))))
 
 
-class GeluByTable(_Lowering):
+class GeluByTable(Decomposition):
     """The 8-bit kernel is itself a table of 256 codes, so a GATHER gives the same results."""
 
     numbers = Numbers.QUANTIZED
     positions = DType.INT32
 
-    def rewrite(self, op: Patch, node: Node) -> Value | None:
-        x, y = node.inputs[0], node.output
-        if x.dtype is DType.FLOAT32:
-            return None
-        before, after = x.quantization, y.quantization
+    def pattern(self, x: Expr) -> Expr:
+        return ops.GELU(x.where(lambda value: value.dtype is not DType.FLOAT32)).named("gelu")
+
+    def replacement(self, op: Patch, x: Value, gelu: Node) -> Value:
+        before, after = x.quantization, gelu.output.quantization
         if x.dtype.bits != 8 or not (before and before.per_tensor and after and after.per_tensor):
-            raise MatchFailure(
-                f"no plainer operators give GELU's results on {x.dtype.name.lower()}", x
-            )
+            reason = f"no plainer operators give GELU's results on {x.dtype.name.lower()}"
+            raise MatchFailure(reason, x)
         limits = np.iinfo(np.int8 if x.dtype is DType.INT8 else np.uint8)
         steps = np.arange(limits.min, limits.max + 1) - before.zero_point[0]
-        real = compute("GELU", node.options, steps * float(before.scale[0])) / after.scale[0]
+        real = compute("GELU", gelu.options, steps * float(before.scale[0])) / after.scale[0]
         codes = np.clip(np.rint(real) + after.zero_point[0], limits.min, limits.max)
         position = op.CAST(x, like=Value(self.positions, x.shape))
         if limits.min:
             position = op.ADD(position, -limits.min)
-        return op.GATHER(op.constant(codes, y.dtype, after), position, like=y)
+        return op.GATHER(op.constant(codes, x.dtype, after), position, like=gelu.output)
 
 
 class GeluByWideTable(GeluByTable):
@@ -91,6 +80,5 @@ PASSES = [
         "Spell GELU in operators that the target has: the tanh variant exactly, the exact one "
         "within 2e-6 or by the target's own Erf, and an 8-bit one as a table.",
         *(GeluByErf, GeluBySigmoid, GeluByTable, GeluByWideTable),
-        suits=lambda target: not target.has("GELU"),
     )
 ]

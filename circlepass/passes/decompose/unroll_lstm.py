@@ -3,8 +3,9 @@
 import numpy as np
 
 from circlepass.ir import ABSENT, Activation, DType, Node, Value
+from circlepass.match import Expr, ops
 from circlepass.ops import CLAMPS
-from circlepass.rewrite import MatchFailure, Pass, Patch, Rule, Stage, require
+from circlepass.rewrite import Decomposition, MatchFailure, Pass, Patch, require
 from circlepass.rewrite.weights import stored_like
 
 _MAX_STEPS = 2048
@@ -85,16 +86,16 @@ class _Cell:
         return self.op.MAXIMUM(self.op.MINIMUM(x, limit), -limit) if limit > 0 else x
 
 
-class UnrolledLstm(Rule):
-    roots = removes = ("UNIDIRECTIONAL_SEQUENCE_LSTM",)
-    stage = Stage.LOWER
+class UnrolledLstm(Decomposition):
     stateful = grows = True
     lossy = "the state starts at zero on every run, where it was kept from one run to the next"
 
-    def rewrite(self, op: Patch, node: Node) -> Value:
-        x, shape = node.inputs[0], node.output.shape
+    def pattern(self, x: Expr) -> Expr:
+        return ops.UNIDIRECTIONAL_SEQUENCE_LSTM(x, ...).named("node")
+
+    def replacement(self, op: Patch, x: Value, node: Node) -> Value:
         require(x.dtype is DType.FLOAT32, "the cell is not float32", x)
-        if x.shape is None or len(x.shape) != 3 or shape is None:
+        if x.shape is None or len(x.shape) != 3 or node.output.shape is None:
             raise MatchFailure("the input is not of rank 3", x)
         axis = 0 if node.option("time_major") else 1
         steps = x.shape[axis]

@@ -3,7 +3,7 @@ import pytest
 
 from circlepass.formats import load
 from circlepass.ir import Activation, DType
-from tests.support import assert_fires, assert_stays, build, tensor, weights
+from tests.support import SILENT, assert_fires, assert_stays, build, tensor, weights
 
 RELU = {"fused_activation_function": Activation.RELU}
 DEPTHWISE = "replace_cw_mul_add_with_depthwise_conv"
@@ -36,10 +36,13 @@ def test_an_expanded_constant_stays_float16():
 
 
 @pytest.mark.parametrize(
-    ("x", "small"), [((3, 4), (4,)), ((-1, 4), (1, 4)), ((2**15, 2**15), (1, 1))]
+    ("x", "small", "because"),
+    [((3, 4), (4,), SILENT), ((-1, 4), (1, 4), SILENT), ((2**15, 2**15), (1, 1), "too large")],
 )
-def test_constants_that_are_not_expanded(x, small):
-    assert_stays(build(lambda op, x: op.ADD(x, weights(*small)), x), "expand_broadcast_const")
+def test_constants_that_are_not_expanded(x, small, because):
+    assert_stays(
+        build(lambda op, x: op.ADD(x, weights(*small)), x), "expand_broadcast_const", because
+    )
 
 
 def test_sub_becomes_add_and_leaves_a_shared_constant_alone():
@@ -52,7 +55,7 @@ def test_sub_becomes_add_and_leaves_a_shared_constant_alone():
 
 def test_an_integer_sub_stays():
     assert_stays(
-        build(lambda op, x: op.SUB(x, 3), tensor([4], DType.INT32)), "replace_sub_with_add"
+        build(lambda op, x: op.SUB(x, 3), tensor([4], DType.INT32)), "replace_sub_with_add", SILENT
     )
 
 
@@ -69,8 +72,8 @@ def test_scale_and_shift_become_a_depthwise_convolution(shape):
     [
         ((1, 3, 3, 3), (3,), RELU, "fused RELU"),
         ((1, 3, 3, 1), (3,), {}, "broadcast"),
-        ((1, 3, 3, 3), (3, 1), {}, None),
-        ((3, 3, 3), (3,), {}, None),
+        ((1, 3, 3, 3), (3, 1), {}, "for each channel"),
+        ((3, 3, 3), (3,), {}, SILENT),
     ],
 )
 def test_pairs_that_are_no_depthwise_convolution(x, scale, options, because):
@@ -94,7 +97,7 @@ def test_an_activation_is_split_off(activation, others):
 
 
 def test_other_activations_stay_fused():
-    assert_stays(transposed_convolution(Activation.RELU_N1_TO_1), "split_tconv_activation")
+    assert_stays(transposed_convolution(Activation.RELU_N1_TO_1), "split_tconv_activation", SILENT)
 
 
 def test_shuffled_weights_stay_shared():

@@ -1,7 +1,7 @@
 import pytest
 
 from circlepass.ir import Activation
-from tests.support import assert_fires, assert_stays, build, weights
+from tests.support import SILENT, assert_fires, assert_stays, build, weights
 from tests.support.layers import RELU, half
 
 PASS = "replace_non_const_fc_with_batch_matmul"
@@ -38,7 +38,9 @@ def test_only_a_transpose_of_the_last_two_axes_is_absorbed(order, left):
 
 @pytest.mark.parametrize("store", [half, lambda op, w: op.TRANSPOSE(w, [1, 0]), lambda op, w: w])
 def test_constant_weights_stay(store):
-    assert_stays(build(lambda op, x: op.FULLY_CONNECTED(x, store(op, weights(4, 4))), (2, 4)), PASS)
+    assert_stays(
+        build(lambda op, x: op.FULLY_CONNECTED(x, store(op, weights(4, 4))), (2, 4)), PASS, SILENT
+    )
 
 
 def test_a_fused_tanh_stays():
@@ -53,5 +55,5 @@ def test_by_default_only_where_it_is_faster():
         return build(lambda op, x, w: op.FULLY_CONNECTED(x, w, None), (rows, 4), (5, 4))
 
     assert_fires(model(32), None, {"BATCH_MATMUL": 1})
-    assert_stays(model(1), None)
-    assert_stays(model(32), None, target="micro")
+    assert_stays(model(1), None, SILENT)
+    assert_stays(model(32), None, SILENT, target="micro")

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from circlepass.ir import Activation, Node, Value
+from circlepass.ir import Activation, Value
+from circlepass.match import Expr, ops
 from circlepass.ops import ERF, ERFC
-from circlepass.rewrite import Pass, Patch, Rule, Stage
+from circlepass.rewrite import Decomposition, Pass, Patch
 
 ERF_SERIES = (
     1.12837932,
@@ -45,41 +46,33 @@ def odd_polynomial(op: Patch, x: Value, coefficients: Sequence[float]) -> Value:
     return op.MUL(polynomial(op, op.MUL(x, x), coefficients), x)
 
 
-def _erfc(op: Patch, x: Value) -> Value:
+class Erf(Decomposition):
+    def pattern(self, x: Expr) -> Expr:
+        return ops(*ERF)(x)
+
+    def replacement(self, op: Patch, x: Value) -> Value:
+        return op.TANH(odd_polynomial(op, x, ERF_SERIES))
+
+
+class Erfc(Decomposition):
     """Not 1 - erf: whoever calls erfc wants the digits of its tail."""
-    t = op.DIV(2, op.ADD(op.ABS(x), 2))
-    tail = op.MUL(t, op.EXP(op.SUB(polynomial(op, t, _TAIL_SERIES), op.MUL(x, x))))
-    sign = op.MUL(x, _STEEP, fused_activation_function=Activation.RELU_N1_TO_1)
-    return op.ADD(op.SUB(1, sign), op.MUL(sign, tail))
 
+    def pattern(self, x: Expr) -> Expr:
+        return ops(*ERFC)(x)
 
-class AnyErf(Rule):
-    roots = ERF | ERFC
-    stage = Stage.LOWER
-    removes = roots
-    only_when_named = True
-
-    def rewrite(self, op: Patch, node: Node) -> Value | None:
-        if len(node.inputs) != 1 or len(node.outputs) != 1:
-            return None
-        x = node.inputs[0]
-        return op.TANH(odd_polynomial(op, x, ERF_SERIES)) if node.op in ERF else _erfc(op, x)
-
-
-class UnsupportedErf(AnyErf):
-    removes = frozenset()
-    only_when_named = False
-
-    def rewrite(self, op: Patch, node: Node) -> Value | None:
-        return None if op.context.has(node.op) else super().rewrite(op, node)
+    def replacement(self, op: Patch, x: Value) -> Value:
+        t = op.DIV(2, op.ADD(op.ABS(x), 2))
+        tail = op.MUL(t, op.EXP(op.SUB(polynomial(op, t, _TAIL_SERIES), op.MUL(x, x))))
+        sign = op.MUL(x, _STEEP, fused_activation_function=Activation.RELU_N1_TO_1)
+        return op.ADD(op.SUB(1, sign), op.MUL(sign, tail))
 
 
 PASSES = [
     Pass(
         "decompose_erf",
         "Spell Erf in 15 builtins and Erfc in 25, within 1e-6, so that the model needs neither "
-        "Flex nor a custom kernel; by default only where the target lacks them.",
-        UnsupportedErf,
-        AnyErf,
+        "Flex nor a custom kernel.",
+        Erf,
+        Erfc,
     )
 ]

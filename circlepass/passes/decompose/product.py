@@ -2,13 +2,11 @@
 
 import numpy as np
 
-from circlepass.analysis.layers import is_fixed
+from circlepass.analysis.layers import has_computed_weights
 from circlepass.ir import DYNAMIC, DType, Node, Value
+from circlepass.match import Expr, ops
 from circlepass.ops import CLAMPS
-from circlepass.rewrite import Numbers, Pass, Patch, Rule, Stage, require
-
-_MIN_ROWS = 2
-"""XNNPACK packs the right operand on every run, which for a single row takes 3 times as long."""
+from circlepass.rewrite import Decomposition, Numbers, Pass, Patch, require
 
 
 def _untransposed(op: Patch, value: Value) -> tuple[Value, bool]:
@@ -22,18 +20,16 @@ def _untransposed(op: Patch, value: Value) -> tuple[Value, bool]:
     return node.inputs[0], True
 
 
-class AnyProduct(Rule):
-    roots = ("FULLY_CONNECTED",)
-    stage = Stage.LOWER  # The rules that roll up attention heads look for these layers.
+class Product(Decomposition):
     numbers = Numbers.QUANTIZED
-    only_when_named = True
+    trusts_sizes = True  # The one BATCH_MATMUL that is chosen for speed fixes no size.
 
-    def rewrite(self, op: Patch, node: Node) -> Value | None:
+    def pattern(self) -> Expr:
+        return ops.FULLY_CONNECTED.named("node")
+
+    def replacement(self, op: Patch, node: Node) -> Value | None:
         x, weights, bias, result = node.inputs[0], node.inputs[1], node.input(2), node.output
-        transpose = weights.made_by("TRANSPOSE")
-        if is_fixed(transpose.inputs[0] if transpose else weights):
-            return None
-        if not (x.shape and weights.shape and result.shape) or not self.pays(node):
+        if not (has_computed_weights(node) and x.shape and weights.shape and result.shape):
             return None
         has_bias = bool(bias) and not (bias.is_const and not np.any(np.asarray(bias.const)))
         is_float = {x.dtype, weights.dtype, result.dtype} == {DType.FLOAT32}
@@ -54,31 +50,11 @@ class AnyProduct(Rule):
             bias = op.RESHAPE(bias, [-1])
         return op.ADD(product, bias, fused_activation_function=activation)
 
-    def pays(self, node: Node) -> bool:
-        return True
-
-
-class FasterProduct(AnyProduct):
-    """Only where one BATCH_MATMUL does it all, and has enough rows to be the faster."""
-
-    only_when_named = False
-    trusts_sizes = True  # They only tell which form is faster.
-
-    def pays(self, node: Node) -> bool:
-        x, weights, result = node.inputs[0], node.inputs[1], node.output
-        if node.input(2) or node.activation or x.rank != result.rank or result.rank not in (2, 3):
-            return False
-        is_float = {x.dtype, weights.dtype, result.dtype} == {DType.FLOAT32}
-        rows, depth = (x.shape or ())[-2:]
-        return is_float and rows >= _MIN_ROWS and DYNAMIC != depth == (weights.shape or ())[1]
-
 
 PASSES = [
     Pass(
         "replace_non_const_fc_with_batch_matmul",
         "Turn a FULLY_CONNECTED whose weights are computed into a BATCH_MATMUL.",
-        AnyProduct,
-        FasterProduct,
-        suits=lambda target: target.uses_xnnpack,
+        Product,
     )
 ]

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from circlepass.ir import DType, Quantization, Value
-from tests.support import assert_fires, assert_stays, build, ops_of, tensor, weights
+from tests.support import SILENT, assert_fires, assert_stays, build, ops_of, tensor, weights
 
 SOFTMAX_PARTS = dict.fromkeys(["REDUCE_MAX", "SUB", "EXP", "SUM", "DIV"], 1)
 
@@ -10,7 +10,7 @@ SOFTMAX_PARTS = dict.fromkeys(["REDUCE_MAX", "SUB", "EXP", "SUM", "DIV"], 1)
 def test_hard_swish():
     data = build(lambda op, x: op.HARD_SWISH(x), (-1, 64))
     assert_fires(data, "decompose_hardswish", {"ADD": 1, "RELU6": 1, "MUL": 2})
-    assert_stays(data, None)
+    assert_stays(data, None, SILENT)
     assert "HARD_SWISH" not in ops_of(assert_fires(data, None, target="onert"))
 
 
@@ -26,7 +26,7 @@ def test_softmax(shape, beta):
 @pytest.mark.parametrize(("name", "op"), [("hardswish", "HARD_SWISH"), ("softmax", "SOFTMAX")])
 def test_quantized_operators_stay(name, op):
     data = build(lambda b, x: b.call(op, x, like=x), tensor([4], DType.INT8, 1 / 256, -128))
-    assert_stays(data, f"decompose_{name}")
+    assert_stays(data, f"decompose_{name}", "quantized")
 
 
 @pytest.mark.parametrize(
@@ -40,9 +40,16 @@ def test_small_powers(exponent, count):
     assert ops_of(after).total() == count
 
 
-@pytest.mark.parametrize("exponent", [0, 0.3, 17, np.inf, np.nan, [2, 3], [[2], [2]]])
-def test_other_powers_stay(exponent):
-    assert_stays(build(lambda op, x: op.POW(x, exponent), (2,)), "decompose_pow")
+@pytest.mark.parametrize(
+    ("exponent", "because"),
+    [
+        *((each, "no whole or half number") for each in (0.3, 17, np.inf, np.nan)),
+        *((each, "not one constant") for each in (0, [2, 3])),
+        ([[2], [2]], "shape would change"),
+    ],
+)
+def test_other_powers_stay(exponent, because):
+    assert_stays(build(lambda op, x: op.POW(x, exponent), (2,)), "decompose_pow", because)
 
 
 def lookup(table):
@@ -55,4 +62,5 @@ def lookup(table):
 def test_a_lookup_becomes_gather_unless_it_also_dequantizes():
     name = "replace_embedding_lookup_with_gather"
     assert_fires(lookup(weights(5, 4)), name, {"GATHER": 1})
-    assert_stays(lookup(Value.constant(np.ones((5, 4), np.int8), None, Quantization.of(1))), name)
+    codes = Value.constant(np.ones((5, 4), np.int8), None, Quantization.of(1))
+    assert_stays(lookup(codes), name, "not of floats")

@@ -6,14 +6,19 @@ import numpy as np
 
 from circlepass.ir import ACTIVATION, DYNAMIC, Activation, Array, DType, Node, Padding, Value
 from circlepass.limits import MAX_FOLDED_BYTES
+from circlepass.match import Expr, constant, ops
 from circlepass.ops import SHUFFLED_FLOAT
-from circlepass.rewrite import Pass, Patch, Rule, Stage, require
+from circlepass.rewrite import Pass, Patch, Pattern, Stage, require
 
 _BLOCK = 16
 
 
-def _is_float_constant(value: Value) -> bool:
-    return value.is_const and value.dtype is DType.FLOAT32
+def _floats(variable: Expr) -> Expr:
+    return constant(variable).where(dtype="float32")
+
+
+def _computed(variable: Expr) -> Expr:
+    return variable.where(is_const=False)
 
 
 def _stored(op: Patch, numbers: Array, original: Value) -> Value:
@@ -22,21 +27,19 @@ def _stored(op: Patch, numbers: Array, original: Value) -> Value:
     return op.DEQUANTIZE(numbers.astype(np.float16)) if is_half else op.constant(numbers)
 
 
-class _Form(Rule):
+class _Form(Pattern):
     stage = Stage.LOWER
     grows = True
 
 
 class ExpandedConstant(_Form):
-    roots = ("ADD", "DIV", "MUL")
+    def pattern(self, x: Expr, small: Expr) -> Expr:
+        operands = _computed(x), _floats(small)
+        return ops("ADD", "DIV", "MUL")(*operands) | ops.DIV(*operands[::-1])
 
-    def rewrite(self, op: Patch, node: Node) -> Value | None:
-        constants = [each for each in node.inputs if _is_float_constant(each)]
-        shape = node.output.shape
-        if len(constants) != 1 or shape is None or len(shape) < 2:
-            return None
-        [small] = constants
-        if small.shape is None or len(small.shape) != len(shape):
+    def replacement(self, op: Patch, small: Value) -> Value | None:
+        node, shape = op.root, op.root.output.shape or ()
+        if len(shape) < 2 or small.shape is None or len(small.shape) != len(shape):
             return None
         full = [a if b == DYNAMIC else b for a, b in zip(small.shape, shape, strict=True)]
         if tuple(full) == small.shape:
@@ -47,35 +50,23 @@ class ExpandedConstant(_Form):
 
 
 class SubAsAdd(_Form):
-    roots = ("SUB",)
+    def pattern(self, x: Expr, c: Expr) -> Expr:
+        return ops.SUB(x, _floats(c))
 
-    def rewrite(self, op: Patch, node: Node) -> Value | None:
-        x, subtrahend = node.inputs
-        if not _is_float_constant(subtrahend):
-            return None
-        negated = _stored(op, -np.asarray(subtrahend.const), subtrahend)
-        return op.ADD(x, negated, fused_activation_function=op.take_activation(node))
-
-
-def _by_channel(node: Node | None, channels: int) -> tuple[Value, Value] | None:
-    """The operands of `node`: the variable, then a constant with a number for each channel."""
-    for x, constant in (node.inputs, node.inputs[::-1]) if node else ():
-        if _is_float_constant(constant) and not x.is_const:
-            shape = constant.shape or ()
-            return (x, constant) if shape[-1:] == (channels,) == (constant.size,) else None
-    return None
+    def replacement(self, op: Patch, x: Value, c: Value) -> Value:
+        negated = _stored(op, -np.asarray(c.const), c)
+        return op.ADD(x, negated, fused_activation_function=op.take_activation(op.root))
 
 
 class ScaleAndShiftAsDepthwise(_Form):
-    roots = ("ADD",)
+    def pattern(self, x: Expr, gamma: Expr, beta: Expr) -> Expr:
+        return ops.ADD(ops.MUL(_computed(x), _floats(gamma)), _floats(beta)).where(rank=4)
 
-    def rewrite(self, op: Patch, node: Node) -> Value | None:
-        shape = node.output.shape or ()
-        shift = _by_channel(node, shape[3]) if len(shape) == 4 else None
-        scale = shift and _by_channel(shift[0].made_by("MUL"), shape[3])
-        if not shift or not scale:
-            return None
-        (x, gamma), beta = scale, shift[1]
+    def replacement(self, op: Patch, x: Value, gamma: Value, beta: Value) -> Value:
+        shape = op.root.output.shape or ()
+        for each in (gamma, beta):
+            is_by_channel = (each.shape or ())[-1:] == shape[3:] == (each.size,)
+            require(is_by_channel, "this constant has not one number for each channel", each)
         require(x.shape == shape, "the constants broadcast this value", x)
         return op.DEPTHWISE_CONV_2D(
             x,
@@ -85,38 +76,41 @@ class ScaleAndShiftAsDepthwise(_Form):
             stride_h=1,
             stride_w=1,
             depth_multiplier=1,
-            fused_activation_function=op.take_activation(node),
+            fused_activation_function=op.take_activation(op.root),
         )
 
 
 class SeparateActivation(_Form):
-    roots = ("TRANSPOSE_CONV",)
+    def pattern(self) -> Expr:
+        return ops.TRANSPOSE_CONV.named("node").where(dtype="float32")
 
-    def rewrite(self, op: Patch, node: Node) -> Value | None:
-        is_relu = node.activation in (Activation.RELU, Activation.RELU6)
-        if not is_relu or node.output.dtype is not DType.FLOAT32:
+    def replacement(self, op: Patch, node: Node) -> Value | None:
+        if node.activation not in (Activation.RELU, Activation.RELU6):
             return None
         plain = op.clone(node, None, node.output, **{ACTIVATION: Activation.NONE})
         return op.call(Activation(op.take_activation(node)).name, plain)
 
 
 class ShuffledWeights(_Form):
-    roots = ("FULLY_CONNECTED",)
     lossy = "the values stay, but only a runtime that knows weights format 127 can run the model"
 
-    def rewrite(self, op: Patch, node: Node) -> Value | None:
-        x, weights, *bias = node.inputs
-        rows, *columns = weights.shape or (1,)
-        if node.option("weights_format") or x.dtype is not DType.FLOAT32:
+    def pattern(self, x: Expr, weights: Expr) -> Expr:
+        return ops.FULLY_CONNECTED(x.where(dtype="float32"), weights, ...).named("node")
+
+    def replacement(self, op: Patch, node: Node, x: Value, weights: Value) -> Value | None:
+        if node.option("weights_format"):
             return None
-        is_plain = _is_float_constant(weights) and weights.producer is None and len(columns) == 1
+        rows, *columns = weights.shape or (1,)
+        is_dense = weights.is_const and weights.producer is None
+        is_plain = is_dense and weights.dtype is DType.FLOAT32 and len(columns) == 1
         require(is_plain, "the weights are not a dense float32 matrix", weights)
         require(rows % _BLOCK == 0, f"{rows} output channels are no multiple of 16", weights)
         key = ShuffledWeights, weights  # Layers that share their weights go on sharing them.
         if key not in op.context.memory:
             blocks = np.asarray(weights.const).reshape(rows // _BLOCK, _BLOCK, *columns)
             op.context.memory[key] = op.constant(blocks.transpose(0, 2, 1).reshape(rows, *columns))
-        return op.clone(node, [x, op.context.memory[key], *bias], weights_format=SHUFFLED_FLOAT)
+        inputs = [x, op.context.memory[key], *node.inputs[2:]]
+        return op.clone(node, inputs, weights_format=SHUFFLED_FLOAT)
 
 
 PASSES = [

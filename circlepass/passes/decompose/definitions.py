@@ -1,0 +1,70 @@
+"""Operators that have a short exact definition in plainer ones."""
+
+from circlepass.ir import Node, Value
+from circlepass.match import Expr, ops
+from circlepass.rewrite import Decomposition, Pass, Patch, require
+
+_MAX_EXPONENT = 16
+
+
+class HardSwish(Decomposition):
+    def pattern(self, x: Expr) -> Expr:
+        return ops.HARD_SWISH(x)
+
+    def replacement(self, op: Patch, x: Value) -> Value:
+        return op.MUL(x, op.MUL(op.RELU6(op.ADD(x, 3)), 1 / 6))
+
+
+class Softmax(Decomposition):
+    def pattern(self, x: Expr) -> Expr:
+        return ops.SOFTMAX(x).named("softmax")
+
+    def replacement(self, op: Patch, x: Value, softmax: Node) -> Value:
+        shifted = op.SUB(x, op.REDUCE_MAX(x, [-1], keep_dims=True))
+        beta = softmax.option("beta")
+        powers = op.EXP(shifted if beta == 1 else op.MUL(shifted, beta))
+        return op.DIV(powers, op.SUM(powers, [-1], keep_dims=True))
+
+
+class SmallPower(Decomposition):
+    def pattern(self, x: Expr, y: Expr) -> Expr:
+        return ops.POW(x, y)
+
+    def replacement(self, op: Patch, x: Value, y: Value) -> Value | None:
+        exponent = require(y.scalar, "the exponent is not one constant other than 0", y)
+        is_small = abs(exponent) <= _MAX_EXPONENT and not exponent % 0.5
+        require(is_small, f"the exponent is no whole or half number up to {_MAX_EXPONENT}", y)
+        if exponent == 1:
+            return op.MUL(x, 1)
+        result = op.SQRT(x) if exponent % 1 else None
+        square, whole = x, int(abs(exponent))
+        while whole:
+            if whole & 1:
+                result = square if result is None else op.MUL(result, square)
+            square, whole = op.MUL(square, square), whole >> 1
+        return result if exponent > 0 else op.DIV(1, result)
+
+
+class EmbeddingLookup(Decomposition):
+    def pattern(self, ids: Expr, table: Expr) -> Expr:
+        return ops.EMBEDDING_LOOKUP(ids.where(rank=1), table)
+
+    def replacement(self, op: Patch, ids: Value, table: Value) -> Value:
+        require(table.dtype.is_float, "the table is not of floats", table)
+        return op.GATHER(table, ids, like=op.root.output)
+
+
+PASSES = [
+    Pass("decompose_hardswish", "Spell a float HARD_SWISH as x * (RELU6(x + 3) * 1/6).", HardSwish),
+    Pass("decompose_softmax", "Spell a float SOFTMAX with REDUCE_MAX, EXP, SUM and DIV.", Softmax),
+    Pass(
+        "decompose_pow",
+        "Spell a float POW by a whole or half number, up to 16, with MUL, SQRT and DIV.",
+        SmallPower,
+    ),
+    Pass(
+        "replace_embedding_lookup_with_gather",
+        "Turn an EMBEDDING_LOOKUP in a float table into GATHER.",
+        EmbeddingLookup,
+    ),
+]

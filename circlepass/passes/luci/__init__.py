@@ -1,0 +1,1 @@
+"""The forms that luci offers for some accelerators."""

@@ -1,0 +1,117 @@
+"""Finds the cheapest chain of decompositions that ends in what the target runs.
+
+It only chooses. The engine applies the first step like any rewrite, and then asks again for each
+new operator.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, suppress
+from math import inf
+
+from circlepass.analysis.failure import MatchFailure
+from circlepass.analysis.resizing import swapped
+from circlepass.ir import Model, Node
+from circlepass.rewrite import guards
+from circlepass.rewrite.outcome import NearMiss
+from circlepass.rewrite.patch import Context, Patch
+from circlepass.rewrite.region import Region
+from circlepass.rewrite.rule import Pass, Rule, Stage
+from circlepass.rewrite.worklist import RuleIndex
+from circlepass.targets.target import PLAIN_COST, Target
+from circlepass.wording import counted
+
+_LONGEST_CHAIN = 4
+_STEP_COST = 1e-3
+"""Of two chains to one form the shorter wins, so that none goes round in a circle."""
+
+
+class Legalizer:
+    def __init__(self, index: RuleIndex, context: Context) -> None:
+        self._index, self._context, self._target = index, context, context.target
+
+    def choices(self, node: Node) -> list[tuple[Pass, Rule]]:
+        """The decompositions to try on `node`: the named ones, and then from the cheapest."""
+        rules = self._rules(node)
+        if not rules:
+            return []
+        with self._declared(node):
+            is_refused = bool(self._target.refusal(node))
+            is_wrong = not is_refused and bool(self._target.hazards.of(node))
+            own = inf if is_refused or is_wrong else self._target.cost(node)
+            rules = [(owner, rule) for owner, rule in rules if owner.is_named or own > PLAIN_COST]
+            costs = {rule: self._cost(rule, node, _LONGEST_CHAIN, is_wrong) for _, rule in rules}
+        # Where nothing helps a refused operator, the rules and the guards get to say why.
+        tried = [(o, rule) for o, rule in rules if o.is_named or is_refused or costs[rule] < own]
+        return sorted(tried, key=lambda each: (not each[0].is_named, costs[each[1]]))
+
+    def can_mend(self, node: Node) -> bool:
+        return self._final_cost(node) < inf
+
+    def would_undo(self, region: Region) -> bool:
+        """Whether a named decomposition would take a fusion's result apart, with nothing gained."""
+        known = {node.op for node in region.nodes}
+        if not any(
+            owner.is_named and self._cost(rule, node, _LONGEST_CHAIN) < inf
+            for node in region.new_nodes
+            for owner, rule in (() if node.op in known else self._rules(node))
+        ):
+            return False
+        before, after = (sum(map(self._final_cost, n)) for n in (region.nodes, region.new_nodes))
+        return after >= before
+
+    def _rules(self, node: Node) -> Sequence[tuple[Pass, Rule]]:
+        return self._index[node.op].get(Stage.LEGALIZE, ()) if node.outputs else ()
+
+    def _declared(self, node: Node) -> AbstractContextManager[None]:
+        """Costs and limits are those at the sizes that the file declares."""
+        values = (*node.inputs, *node.outputs)
+        return swapped({value: self._context.declared_shape(value) for value in values if value})
+
+    def _final_cost(self, node: Node, steps: int = _LONGEST_CHAIN) -> float:
+        """Of what `node` ends as, within so many steps."""
+        own = inf if self._target.refusal(node) else self._target.cost(node)
+        costs = [
+            (not owner.is_named, cost)
+            for owner, rule in (self._rules(node) if steps else ())
+            if owner.is_named or own > PLAIN_COST
+            if (cost := self._cost(rule, node, steps)) < (inf if owner.is_named else own)
+        ]
+        return min(costs)[1] if costs else own
+
+    def _cost(self, rule: Rule, node: Node, steps: int, shuns_hazards: bool = False) -> float:
+        """Of the cheapest chain that begins with `rule`."""
+        target = self._target
+        for form in self._forms(rule, node):
+            nodes = form.new_nodes
+            # A guard may yet refuse the next step, which must not break a model that ran.
+            if any(map(target.refusal, nodes)) and not target.refusal(node):
+                continue
+            if not (shuns_hazards and any(target.hazards.of(each, form.wiring) for each in nodes)):
+                return _STEP_COST + sum(self._final_cost(each, steps - 1) for each in nodes)
+        return inf
+
+    def _forms(self, rule: Rule, node: Node) -> Iterator[Region]:
+        for patch in rule.patches(self._context, node):
+            if isinstance(patch, Patch) and patch.replacements:
+                with suppress(MatchFailure):
+                    guards.check_numbers(form := Region(patch), rule)
+                    yield form
+
+
+def obstacles(model: Model, target: Target, misses: Sequence[NearMiss]) -> list[str]:
+    """A sentence for each fault that is left, with the reason if a decomposition gave one."""
+    reasons = {each.node: each.miss.reason for each in reversed(misses) if each.is_decomposition}
+    found = Counter((f, reasons.get(node)) for node in model.nodes() for f in _faults(target, node))
+    return [
+        f"{fault} ({counted(count, 'operator')} left{f': {reason}' if reason else ''})."
+        for (fault, reason), count in found.items()
+    ]
+
+
+def _faults(target: Target, node: Node) -> list[str]:
+    if refusal := target.refusal(node):
+        return [refusal]
+    return [f"{target.name} may miscompute {node.kind} {what}" for what in target.hazards.of(node)]
