@@ -34,7 +34,7 @@ class Permits:
 def check(region: Region, rule: Rule, permits: Permits) -> None:
     """Raise a MatchFailure unless the patch is safe."""
     check_numbers(region, rule)
-    _check_nodes(region, rule)
+    _check_nodes(region)
     _check_users(region, rule)
     for old, new in region.patch.replacements.items():
         _check_replacement(region, old, new)
@@ -51,9 +51,7 @@ def _check_size(region: Region, permits: Permits) -> None:
     graph = region.patch.context.graph
     added = len(region.new_nodes) - len(region.nodes) + len(region.surviving)
     if added > 0 and graph in permits.sizes and len(graph) + added > permits.sizes[graph]:
-        raise MatchFailure(
-            "the faster form has more operators, and is used only if the pass is named"
-        )
+        raise MatchFailure("the faster form has more operators: name the pass to get it")
 
 
 def _is_quantized(value: Value) -> bool:
@@ -82,11 +80,11 @@ def check_numbers(region: Region, rule: Rule) -> None:
                 raise MatchFailure(f"this value is {value.dtype.name.lower()}, not float32", value)
 
 
-def _check_nodes(region: Region, rule: Rule) -> None:
+def _check_nodes(region: Region) -> None:
     for node in region.nodes:
         if node not in region.patch.honoured:
             require_plain(node)
-        if not rule.stateful:
+        if node not in region.patch.stateful:
             if node.is_stateful:
                 raise MatchFailure(f"this {node.kind} has state or side effects", node.output)
             # In a recurrent cell, which is stateful, the field means something else.

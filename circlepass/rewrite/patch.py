@@ -58,6 +58,7 @@ class Patch(Builder):
         self.boundary: set[Value] = set()
         self.kept: set[Value] = set()
         self.honoured: set[Node] = set()
+        self.stateful: set[Node] = set()
         self.site: str | None = None
 
     def replace(self, old: Value, new: Value) -> None:
@@ -87,6 +88,10 @@ class Patch(Builder):
         """The fused activation of `node`, which the rule promises to apply in the right place."""
         self.honoured.add(node)
         return node.activation
+
+    def take_state(self, node: Node) -> None:
+        """The rule answers for the state of `node`."""
+        self.stateful.add(node)
 
     def activated(self, value: Value, node: Node | None = None) -> Value:
         """`value` after the fused clamp of `node`, or of the root. New arithmetic takes it in."""

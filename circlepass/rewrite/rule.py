@@ -65,8 +65,6 @@ class Rule:
     """Inner values may have other users, for whom they live on."""
     grows = False
     """It may make the file larger."""
-    stateful = False
-    """It may replace operators that have state."""
     trusts_sizes = False
     """It sees the declared sizes, also those that a caller can resize. Users' rules do."""
 

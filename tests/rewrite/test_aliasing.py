@@ -30,6 +30,11 @@ def test_a_copy_that_protects_a_value_stays(first):
     assert_stays(data, "substitute_transpose_to_reshape", "overwrite")
 
 
+def test_the_fault_is_followed_through_further_views():
+    data = residual(in_place, lambda op, x: op.EXPAND_DIMS(op.SQUEEZE(moved_unit_axis(op, x)), 0))
+    assert_stays(data, "substitute_transpose_to_reshape", "overwrite")
+
+
 def test_a_value_that_owns_its_memory_is_safe():
     data = residual(lambda op, x: op.NEG(x), moved_unit_axis)
     assert_fires(data, "substitute_transpose_to_reshape")

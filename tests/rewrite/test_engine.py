@@ -7,8 +7,9 @@ import circlepass
 from circlepass.formats import load
 from circlepass.ir import Activation, DType, Value
 from circlepass.patterns import Pattern, constant, ops, tanh
-from circlepass.rewrite import Numbers, Rule
+from circlepass.rewrite import Numbers, Pass, Rule
 from circlepass.rewrite.engine import Settings, rewrite
+from circlepass.rewrite.guards import require_unshared
 from circlepass.rewrite.registry import select
 from circlepass.targets import named_target
 from tests.support import (
@@ -21,6 +22,7 @@ from tests.support import (
     tensor,
     weights,
 )
+from tests.support.models import graph_of
 
 SHAPE = (2, 4)
 
@@ -92,6 +94,128 @@ class Careless(Rule):
 def test_a_careless_replacement_is_refused(reason, replacement):
     data = build(lambda op, a, b: op.MUL(a, b), SHAPE, SHAPE)
     assert_stays(data, [Careless(replacement)], reason)
+
+
+class Everywhere(Rule):
+    """Answers for types itself, so that the guards behind that one are reached."""
+
+    numbers = Numbers.QUANTIZED
+
+    def __init__(self, root, replacement, **flags):
+        self.roots, self.rewrite = (root,), replacement
+        vars(self).update(flags)
+
+
+def again(op, node):
+    return op.clone(node, like=node.output)
+
+
+def as_ones(op, node):
+    op.stop_at(*node.inputs)
+    return op.constant(np.ones(node.output.shape, np.float32))
+
+
+def in_a_branch(op, x):
+    body = graph_of(lambda op, x: op.SIGN(x), SHAPE)
+    return op.IF(op.constant(True), x, like=x, then_subgraph=body, else_subgraph=body)
+
+
+def of_unknown_shape(op, x):
+    unknown = Value(DType.FLOAT32, None)
+    x = op.call("CUSTOM:Unknown", x, like=unknown)
+    return op.call("CUSTOM:Unknown", op.ADD(x, np.zeros((3, 1, 1)), like=unknown), like=unknown)
+
+
+def declared_dynamic(op, x):
+    result = op.SIGN(x)
+    result.shape = (-1, 4)
+    return result
+
+
+def both_as_one(op, node):
+    half = op.SLICE(node.inputs[1], [0, 0], [1, 4])
+    for result in node.outputs:
+        op.replace(result, half)
+
+
+def stopping(replacement):
+    return lambda op, node: op.stop_at(*node.inputs) or replacement(op, node)
+
+
+@pytest.mark.parametrize(
+    ("reason", "body", "rule"),
+    [
+        (
+            "runtimes disagree",
+            lambda op, x: op.ADD(x, x, fused_activation_function=Activation.TANH),
+            Everywhere("ADD", again),
+        ),
+        (
+            "special layout",
+            lambda op, x: op.FULLY_CONNECTED(x, weights(4, 4), None, weights_format=1),
+            Everywhere("FULLY_CONNECTED", again),
+        ),
+        (
+            "reads the value that it replaces",
+            lambda op, x: op.ABS(x),
+            Everywhere("ABS", stopping(lambda op, node: op.RELU(node.output))),
+        ),
+        (
+            "quantization would change",
+            lambda op, x: op.QUANTIZE(x, like=tensor(SHAPE, DType.INT8, 0.1)),
+            Everywhere("QUANTIZE", lambda op, n: op.clone(n, like=tensor(SHAPE, DType.INT8, 0.2))),
+        ),
+        (
+            "a constant may broadcast it",
+            of_unknown_shape,
+            Everywhere("ADD", lambda op, node: node.inputs[0]),
+        ),
+        ("declared with another shape", declared_dynamic, Everywhere("SIGN", as_ones)),
+        ("a subgraph's output", in_a_branch, Everywhere("SIGN", as_ones)),
+        (
+            "needs an operator of its own",
+            lambda op, x: op.SIGN(x),
+            Everywhere("SIGN", stopping(lambda op, _: op.DEQUANTIZE(np.ones(SHAPE, np.float16)))),
+        ),
+        (
+            "needs an operator of its own",
+            lambda op, x: (y := op.ABS(x), op.RELU(y)),
+            Everywhere("RELU", lambda op, node: node.inputs[0]),
+        ),
+        (
+            "needs an operator of its own",
+            lambda op, x: op.node("SPLIT", [0, x], {"num_splits": 2}).outputs,
+            Everywhere("SPLIT", both_as_one),
+        ),
+    ],
+)
+def test_a_rule_that_answers_for_types_is_still_guarded(reason, body, rule):
+    assert_stays(build(body, SHAPE), [rule], reason, target="litert")
+
+
+def test_a_constant_that_cannot_be_read_is_not_touched():
+    model = load(build(lambda op, x: op.ADD(x, weights(4)), SHAPE))
+    model.main.nodes[0].inputs[1].opaque = True
+    outcome = rewrite(model, [Pass.of(Everywhere("ADD", again))], Settings(named_target("litert")))
+    assert "compressed or stored in another file" in outcome.misses[0].miss.reason
+
+
+def test_only_a_named_pass_spends_more_operators_than_were_saved():
+    data = build(lambda op, x: op.ABS(x), SHAPE)
+    rule = Everywhere("ABS", lambda op, n: op.MAXIMUM(*n.inputs, op.NEG(*n.inputs)), spends=True)
+    assert_stays(data, [Pass.of(rule).as_default()], "has more operators")
+    assert_fires(data, [rule], {"MAXIMUM": 1, "NEG": 1})
+
+
+def test_a_rule_can_ask_early_whether_a_value_is_shared():
+    rule = Everywhere("ABS", lambda op, node: require_unshared(node.inputs[0]))
+    assert_stays(build(lambda op, x: op.ADD(x, op.ABS(x)), SHAPE), [rule], "also used elsewhere")
+
+
+def test_onert_gets_no_reader_of_a_graph_output():
+    data = build(lambda op, x: (op.TANH(x), op.ABS(op.TANH(x))), SHAPE, format="circle")
+    assert_stays(data, "common_subexpression_elimination", "on a graph output, which it overwrites")
+    assert_fires(data, "common_subexpression_elimination", target="litert")
 
 
 def test_quantized_arithmetic_is_not_touched():

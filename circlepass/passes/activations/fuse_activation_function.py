@@ -50,19 +50,15 @@ class FuseClamp(Rule):
             is_exact = _clamps_same_codes([*route.values, node.output], activation)
             require(is_exact and host.op in _QUANTIZED_HOSTS, "fused, it could give other integers")
         op.take_activation(host)
+        if host.op == "SVDF":
+            op.take_state(host)
         fused = op.clone(host, like=host.output, fused_activation_function=int(activation))
         return route.followed(op, fused)
 
     def can_host(self, node: Node) -> bool:
+        if node.op == "SVDF":  # The new one may run later, so nothing else may see its state.
+            return node.input(4).sole_user is node
         return node.op in CLAMPING and not node.option("weights_format")
-
-
-class FuseClampIntoSvdf(FuseClamp):
-    stateful = True
-
-    def can_host(self, node: Node) -> bool:
-        """The new SVDF may run later than the old, so nothing else may see its state."""
-        return node.op == "SVDF" and node.input(4).sole_user is node
 
 
 PASSES = [
@@ -70,6 +66,5 @@ PASSES = [
         "fuse_activation_function",
         "Make a RELU, RELU6 or RELU_N1_TO_1 the fused activation of the operator before it.",
         FuseClamp,
-        FuseClampIntoSvdf,
     )
 ]

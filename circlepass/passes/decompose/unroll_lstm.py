@@ -87,7 +87,7 @@ class _Cell:
 
 
 class UnrolledLstm(Decomposition):
-    stateful = grows = True
+    grows = True
     lossy = "the state starts at zero on every run, where it was kept from one run to the next"
 
     def pattern(self, x: Expr) -> Expr:
@@ -101,6 +101,7 @@ class UnrolledLstm(Decomposition):
         steps = x.shape[axis]
         require(0 < steps <= _MAX_STEPS, f"it takes a fixed number of steps up to {_MAX_STEPS}", x)
         self._check_cell(node)
+        op.take_state(node)
         op.stop_at(*node.inputs)
         cell = _Cell(op, node)
         sums = op.node("UNPACK", [cell.from_inputs(x)], {"num": steps, "axis": axis}).outputs
