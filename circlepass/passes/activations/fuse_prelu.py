@@ -1,10 +1,13 @@
 """PRELU, in the spellings that exporters give its two parts."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
-from circlepass.ir import DYNAMIC, Value
+from circlepass.ir import DYNAMIC, Node, Value
 from circlepass.match import Expr, absolute, factor, minimum, relu
-from circlepass.rewrite import Pass, Patch, Pattern, require
+from circlepass.rewrite import MatchFailure, Pass, Patch, Pattern, require
+from circlepass.rewrite.patch import Context
 
 
 class Prelu(Pattern):
@@ -22,16 +25,25 @@ class Prelu(Pattern):
         require(x.rank in (1, 2, 3, 4), "PRELU takes ranks from 1 to 4", x)
         if slope.size == 1:  # Older kernels misread one slope for several channels.
             channels = (x.shape or ())[-1]
-            is_kept = op.context.model.format == "circle" or channels == DYNAMIC
-            slope = op.constant(np.full(1 if is_kept else channels, slope.scalar))
+            slope = op.constant(np.full(1 if channels == DYNAMIC else channels, slope.scalar))
         return op.activated(op.PRELU(x, slope))
 
 
-class LeakyRelu(Prelu):
-    """A Circle file gets PRELU even for one slope, as it does from luci."""
+class PreluAsInLuci(Prelu):
+    """luci gives a Circle file PRELU even for one slope."""
+
+    def patches(self, context: Context, node: Node) -> Iterable[Patch | MatchFailure]:
+        return super().patches(context, node) if context.model.format == "circle" else ()
 
     def replacement(self, op: Patch, x: Value, slope: Value) -> Value | None:
-        if slope.size != 1 or op.context.model.format == "circle":
+        if slope.size != 1 or x.rank not in (1, 2, 3, 4):
+            return None
+        return op.activated(op.PRELU(x, [slope.scalar]))
+
+
+class LeakyRelu(Prelu):
+    def replacement(self, op: Patch, x: Value, slope: Value) -> Value | None:
+        if slope.size != 1:
             return None
         return op.activated(op.LEAKY_RELU(x, alpha=slope.scalar))
 
@@ -40,6 +52,7 @@ PASSES = [
     Pass(
         "fuse_prelu",
         "Turn max(x, 0) + alpha * min(x, 0), in its usual spellings, into PRELU or LEAKY_RELU.",
+        PreluAsInLuci,
         LeakyRelu,
         Prelu,
     )

@@ -45,6 +45,11 @@ def test_one_slope_for_all_channels(slope, format, kind, shape):
     assert node.input(1).shape == shape
 
 
+def test_a_circle_file_gets_leaky_relu_where_the_target_has_no_prelu():
+    data = build(lambda op, x: onnx(op, x, 0.2), IMAGE, format="circle")
+    assert_fires(data, None, {"LEAKY_RELU": 1})
+
+
 def test_a_float16_slope_stays_float16():
     data = build(lambda op, x: onnx(op, x, half(op, ALPHA)), IMAGE)
     assert_fires(data, "fuse_prelu", {"DEQUANTIZE": 1, "PRELU": 1})
