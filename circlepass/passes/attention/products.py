@@ -47,7 +47,9 @@ class TransposedOperand(Pattern):
     def pattern(self, a: Expr, b: Expr) -> Expr:
         return matmul(_transposed(a), b) | matmul(a, _transposed(b))
 
-    def replacement(self, op: Patch, product: Node, a: Value, b: Value) -> Value:
+    def replacement(self, op: Patch, product: Node, a: Value, b: Value) -> Value | None:
+        if product.inputs[0] is product.inputs[1]:
+            return None
         adjoint = "adj_y" if a is product.inputs[0] else "adj_x"
         return op.clone(product, [a, b], product.output, **{adjoint: not product.option(adjoint)})
 
@@ -132,9 +134,10 @@ class BroadcastBack(Pattern):
         view = _VIEW(product, ...).named("view")
         return ops(*self.roots)(view, mask) | ops.SUB(mask, view)
 
-    def replacement(self, op: Patch, view: Node, scores: Value) -> Value | None:
+    def replacement(self, op: Patch, view: Node, scores: Value, mask: Value) -> Value | None:
         shape, dropped = op.root.output.static_shape, view.output
-        if not shape or scores.shape != shape or shape[-(dropped.rank or 1) :] != dropped.shape:
+        drops_ones = shape and shape[-(dropped.rank or 1) :] == dropped.shape
+        if not drops_ones or scores.shape != shape or mask is dropped:
             return None
         return op.clone(op.root, [scores if v is dropped else v for v in op.root.inputs])
 

@@ -24,6 +24,14 @@ def test_a_swap_of_the_matrix_axes_becomes_an_option(place, adj_x, adj_y, format
     assert_fires(build(body, SQUARE, SQUARE, format=format), PASS, {"BATCH_MATMUL": 1})
 
 
+def test_a_transpose_that_is_there_anyway_takes_over_the_adjoint():
+    def body(op, a, b):
+        return op.BATCH_MATMUL(op.TRANSPOSE(a, [0, -2, 1, -1]), b, adj_x=True)
+
+    after = assert_fires(build(body, (2, 4, 3, 5), SQUARE), PASS)
+    assert [node.option("adj_x") for node in load(after).nodes()] == [False, False]
+
+
 def test_dynamic_keys_need_no_transpose():
     data = build(lambda op, q, k: op.BATCH_MATMUL(q, op.TRANSPOSE(k, SWAP)), *[(-1, 2, -1, 4)] * 2)
     assert_fires(data, PASS, {"BATCH_MATMUL": 1})
@@ -63,6 +71,7 @@ def test_a_mask_that_restores_the_rank_needs_no_reshape():
         lambda op, a, b: op.BATCH_MATMUL(
             op.TRANSPOSE(a, [1, 0, 2, 3]), op.TRANSPOSE(b, [1, 0, 3, 2])
         ),
+        lambda op, a, b: op.BATCH_MATMUL(t := op.TRANSPOSE(a, SWAP), t),
         lambda op, a, b: op.TRANSPOSE(op.BATCH_MATMUL(a, weights(*SQUARE)), SWAP),
         lambda op, a, b: op.BATCH_MATMUL(op.RESHAPE(a, [6, 2, 8]), op.RESHAPE(b, [6, 8, 2])),
         lambda op, a, b: op.BATCH_MATMUL(op.RESHAPE(a, [6, 1, 4, 4]), op.RESHAPE(b, [1, 6, 4, 4])),

@@ -115,6 +115,11 @@ def test_the_batch_norm_detour_of_keras_2_goes(batch, format, leaves):
     assert_fires(build(body, (batch, 3, 8), format=format), BOTH, CHAIN if batch < 0 else leaves)
 
 
+def test_a_norm_in_float64_is_explained():
+    data = build(lambda op, x: layernorm(op, op.CAST(x, like=tensor(SHAPE, DType.FLOAT64))), SHAPE)
+    assert_stays(data, BOTH, "not float32")
+
+
 def test_float16_constants_stay_float16():
     def body(op, x):
         g, b, eps = (op.DEQUANTIZE(np.float16(each)) for each in (GAMMA, BETA, 1e-5))

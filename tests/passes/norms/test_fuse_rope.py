@@ -54,15 +54,22 @@ def test_computed_tables(table, leaves):
     assert_fires(data, PASS, leaves)
 
 
+def rotated_apart(cos, sin):
+    def body(op, x):
+        c, s, (lower, upper) = op.constant(cos), op.constant(sin), HALVES["slice"](op, x)
+        first = op.SUB(op.MUL(lower, c), op.MUL(upper, s))
+        return op.CONCATENATION(first, op.ADD(op.MUL(upper, c), op.MUL(lower, s)), axis=3)
+
+    return build(body, SHAPE, format="circle")
+
+
 @pytest.mark.parametrize(("rows", "leaves"), [(1, {"ROPE": 1}), (4, CHAIN)])
 def test_halves_that_are_rotated_apart(rows, leaves):
-    def body(op, x):
-        cos, sin = (op.constant(weights(rows, 4, seed=seed)) for seed in (0, 1))
-        lower, upper = HALVES["slice"](op, x)
-        first = op.SUB(op.MUL(lower, cos), op.MUL(upper, sin))
-        return op.CONCATENATION(first, op.ADD(op.MUL(upper, cos), op.MUL(lower, sin)), axis=3)
+    assert_fires(rotated_apart(weights(rows, 4), weights(rows, 4, seed=1)), PASS, leaves)
 
-    assert_fires(build(body, SHAPE, format="circle"), PASS, leaves)
+
+def test_halves_with_unlike_tables_stay():
+    assert_stays(rotated_apart(weights(1, 4), weights(4, 4)), PASS, "differ in shape")
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
