@@ -7,17 +7,7 @@ import math
 import numpy as np
 
 from circlepass.ir import Activation, Array, Node, Value
-from circlepass.ops import CLAMPS, VIEWS, names
-
-CLAMPING = names(
-    """ADD AVERAGE_POOL_2D BCQ_FULLY_CONNECTED CONV_2D DEPTHWISE_CONV_2D DIV FULLY_CONNECTED
-    INSTANCE_NORM L2_POOL_2D MAX_POOL_2D MUL SUB"""
-)
-"""Their fused activation is a clamp of the result in every runtime.
-
-Others have the field too. But LiteRT ignores or refuses it on CONCATENATION and
-L2_NORMALIZATION, older kernels ignore it on TRANSPOSE_CONV, and in an LSTM it is the cell's.
-"""
+from circlepass.ops import CLAMPING, CLAMPS, VIEWS, names
 
 _MAX_DEPTH = 8
 _RECTIFIERS = names("RELU RELU6 RELU_0_TO_1")

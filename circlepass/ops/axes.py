@@ -6,14 +6,16 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+import numpy as np
+
 from circlepass.ir import Node, Shape
 
 Sources: TypeAlias = list[dict[int, int] | None]
 """For each axis of the results, the axes that it comes from, by the place of their input.
 
 To cut or permute the results along it, do so to those inputs, and leave alone the ones that it
-does not list. A dynamic size among several may still be a 1 that is broadcast. None stands for an
-axis along which the operator mixes, moves or makes elements.
+does not list, but for a slice's bounds. A dynamic size among several may still be a 1 that is
+broadcast. None stands for an axis along which the operator mixes, moves or makes elements.
 """
 
 
@@ -42,7 +44,7 @@ class Axes:
         for place, neutral in self.per_axis.items():
             if (rows := node.input(place).const) is None:
                 return None
-            found += [axis for axis, row in enumerate(rows) if (row != neutral).any()]
+            found += [n for n, row in enumerate(np.atleast_1d(rows)) if (row != neutral).any()]
         return {axis % rank for axis in found} if rank else set()
 
     def sources(self, node: Node, places: Iterable[int]) -> Sources | None:
@@ -59,7 +61,7 @@ class Axes:
         return found if len(found) == node.output.rank else None
 
     def channel_sources(self, node: Node) -> dict[int, int]:
-        return {place: axis for place, axis in self.channels.items() if node.input(place).rank}
+        return {n: axis % rank for n, axis in self.channels.items() if (rank := node.input(n).rank)}
 
 
 def aligned(shapes: Mapping[int, Shape]) -> list[dict[int, int]]:

@@ -47,6 +47,10 @@ class Operator:
     """All its inputs have one type."""
     is_stateful = False
     is_circle_only = False
+    clamps = False
+    """Its fused activation is a clamp of the result in every runtime. Having the field is not
+    enough: LiteRT ignores or refuses it on CONCATENATION and L2_NORMALIZATION, older kernels
+    ignore it on TRANSPOSE_CONV, and in an LSTM it is the cell's."""
     copies_sizes = False
     """Its shape rule only passes sizes on or multiplies them, so it holds for symbols too."""
 

@@ -26,7 +26,7 @@ class RmsNorm(CircleOnly, SameShape):
         return op.MUL(_normalised(op, x, [(x.rank or 0) - 1], node.option("epsilon")), gamma)
 
 
-@entry("INSTANCE_NORM")
+@entry("INSTANCE_NORM", clamps=True)
 class InstanceNorm(CircleOnly, SameShape):
     def lower(self, op: Builder, node: Node) -> Value | None:
         x, gamma, beta = node.inputs
@@ -83,7 +83,7 @@ def _coded_rows(clusters: Value) -> int:
     return DYNAMIC if clusters.ints is None else sum(clusters.ints[1::2])
 
 
-@entry("BCQ_FULLY_CONNECTED", required=3)
+@entry("BCQ_FULLY_CONNECTED", required=3, clamps=True)
 class BinaryCodedLayer(CircleOnly):
     def shape(self, node: Node) -> Shape:
         return _coded_rows(node.inputs[4]), dims(node.inputs[0])[1]

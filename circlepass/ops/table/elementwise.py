@@ -144,21 +144,21 @@ class OnSizes(Binary):
         return None
 
 
-@entry("ADD", function=np.add, on_sizes=operator.add, is_commutative=True)
+@entry("ADD", function=np.add, on_sizes=operator.add, is_commutative=True, clamps=True)
 class Add(OnSizes):
     versions = """6@2.23 float16; 5@2.13 int16 !quantized; 4@2.6 int64;
     3@2.4 int16 !pot_scale_int16; 2@1.14 int8; 1@1.5"""
     defaults: ClassVar = {"pot_scale_int16": True}
 
 
-@entry("SUB", function=np.subtract, on_sizes=operator.sub)
+@entry("SUB", function=np.subtract, on_sizes=operator.sub, clamps=True)
 class Subtract(OnSizes):
     versions = """5@2.4 int16 !pot_scale_int16; 4@2.4 int64; 3@2.3 broadcasts rank>4; 2@1.14 int8;
     1@1.6"""
     defaults: ClassVar = Add.defaults
 
 
-@entry("MUL", function=np.multiply, on_sizes=operator.mul, is_commutative=True)
+@entry("MUL", function=np.multiply, on_sizes=operator.mul, is_commutative=True, clamps=True)
 class Multiply(OnSizes):
     versions = """8@2.23 float16; 7@2.13 int16|uint32 !quantized; 6@2.11 complex64; 5@2.6 int64;
     4@2.3 int16; 3@1.15 magnifies; 2@1.14 int8; 1@1.5"""
@@ -171,7 +171,7 @@ class Extreme(OnSizes):
     options = "MaximumMinimum"
 
 
-@entry("DIV", "2@2.3 broadcasts rank>4; 1@1.6", function=np.divide)
+@entry("DIV", "2@2.3 broadcasts rank>4; 1@1.6", function=np.divide, clamps=True)
 class Divide(Binary):
     def evaluate(self, node: Node, *operands: Any) -> Array:
         a, b = operands

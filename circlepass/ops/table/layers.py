@@ -39,14 +39,14 @@ def _biased(node: Node, sums: Array, bias: Array | None = None) -> Array:
     return finished(node, (sums if bias is None else sums + bias.reshape(-1)).astype(np.float32))
 
 
-@entry("FULLY_CONNECTED", required=2, copies_sizes=True)
+@entry("FULLY_CONNECTED", required=2, copies_sizes=True, clamps=True)
 class FullyConnected(Layer):
     versions = """14@2.21 1:int2; 13@2.18 int16 1:int4; 12@2.17 hybrid per_channel;
     11@2.15 int16 quantized_bias_type; 8@2.3 sparse; 7@2.3 int16 1:int16; 6@2.1 inputs<3;
     5@2.0 keep_num_dims; 10@2.11 int8 1:int4; 4@1.14 int8;
     9@2.3 hybrid 1:int8 asymmetric_quantize_inputs; 3@1.14 hybrid 1:int8;
     2@1.10 weights_format=1; 1@1.5"""
-    axes: Axes = Axes(fixed=(-1,), channels={1: 0, 2: 0})
+    axes: Axes = Axes(fixed=(-1,), channels={1: 0, 2: -1})
 
     def shape(self, node: Node) -> Shape | list[Shape]:
         shape, (units, depth) = dims(node.inputs[0]), dims(node.inputs[1])
@@ -141,15 +141,17 @@ class Convolution(Layer):
     "CONV_2D",
     """8@2.15 int16 quantized_bias_type; 6@2.9 grouped; 4@2.3 int16; 7@2.11 int8 1:int4;
     3@1.14 int8; 5@2.4 hybrid per_channel; 2@1.14 hybrid; 1@1.5""",
-    axes=Axes(fixed=(1, 2, 3), channels={1: 0, 2: 0}),
+    axes=Axes(fixed=(1, 2, 3), channels={1: 0, 2: -1}),
 )
 @entry(
     "DEPTHWISE_CONV_2D",
     """5@2.3 int16; 6@2.3 hybrid per_channel; 4@2.2 hybrid; 7@2.11 int8 1:int4; 3@1.14 int8;
     2@1.12 dilated; 1@1.5""",
-    axes=Axes(fixed=(1, 2, 3), channels={1: 3, 2: 0}),
+    axes=Axes(fixed=(1, 2, 3), channels={1: 3, 2: -1}),
 )
 class Convolution2D(Convolution):
+    clamps = True
+
     def shape(self, node: Node) -> Shape:
         (batch, height, width, _), kernel = dims(node.inputs[0]), dims(node.inputs[1])
         rows = _windows(node, height, kernel[1], "h")
@@ -203,6 +205,7 @@ class TransposedConvolution(Layer, Shaped):
 @entry("L2_POOL_2D", "1@1.5")
 class Pool(Operator):
     options = "Pool2D"
+    clamps = True
     axes = Axes(fixed=(1, 2))
 
     def shape(self, node: Node) -> Shape:

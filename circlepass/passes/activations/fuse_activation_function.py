@@ -1,8 +1,7 @@
 """A clamp becomes the fused activation of the operator before it."""
 
-from circlepass.analysis.ranges import CLAMPING
 from circlepass.ir import Activation, DType, Node, Value
-from circlepass.ops import CLAMPS, names
+from circlepass.ops import CLAMPING, CLAMPS, names
 from circlepass.rewrite import Numbers, Pass, Patch, Rule, Stage, require
 from circlepass.rewrite.route import Route
 

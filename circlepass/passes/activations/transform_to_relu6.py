@@ -1,8 +1,8 @@
 """A clamp to [0, 6] in two operators becomes RELU6."""
 
-from circlepass.analysis.ranges import CLAMPING
 from circlepass.ir import Activation, Value
 from circlepass.match import Expr, constant, ops
+from circlepass.ops import CLAMPING
 from circlepass.rewrite import Pass, Patch, Pattern, Stage
 
 

@@ -284,6 +284,22 @@ def test_a_branch_that_is_called_twice_or_chosen_at_run_time_stays():
     assert_stays(conditional(lambda op, x: op.LESS(op.SUM(x, [0, 1]), 0)), FOLD, SILENT)
 
 
+def test_a_branch_with_state_stays():
+    def noisy(op, x):
+        return op.ADD(x, op.RANDOM_UNIFORM([3, 4]))
+
+    assert_stays(conditional(lambda op, _: np.array([True]), noisy), FOLD, "cannot be moved")
+
+
+def test_rows_with_scales_of_their_own_keep_their_table():
+    def body(op, indices):
+        return op.DEQUANTIZE(
+            op.GATHER(codes(5, 4), indices, like=codes(2, 4, scale=[1, 2], zero_point=[0, 0]))
+        )
+
+    assert_stays(build(body, tensor((2,), DType.INT32)), "fold_dequantize", "rows that were picked")
+
+
 def test_the_output_of_a_branch_is_still_computed():
     data = conditional(lambda op, x: op.LESS(op.SUM(x, [0, 1]), 0), lambda op, _: op.NEG(TABLE))
     assert_stays(data, FOLD, "a subgraph's output")
