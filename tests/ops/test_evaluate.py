@@ -61,6 +61,7 @@ CASES = [
     case("CAST", FLAGS, out_data_type=DType.FLOAT32),
     case("CONCATENATION", X, POSITIVE, axis=-2),
     case("DEQUANTIZE", X.astype(np.float16)),
+    case("DILATE", X, ints(1, 3, 2), np.float32(-1)),
     case("EMBEDDING_LOOKUP", ints(1, 0, 1), X),
     case("EXPAND_DIMS", X, -ONE),
     case("FILL", ints(2, 3), np.float32(-np.inf)),

@@ -184,6 +184,18 @@ class Tile(Movement):
         return np.tile(x, counts.tolist())
 
 
+@entry("DILATE", "1@2.15", axes=Axes(per_axis={1: 1}))
+class Dilate(Operator):
+    def shape(self, node: Node) -> Shape:
+        pairs = zip(dims(node.inputs[0]), sizes_in(node.inputs[1]), strict=True)
+        return tuple(DYNAMIC if DYNAMIC in (n, step) else (n - 1) * step + 1 for n, step in pairs)
+
+    def evaluate(self, node: Node, x: Array, steps: Array, filler: Array) -> Array:
+        result = np.full(result_shape(node), filler.reshape(()))
+        result[tuple(slice(None, None, step) for step in steps)] = x
+        return result
+
+
 @entry("REVERSE_V2", "4@2.23 float8; 3@2.5 int8; 2@2.2 bool; 1@1.14", axes=Axes(input=1))
 class Reverse(Movement, SameShape):
     keeps_layout = True  # The axes must be neighbours.
