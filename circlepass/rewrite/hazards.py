@@ -22,8 +22,8 @@ def check_hazards(region: Region, may_refuse: bool) -> None:
     """Raise a MatchFailure if the patch brings a fault that was not there. With `may_refuse`, a
     bystander's refusal is none."""
     target, wiring = region.patch.context.target, region.wiring
-    readers = [user for old in region.patch.replacements for user in old.users]
-    readers += [user for v in region.read if len(v.users) <= MANY_READERS for user in v.users]
+    read = [v for v in region.read if len(v.users) <= MANY_READERS or wiring.is_output(v)]
+    readers = [user for value in (*region.patch.replacements, *read) for user in value.users]
     around = [node for node in dict.fromkeys(readers) if node not in wiring.removed]
     for runtime in (target, *target.verified_in):
         if fault := _new_hazard(region, runtime, around):

@@ -71,10 +71,10 @@ def _is_dynamic(node: Node, _: Wiring) -> bool:
 
 @HAZARDS.add(["*"], "on a graph output, which it overwrites")
 def _reads_an_output(node: Node, wiring: Wiring) -> bool:
-    """It reuses the memory after the last read. One reader stands for all, since more do no
-    further harm."""
+    """It reuses the memory after the last read. Where the readers can be listed, the first stands
+    for all, since more do no further harm."""
     outputs = filter(wiring.is_output, node.inputs)
-    return any(first.outputs == node.outputs for v in outputs for first in wiring.readers(v)[:1])
+    return any((wiring.readers(each) or [node])[0].outputs == node.outputs for each in outputs)
 
 
 TARGET = Target(

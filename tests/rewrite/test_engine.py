@@ -218,6 +218,16 @@ def test_onert_gets_no_reader_of_a_graph_output():
     assert_fires(data, "common_subexpression_elimination", target="litert")
 
 
+@pytest.mark.parametrize("readers", [1, 40])
+def test_onert_gets_no_graph_output_that_others_read(readers):
+    def body(op, x):
+        y = op.ABS(x)
+        return op.RELU(y), *(op.ADD(y, number) for number in range(readers))
+
+    rule = Everywhere("RELU", lambda op, node: node.inputs[0])
+    assert_stays(build(body, SHAPE, format="circle"), [rule], "which it overwrites")
+
+
 def test_quantized_arithmetic_is_not_touched():
     codes = tensor(SHAPE, DType.INT8, scale=0.1)
     data = build(lambda op, a, b: op.MUL(a, b, like=a), codes, codes)
