@@ -1,7 +1,7 @@
 """All that a pass of one's own needs. docs/writing-a-pass.md shows how to use it."""
 
 from circlepass.ir import Node, Value
-from circlepass.match import (
+from circlepass.match.expressions import (
     Expr,
     absolute,
     constant,
@@ -9,7 +9,6 @@ from circlepass.match import (
     erfc,
     exp,
     factor,
-    fill,
     log,
     maximum,
     minimum,
@@ -23,6 +22,7 @@ from circlepass.match import (
     tanh,
     viewed,
 )
+from circlepass.match.matcher import fill
 from circlepass.rewrite import Patch, Pattern, require
 
 __all__ = [

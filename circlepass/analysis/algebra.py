@@ -18,7 +18,6 @@ NEAR = 0.25
 """A constant within this fraction of the wanted one makes a near miss."""
 
 Atom = TypeVar("Atom", bound=Hashable)
-Other = TypeVar("Other", bound=Hashable)
 Monomial: TypeAlias = frozenset[tuple[Atom, int]]
 """Atoms with their powers. The empty one is the constant term."""
 
@@ -46,11 +45,6 @@ class Polynomial(Generic[Atom]):
     def coefficient(self, *factors: Atom) -> float:
         """Of the product of `factors`: `coefficient(x, x)` for x², `coefficient()` for 1."""
         return self.terms.get(frozenset(Counter(factors).items()), 0.0)
-
-    def renamed(self, names: Mapping[Atom, Other]) -> Polynomial[Other]:
-        """`names` must be one to one."""
-        terms = self.terms.items()
-        return Polynomial({frozenset((names[a], power) for a, power in m): c for m, c in terms})
 
     def __add__(self, other: Polynomial[Atom]) -> Polynomial[Atom]:
         return _summed([*self.terms.items(), *other.terms.items()])
@@ -135,11 +129,8 @@ def reach(value: Value, max_nodes: int, ends: Collection[Value] = ()) -> list[Va
     found, level = [value], [value]
     while level and max_nodes and len(found) < 4 * MAX_NODES:
         nodes = [node for v in level if v not in ends and (node := arithmetic_producer(v, True))]
-        level, max_nodes = (
-            [v for node in nodes for v in node.inputs if v not in found],
-            max_nodes - 1,
-        )
-        found += level
+        level = [v for node in nodes for v in node.inputs if v not in found]
+        found, max_nodes = found + level, max_nodes - 1
     return found
 
 

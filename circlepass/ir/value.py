@@ -104,6 +104,11 @@ class Value:
         return None if shape is None else math.prod(shape)
 
     @property
+    def is_quantized(self) -> bool:
+        """Whether it holds codes. A float tensor may carry a scale too, which means nothing."""
+        return self.quantization is not None and not self.dtype.is_float
+
+    @property
     def is_visible(self) -> bool:
         """Whether anything outside the graph reads it."""
         return self.is_output or self.pinned
@@ -133,7 +138,7 @@ class Value:
             if node.op != "DEQUANTIZE" or node.inputs[0].dtype is not DType.FLOAT16:
                 return None
             stored = node.inputs[0]
-        elif self.quantization is not None and not self.dtype.is_float:
+        elif self.is_quantized:
             return None
         dense = stored.buffer is not None and not stored.sparsity and not stored.opaque
         return stored if dense and stored.dtype.numpy is not None else None

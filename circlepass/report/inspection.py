@@ -118,9 +118,7 @@ def _multiply_adds(node: Node) -> int:
 
 def _quantization(model: Model, constants: list[Value]) -> str:
     def quantized(values: list[Value]) -> list[str]:
-        return sorted(
-            {v.dtype.name.lower() for v in values if v.quantization and not v.dtype.is_float}
-        )
+        return sorted({v.dtype.name.lower() for v in values if v.is_quantized})
 
     weights = [name for name in quantized(constants) if name not in ("int32", "int64")]
     activations = quantized([value for node in model.nodes() for value in node.outputs])

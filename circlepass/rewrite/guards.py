@@ -54,16 +54,12 @@ def _check_size(region: Region, permits: Permits) -> None:
         raise MatchFailure("the faster form has more operators: name the pass to get it")
 
 
-def _is_quantized(value: Value) -> bool:
-    return value.quantization is not None and not value.dtype.is_float
-
-
 def check_numbers(region: Region, rule: Rule) -> None:
     if rule.numbers is Numbers.QUANTIZED:
         return
     for node in region.nodes:
         computed = [value for value in node.inputs if value.buffer is None] + node.outputs
-        quantized = [value for value in computed if _is_quantized(value)]
+        quantized = [value for value in computed if value.is_quantized]
         only_moves = node.op in MOVEMENT and all(
             each.quantization and each.quantization.per_tensor for each in quantized
         )

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 import pkgutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache
+from types import ModuleType
 from typing import TypeAlias
 
 from circlepass.errors import UsageError
 from circlepass.rewrite.plugins import installed_passes
-from circlepass.rewrite.rule import Pass, Rule
+from circlepass.rewrite.rule import ModelRewrite, Pass, Rule, summary_of
 from circlepass.targets.target import Target
 from circlepass.wording import suggestion
 
@@ -24,9 +26,17 @@ def _families() -> dict[str, list[Pass]]:
     families: dict[str, list[Pass]] = {}
     package = importlib.import_module(_PACKAGE)
     for found in pkgutil.walk_packages(package.__path__, f"{_PACKAGE}."):
-        passes = getattr(importlib.import_module(found.name), "PASSES", ())
+        module = importlib.import_module(found.name)
+        passes = [*getattr(module, "PASSES", ()), *_named_rules(module)]
         families.setdefault(found.name.split(".")[2], []).extend(passes)
     return {name: passes for name, passes in families.items() if passes}
+
+
+def _named_rules(module: ModuleType) -> Iterator[Pass]:
+    for _, kind in inspect.getmembers(module, inspect.isclass):
+        is_own = kind.__module__ == module.__name__ and "name" in vars(kind)
+        if is_own and issubclass(kind, Rule | ModelRewrite):
+            yield Pass(kind.name, summary_of(kind), kind)
 
 
 def families() -> dict[str, list[Pass]]:

@@ -48,6 +48,8 @@ class Numbers(Enum):
 class Rule:
     """Looks at one node and proposes a Patch. It changes nothing itself."""
 
+    name: str
+    """With one it is a pass by itself, which its docstring sums up."""
     roots: Collection[str] | None = None
     """The operators to try it on. None for all."""
     stage = Stage.SIMPLIFY
@@ -111,6 +113,7 @@ class ModelRewrite:
     No guard checks it. It is repeated until it reports no change.
     """
 
+    name: str
     lossy: str | None = None
     only_when_named = False
     once = False
@@ -122,8 +125,12 @@ class ModelRewrite:
         raise NotImplementedError
 
 
+def summary_of(kind: type) -> str:
+    return " ".join(inspect.cleandoc(kind.__doc__ or "").partition("\n\n")[0].split())
+
+
 class Pass:
-    """Rules under one name. A module in `circlepass.passes` lists its passes in `PASSES`."""
+    """Rules under one name. A module in `circlepass.passes` lists such passes in `PASSES`."""
 
     is_named = True
     """The user asked for it, and so accepts a larger model, or one for fewer runtimes."""
@@ -160,7 +167,7 @@ class Pass:
             raise PassError(
                 f"pass {name} is not well defined: {type(error).__name__}: {error}"
             ) from error
-        return Pass(name, inspect.cleandoc(kind.__doc__ or "").partition("\n")[0], instance)
+        return Pass(name, summary_of(kind), instance)
 
     @property
     def losses(self) -> list[str]:

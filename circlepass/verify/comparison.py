@@ -100,7 +100,7 @@ class Comparison:
             new,
             self._typical_size(trial, output),
             self.tolerance(value),
-            is_quantized=_is_quantized(value),
+            is_quantized=value.is_quantized,
             skips_nan=self._skips_nan,
             margin=margin,
         )
@@ -144,7 +144,7 @@ class Comparison:
             gaps.append(gap)
         biased = (
             any(gap.error.absolute for gap in gaps)
-            and _is_quantized(self.value(next(iter(results)), output))
+            and self.value(next(iter(results)), output).is_quantized
             and is_biased(olds, list(results.values()))
         )
         return [Reading(kernels, t, output, g, biased) for t, g in zip(results, gaps, strict=True)]
@@ -166,7 +166,3 @@ def work_of(model: Model) -> int:
 
 def _trials(way: int, draws: Iterable[Sequence[Array]]) -> Iterator[Trial]:
     return (Trial(way, inputs) for inputs in draws)
-
-
-def _is_quantized(value: Value) -> bool:
-    return value.quantization is not None and not value.dtype.is_float

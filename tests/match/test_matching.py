@@ -1,9 +1,10 @@
 import pytest
 
+from circlepass.analysis.algebra import Polynomial, expand
 from circlepass.ir import Activation
-from circlepass.match import Polynomial, constant, expand, fill, ops, tanh
 from circlepass.match.expressions import Var
 from circlepass.match.matcher import Match, matches
+from circlepass.patterns import constant, fill, ops, tanh
 from tests.support import weights
 from tests.support.models import graph_of
 

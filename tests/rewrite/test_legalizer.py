@@ -7,7 +7,7 @@ import pytest
 
 import circlepass
 from circlepass.ir import DType
-from circlepass.match import ops
+from circlepass.patterns import ops
 from circlepass.pipeline import Job, run_job
 from circlepass.rewrite import Decomposition, Pass
 from circlepass.targets import named_target

@@ -98,7 +98,7 @@ def assert_fires(data, passes, leaves=None, *, target=None, inputs=None, toleran
     return after
 
 
-def assert_stays(data, passes, because=None, *, target=None):
+def assert_stays(data, passes, because, *, target=None):
     """Nothing is rewritten. `because` is a part of the reason that `--explain` gives."""
     _, outcome = run_passes(data, passes, target)
     assert not outcome.rewrites
@@ -106,5 +106,5 @@ def assert_stays(data, passes, because=None, *, target=None):
     reasons = "\n".join(each.miss.reason for each in outcome.misses)
     if because is SILENT:
         assert not reasons
-    elif because is not None:
-        assert because in reasons
+    else:
+        assert because and because in reasons

@@ -2,7 +2,7 @@
 
 from circlepass.ir import Activation, DType, Node, Value
 from circlepass.ops import CLAMPING, CLAMPS, names
-from circlepass.rewrite import Numbers, Pass, Patch, Rule, Stage, require
+from circlepass.rewrite import Numbers, Patch, Rule, Stage, require
 from circlepass.rewrite.route import Route
 
 _QUANTIZED_HOSTS = CLAMPING - names("BCQ_FULLY_CONNECTED DIV INSTANCE_NORM L2_POOL_2D")
@@ -33,6 +33,9 @@ def _clamps_same_codes(values: list[Value], activation: Activation) -> bool:
 
 
 class FuseClamp(Rule):
+    """Make a RELU, RELU6 or RELU_N1_TO_1 the fused activation of the operator before it."""
+
+    name = "fuse_activation_function"
     roots = tuple(activation.name for activation in CLAMPS)
     stage = Stage.POLISH
     numbers = Numbers.QUANTIZED
@@ -58,12 +61,3 @@ class FuseClamp(Rule):
         if node.op == "SVDF":  # The new one may run later, so nothing else may see its state.
             return node.input(4).sole_user is node
         return node.op in CLAMPING and not node.option("weights_format")
-
-
-PASSES = [
-    Pass(
-        "fuse_activation_function",
-        "Make a RELU, RELU6 or RELU_N1_TO_1 the fused activation of the operator before it.",
-        FuseClamp,
-    )
-]

@@ -1,9 +1,8 @@
 """GELU, however it is spelt. A formula of one value matches any chain that computes it."""
 
-from circlepass.ir import Value
-from circlepass.match import Expr, erf, sqrt, tanh
 from circlepass.ops import GELU_BEND, GELU_SLOPE
-from circlepass.rewrite import Pass, Patch, Pattern
+from circlepass.patterns import Expr, Patch, Pattern, Value, erf, sqrt, tanh
+from circlepass.rewrite import Pass
 from circlepass.rewrite.weights import scale_next_layer
 
 

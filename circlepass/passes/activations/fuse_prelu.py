@@ -4,9 +4,20 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from circlepass.ir import DYNAMIC, Node, Value
-from circlepass.match import Expr, absolute, factor, minimum, relu
-from circlepass.rewrite import MatchFailure, Pass, Patch, Pattern, require
+from circlepass.ir import DYNAMIC
+from circlepass.patterns import (
+    Expr,
+    Node,
+    Patch,
+    Pattern,
+    Value,
+    absolute,
+    factor,
+    minimum,
+    relu,
+    require,
+)
+from circlepass.rewrite import MatchFailure, Pass
 from circlepass.rewrite.patch import Context
 
 

@@ -1,9 +1,9 @@
 """A clamp to [0, 6] in two operators becomes RELU6."""
 
-from circlepass.ir import Activation, Value
-from circlepass.match import Expr, constant, ops
+from circlepass.ir import Activation
 from circlepass.ops import CLAMPING
-from circlepass.rewrite import Pass, Patch, Pattern, Stage
+from circlepass.patterns import Expr, Patch, Pattern, Value, constant, ops
+from circlepass.rewrite import Pass, Stage
 
 
 def _ceiling(x: Expr) -> Expr:

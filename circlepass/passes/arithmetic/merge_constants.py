@@ -7,9 +7,9 @@ import numpy as np
 
 from circlepass.analysis.affine import IMMODERATE, SCALES, SHIFTS, Affine, Step, chain, is_moderate
 from circlepass.analysis.downstream import require_free_rounding
-from circlepass.ir import Array, Node, Value
-from circlepass.match import Expr, constant, ops
-from circlepass.rewrite import MatchFailure, Pass, Patch, Pattern, Rule, Stage, require
+from circlepass.ir import Array
+from circlepass.patterns import Expr, Node, Patch, Pattern, Value, constant, ops, require
+from circlepass.rewrite import MatchFailure, Pass, Rule, Stage
 from circlepass.rewrite.weights import stored_like
 
 _ROUNDING_ON_PURPOSE = 16

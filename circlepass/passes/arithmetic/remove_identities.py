@@ -1,9 +1,9 @@
 """x + 0, x - 0, x * 1 and x / 1."""
 
 from circlepass.analysis.downstream import shows_sign_of_zero
-from circlepass.ir import DType, Value
-from circlepass.match import Expr, constant, ops
-from circlepass.rewrite import MatchFailure, Numbers, Pass, Patch, Pattern, Stage, require
+from circlepass.ir import DType
+from circlepass.patterns import Expr, Patch, Pattern, Value, constant, ops, require
+from circlepass.rewrite import MatchFailure, Numbers, Pass, Stage
 
 
 class RemoveIdentity(Pattern):

@@ -2,10 +2,10 @@
 
 from circlepass.analysis.downstream import require_free_rounding
 from circlepass.analysis.ranges import lower_bound
-from circlepass.ir import DType, Value
+from circlepass.ir import DType
 from circlepass.ir.constants import dequantized
-from circlepass.match import Expr, ops
-from circlepass.rewrite import Numbers, Pass, Patch, Pattern, Stage, require
+from circlepass.patterns import Expr, Patch, Pattern, Value, ops, require
+from circlepass.rewrite import Numbers, Pass, Stage
 
 _SMALLEST_EPSILON = 1e-30
 _TOLERANCE = 1e-5

@@ -12,13 +12,12 @@ import numpy as np
 
 from circlepass.analysis.attention import SELECTS, Kind, Step, read_softmax
 from circlepass.analysis.ranges import levels
-from circlepass.ir import Node, Value
-from circlepass.match import Expr, ops
 from circlepass.ops import ShapeError
 from circlepass.passes.attention.masks import broadcasts_as_numpy, mask_changes
 from circlepass.passes.attention.scales import scale_changes
 from circlepass.passes.attention.sharing import built_once
-from circlepass.rewrite import MatchFailure, Numbers, Pass, Patch, Pattern, Rule, Stage, require
+from circlepass.patterns import Expr, Node, Patch, Pattern, Value, ops, require
+from circlepass.rewrite import MatchFailure, Numbers, Pass, Rule, Stage
 from circlepass.rewrite.patch import Context
 from circlepass.rewrite.rule import as_miss
 

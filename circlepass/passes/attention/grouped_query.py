@@ -5,19 +5,20 @@ from __future__ import annotations
 import math
 
 from circlepass.analysis.attention import unbatched
-from circlepass.ir import Node, Value
-from circlepass.match import Expr, constant, ops, viewed
 from circlepass.passes.attention.products import MAX_RANK, matmul
-from circlepass.rewrite import Pass, Patch, Pattern, require
+from circlepass.patterns import Expr, Node, Patch, Pattern, Value, constant, ops, require, viewed
 from circlepass.rewrite.views import reshaped
 
 
 class RepeatedHeads(Pattern):
-    """Grouped-query attention copies each key or value head for several query heads.
+    """Let grouped query heads share their keys and values, which exporters copy for each.
+
+    Grouped-query attention copies each key or value head for several query heads.
 
     Those query heads lie side by side, so they can be one taller matrix, and nothing is copied.
     """
 
+    name = "remove_repeated_kv_heads"
     spends = True
 
     def pattern(self, queries: Expr, heads: Expr) -> Expr:
@@ -46,12 +47,3 @@ class RepeatedHeads(Pattern):
         tall = reshaped(op, queries, (*batch, rows, left[-1]))
         result = op.clone(product, [tall, reshaped(op, heads, (*batch, *right[-2:]))])
         return reshaped(op, result, product.output.shape)
-
-
-PASSES = [
-    Pass(
-        "remove_repeated_kv_heads",
-        "Let grouped query heads share their keys and values, which exporters copy for each.",
-        RepeatedHeads,
-    )
-]

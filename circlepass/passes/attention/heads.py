@@ -10,7 +10,7 @@ from circlepass.analysis.slices import read_cut
 from circlepass.ir import DType, Node, Value
 from circlepass.ops import VIEWS
 from circlepass.passes.attention.products import swaps_matrix_axes
-from circlepass.rewrite import Pass, Patch, Rule, Stage, require
+from circlepass.rewrite import Patch, Rule, Stage, require
 from circlepass.rewrite.views import reshaped
 
 
@@ -26,6 +26,9 @@ class _Stack(NamedTuple):
 
 
 class UnrolledHeads(Rule):
+    """Roll products that were unrolled head by head back into one BATCH_MATMUL."""
+
+    name = "fuse_attention_heads"
     roots = ("CONCATENATION", "PACK")
     stage = Stage.PREPARE  # Before the layout rules make the heads differ from each other.
 
@@ -84,12 +87,3 @@ def _stack(
     if not is_contiguous or cut.start != index * (cut.stop - cut.start):
         return None
     return _Stack(cut.source, count, rows, columns, is_transposed)
-
-
-PASSES = [
-    Pass(
-        "fuse_attention_heads",
-        "Roll products that were unrolled head by head back into one BATCH_MATMUL.",
-        UnrolledHeads,
-    )
-]

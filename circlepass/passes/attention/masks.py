@@ -13,6 +13,7 @@ from functools import partial
 
 import numpy as np
 
+from circlepass.analysis.algebra import expand
 from circlepass.analysis.attention import (
     MASKING,
     PRODUCTS,
@@ -23,11 +24,10 @@ from circlepass.analysis.attention import (
     spanned_axes,
 )
 from circlepass.analysis.ranges import levels
-from circlepass.ir import DType, Node, Value
-from circlepass.match import expand
+from circlepass.ir import DType
 from circlepass.ops import VIEWS
 from circlepass.passes.attention.sharing import Change, built_once
-from circlepass.rewrite import Patch
+from circlepass.patterns import Node, Patch, Value
 
 _ABSORBING = 1e30
 """Adding this leaves nothing of a score."""

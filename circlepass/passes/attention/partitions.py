@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from circlepass.analysis.slices import read_block
-from circlepass.ir import DType, Node, Value
-from circlepass.match import Expr, anything, ops, shared
+from circlepass.ir import DType
+from circlepass.match.expressions import anything
 from circlepass.ops import BINARY, broadcast
-from circlepass.rewrite import Pass, Patch, Pattern, Rule, Stage, require
+from circlepass.patterns import Expr, Node, Patch, Pattern, Value, ops, require, shared
+from circlepass.rewrite import Pass, Rule, Stage
 from circlepass.rewrite.patch import Context
 from circlepass.rewrite.views import reshaped
 

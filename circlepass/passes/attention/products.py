@@ -8,10 +8,10 @@ import numpy as np
 
 from circlepass.analysis.attention import only_rebatches, unbatched
 from circlepass.analysis.axes import permutation
-from circlepass.ir import DType, Node, Shape, Value
-from circlepass.match import Expr, constant, ops
+from circlepass.ir import DType, Shape
 from circlepass.ops import VIEWS
-from circlepass.rewrite import Pass, Patch, Pattern, Rule, Stage
+from circlepass.patterns import Expr, Node, Patch, Pattern, Value, constant, ops
+from circlepass.rewrite import Pass, Rule, Stage
 from circlepass.rewrite.views import reshaped
 
 MAX_RANK = 4

@@ -10,9 +10,21 @@ import math
 
 import numpy as np
 
-from circlepass.ir import DYNAMIC, DType, Graph, Model, Node, Value
-from circlepass.match import Expr, anything, constant, ops, shared, viewed
-from circlepass.rewrite import ModelRewrite, Numbers, Pass, Patch, Pattern, Stage, require
+from circlepass.ir import DYNAMIC, DType, Graph, Model
+from circlepass.match.expressions import anything
+from circlepass.patterns import (
+    Expr,
+    Node,
+    Patch,
+    Pattern,
+    Value,
+    constant,
+    ops,
+    require,
+    shared,
+    viewed,
+)
+from circlepass.rewrite import ModelRewrite, Numbers, Pass, Stage
 from circlepass.rewrite.views import reshaped
 
 _BEYOND_INTEGERS = 2.0**65

@@ -7,12 +7,15 @@ from __future__ import annotations
 
 from circlepass.analysis.sizes import SHAPE_ARITHMETIC, Sizes, is_small_integer
 from circlepass.ir import Node, Value
-from circlepass.rewrite import Numbers, Pass, Patch, Rule, Stage
+from circlepass.rewrite import Numbers, Patch, Rule, Stage
 
 _MAX_ANCESTORS = 256
 
 
 class SameSizes(Rule):
+    """Measure each dynamic size once, so that layers can share the masks built from it."""
+
+    name = "share_dynamic_sizes"
     roots = SHAPE_ARITHMETIC - {"UNPACK"}
     stage = Stage.PREPARE
     numbers = Numbers.EXACT
@@ -43,12 +46,3 @@ def _may_depend(value: Value, other: Value) -> bool:
             seen.update(fresh)
             pending += fresh
     return bool(pending) or other in seen
-
-
-PASSES = [
-    Pass(
-        "share_dynamic_sizes",
-        "Measure each dynamic size once, so that layers can share the masks built from it.",
-        SameSizes,
-    )
-]

@@ -2,15 +2,19 @@
 
 import numpy as np
 
-from circlepass.ir import DType, Value
-from circlepass.match import Expr, ops
-from circlepass.rewrite import Numbers, Pass, Patch, Pattern, Stage, require
+from circlepass.ir import DType
+from circlepass.patterns import Expr, Patch, Pattern, Value, ops, require
+from circlepass.rewrite import Numbers, Stage
 from circlepass.rewrite.views import passed_on
 
 
 class NeedlessCast(Pattern):
-    """To the same type, or back from one that holds every value of the first."""
+    """Remove a CAST to the same type, and two that widen and then narrow again.
 
+    To the same type, or back from one that holds every value of the first.
+    """
+
+    name = "remove_unnecessary_cast"
     stage = Stage.SIMPLIFY
     numbers = Numbers.QUANTIZED
     shares = True
@@ -34,12 +38,3 @@ def _holds(wide: DType, narrow: DType) -> bool:
         return False
     # numpy calls int64 to float64 safe, which it is not.
     return np.can_cast(narrow.numpy, wide.numpy) and narrow not in (DType.INT64, DType.UINT64)
-
-
-PASSES = [
-    Pass(
-        "remove_unnecessary_cast",
-        "Remove a CAST to the same type, and two that widen and then narrow again.",
-        NeedlessCast,
-    ),
-]

@@ -9,7 +9,7 @@ import numpy as np
 
 from circlepass.ir import OPTION_DEFAULTS, Node, Value
 from circlepass.ops import COMMUTATIVE, ERF, ERFC, VIEWS
-from circlepass.rewrite import Numbers, Pass, Patch, Rule, Stage
+from circlepass.rewrite import Numbers, Patch, Rule, Stage
 from circlepass.rewrite.views import stand_in
 
 _SMALL_BYTES = 256
@@ -20,6 +20,9 @@ _UNORDERED = COMMUTATIVE - {"MAXIMUM", "MINIMUM"}
 
 
 class SameOperator(Rule):
+    """Compute once what several operators compute from the same values."""
+
+    name = "common_subexpression_elimination"
     stage = Stage.PREPARE
     numbers = Numbers.QUANTIZED
 
@@ -83,12 +86,3 @@ def _frozen(item: Any) -> Hashable:
     if isinstance(item, list | tuple):
         return tuple(map(_frozen, item))
     return _frozen(list(item.items())) if isinstance(item, dict) else item
-
-
-PASSES = [
-    Pass(
-        "common_subexpression_elimination",
-        "Compute once what several operators compute from the same values.",
-        SameOperator,
-    ),
-]

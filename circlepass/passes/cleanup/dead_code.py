@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from circlepass.ir import Buffer, Graph, Model
 from circlepass.passes.cleanup.common_subexpressions import is_repeatable
-from circlepass.rewrite import ModelRewrite, Pass
+from circlepass.rewrite import ModelRewrite
 from circlepass.rewrite.surgery import remove_dead
 
 
 class DeadCode(ModelRewrite):
+    """Remove the operators, tensors and buffers on which no output depends."""
+
+    name = "remove_dead_code"
+
     def apply(self, model: Model) -> bool:
         pruned = [_prune(graph) for graph in model.graphs]
         # Converters leave empty entries behind, which alone are no reason to change a file.
@@ -28,12 +32,3 @@ def _prune(graph: Graph) -> bool:
         graph, nodes, also=[each for each in nodes if each.is_custom and is_repeatable(each)]
     )
     return len(graph) != before
-
-
-PASSES = [
-    Pass(
-        "remove_dead_code",
-        "Remove the operators, tensors and buffers on which no output depends.",
-        DeadCode,
-    ),
-]

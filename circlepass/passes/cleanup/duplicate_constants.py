@@ -9,15 +9,19 @@ from typing import TypeVar
 
 from circlepass.ir import Array, Buffer, Graph, Model, Value
 from circlepass.passes.cleanup.common_subexpressions import is_repeatable
-from circlepass.rewrite import ModelRewrite, Pass
+from circlepass.rewrite import ModelRewrite
 
 _Item = TypeVar("_Item")
 _SAMPLE_BYTES = 64
 
 
 class DuplicateConstants(ModelRewrite):
-    """Within a graph the tensors merge. Across graphs they share one buffer."""
+    """Store constants that are equal only once.
 
+    Within a graph the tensors merge. Across graphs they share one buffer.
+    """
+
+    name = "remove_duplicate_const"
     waits = True
 
     def apply(self, model: Model) -> bool:
@@ -84,8 +88,3 @@ def _sample(buffer: Buffer) -> Hashable:
 
 def _digest(chunk: Array | None) -> bytes | None:
     return None if chunk is None else hashlib.sha256(chunk.data).digest()
-
-
-PASSES = [
-    Pass("remove_duplicate_const", "Store constants that are equal only once.", DuplicateConstants),
-]

@@ -1,11 +1,13 @@
 """The arithmetic with which exporters let a GATHER take negative indices."""
 
-from circlepass.ir import Value
-from circlepass.match import Expr, constant, ops
-from circlepass.rewrite import Numbers, Pass, Patch, Pattern, Stage, require
+from circlepass.patterns import Expr, Patch, Pattern, Value, constant, ops, require
+from circlepass.rewrite import Numbers, Stage
 
 
 class GatherGuard(Pattern):
+    """Let a GATHER read its indices without the ADD and FLOOR_MOD that wrap them around."""
+
+    name = "remove_gather_guard"
     stage = Stage.SIMPLIFY
     numbers = Numbers.QUANTIZED
     shares = True
@@ -19,12 +21,3 @@ class GatherGuard(Pattern):
         require(a.scalar == b.scalar == count > 0, "the indices do not wrap at the table's length")
         require(i.shape == op.root.inputs[1].shape, "a constant broadcasts the indices", i)
         return op.clone(op.root, [table, i], like=op.root.output)
-
-
-PASSES = [
-    Pass(
-        "remove_gather_guard",
-        "Let a GATHER read its indices without the ADD and FLOOR_MOD that wrap them around.",
-        GatherGuard,
-    ),
-]

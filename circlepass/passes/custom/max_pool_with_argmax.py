@@ -12,7 +12,7 @@ from circlepass.ir import DType, Node, Padding, Value
 from circlepass.limits import MAX_FOLDED_BYTES
 from circlepass.passes.custom.attributes import Attribute, attributes
 from circlepass.passes.custom.resolver import Resolver, spellings
-from circlepass.rewrite import Pass, Patch, require
+from circlepass.rewrite import Patch, require
 
 _PADDINGS: dict[Attribute, Padding] = {b"SAME": Padding.SAME, b"VALID": Padding.VALID}
 _LARGEST = float(np.finfo(np.float32).max)
@@ -81,6 +81,9 @@ def _offsets(op: Patch, places: Value, rows: _Axis, columns: _Axis) -> Value:
 
 
 class MaxPoolWithArgmax(Resolver):
+    """Turn a custom MaxPoolWithArgmax into MAX_POOL_2D, and builtins that find the indices."""
+
+    name = "resolve_customop_max_pool_with_argmax"
     roots = spellings("MaxPoolWithArgmax")
     inputs, outputs = 1, 2
     grows = True
@@ -118,12 +121,3 @@ class MaxPoolWithArgmax(Resolver):
         corners = ((n * height + top) * width + left) * channels + channel
         whole = op.CAST(offsets, like=Value(index_type, offsets.shape))
         return [values, op.ADD(op.MUL(whole, channels), corners)]
-
-
-PASSES = [
-    Pass(
-        "resolve_customop_max_pool_with_argmax",
-        "Turn a custom MaxPoolWithArgmax into MAX_POOL_2D, and builtins that find the indices.",
-        MaxPoolWithArgmax,
-    )
-]

@@ -4,12 +4,15 @@ from circlepass.ir import DType, Node, Value
 from circlepass.ops import broadcast
 from circlepass.passes.custom.attributes import attributes
 from circlepass.passes.custom.resolver import Resolver, require_real_numbers, spellings
-from circlepass.rewrite import Pass, Patch, require
+from circlepass.rewrite import Patch, require
 
 _BROADCASTS = spellings("BroadcastTo")
 
 
 class Add(Resolver):
+    """Turn a custom AddV2 into ADD, without a broadcast before it that ADD makes needless."""
+
+    name = "resolve_customop_add"
     roots = spellings("AddV2")
 
     def resolve(self, op: Patch, node: Node) -> list[Value]:
@@ -39,6 +42,9 @@ class Add(Resolver):
 
 
 class BatchMatMul(Resolver):
+    """Turn a custom BatchMatMulV2 into BATCH_MATMUL."""
+
+    name = "resolve_customop_batchmatmul"
     roots = spellings("BatchMatMul", "BatchMatMulV2")
 
     def resolve(self, op: Patch, node: Node) -> list[Value]:
@@ -54,6 +60,9 @@ def _transposed(op: Patch, x: Value) -> Value:
 
 
 class MatMul(Resolver):
+    """Turn a custom MatMul into FULLY_CONNECTED."""
+
+    name = "resolve_customop_matmul"
     roots = spellings("MatMul")
 
     def resolve(self, op: Patch, node: Node) -> list[Value]:
@@ -67,6 +76,9 @@ class MatMul(Resolver):
 
 
 class SplitV(Resolver):
+    """Turn a custom SplitV into SPLIT_V."""
+
+    name = "resolve_customop_splitv"
     roots = spellings("SplitV")
     inputs, outputs = 3, None
 
@@ -81,6 +93,9 @@ class SplitV(Resolver):
 
 
 class BroadcastTo(Resolver):
+    """Turn a custom BroadcastTo into BROADCAST_TO."""
+
+    name = "resolve_former_customop"
     roots = _BROADCASTS
 
     def resolve(self, op: Patch, node: Node) -> list[Value]:
@@ -88,20 +103,3 @@ class BroadcastTo(Resolver):
         require(shape.dtype in (DType.INT32, DType.INT64), "the shape is not of integers", shape)
         require(x.quantization == node.output.quantization, "the quantization would change", x)
         return [op.BROADCAST_TO(x, shape)]
-
-
-PASSES = [
-    Pass(
-        "resolve_customop_add",
-        "Turn a custom AddV2 into ADD, without a broadcast before it that ADD makes needless.",
-        Add,
-    ),
-    Pass(
-        "resolve_customop_batchmatmul",
-        "Turn a custom BatchMatMulV2 into BATCH_MATMUL.",
-        BatchMatMul,
-    ),
-    Pass("resolve_customop_matmul", "Turn a custom MatMul into FULLY_CONNECTED.", MatMul),
-    Pass("resolve_customop_splitv", "Turn a custom SplitV into SPLIT_V.", SplitV),
-    Pass("resolve_former_customop", "Turn a custom BroadcastTo into BROADCAST_TO.", BroadcastTo),
-]

@@ -1,13 +1,16 @@
 """Operators that have a short exact definition in plainer ones."""
 
-from circlepass.ir import Node, Value
-from circlepass.match import Expr, ops
-from circlepass.rewrite import Decomposition, Pass, Patch, require
+from circlepass.patterns import Expr, Node, Patch, Value, ops, require
+from circlepass.rewrite import Decomposition
 
 _MAX_EXPONENT = 16
 
 
 class HardSwish(Decomposition):
+    """Spell a float HARD_SWISH as x * (RELU6(x + 3) * 1/6)."""
+
+    name = "decompose_hardswish"
+
     def pattern(self, x: Expr) -> Expr:
         return ops.HARD_SWISH(x)
 
@@ -16,6 +19,10 @@ class HardSwish(Decomposition):
 
 
 class Softmax(Decomposition):
+    """Spell a float SOFTMAX with REDUCE_MAX, EXP, SUM and DIV."""
+
+    name = "decompose_softmax"
+
     def pattern(self, x: Expr) -> Expr:
         return ops.SOFTMAX(x).named("softmax")
 
@@ -27,6 +34,10 @@ class Softmax(Decomposition):
 
 
 class SmallPower(Decomposition):
+    """Spell a float POW by a whole or half number, up to 16, with MUL, SQRT and DIV."""
+
+    name = "decompose_pow"
+
     def pattern(self, x: Expr, y: Expr) -> Expr:
         return ops.POW(x, y)
 
@@ -46,25 +57,13 @@ class SmallPower(Decomposition):
 
 
 class EmbeddingLookup(Decomposition):
+    """Turn an EMBEDDING_LOOKUP in a float table into GATHER."""
+
+    name = "replace_embedding_lookup_with_gather"
+
     def pattern(self, ids: Expr, table: Expr) -> Expr:
         return ops.EMBEDDING_LOOKUP(ids.where(rank=1), table)
 
     def replacement(self, op: Patch, ids: Value, table: Value) -> Value:
         require(table.dtype.is_float, "the table is not of floats", table)
         return op.GATHER(table, ids, like=op.root.output)
-
-
-PASSES = [
-    Pass("decompose_hardswish", "Spell a float HARD_SWISH as x * (RELU6(x + 3) * 1/6).", HardSwish),
-    Pass("decompose_softmax", "Spell a float SOFTMAX with REDUCE_MAX, EXP, SUM and DIV.", Softmax),
-    Pass(
-        "decompose_pow",
-        "Spell a float POW by a whole or half number, up to 16, with MUL, SQRT and DIV.",
-        SmallPower,
-    ),
-    Pass(
-        "replace_embedding_lookup_with_gather",
-        "Turn an EMBEDDING_LOOKUP in a float table into GATHER.",
-        EmbeddingLookup,
-    ),
-]

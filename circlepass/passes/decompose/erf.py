@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from circlepass.ir import Activation, Value
-from circlepass.match import Expr, ops
+from circlepass.ir import Activation
 from circlepass.ops import ERF, ERFC
-from circlepass.rewrite import Decomposition, Pass, Patch
+from circlepass.patterns import Expr, Patch, Value, ops
+from circlepass.rewrite import Decomposition, Pass
 
 ERF_SERIES = (
     1.12837932,

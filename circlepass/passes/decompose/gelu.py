@@ -5,11 +5,11 @@ from math import sqrt
 
 import numpy as np
 
-from circlepass.ir import Activation, DType, Node, Value
-from circlepass.match import Expr, ops
+from circlepass.ir import Activation, DType
 from circlepass.ops import GELU_BEND, GELU_SLOPE, compute
 from circlepass.passes.decompose.erf import ERF_SERIES, odd_polynomial
-from circlepass.rewrite import Decomposition, MatchFailure, Numbers, Pass, Patch
+from circlepass.patterns import Expr, Node, Patch, Value, ops
+from circlepass.rewrite import Decomposition, MatchFailure, Numbers, Pass
 
 
 def _rescaled(odd_series: Sequence[float], scale: float) -> tuple[float, ...]:

@@ -3,10 +3,10 @@
 import numpy as np
 
 from circlepass.analysis.layers import has_computed_weights
-from circlepass.ir import DYNAMIC, DType, Node, Value
-from circlepass.match import Expr, ops
+from circlepass.ir import DYNAMIC, DType
 from circlepass.ops import CLAMPS
-from circlepass.rewrite import Decomposition, Numbers, Pass, Patch, require
+from circlepass.patterns import Expr, Node, Patch, Value, ops, require
+from circlepass.rewrite import Decomposition, Numbers
 
 
 def _untransposed(op: Patch, value: Value) -> tuple[Value, bool]:
@@ -21,6 +21,9 @@ def _untransposed(op: Patch, value: Value) -> tuple[Value, bool]:
 
 
 class Product(Decomposition):
+    """Turn a FULLY_CONNECTED whose weights are computed into a BATCH_MATMUL."""
+
+    name = "replace_non_const_fc_with_batch_matmul"
     numbers = Numbers.QUANTIZED
     trusts_sizes = True  # The one BATCH_MATMUL that is chosen for speed fixes no size.
 
@@ -49,12 +52,3 @@ class Product(Decomposition):
         if bias.rank != 1:
             bias = op.RESHAPE(bias, [-1])
         return op.ADD(product, bias, fused_activation_function=activation)
-
-
-PASSES = [
-    Pass(
-        "replace_non_const_fc_with_batch_matmul",
-        "Turn a FULLY_CONNECTED whose weights are computed into a BATCH_MATMUL.",
-        Product,
-    )
-]

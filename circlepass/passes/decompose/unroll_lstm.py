@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from circlepass.ir import ABSENT, Activation, DType, Node, Value
-from circlepass.match import Expr, ops
+from circlepass.ir import ABSENT, Activation, DType
 from circlepass.ops import CLAMPS
-from circlepass.rewrite import Decomposition, MatchFailure, Pass, Patch, require
+from circlepass.patterns import Expr, Node, Patch, Value, ops, require
+from circlepass.rewrite import Decomposition, MatchFailure
 from circlepass.rewrite.weights import stored_like
 
 _MAX_STEPS = 2048
@@ -87,6 +87,9 @@ class _Cell:
 
 
 class UnrolledLstm(Decomposition):
+    """Unroll a float UNIDIRECTIONAL_SEQUENCE_LSTM into FULLY_CONNECTED and elementwise steps."""
+
+    name = "unroll_unidirseqlstm"
     grows = True
     lossy = "the state starts at zero on every run, where it was kept from one run to the next"
 
@@ -118,12 +121,3 @@ class UnrolledLstm(Decomposition):
             require(is_own and state.buffer is None, "the state is not the cell's alone", state)
         for value in filter(None, node.inputs):
             require(value.dtype is DType.FLOAT32, "the weights are quantized", value)
-
-
-PASSES = [
-    Pass(
-        "unroll_unidirseqlstm",
-        "Unroll a float UNIDIRECTIONAL_SEQUENCE_LSTM into FULLY_CONNECTED and elementwise steps.",
-        UnrolledLstm,
-    )
-]

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from circlepass.ir import Array, DType, Node, Value
+from circlepass.ir import Array, DType
 from circlepass.ir.constants import dequantized, reads_only_constants, stored_elements
 from circlepass.limits import MAX_FOLDED_BYTES
-from circlepass.match import Expr, ops
 from circlepass.ops import MOVEMENT, VIEWS, data_inputs, evaluate
 from circlepass.passes.folding.branches import TakenBranch
 from circlepass.passes.folding.growth import FOLDED, FREE_BYTES, Allowance, byte_size
-from circlepass.rewrite import Numbers, Pass, Patch, Pattern, Rule, Stage, require
+from circlepass.patterns import Expr, Node, Patch, Pattern, Value, ops, require
+from circlepass.rewrite import Numbers, Pass, Rule, Stage
 
 _SMALL_BYTES = 1024
 """A float16 or 8-bit constant up to this size is a parameter or two, not compact storage."""

@@ -5,10 +5,9 @@ import numpy as np
 from circlepass.analysis.affine import SHIFTS
 from circlepass.analysis.layers import Layer
 from circlepass.analysis.precision import require_precision
-from circlepass.ir import Node, Value
 from circlepass.limits import MAX_FOLDED_BYTES
-from circlepass.match import Expr, ops
-from circlepass.rewrite import MatchFailure, Pass, Patch, Pattern, Stage, require
+from circlepass.patterns import Expr, Node, Patch, Pattern, Value, ops, require
+from circlepass.rewrite import MatchFailure, Stage
 from circlepass.rewrite.guards import require_plain, require_unshared
 from circlepass.rewrite.weights import rebuilt, stored_like
 
@@ -24,6 +23,9 @@ def _layer(node: Node) -> Layer:
 
 
 class SumOfLayers(Pattern):
+    """Turn the sum or difference of two FULLY_CONNECTED on one input into one."""
+
+    name = "fuse_horizontal_fc_layers"
     stage = Stage.SIMPLIFY
 
     def pattern(self, x: Expr) -> Expr:
@@ -50,12 +52,3 @@ class SumOfLayers(Pattern):
             bias=biases[0] + biases[1] if first.bias or second.bias else None,
             fused_activation_function=op.take_activation(node),
         )
-
-
-PASSES = [
-    Pass(
-        "fuse_horizontal_fc_layers",
-        "Turn the sum or difference of two FULLY_CONNECTED on one input into one.",
-        SumOfLayers,
-    )
-]

@@ -12,9 +12,9 @@ import numpy as np
 
 from circlepass.analysis.layers import Layer
 from circlepass.analysis.slices import read_block
-from circlepass.ir import Node, Padding, Value
-from circlepass.match import Expr, ops
-from circlepass.rewrite import MatchFailure, Pass, Patch, Pattern, Stage, require
+from circlepass.ir import Padding
+from circlepass.patterns import Expr, Node, Patch, Pattern, Value, ops, require
+from circlepass.rewrite import MatchFailure, Pass, Stage
 from circlepass.rewrite.weights import stored_like
 
 _NO_PADDING = "no padding of the layer gives this window"

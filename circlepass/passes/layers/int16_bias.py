@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from circlepass.ir import Array, DType, Node, Quantization, Value
+from circlepass.ir import Array, DType, Quantization
 from circlepass.ir.constants import is_stored
-from circlepass.match import Expr, ops
-from circlepass.rewrite import MatchFailure, Numbers, Patch, Pattern, Stage, require
+from circlepass.patterns import Expr, Node, Patch, Pattern, Value, ops, require
+from circlepass.rewrite import MatchFailure, Numbers, Stage
 
 
 def _scales(value: Value, count: int) -> Array:

@@ -24,7 +24,7 @@ from circlepass.passes.layout.rebuilding import (
     moved_constant,
     rebuild,
 )
-from circlepass.rewrite import ModelRewrite, Pass
+from circlepass.rewrite import ModelRewrite
 from circlepass.rewrite.surgery import Namer, remove_dead
 
 TO_NHWC: Shape = (0, 2, 3, 1)
@@ -37,8 +37,12 @@ _CHANNELS_LAST = {"INSTANCE_NORM", "TRANSPOSE_CONV"} | {
 
 
 class ConvertToNhwc(ModelRewrite):
-    """No rule, since other passes remove the TRANSPOSEs by which it would know its own work."""
+    """Have operators on NCHW tensors work in NHWC, between TRANSPOSEs that other passes cancel.
 
+    No rule, since other passes remove the TRANSPOSEs by which it would know its own work.
+    """
+
+    name = "convert_nchw_to_nhwc"
     once = True
 
     def apply(self, model: Model) -> bool:
@@ -133,12 +137,3 @@ class _Conversion:
             else:
                 self._twins[value] = _NHWC.enter(self._op, value)
         return self._twins[value]
-
-
-PASSES = [
-    Pass(
-        "convert_nchw_to_nhwc",
-        "Have operators on NCHW tensors work in NHWC, between TRANSPOSEs that other passes cancel.",
-        ConvertToNhwc,
-    )
-]

@@ -1,11 +1,11 @@
 """A mean can take over the mean or the TRANSPOSE before it."""
 
 from circlepass.analysis.axes import keeps_order, permutation
-from circlepass.ir import Node, Shape, Value
-from circlepass.match import Expr, ops
+from circlepass.ir import Shape
 from circlepass.ops import REDUCTIONS, Builder
 from circlepass.passes.layout.rebuilding import is_axis_blind, keeps_numbers
-from circlepass.rewrite import Numbers, Pass, Patch, Pattern, Stage, require
+from circlepass.patterns import Expr, Node, Patch, Pattern, Value, ops, require
+from circlepass.rewrite import Numbers, Stage
 from circlepass.rewrite.views import passed_on, stand_in
 
 _NO_AXES = "the axes are not listed in a constant"
@@ -26,6 +26,9 @@ def reduced_first(op: Builder, node: Node, source: Value, axes: Shape) -> tuple[
 
 
 class MeanOfMean(Pattern):
+    """Merge two MEANs in a row."""
+
+    name = "fuse_mean_with_mean"
     stage = Stage.SIMPLIFY
 
     def pattern(self, x: Expr) -> Expr:
@@ -43,6 +46,9 @@ class MeanOfMean(Pattern):
 
 
 class MeanOfTranspose(Pattern):
+    """Remove a TRANSPOSE whose effect is lost in the MEAN, or other reduction, after it."""
+
+    name = "fuse_transpose_with_mean"
     stage = Stage.SIMPLIFY
     numbers = Numbers.QUANTIZED
 
@@ -58,13 +64,3 @@ class MeanOfTranspose(Pattern):
         require(is_axis_blind(op.root), "an integer reduction rounds differently on other axes")
         old = op.root.output
         return (passed_on if result.shape == old.shape else stand_in)(op, result, old)
-
-
-PASSES = [
-    Pass("fuse_mean_with_mean", "Merge two MEANs in a row.", MeanOfMean),
-    Pass(
-        "fuse_transpose_with_mean",
-        "Remove a TRANSPOSE whose effect is lost in the MEAN, or other reduction, after it.",
-        MeanOfTranspose,
-    ),
-]

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 
 from circlepass.analysis.symbols import Symbols, plain_shape
 from circlepass.analysis.views import is_spellable
-from circlepass.ir import Node, Shape, Value
-from circlepass.match import Expr, ops
+from circlepass.ir import Shape
 from circlepass.ops import BINARY, UNARY, VIEWS
 from circlepass.passes.layout.island import MANY_USERS
 from circlepass.passes.layout.layouts import stored
 from circlepass.passes.layout.rebuilding import keeps_numbers
-from circlepass.rewrite import Numbers, Pass, Patch, Pattern, Rule, Stage
+from circlepass.patterns import Expr, Node, Patch, Pattern, Value, ops
+from circlepass.rewrite import Numbers, Pass, Rule, Stage
 
 _RANKS = range(2, 5)
 """What delegates take."""

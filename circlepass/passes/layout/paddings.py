@@ -4,9 +4,9 @@ import numpy as np
 
 from circlepass.analysis.axes import permutation, permuted
 from circlepass.analysis.ranges import lower_bound
-from circlepass.ir import DYNAMIC, Node, Padding, Value
-from circlepass.match import Expr, constant, ops
-from circlepass.rewrite import Numbers, Pass, Patch, Pattern, Rule, Stage, require
+from circlepass.ir import DYNAMIC, Padding
+from circlepass.patterns import Expr, Node, Patch, Pattern, Value, constant, ops, require
+from circlepass.rewrite import Numbers, Pass, Rule, Stage
 from circlepass.rewrite.route import Route
 
 

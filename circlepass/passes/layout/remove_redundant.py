@@ -1,10 +1,9 @@
 """Two RESHAPEs in a row are one, and so are two TRANSPOSEs."""
 
 from circlepass.analysis.axes import permutation, permuted
-from circlepass.ir import Node, Value
-from circlepass.match import Expr, ops
 from circlepass.ops import VIEWS, reshape_target
-from circlepass.rewrite import MatchFailure, Numbers, Pass, Patch, Pattern, Stage
+from circlepass.patterns import Expr, Node, Patch, Pattern, Value, ops
+from circlepass.rewrite import MatchFailure, Numbers, Stage
 from circlepass.rewrite.views import passed_on, reshaped_as, stand_in
 
 
@@ -15,6 +14,10 @@ class Merge(Pattern):
 
 
 class MergeReshapes(Merge):
+    """Merge RESHAPEs that follow each other."""
+
+    name = "remove_redundant_reshape"
+
     def pattern(self, x: Expr) -> Expr:
         return ops.RESHAPE(ops(*VIEWS)(x, ...), ...)
 
@@ -25,6 +28,10 @@ class MergeReshapes(Merge):
 
 
 class MergeTransposes(Merge):
+    """Merge TRANSPOSEs that follow each other, and remove those that cancel."""
+
+    name = "remove_redundant_transpose"
+
     def pattern(self, x: Expr) -> Expr:
         return ops.TRANSPOSE(ops.TRANSPOSE(x, ...).named("inner") | x, ...)
 
@@ -38,13 +45,3 @@ class MergeTransposes(Merge):
         if axes is not None and list(axes) == sorted(axes):
             return passed_on(op, x, op.root.output)
         return op.TRANSPOSE(x, axes, like=op.root.output) if inner else None
-
-
-PASSES = [
-    Pass("remove_redundant_reshape", "Merge RESHAPEs that follow each other.", MergeReshapes),
-    Pass(
-        "remove_redundant_transpose",
-        "Merge TRANSPOSEs that follow each other, and remove those that cancel.",
-        MergeTransposes,
-    ),
-]

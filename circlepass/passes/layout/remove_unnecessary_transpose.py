@@ -17,7 +17,7 @@ from circlepass.analysis.axes import (
 from circlepass.analysis.symbols import Symbols, plain_shape
 from circlepass.analysis.views import is_spellable
 from circlepass.ir import Node, Shape, Value
-from circlepass.rewrite import Numbers, Pass, Patch, Rule, Stage
+from circlepass.rewrite import Numbers, Patch, Rule, Stage
 from circlepass.rewrite.views import passed_on, stand_in
 
 _LONGEST_CHAIN = 6
@@ -26,6 +26,9 @@ _FAST_RANK = 4
 
 
 class ShortenChain(Rule):
+    """Write a chain of TRANSPOSEs and RESHAPEs with one TRANSPOSE, or with none."""
+
+    name = "remove_unnecessary_transpose"
     roots = MOVERS
     stage = Stage.POLISH  # It changes ranks, which can hide a TRANSPOSE from BATCH_MATMUL.
     numbers = Numbers.EXACT
@@ -103,12 +106,3 @@ def _permutation_of(shape: Shape, order: Order, wanted: Shape) -> Shape | None:
         if size == 1:
             axes.insert(places.pop(0) if places else 0, axis)
     return tuple(axes)
-
-
-PASSES = [
-    Pass(
-        "remove_unnecessary_transpose",
-        "Write a chain of TRANSPOSEs and RESHAPEs with one TRANSPOSE, or with none.",
-        ShortenChain,
-    )
-]

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from circlepass.ir import DYNAMIC, DType, Node
-from circlepass.rewrite import Numbers, Pass, Patch, Rule, require
+from circlepass.rewrite import Numbers, Patch, Rule, require
 
 
 class SplitVToSplit(Rule):
+    """Turn a SPLIT_V into equal parts into SPLIT."""
+
+    name = "substitute_splitv_to_split"
     roots = ("SPLIT_V",)
     numbers = Numbers.EXACT
 
@@ -23,8 +26,3 @@ class SplitVToSplit(Rule):
         split = op.node("SPLIT", [along, source], {"num_splits": len(node.outputs)}, node.outputs)
         for old, new in zip(node.outputs, split.outputs, strict=True):
             op.replace(old, new)
-
-
-PASSES = [
-    Pass("substitute_splitv_to_split", "Turn a SPLIT_V into equal parts into SPLIT.", SplitVToSplit)
-]

@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
-from circlepass.ir import ACTIVATION, DYNAMIC, Activation, Array, DType, Node, Padding, Value
+from circlepass.ir import ACTIVATION, DYNAMIC, Activation, Array, DType, Padding
 from circlepass.limits import MAX_FOLDED_BYTES
-from circlepass.match import Expr, constant, ops
 from circlepass.ops import SHUFFLED_FLOAT
-from circlepass.rewrite import Pass, Patch, Pattern, Stage, require
+from circlepass.patterns import Expr, Node, Patch, Pattern, Value, constant, ops, require
+from circlepass.rewrite import Pass, Stage
 
 _BLOCK = 16
 

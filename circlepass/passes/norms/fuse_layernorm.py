@@ -6,9 +6,9 @@ import numpy as np
 
 from circlepass.analysis.moments import Parameter
 from circlepass.analysis.norms import Norm, is_centred
-from circlepass.ir import DYNAMIC, DType, Node, Value
-from circlepass.match import Expr, constant, ops
-from circlepass.rewrite import Pass, Patch, Pattern, Rule, Stage, require
+from circlepass.ir import DYNAMIC, DType
+from circlepass.patterns import Expr, Node, Patch, Pattern, Value, constant, ops, require
+from circlepass.rewrite import Pass, Rule, Stage
 from circlepass.rewrite.norm_forms import (
     Statistics,
     affine,

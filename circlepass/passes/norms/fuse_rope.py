@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from circlepass.analysis.slices import read_cut
-from circlepass.ir import Node, Value
-from circlepass.match import Expr, anything, constant, factor, ops
-from circlepass.rewrite import Pass, Patch, Pattern, require
+from circlepass.match.expressions import anything
+from circlepass.patterns import Expr, Node, Patch, Pattern, Value, constant, factor, ops, require
+from circlepass.rewrite import Pass
 from circlepass.rewrite.norm_forms import has_kernel
 from circlepass.rewrite.views import reshaped
 from circlepass.rewrite.weights import stored_like

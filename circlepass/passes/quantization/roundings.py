@@ -1,8 +1,8 @@
 """QUANTIZE, DEQUANTIZE and FAKE_QUANT operators that change nothing, or that only round."""
 
-from circlepass.ir import DType, Value
-from circlepass.match import Expr, ops
-from circlepass.rewrite import Numbers, Pass, Patch, Pattern, Stage, require
+from circlepass.ir import DType
+from circlepass.patterns import Expr, Patch, Pattern, Value, ops, require
+from circlepass.rewrite import Numbers, Pass, Stage
 from circlepass.rewrite.views import passed_on
 
 _CODES = (DType.INT8, DType.UINT8, DType.INT16)
