@@ -13,7 +13,7 @@ from circlepass.runtime.reference import runnable
 from circlepass.targets import find_target
 from tests.support.models import ops_of
 
-SILENT = object()
+SILENT = "no reason"
 """For `assert_stays`: the pattern is not there at all, so `--explain` must give no reason."""
 
 
@@ -104,7 +104,7 @@ def assert_stays(data, passes, because, *, target=None):
     assert not outcome.rewrites
     assert not outcome.notes
     reasons = "\n".join(each.miss.reason for each in outcome.misses)
-    if because is SILENT:
+    if because == SILENT:
         assert not reasons
     else:
         assert because and because in reasons

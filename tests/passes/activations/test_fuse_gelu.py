@@ -207,7 +207,7 @@ NEAR_MISSES = {
     "this value is also a graph output": with_inner_output,
     "from [1, 2, 3, 8]": lambda op, x: erf_chain(op, x, half=np.full((1, 1, 1, 1), 0.5)),
     "from [4, 2, 3, 8]": lambda op, x: erf_chain(op, x, r=np.full((4, 1, 1, 1), R)),
-    "": with_spike,
+    SILENT: with_spike,
 }
 
 
