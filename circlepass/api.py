@@ -9,13 +9,13 @@ from functools import cached_property
 from pathlib import Path
 
 from circlepass.errors import MismatchError, UsageError
-from circlepass.formats import ModelSource, Packed, load, save, write_file
+from circlepass.formats import ModelSource, Packed, load, load_any, save, write_file
 from circlepass.ir import Model
 from circlepass.pipeline import Job, run_job
 from circlepass.report import Report
 from circlepass.rewrite.registry import PassLike
 from circlepass.runtime.given import InputSource
-from circlepass.verify.models import verify_models
+from circlepass.verify.bundles import verify_files
 from circlepass.verify.verdict import require_proof
 
 __all__ = ["Model", "Report", "Result", "assert_parity", "load", "optimize", "save"]
@@ -87,8 +87,7 @@ def assert_parity(
 
     A narrower interface draws a UserWarning, or with `strict` the error too.
     """
-    first, second = (each if isinstance(each, Model) else load(each) for each in (before, after))
-    result = verify_models(first, second, runtime, inputs)
+    result = verify_files(load_any(before), load_any(after), runtime, inputs)
     if result.status != "verified":
         raise MismatchError(f"parity could not be shown. {' '.join(result.notes)}")
     if strict:

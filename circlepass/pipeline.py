@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from circlepass.errors import UsageError
-from circlepass.formats import ModelSource, Packed, load, pack, source_size
+from circlepass.errors import CirclepassError, UsageError
+from circlepass.formats import Bundle, ModelSource, Packed, load_any, pack, source_size
 from circlepass.ir import Model
 from circlepass.ir.change import Change
 from circlepass.ir.copying import copy_model
 from circlepass.passes.interface.shapes import declare_shapes, fix_input_shapes
 from circlepass.report import Report, Summary, make_report
+from circlepass.report.bundles import bundle_report
 from circlepass.rewrite import Pass
 from circlepass.rewrite.engine import Settings, rewrite
 from circlepass.rewrite.outcome import Outcome, Rewrite
@@ -50,11 +51,38 @@ def run_job(source: ModelSource | Model, job: Job) -> tuple[Packed, Report]:
     if job.stop_after is not None and job.stop_after < 0:
         raise UsageError("the number of rewrites to stop after cannot be negative")
     job.progress("Reading")
-    loaded = source if isinstance(source, Model) else load(source)
+    loaded = load_any(source)
+    if isinstance(loaded, Bundle):
+        return _run_bundle(loaded, job)
+    return _run_model(loaded, job, is_ours=loaded is not source)
+
+
+def _run_bundle(bundle: Bundle, job: Job) -> tuple[Packed, Report]:
+    members = [each for each in bundle.leaves() if each.is_model]
+    if len(members) > 1 and (job.inputs is not None or job.input_shapes):
+        raise UsageError(
+            f"inputs and their shapes are for one model; this bundle has {len(members)}"
+        )
+    changed, reports = {}, []
+    for member in members:
+        model = member.model()
+        try:
+            packed, report = _run_model(model, job, is_ours=True)
+        except CirclepassError as error:
+            raise type(error)(f"{member.name}: {error}") from None
+        reports.append((member.name, report))
+        if report.changed:
+            changed[member] = packed
+    packed = bundle.packed(changed)
+    target = job.target if isinstance(job.target, Target) else find_target(job.target, "tflite")
+    return packed, bundle_report(bundle, packed.size, target.name, reports)
+
+
+def _run_model(loaded: Model, job: Job, is_ours: bool) -> tuple[Packed, Report]:
     before = Summary.of(loaded, source_size(loaded) or pack(loaded).size)
     history = _History(loaded, job)
     # Without a check to come, and with no caller holding the model, nothing needs the original.
-    model = history.start(is_last_use=not job.verify and loaded is not source)
+    model = history.start(is_last_use=is_ours and not job.verify)
     given = given_inputs(job.inputs, model)
     with Child(job.runtime) as child:
         verifier = (

@@ -20,14 +20,14 @@ def command(first: str, second: str, inputs: str | None, runtime: str, strict: b
     Exits with 1 if they do not, and says at which tensor they first part.
     Exits with 2 if they cannot be run, since nothing is then shown.
     """
-    from circlepass.formats import load
+    from circlepass.formats import load_any
     from circlepass.report.text import verification_text
-    from circlepass.verify.models import verify_models
+    from circlepass.verify.bundles import verify_files
     from circlepass.verify.verdict import require_proof
 
-    a, b = load(common.source_of(first)), load(common.source_of(second))
+    a, b = load_any(common.source_of(first)), load_any(common.source_of(second))
     with common.progress("Verifying") as tell:
-        result = verify_models(a, b, runtime, inputs, tell)
+        result = verify_files(a, b, runtime, inputs, tell)
     if strict:
         require_proof(result)
     if result.status == "not_verified":

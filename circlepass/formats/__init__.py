@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from circlepass.errors import ModelError, UsageError
+from circlepass.formats.bundles import Bundle, as_bundle
 from circlepass.formats.dialects import DIALECTS
 from circlepass.formats.files import write_file
 from circlepass.formats.packing import Packed, pack
@@ -16,12 +18,14 @@ from circlepass.formats.writer import dropped_metadata, is_changed, tensor_numbe
 from circlepass.ir import Model
 
 __all__ = [
+    "Bundle",
     "ModelSource",
     "Packed",
     "associated_files",
     "declared_shape",
     "dropped_metadata",
     "load",
+    "load_any",
     "pack",
     "save",
     "source_size",
@@ -31,17 +35,28 @@ __all__ = [
 ]
 
 ModelSource: TypeAlias = bytes | bytearray | memoryview | str | os.PathLike[str]
+_Read = TypeVar("_Read")
 
 
 def load(source: ModelSource) -> Model:
     """Read a .tflite or .circle model from bytes or from a path."""
+    return _opened(source, read)
+
+
+def load_any(source: ModelSource | Model) -> Model | Bundle:
+    if isinstance(source, Model):
+        return source
+    return _opened(source, lambda opened: as_bundle(opened) or read(opened))
+
+
+def _opened(source: ModelSource, reader: Callable[[Source], _Read]) -> _Read:
     if isinstance(source, bytes | bytearray | memoryview):
-        return read(Source(bytes(source)))
+        return reader(Source(bytes(source)))
     if not isinstance(source, str | os.PathLike):
         raise UsageError(f"a model is given as bytes or a path, not as {type(source).__name__}")
     opened = open_source(Path(source))
     try:
-        return read(opened)
+        return reader(opened)
     except ModelError as error:
         raise ModelError(f"{source}: {error}") from None
 

@@ -14,9 +14,9 @@ _FOREIGN = {
     rb"\xfd7zXZ\0|BZh\d1AY|\x28\xb5\x2f\xfd": "compressed: unpack it first",
     rb"\0{0,16}PK[\x03\x05][\x04\x06]": (
         "a zip archive, such as a .task bundle or a Keras or PyTorch file: "
-        "unzip it and give a .tflite from inside"
+        "unzip it and give a .tflite from inside. Only run, inspect and verify take bundles"
     ),
-    rb"LITERTLM": "a LiteRT-LM bundle: extract a .tflite from it",
+    rb"LITERTLM": "a LiteRT-LM bundle, which only run, inspect and verify take",
     rb"\x89HDF": "an HDF5 file, such as a Keras model: convert it to .tflite first",
     rb"GGUF": "a GGUF model",
     rb"....\0\0\0\0\{\"": "a safetensors file",

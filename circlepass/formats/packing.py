@@ -38,6 +38,13 @@ class Packed:
         self.size += len(padding) + len(piece)
         return self.size - len(piece)
 
+    def extend(self, other: Packed, alignment: int = 1) -> int:
+        """Add a whole file. Return its offset."""
+        start = self.append(b"", alignment)
+        self.pieces += other.pieces
+        self.size += other.size
+        return start
+
     def chunks(self) -> Iterator[bytes | bytearray | memoryview]:
         if self.source is not None:
             self.source.check_unchanged()

@@ -10,8 +10,11 @@ import weakref
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
+
 from circlepass.errors import ModelError
-from circlepass.ir import Array
+from circlepass.formats.decoder import damaged
+from circlepass.ir import Array, Buffer
 
 _MAP_FROM_BYTES = 1 << 20
 _MAY_MAP = sys.platform != "win32"
@@ -24,8 +27,17 @@ _RESIDENT_BLOCKS = 8
 class Source:
     """Bytes in memory."""
 
-    def __init__(self, data: bytes | mmap.mmap) -> None:
+    def __init__(self, data: bytes | memoryview | mmap.mmap) -> None:
         self.data = memoryview(data)
+
+    @property
+    def buffer(self) -> Buffer:
+        return Buffer(np.frombuffer(self.data, np.uint8), self)
+
+    def part(self, start: int, size: int, name: str) -> Source:
+        if size < 0 or start + size > len(self.data):
+            raise damaged(f"{name} ends at byte {start + size:,} of {len(self.data):,}")
+        return _Part(self, self.data[start : start + size])
 
     def will_read(self, view: Array) -> None:
         """Take note that a part of the data is about to be read."""
@@ -36,6 +48,18 @@ class Source:
     def current_path(self) -> Path | None:
         """A file that holds the bytes, if there still is one."""
         return None
+
+
+class _Part(Source):
+    def __init__(self, whole: Source, data: memoryview) -> None:
+        super().__init__(data)
+        self._whole = whole
+
+    def will_read(self, view: Array) -> None:
+        self._whole.will_read(view)
+
+    def check_unchanged(self) -> None:
+        self._whole.check_unchanged()
 
 
 class MappedSource(Source):

@@ -23,6 +23,10 @@ class OldestRuntime:
         operators = sorted(kind for each, kind in needs if each == release)
         return OldestRuntime(".".join(map(str, release)), operators) if release else None
 
+    @property
+    def release(self) -> list[int]:
+        return [*map(int, self.version.split("."))]
+
     def __str__(self) -> str:
         return f"TensorFlow Lite {self.version}, for {', '.join(self.operators)}"
 
@@ -35,7 +39,5 @@ class RuntimeChange:
 
     @staticmethod
     def of(before: OldestRuntime | None, after: OldestRuntime | None) -> RuntimeChange:
-        old, new = (
-            [*map(int, each.version.split("."))] if each else [] for each in (before, after)
-        )
+        old, new = (each.release if each else [] for each in (before, after))
         return RuntimeChange(before, after, new > old)

@@ -77,6 +77,8 @@ class Report:
     verification: Verification
     input_shapes: dict[str, list[int]]
     _examples: list[tuple[Graph, Graph] | None] = field(default_factory=list, compare=False)
+    models: list[tuple[str, Report]] = field(default_factory=list)
+    """Of a bundle, whose other fields sum these up."""
 
     @property
     def changed(self) -> bool:
@@ -111,6 +113,7 @@ class Report:
             "near_misses": [asdict(each) for each in self.near_misses],
             "notes": list(self.notes),
             "verification": {key: None if item == math.inf else item for key, item in checks},
+            "models": [{"name": name} | each.to_dict() for name, each in self.models],
         }
 
     def save(self, path: str | os.PathLike[str]) -> None:

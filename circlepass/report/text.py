@@ -55,6 +55,12 @@ def plain(parts: Iterable[RenderableType]) -> str:
 
 
 def report_text(report: Report) -> Iterator[RenderableType]:
+    for name, each in report.models:
+        yield from (line(name, "bold"), *report_text(each), Text())
+    if report.models:
+        sizes = f"{report.before.bytes:,} bytes to {report.after.bytes:,}"
+        yield line(f"The bundle goes from {sizes}. {verdict(report.verification)}", "bold")
+        return
     before, after = Counter(report.before.operators), Counter(report.after.operators)
     rows = [(kind, before[kind], after[kind]) for kind in sorted(before | after)]
     rows = [row for row in rows if row[1] != row[2]]

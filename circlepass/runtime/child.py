@@ -16,12 +16,10 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
-import numpy as np
-
 from circlepass import limits
 from circlepass.errors import ModelError, OutputError, UsageError
 from circlepass.formats import Packed, pack, unchanged_source
-from circlepass.ir import Buffer, Model
+from circlepass.ir import Model
 
 RUNTIMES = ("litert", "tensorflow", "onert")
 
@@ -87,7 +85,7 @@ class Child:
         if source is not None and (existing := source.current_path()):
             return str(existing)
         if source is not None:
-            packed = Packed([Buffer.of(np.frombuffer(source.data, np.uint8))], len(source.data))
+            packed = Packed([source.buffer], len(source.data))
         elif self._packed and self._packed[0] is model:
             packed = self._packed[1]
         else:

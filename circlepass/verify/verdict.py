@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -35,6 +35,26 @@ def rest_on_regions(result: Verification, findings: Sequence[Finding]) -> None:
     result.kernels = sorted({*result.kernels, *(k for each in findings for k in each.kernels)})
     result.max_rel_error, result.max_abs_error = largest(each.error for each in findings)
     result.tolerance = max([Finding().tolerance, *(each.tolerance for each in findings)])
+
+
+def together(results: Mapping[str, Verification]) -> Verification:
+    """For the models of a bundle, by name."""
+    changed = [each for each in results.values() if each.status != "unchanged"]
+    statuses: set[Status] = {each.status for each in changed} or {"unchanged"}
+    total = Verification("partly_verified" if len(statuses) > 1 else statuses.pop())
+    for name, each in results.items():
+        total.notes += [f"{name}: {note}" for note in each.notes]
+        total.warnings += [f"{name}: {warning}" for warning in each.warnings]
+    if ran := [each for each in changed if each.method]:
+        total.method = "regions" if any(each.method == "regions" for each in ran) else "whole_model"
+        total.runtime = ran[0].runtime
+        total.kernels = sorted({kernels for each in ran for kernels in each.kernels})
+        total.signatures = [key for each in ran for key in each.signatures]
+        total.trials = sum(each.trials for each in ran)
+        total.regions_checked = sum(each.regions_checked for each in ran)
+        for figure in ("max_abs_error", "max_rel_error", "tolerance"):
+            setattr(total, figure, max(getattr(each, figure) for each in ran))
+    return total
 
 
 def require_proof(result: Verification) -> None:

@@ -1,0 +1,67 @@
+"""What all kinds of bundle have in common."""
+
+from __future__ import annotations
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from circlepass.errors import ModelError
+from circlepass.formats.packing import Packed
+from circlepass.formats.reader import read
+from circlepass.formats.source import Source
+from circlepass.ir import Model
+
+
+@dataclass(frozen=True, eq=False)
+class Member:
+    name: str
+    source: Source
+    is_model: bool = False
+    inner: Bundle | None = None
+
+    def model(self) -> Model:
+        try:
+            return read(self.source)
+        except ModelError as error:
+            raise ModelError(f"{self.name}: {error}") from None
+
+
+class Bundle(ABC):
+    format: ClassVar[str]
+    magic: ClassVar[bytes]
+    members: list[Member]
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+
+    @classmethod
+    def starts(cls, source: Source) -> bool:
+        return re.match(cls.magic, bytes(source.data[:64])) is not None
+
+    def leaves(self) -> Iterator[Member]:
+        """The members, with those of an inner bundle in its place."""
+        for member in self.members:
+            yield from member.inner.leaves() if member.inner else [member]
+
+    def packed(self, models: Mapping[Member, Packed]) -> Packed:
+        """With `models` in place of those members. Without any, the very bytes that were read."""
+        if models.keys().isdisjoint(self.leaves()):
+            return _as_it_is(self.source)
+        return self._laid_out(
+            [
+                each.inner.packed(models)
+                if each.inner
+                else models.get(each) or _as_it_is(each.source)
+                for each in self.members
+            ]
+        )
+
+    @abstractmethod
+    def _laid_out(self, contents: Sequence[Packed]) -> Packed: ...
+
+
+def _as_it_is(source: Source) -> Packed:
+    return Packed([source.buffer], len(source.data), source)
