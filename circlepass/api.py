@@ -47,7 +47,7 @@ def optimize(
     target: str | None = None,
     inputs: InputSource | None = None,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
-    runtime: str = "litert",
+    runtime: str | None = None,
     explain: bool = False,
     stop_after: int | None = None,
     strict: bool = False,
@@ -80,7 +80,7 @@ def assert_parity(
     after: ModelSource | Model,
     *,
     inputs: InputSource | None = None,
-    runtime: str = "litert",
+    runtime: str | None = None,
     strict: bool = False,
 ) -> None:
     """For test suites: raise an AssertionError unless both models run, and agree.

@@ -17,11 +17,12 @@ from circlepass.rewrite import Pass
 from circlepass.rewrite.engine import Settings, rewrite
 from circlepass.rewrite.outcome import Outcome, Rewrite
 from circlepass.rewrite.registry import PassLike, select
-from circlepass.runtime.child import Child, check_runtime
+from circlepass.runtime.child import DESTINATIONS, Child, reference_runtime
 from circlepass.runtime.given import InputSource, given_inputs
 from circlepass.targets import find_target
 from circlepass.targets.target import Target
 from circlepass.verify.rewrites import Verifier
+from circlepass.verify.shipping import check_shipped
 from circlepass.verify.verdict import Verification, require_proof
 
 _SHAPE_PASSES = ("fold_shape", "fold_constants")
@@ -40,14 +41,14 @@ class Job:
     input_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     declares_shapes: bool = False
     """Write the inferred shapes over those that the file declares."""
-    runtime: str = "litert"
+    runtime: str | None = None
     explain: bool = False
     stop_after: int | None = None
     progress: Callable[[str], None] = field(default=lambda _: None)
 
 
 def run_job(source: ModelSource | Model, job: Job) -> tuple[Packed, Report]:
-    check_runtime(job.runtime)
+    reference_runtime(job.runtime)
     if job.stop_after is not None and job.stop_after < 0:
         raise UsageError("the number of rewrites to stop after cannot be negative")
     job.progress("Reading")
@@ -84,7 +85,7 @@ def _run_model(loaded: Model, job: Job, is_ours: bool) -> tuple[Packed, Report]:
     # Without a check to come, and with no caller holding the model, nothing needs the original.
     model = history.start(is_last_use=is_ours and not job.verify)
     given = given_inputs(job.inputs, model)
-    with Child(job.runtime) as child:
+    with Child(reference_runtime(job.runtime)) as child:
         verifier = (
             Verifier(child, loaded, history.model_after, job.progress) if job.verify else None
         )
@@ -96,6 +97,10 @@ def _run_model(loaded: Model, job: Job, is_ours: bool) -> tuple[Packed, Report]:
         if is_changed and verifier is not None:
             child.remember(model, packed)
             verification = verifier.conclude(model, given, may_narrow=bool(history.resized))
+        if job.verify and (runtime := _destination(job)):
+            check_shipped(
+                verification, child, model, runtime, given, job.progress, job.runtime is not None
+            )
     if job.strict:
         require_proof(verification)
     after = Summary.of(model, packed.size)
@@ -108,6 +113,12 @@ def _run_model(loaded: Model, job: Job, is_ours: bool) -> tuple[Packed, Report]:
         verification,
         history.resized,
     )
+
+
+def _destination(job: Job) -> str | None:
+    if job.runtime is not None:
+        return job.runtime if job.runtime in DESTINATIONS else None
+    return job.target if job.target in (*DESTINATIONS, "onert") else None
 
 
 class _History:

@@ -39,10 +39,10 @@ inputs_option = click.option(
 )
 runtime_option = click.option(
     "--runtime",
-    type=click.Choice(["litert", "tensorflow", "onert"], case_sensitive=False),
-    default="litert",
-    show_default=True,
-    help="The interpreter that checks.",
+    type=click.Choice(
+        ["litert", "tensorflow", "onert", "gpu", "gpu-float16", "micro"], case_sensitive=False
+    ),
+    help="Where to check.  [default: litert, and the target's own runtime]",
 )
 strict_option = click.option(
     "--strict", is_flag=True, help="Exit with 1 on a warning, or unless all is verified."

@@ -14,7 +14,7 @@ from circlepass.errors import ModelError
 @common.inputs_option
 @common.runtime_option
 @common.strict_option
-def command(first: str, second: str, inputs: str | None, runtime: str, strict: bool) -> None:
+def command(first: str, second: str, inputs: str | None, runtime: str | None, strict: bool) -> None:
     """Check that two models compute the same.
 
     Exits with 1 if they do not, and says at which tensor they first part.

@@ -12,6 +12,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from circlepass.runtime.child import DESTINATIONS
 from circlepass.wording import counted, printable
 
 if TYPE_CHECKING:
@@ -120,9 +121,12 @@ def verdict(result: Verification) -> str:
     counts = {"run": result.trials, "region": result.regions_checked}
     extent = ", ".join(counted(count, what) for what, count in counts.items() if count)
     status = result.status.replace("_", " ").capitalize()
+    kernels = " and ".join(result.kernels)
+    is_shipped = result.runtime in DESTINATIONS or (result.runtime == "onert" != kernels)
     return (
-        f"{'Equal where compared' if result.warnings else status} in {result.runtime} "
-        f"({' and '.join(result.kernels)} kernels, {extent}): "
+        f"{'Equal where compared' if result.warnings else status} in "
+        f"{'litert' if is_shipped else result.runtime} ({kernels} kernels, {extent})"
+        f"{f' and {result.runtime}' * is_shipped}: "
         f"largest error {result.max_abs_error:.2g}"
     )
 

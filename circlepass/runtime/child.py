@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO, Any, TypeAlias
@@ -22,6 +22,9 @@ from circlepass.formats import Packed, pack, unchanged_source
 from circlepass.ir import Model
 
 RUNTIMES = ("litert", "tensorflow", "onert")
+"""Both models run in one of these."""
+DESTINATIONS = ("gpu", "gpu-float16", "micro")
+"""The original may fail in these, so they run only the result, and LiteRT is their reference."""
 
 WORKER = Path(__file__).with_name("worker.py")
 
@@ -37,18 +40,24 @@ class OutOfTime(RunFailure):
     pass
 
 
-def check_runtime(runtime: str) -> None:
+def reference_runtime(runtime: str | None) -> str:
+    """The one in which both models run, when `runtime` is asked for."""
+    if runtime is None or runtime in DESTINATIONS:
+        return "litert"
     if runtime not in RUNTIMES:
-        raise UsageError(f"unknown runtime {runtime!r}: choose from {', '.join(RUNTIMES)}")
+        known = ", ".join((*RUNTIMES, *DESTINATIONS))
+        raise UsageError(f"unknown runtime {runtime!r}: choose from {known}")
     if runtime != "litert" and importlib.util.find_spec(runtime) is None:
         raise UsageError(f"{runtime} is not installed: it comes with the extra [{runtime}]")
+    return runtime
 
 
 class Child:
     """Starts on first use, and again after a crash. Leaving `with` ends it, and its files."""
 
-    def __init__(self, runtime: str = "litert") -> None:
-        self.runtime = runtime
+    def __init__(self, runtime: str = "litert", settings: Mapping[str, str] | None = None) -> None:
+        """`settings` are for its environment."""
+        self.runtime, self._settings = runtime, dict(settings or {})
         self._process: subprocess.Popen[bytes] | None = None
         self._cleanup = ExitStack()
         self._folder: Path | None = None
@@ -70,7 +79,9 @@ class Child:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+                env=os.environ
+                | self._settings
+                | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
             )
         return self._process
 

@@ -1,8 +1,8 @@
 """The child process. Some files abort the interpreter, so it never runs in the caller's.
 
-This file is run as a script and imports nothing from circlepass. It reads pickled requests from
-its parent on standard input, each followed by the bytes of its models, and answers with a pair: an
-error message or None, and a result.
+This file is run as a script, and imports only `devices` from circlepass. It reads pickled requests
+from its parent on standard input, each followed by the bytes of its models, and answers with a
+pair: an error message or None, and a result.
 """
 
 from __future__ import annotations
@@ -17,6 +17,8 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+
+from circlepass.runtime.devices import deploy
 
 _MODULES = {"litert": "ai_edge_litert.interpreter", "tensorflow": "tensorflow", "onert": "onert"}
 
@@ -198,9 +200,14 @@ def main() -> None:
     _, memory_share, runtime = sys.argv
     limit_memory(float(memory_share))
     # While the parent still rewrites. A failure comes up again in the first request.
-    attempt(importlib.import_module, _MODULES[runtime])
+    attempt(importlib.import_module, _MODULES.get(runtime, "numpy"))
     requests = open(0, "rb")  # noqa: SIM115 (it lasts as long as the process)
-    actions: dict[str, Callable[..., Any]] = {"run": run, "observe": observe, "measure": measure}
+    actions: dict[str, Callable[..., Any]] = {
+        "run": run,
+        "observe": observe,
+        "measure": measure,
+        "deploy": deploy,
+    }
     sources: list[str | bytes] = []
     while requests.peek(1):
         (action, seconds, arguments), sent = pickle.load(requests)

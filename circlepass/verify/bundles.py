@@ -15,7 +15,7 @@ from circlepass.verify.verdict import Verification, together
 def verify_files(
     first: Model | Bundle,
     second: Model | Bundle,
-    runtime: str,
+    runtime: str | None,
     inputs: InputSource | None,
     progress: Callable[[str], None] = lambda _: None,
 ) -> Verification:

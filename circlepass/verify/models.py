@@ -6,11 +6,12 @@ from collections.abc import Callable
 
 from circlepass.errors import MismatchError
 from circlepass.ir import Model
-from circlepass.runtime.child import Child, RunFailure, check_runtime
+from circlepass.runtime.child import DESTINATIONS, Child, RunFailure, reference_runtime
 from circlepass.runtime.given import InputSource, given_inputs
 from circlepass.verify.differences import Differences
 from circlepass.verify.interfaces import compare_interfaces, narrowed
 from circlepass.verify.regions import Judge
+from circlepass.verify.shipping import check_shipped
 from circlepass.verify.verdict import Verification
 from circlepass.verify.whole import Twins, WholeRun
 
@@ -18,12 +19,12 @@ from circlepass.verify.whole import Twins, WholeRun
 def verify_models(
     first: Model,
     second: Model,
-    runtime: str = "litert",
+    runtime: str | None = None,
     inputs: InputSource | None = None,
     progress: Callable[[str], None] = lambda _: None,
 ) -> Verification:
     """Raise MismatchError, with the first tensor at which the two part, if they differ."""
-    check_runtime(runtime)
+    asked, runtime = runtime, reference_runtime(runtime)
     losses = compare_interfaces(first, second).losses
     first, second = narrowed(first, second)
     given = given_inputs(inputs, first)
@@ -38,11 +39,13 @@ def verify_models(
             evidence = Differences(twins, whole, Judge(child, first.format, progress)).explained()
         except RunFailure as failure:
             return Verification("not_verified", notes=[f"The model does not run: {failure}"])
-    result = whole.summary(evidence.findings)
-    result.regions_checked = len(evidence.findings)
-    result.notes += list(dict.fromkeys(evidence.doubts))
-    result.warnings += [f"The interface is narrower: {each}." for each in losses]
-    result.warnings += evidence.warnings
-    if evidence.doubts:
-        result.status = "partly_verified"
+        result = whole.summary(evidence.findings)
+        result.regions_checked = len(evidence.findings)
+        result.notes += list(dict.fromkeys(evidence.doubts))
+        result.warnings += [f"The interface is narrower: {each}." for each in losses]
+        result.warnings += evidence.warnings
+        if evidence.doubts:
+            result.status = "partly_verified"
+        if asked in DESTINATIONS:
+            check_shipped(result, child, second, asked, given, progress)
     return result

@@ -1,0 +1,104 @@
+"""Runs a model where it will be shipped, and holds that against LiteRT's CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from itertools import islice
+
+from circlepass.errors import MismatchError, UsageError
+from circlepass.ir import Array, Model, Shape, Value
+from circlepass.ir.copying import copy_model, model_of
+from circlepass.runtime.child import Child, RunFailure
+from circlepass.runtime.destination import Unavailable, deploy, destination, fix_sizes
+from circlepass.runtime.given import Given
+from circlepass.runtime.inputs import Entry, entries, generated
+from circlepass.verify.culprit import Bench
+from circlepass.verify.verdict import Verification
+
+_TRIALS = 2
+
+
+def check_shipped(
+    result: Verification,
+    cpu: Child,
+    model: Model,
+    runtime: str,
+    given: Given,
+    progress: Callable[[str], None],
+    is_asked_for: bool = True,
+) -> None:
+    """Add to `result` what `runtime` makes of `model`.
+
+    Raises MismatchError if it computes something else. Where only the target implies the runtime,
+    that is a warning: the model has been shown to be right, and may be meant for a later release.
+    """
+    progress(f"Running in {runtime}")
+    try:
+        with destination(runtime) as (child, device):
+            where = runtime + f" ({device})" * bool(device)
+            ways = entries(model) if runtime.startswith("gpu") else entries(model)[:1]
+            for way in ways:
+                label = where + f", signature {way.signature!r}" * (way.signature is not None)
+                bench = Bench(cpu, child, model.format)
+                result.notes.append(f"In {label}: {_checked(bench, model, way, given)}.")
+    except Unavailable as lack:
+        if is_asked_for:
+            raise UsageError(str(lack)) from None
+        result.notes.append(f"Not run in {runtime}: {lack}.")
+    except RunFailure as failure:
+        result.warnings.append(f"It could not be checked in {runtime}: {failure}")
+        if is_asked_for:
+            result.status = "partly_verified" if result.method else "not_verified"
+    except MismatchError as error:
+        if is_asked_for:
+            raise
+        result.warnings.append(f"The rewrites are right, but {error}.")
+    else:
+        result.runtime = runtime
+
+
+def _checked(bench: Bench, model: Model, way: Entry, given: Given) -> str:
+    shipped = model if way.signature is None else model_of(way.graph, model.format)
+    trials = _trials(way, given)
+    inputs = way.graph.inputs
+    if any(array.shape != _stored_shape(v) for v, array in zip(inputs, trials[0], strict=True)):
+        shipped = _at_sizes(shipped, (array.shape for array in trials[0]))
+    if model.format == "circle" and bench.destination.runtime != "onert":
+        shipped = replace(shipped, format="tflite", spare=[], metadata=[])
+    run = deploy(bench.destination, shipped, trials)
+    if run.left_to_cpu is None:
+        raise RunFailure("the GPU takes none of its operators")
+    error = 0.0
+    for arrays, expected, found in zip(
+        trials, bench.expected(shipped, trials), run.results, strict=True
+    ):
+        distance = bench.distance(shipped.main.outputs, expected, found)
+        error = max(error, distance.absolute)
+        if distance.relative > 1 and (fault := bench.first_fault(shipped.main, arrays)):
+            raise MismatchError(
+                f"in {bench.destination.runtime} the outputs differ by {distance.absolute:.2g} "
+                f"from those of the CPU: {fault}"
+            )
+    left = f"; {run.left_to_cpu:,} operators are left to the CPU" * bool(run.left_to_cpu)
+    return f"the outputs are within {error:.2g} of the CPU's{left}"
+
+
+def _stored_shape(value: Value) -> Shape:
+    """These runtimes cannot resize, and take a dynamic dimension for the size stored beside it."""
+    stored = value.carried.get("stored_shape")
+    return tuple(stored.get("shape", ())) if stored else tuple(map(abs, value.shape or ()))
+
+
+def _trials(way: Entry, given: Given) -> list[list[Array]]:
+    if way.signature in given:
+        arrays = {value: given[way.signature][key] for key, value in way.inputs.items()}
+        return [[arrays[value] for value in way.graph.inputs]]
+    fixed = entries(_at_sizes(model_of(way.graph), map(_stored_shape, way.graph.inputs)))[0]
+    return [list(each.values()) for each in islice(generated(fixed), _TRIALS)]
+
+
+def _at_sizes(model: Model, shapes: Iterable[Shape]) -> Model:
+    model = copy_model(model)
+    fix_sizes(model.main, shapes)
+    return model

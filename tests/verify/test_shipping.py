@@ -1,0 +1,101 @@
+"""The check in the runtime that a model is shipped to."""
+
+import os
+
+import numpy as np
+import pytest
+
+import circlepass
+from circlepass import MismatchError, UsageError, assert_parity
+from circlepass.ir import DType
+from circlepass.runtime import destination
+from tests.support import build, tensor
+from tests.support.command import invoke, refusal
+from tests.support.models import graph_of
+from tests.support.samples import SHAPE, blocks, gelu_model, with_signatures
+
+
+def use_driver(monkeypatch, variable):
+    monkeypatch.setenv("VK_ICD_FILENAMES", os.environ.get(variable) or pytest.skip("no driver"))
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    use_driver(monkeypatch, "CIRCLEPASS_TEST_VULKAN")
+
+
+@pytest.fixture
+def micro():
+    pytest.importorskip("tflite_micro")
+
+
+def swapped_halves(op, x):
+    halves = op.node("SPLIT", [1, op.SIN(op.TANH(x))], {"num_splits": 2}).outputs
+    joined = op.CONCATENATION(*halves[::-1], axis=1)
+    joined.name = "joined"
+    return op.TANH(op.MUL(joined, 3))
+
+
+def padded_with_zero_codes(op, x):
+    like = tensor([4, 3, 3, 1], DType.INT8, 0.1, -100)
+    spread = op.SPACE_TO_BATCH_ND(op.RELU(x, like=x), [2, 2], [[1, 1], [1, 1]], like=like)
+    return op.RESHAPE(spread, [-1])
+
+
+MISPADDED = build(padded_with_zero_codes, tensor([1, 4, 4, 1], DType.INT8, 0.1, -100))
+
+
+def test_every_signature_runs_on_the_gpu(gpu):
+    data = with_signatures(graph_of(blocks, SHAPE), graph_of(blocks, (-1, 8)))
+    result = circlepass.optimize(data, runtime="gpu", strict=True).report.verification
+    assert (result.status, result.runtime) == ("verified", "gpu")
+    assert ["key1" in note for note in result.notes if note.startswith("In gpu")] == [False, True]
+
+
+def test_the_operator_that_the_gpu_miscomputes_is_named(gpu, tmp_path):
+    (path := tmp_path / "in").write_bytes(build(swapped_halves, SHAPE))
+    said = refusal("verify", path, path, "--runtime", "gpu", status=1)
+    assert "the CONCATENATION, after SPLIT, that gives 'joined'" in said
+
+
+def test_an_overflow_in_float16_is_found_on_the_inputs_that_show_it(monkeypatch):
+    use_driver(monkeypatch, "CIRCLEPASS_TEST_VULKAN16")
+    data = build(lambda op, x: op.MUL(op.SUM(op.ABS(x), [1], keep_dims=True), 1e-3), (1, 512))
+    assert_parity(data, data, runtime="gpu-float16")
+    with pytest.raises(MismatchError, match="in gpu-float16"):
+        assert_parity(data, data, runtime="gpu-float16", inputs={"x0": np.full((1, 512), 300)})
+
+
+def test_a_device_without_float16_does_not_pass_for_one(gpu, monkeypatch):
+    monkeypatch.setattr(destination, "_SOFTWARE_DRIVERS", ())
+    with pytest.raises(UsageError, match="computes in float16"):
+        circlepass.optimize(gelu_model(), runtime="gpu-float16")
+
+
+def test_a_target_is_checked_in_its_own_runtime(micro):
+    assert circlepass.optimize(gelu_model(), target="micro").report.verification.runtime == "micro"
+    result = circlepass.optimize(gelu_model(), target="micro", runtime="litert")
+    assert result.report.verification.runtime == "litert"
+
+
+def test_a_target_whose_runtime_is_absent_says_so(monkeypatch):
+    monkeypatch.setitem(destination._MODULES, "micro", "absent_module")
+    result = circlepass.optimize(gelu_model(), target="micro", strict=True).report.verification
+    assert "Not run in micro: micro is not installed" in result.notes[-1]
+    with pytest.raises(UsageError, match="not installed"):
+        circlepass.optimize(gelu_model(), runtime="micro")
+
+
+def test_a_fault_of_the_input_stops_a_run_only_if_the_runtime_or_strict_is_asked(micro, tmp_path):
+    (path := tmp_path / "in").write_bytes(MISPADDED)
+    words = "run", path, "-o", tmp_path / "out", "--pass", "fuse_gelu"
+    assert "is the SPACE_TO_BATCH_ND" in refusal(*words, "--runtime", "micro", status=1)
+    refusal(*words, "--target", "micro", "--strict", status=1)
+    assert not (tmp_path / "out").exists()
+    assert "Warning: The rewrites are right" in invoke(*words, "--target", "micro").stdout
+
+
+def test_a_model_that_the_runtime_refuses_is_not_called_verified(micro):
+    result = circlepass.optimize(gelu_model(), runtime="micro").report.verification
+    assert result.status == "partly_verified"
+    assert "GELU" in result.warnings[0]
