@@ -13,6 +13,7 @@ from circlepass.ir.copying import copy_model
 from circlepass.passes.interface.shapes import declare_shapes, fix_input_shapes
 from circlepass.report import Report, Summary, make_report
 from circlepass.report.bundles import bundle_report
+from circlepass.report.placement import require_whole
 from circlepass.rewrite import Pass
 from circlepass.rewrite.engine import Settings, rewrite
 from circlepass.rewrite.outcome import Outcome, Rewrite
@@ -97,12 +98,13 @@ def _run_model(loaded: Model, job: Job, is_ours: bool) -> tuple[Packed, Report]:
         if is_changed and verifier is not None:
             child.remember(model, packed)
             verification = verifier.conclude(model, given, may_narrow=bool(history.resized))
-        if job.verify and (runtime := _destination(job)):
+        if job.verify and (runtime := _destination(job, history.settings.target)):
             check_shipped(
                 verification, child, model, runtime, given, job.progress, job.runtime is not None
             )
     if job.strict:
         require_proof(verification)
+        require_whole(model, history.settings.target)
     after = Summary.of(model, packed.size)
     return packed, make_report(
         model,
@@ -115,10 +117,10 @@ def _run_model(loaded: Model, job: Job, is_ours: bool) -> tuple[Packed, Report]:
     )
 
 
-def _destination(job: Job) -> str | None:
+def _destination(job: Job, target: Target) -> str | None:
     if job.runtime is not None:
         return job.runtime if job.runtime in DESTINATIONS else None
-    return job.target if job.target in (*DESTINATIONS, "onert") else None
+    return None if job.target is None else target.runtime
 
 
 class _History:

@@ -57,7 +57,7 @@ def test_no_passes_change_nothing():
         {"passes": 3},
         {"passes": [patterns.Pattern]},
         {"target": "gpu"},
-        {"runtime": "gpu"},
+        {"runtime": "abacus"},
         {"stop_after": -1},
     ],
 )

@@ -97,7 +97,7 @@ def command(
 
 def _optimize(model: str, output: str | None, job: Job, reports: tuple[str, ...]) -> int:
     from circlepass.pipeline import run_job
-    from circlepass.report.text import line, near_miss_text, report_text
+    from circlepass.report.text import line, near_miss_text, obstacle_text, report_text
 
     with common.progress("Reading") as tell:
         packed, report = run_job(common.source_of(model), replace(job, progress=tell))
@@ -106,6 +106,7 @@ def _optimize(model: str, output: str | None, job: Job, reports: tuple[str, ...]
             total += "".join(f", the shape of {name!r}" for name in report.input_shapes)
             verdict = f"would change: {total}" if report.changed else "would not change"
             text = [*near_miss_text(report), line(f"{model} {verdict}")]
+            text += obstacle_text(report) if job.target or job.passes is None else ()
         else:
             tell("Writing")
             common.deliver(packed, output)

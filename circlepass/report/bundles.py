@@ -35,6 +35,8 @@ def bundle_report(
         {name: shape for each in reports for name, shape in each.input_shapes.items()},
         [example for each in reports for example in each._examples],
         list(models),
+        [f"{name}: {obstacle}" for name, each in models for obstacle in each.obstacles],
+        [stretch for each in reports for stretch in each._stretches],
     )
 
 

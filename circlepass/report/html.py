@@ -9,6 +9,7 @@ import jinja2
 
 from circlepass.ir import Graph
 from circlepass.report.drawing import drawing
+from circlepass.report.placement import Stretch
 from circlepass.report.text import report_notes, site_lines, verdict
 from circlepass.wording import counted, printable
 
@@ -19,7 +20,9 @@ _LISTED = 200
 """Places and near misses past this many are left to the JSON report."""
 
 
-def page(report: Report, examples: list[tuple[Graph, Graph] | None]) -> str:
+def page(
+    report: Report, examples: list[tuple[Graph, Graph] | None], stretches: list[Stretch]
+) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("circlepass.report"),
         autoescape=True,
@@ -40,6 +43,7 @@ def page(report: Report, examples: list[tuple[Graph, Graph] | None]) -> str:
             (kind, example and [drawing(graph) for graph in example])
             for kind, example in zip(report.rewrites, examples, strict=True)
         ],
+        stretches=stretches,
         listed=_LISTED,
         counted=counted,
     )

@@ -13,6 +13,7 @@ from circlepass.ir import Buffer, DType, Model, Node, Value
 from circlepass.ir.copying import copy_model
 from circlepass.ops import MOVEMENT, ShapeError, settle_shapes
 from circlepass.report.oldest_runtime import OldestRuntime
+from circlepass.report.placement import cannot_run
 from circlepass.rewrite.engine import Settings, rewrite
 from circlepass.rewrite.registry import select
 from circlepass.targets import all_targets
@@ -131,23 +132,14 @@ def _quantization(model: Model, constants: list[Value]) -> str:
     return ", ".join(parts) or "none"
 
 
-def _objections(model: Model, target: Target) -> list[dict[str, Any]]:
-    found = Counter((node.kind, target.refusal(node)) for node in model.nodes())
-    return [
-        {"operator": kind, "count": count, "reason": reason}
-        for (kind, reason), count in found.items()
-        if reason is not None
-    ]
-
-
 def _readiness(model: Model, target: Target) -> dict[str, Any]:
     optimized = copy_model(model)
     outcome = rewrite(optimized, select(None, target), Settings(target))
     return {
-        "cannot_run": _objections(model, target),
+        "cannot_run": cannot_run(model, target),
         "after_default_pipeline": {
             "operators": sum(map(len, optimized.graphs)),
             "rewrites_by_pass": dict(Counter(each.pass_name for each in outcome.rewrites)),
-            "cannot_run": _objections(optimized, target),
+            "cannot_run": cannot_run(optimized, target),
         },
     }

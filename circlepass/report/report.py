@@ -15,6 +15,7 @@ from circlepass import __version__
 from circlepass.formats import dropped_metadata, write_file
 from circlepass.ir import Graph, Model
 from circlepass.report.oldest_runtime import OldestRuntime, RuntimeChange
+from circlepass.report.placement import Stretch, stretches
 from circlepass.rewrite import Pass
 from circlepass.rewrite.engine import Settings
 from circlepass.rewrite.legalizer import obstacles
@@ -79,6 +80,9 @@ class Report:
     _examples: list[tuple[Graph, Graph] | None] = field(default_factory=list, compare=False)
     models: list[tuple[str, Report]] = field(default_factory=list)
     """Of a bundle, whose other fields sum these up."""
+    obstacles: list[str] = field(default_factory=list)
+    """Those of the notes that say what keeps the result from its target."""
+    _stretches: list[Stretch] = field(default_factory=list, compare=False)
 
     @property
     def changed(self) -> bool:
@@ -112,6 +116,7 @@ class Report:
             "sites": [asdict(each) for each in self.sites],
             "near_misses": [asdict(each) for each in self.near_misses],
             "notes": list(self.notes),
+            "obstacles": list(self.obstacles),
             "verification": {key: None if item == math.inf else item for key, item in checks},
             "models": [{"name": name} | each.to_dict() for name, each in self.models],
         }
@@ -121,7 +126,7 @@ class Report:
         if Path(path).suffix.lower() in (".html", ".htm"):
             from circlepass.report.html import page  # Jinja is slow to import.
 
-            text = page(self, self._examples)
+            text = page(self, self._examples, self._stretches)
         else:
             text = json.dumps(self.to_dict(), indent=2) + "\n"
         write_file(Path(path), [text.encode()])
@@ -160,7 +165,7 @@ def make_report(
     notes += [
         f"Metadata {name} no longer fits, and was dropped." for name in dropped_metadata(model)
     ]
-    notes += obstacles(model, settings.target, outcome.misses) if passes else []
+    left = obstacles(model, settings.target, outcome.misses) if passes else []
     return Report(
         model.format,
         settings.target.name,
@@ -169,8 +174,10 @@ def make_report(
         list(kinds.values()),
         outcome.sites,
         misses if settings.explain else [],
-        list(dict.fromkeys(notes)),
+        list(dict.fromkeys(notes + left)),
         verification,
         input_shapes,
         examples,
+        obstacles=left,
+        _stretches=stretches(model, settings.target),
     )

@@ -79,11 +79,16 @@ def report_text(report: Report) -> Iterator[RenderableType]:
     yield from near_miss_text(report)
     yield from (line(note, "yellow") for note in report_notes(report))
     yield from verification_text(report.verification)
+    yield from obstacle_text(report)
+
+
+def obstacle_text(report: Report) -> Iterator[Text]:
+    return (line(each, "yellow") for each in report.obstacles)
 
 
 def report_notes(report: Report) -> Iterator[str]:
     yield from (f"Input {n!r} now has the shape {s}." for n, s in report.input_shapes.items())
-    yield from report.notes
+    yield from (note for note in report.notes if note not in report.obstacles)
     if (change := report.oldest_runtime).rose:
         start = f" from {change.before.version}" if change.before else ""
         yield f"The oldest runtime for this file rises{start} to {change.after}."

@@ -52,4 +52,6 @@ CAST: out:float16|out:float64|out:int64|out:uint8 -> to this type
 STRIDED_SLICE: ellipsis_mask|new_axis_mask -> with an ellipsis or a new axis
 """)
 
-TARGET = Target("micro", TYPES, limits=LIMITS, resizes_inputs=False, verified_in=(PLANNER,))
+TARGET = Target(
+    "micro", TYPES, limits=LIMITS, resizes_inputs=False, runtime="micro", verified_in=(PLANNER,)
+)

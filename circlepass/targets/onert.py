@@ -78,5 +78,11 @@ def _reads_an_output(node: Node, wiring: Wiring) -> bool:
 
 
 TARGET = Target(
-    "onert", TYPES, limits=LIMITS, hazards=HAZARDS, verified_in=(PLANNER,), default_for="circle"
+    "onert",
+    TYPES,
+    limits=LIMITS,
+    hazards=HAZARDS,
+    runtime="onert",
+    verified_in=(PLANNER,),
+    default_for="circle",
 )

@@ -117,6 +117,8 @@ class Target:
     """It runs only the largest stretch of operators that it accepts, and leaves the rest."""
     verified_in: tuple[Target, ...] = ()
     """What runs its results in a check. A hazard there would fail a model that is right."""
+    runtime: str | None = None
+    """Where a result is also run if the target is named, as `--runtime` calls it."""
     default_for: Format | None = None
     """The files that are meant for it if no target is named."""
     bystanders: tuple[Target, ...] = ()

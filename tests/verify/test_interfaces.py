@@ -99,7 +99,8 @@ class Resolve(Pattern):
 def test_strict_takes_nothing_short_of_verified_or_unchanged(tmp_path):
     unknown = build(lambda op, x: gelu_chain(op, op.call("CUSTOM:Unknown", x, like=x)), SHAPE)
     assert circlepass.optimize(gelu_model(), strict=True).report.changed
-    assert not circlepass.optimize(gelu_model(), [], strict=True).report.changed
+    plain = build(lambda op, x: op.SIN(x), SHAPE)
+    assert not circlepass.optimize(plain, strict=True).report.changed
     for passes, status in (([Resolve], "not_verified"), ([Resolve, "fuse_gelu"], "partly")):
         with pytest.raises(MismatchError, match=f"strict, and the result is {status}"):
             circlepass.optimize(unknown, passes, strict=True)

@@ -1,0 +1,46 @@
+"""Which operators of a model its target runs."""
+
+from __future__ import annotations
+
+from collections import Counter
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from circlepass.errors import MismatchError
+from circlepass.ir import Model, Node
+from circlepass.targets.target import Target
+
+
+class Stretch(NamedTuple):
+    """Operators in a row that the target all runs, or all refuses."""
+
+    is_run: bool
+    kinds: Counter[str]
+
+
+def stretches(model: Model, target: Target) -> list[Stretch]:
+    groups = groupby(model.nodes(), lambda node: target.refusal(node) is None)
+    return [Stretch(is_run, Counter(node.kind for node in nodes)) for is_run, nodes in groups]
+
+
+def cannot_run(model: Model, target: Target) -> list[dict[str, Any]]:
+    found = Counter((node.kind, target.refusal(node)) for node in model.nodes())
+    return [
+        {"operator": kind, "count": count, "reason": reason}
+        for (kind, reason), count in found.items()
+        if reason is not None
+    ]
+
+
+def require_whole(model: Model, target: Target) -> None:
+    """What `strict` asks for."""
+    for node in model.nodes():
+        if (refusal := target.refusal(node)) and not (
+            target.takes_one_partition and _is_edge(node)
+        ):
+            raise MismatchError(f"strict, and {refusal}")
+
+
+def _is_edge(node: Node) -> bool:
+    """The interface keeps its types, so an accelerator leaves these to the CPU."""
+    return node.op == "CAST" and (node.inputs[0].is_input or not node.output.users)
