@@ -76,6 +76,8 @@ CASES = [
     case("GELU", X, approximate=True),
     case("LEAKY_RELU", X, alpha=0.25),
     case("LOGICAL_NOT", FLAGS),
+    case("LOG_SOFTMAX", X),
+    case("LOG_SOFTMAX", np.float32([[1000, 999, -1000], [-500, -500, -501]])),
     case("MUL", X, ROW, fused_activation_function=Activation.RELU_N1_TO_1),
     case("ONE_HOT", ints([0, 2], [-1, 3]), np.int32(3), np.float32(2), np.float32(-1), axis=1),
     case("PACK", X, POSITIVE, axis=-1, values_count=2),

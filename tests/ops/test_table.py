@@ -21,7 +21,7 @@ NOT_EVALUATED = [
     ),
     *(case(op, IMAGES, ints(3, 5)) for op in ("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR")),
     *(case(op, IMAGES, block_size=2) for op in ("DEPTH_TO_SPACE", "SPACE_TO_DEPTH")),
-    *(case(op, X) for op in ("L2_NORMALIZATION", "LOG_SOFTMAX")),
+    case("L2_NORMALIZATION", X),
     case("CONV_2D", IMAGES, weights(6, 2, 2, 2), weights(6), **WINDOW),
     case("DEPTHWISE_CONV_2D", IMAGES, weights(1, 2, 2, 4), weights(4), **WINDOW),
     case("TOPK_V2", X, np.int32(2)),

@@ -89,7 +89,15 @@ class AlongLastAxis(SameShape):
 
 AlongLastAxis("L2_NORMALIZATION", "2@1.14 int8; 1@1.5", options="L2Norm", keeps_layout=True)
 AlongLastAxis("LOCAL_RESPONSE_NORMALIZATION", "1@1.5", keeps_layout=True)
-AlongLastAxis("LOG_SOFTMAX", "2@1.14 int8; 1@1.14")
+
+
+@entry("LOG_SOFTMAX", "2@1.14 int8; 1@1.14")
+class LogSoftmax(AlongLastAxis):
+    def evaluate(self, node: Node, x: Array) -> Array:
+        expect(x.dtype == np.float32)
+        shifted = x.astype(np.float64) - x.max(-1, keepdims=True)
+        logs = shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+        return finished(node, logs.astype(np.float32))
 
 
 @entry("SOFTMAX", "4@2.23 float16; 3@2.3 int16; 2@1.14 int8; 1@1.5")
