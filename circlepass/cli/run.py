@@ -105,7 +105,8 @@ def _optimize(model: str, output: str | None, job: Job, reports: tuple[str, ...]
             total = counted(sum(report.rewrites_by_pass.values()), "rewrite")
             total += "".join(f", the shape of {name!r}" for name in report.input_shapes)
             verdict = f"would change: {total}" if report.changed else "would not change"
-            text = [*near_miss_text(report), line(f"{model} {verdict}")]
+            notes = [each for each in report.notes if job.explain and each not in report.obstacles]
+            text = [*near_miss_text(report), *map(line, notes), line(f"{model} {verdict}")]
             text += obstacle_text(report) if job.target or job.passes is None else ()
         else:
             tell("Writing")

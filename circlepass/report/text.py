@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import textwrap
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from circlepass.runtime.timing import Benchmark
     from circlepass.verify.verdict import Verification
 
-_LINE_WIDTH, _LEAST_NAME_WIDTH = 100, 12
+_LINE_WIDTH, _LEAST_NAME_WIDTH = 100, 24
 _STATES = {"rewritten": "rewritten", "already_best": "already in its best form", "left": "left"}
 
 
@@ -99,9 +100,17 @@ def near_miss_text(report: Report) -> Iterator[Text]:
     for miss in report.near_misses:
         tensors.setdefault((miss.pass_name, miss.reason), []).append(str(miss.tensor))
     for (name, reason), (first, *others) in tensors.items():
-        rest = f" and {len(others):,} more" * bool(others) + f": {reason}"
-        room = max(_LINE_WIDTH - len(f"{name}: {rest}"), _LEAST_NAME_WIDTH)
-        yield line(f"{name}: {_end_of(printable(first), room)}{rest}", "yellow")
+        more = f" and {len(others):,} more" * bool(others)
+        yield from (line(each, "yellow") for each in _fitted(name, printable(first), more, reason))
+
+
+def _fitted(name: str, tensor: str, more: str, reason: str) -> list[str]:
+    """The reason goes below if it would leave too little of the tensor's name."""
+    room = _LINE_WIDTH - len(f"{name}: {more}:")
+    if (beside := room - len(f" {reason}")) >= min(len(tensor), _LEAST_NAME_WIDTH):
+        return [f"{name}: {_end_of(tensor, beside)}{more}: {reason}"]
+    below = textwrap.wrap(reason, _LINE_WIDTH, initial_indent="  ", subsequent_indent="  ")
+    return [f"{name}: {_end_of(tensor, max(room, _LEAST_NAME_WIDTH))}{more}:", *below]
 
 
 def _end_of(name: str, width: int) -> str:

@@ -38,11 +38,12 @@ def check_hazards(region: Region, may_refuse: bool) -> None:
             # A model that cannot run at all has nothing to lose.
             if any(map(target.refusal, wiring.removed)):
                 return
-            raise _miss(f"{fault}; --target {target.name} allows that", region)
+            raise _miss(fault, region, by_bystander=True)
 
 
-def _miss(fault: str, region: Region) -> MatchFailure:
-    return MatchFailure(fault, next(iter(region.patch.replacements)), is_unsupported=True)
+def _miss(fault: str, region: Region, by_bystander: bool = False) -> MatchFailure:
+    value = next(iter(region.patch.replacements))
+    return MatchFailure(fault, value, is_unsupported=True, by_bystander=by_bystander)
 
 
 def _hazards(runtime: Target, nodes: Iterable[Node], wiring: Wiring) -> list[tuple[Node, str]]:

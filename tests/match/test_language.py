@@ -5,7 +5,8 @@ import pytest
 
 import circlepass
 from circlepass import PassError
-from circlepass.patterns import Pattern, factor, ops, relu, shared, tanh, viewed
+from circlepass.patterns import Pattern, factor, ops, relu, require, shared, tanh, viewed
+from circlepass.report.text import near_miss_text
 from circlepass.rewrite import Rule
 from circlepass.rewrite.registry import builtin_passes
 from tests.support import assert_fires, assert_stays, build, weights
@@ -183,3 +184,18 @@ def test_explain_counts_repeats_in_a_line_that_fits(tmp_path):
     line, _ = invoke("run", path, "--check", "--explain", "--pass", "fuse_gelu").stdout.splitlines()
     assert line.endswith("mul_1 and 2 more: the constant is 0.70, GELU needs 0.7071")
     assert len(line) <= 100
+
+
+def test_a_long_reason_goes_below_and_loses_no_word():
+    reason = " ".join(["a word"] * 20)
+
+    def replacement(op, x):
+        require(False, reason)
+
+    data = build(lambda op, x: op.SIN(x), SHAPE)
+    refuser = rule(lambda x: ops.SIN(x), replacement)
+    report = circlepass.optimize(data, refuser, explain=True).report
+    head, *below = (each.plain for each in near_miss_text(report))
+    assert head.endswith(": y0:")
+    assert " ".join(below).split() == reason.split()
+    assert max(map(len, below)) <= 100

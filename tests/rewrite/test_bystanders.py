@@ -7,6 +7,7 @@ import circlepass
 from circlepass.formats import load
 from circlepass.ir import DType
 from tests.support import assert_fires, assert_stays, build, ops_of, run_passes, tensor, weights
+from tests.support.command import invoke
 from tests.support.elsewhere import RUNTIMES, loss, standings
 from tests.support.models import SHARED, needs_shared
 from tests.support.parity import random_inputs
@@ -157,10 +158,14 @@ def test_constants_fold_past_a_refusal_only_if_it_folds_too(shape, leaves):
     assert ops_of(run_passes(data)[0]) == leaves
 
 
-def test_the_reason_names_the_runtime_and_the_way_out():
+def test_the_reason_names_the_runtime_and_a_note_the_way_out(tmp_path):
     data, _ = PITFALLS["computed weights"]
     assert_stays(data, None, "GPU accelerator cannot run BATCH_MATMUL")
-    assert_stays(data, None, "--target litert allows that")
+    (path := tmp_path / "in").write_bytes(data)
+    *reasons, way_out, _ = invoke("run", path, "--check", "--explain").stdout.splitlines()
+    assert way_out.startswith("--target litert allows")
+    assert max(map(len, reasons)) <= 100
+    assert not circlepass.optimize(data).report.notes
     assert_fires(data, None, {"BATCH_MATMUL": 1}, target="litert")
 
 
@@ -169,6 +174,7 @@ def test_a_named_pass_may_bring_a_refusal_but_no_wrong_value():
     assert_fires(data, "replace_non_const_fc_with_batch_matmul", {"BATCH_MATMUL": 1})
     data = build(lambda op, x: op.ADD(x, op.NEG(weights(3, 4))), (3, 4))
     assert_stays(data, "fold_constants", "miscomputes ADD")
+    assert "--target litert allows" in circlepass.optimize(data, "fold_constants").report.notes[-1]
 
 
 def test_the_report_names_litert():

@@ -49,7 +49,8 @@ class Fold(Rule):
             results = [Value(stored.dtype, node.output.shape, buffer=stored.buffer)]
         elif self._expands or _has_room(op, node, stays_half):
             arrays = evaluate(node, [_operand(value, stays_half) for value in node.inputs])
-            results = [Value.constant(array) for array in require(arrays, _IN_DOUBT)]
+            doubt = f"only the runtime can tell what {node.kind} gives for these constants"
+            results = [Value.constant(array) for array in require(arrays, doubt)]
         else:
             return
         op.take_activation(node)
