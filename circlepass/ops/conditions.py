@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import operator
 import re
+import textwrap
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import TypeAlias
@@ -115,8 +116,10 @@ def _test(word: str) -> _Test:
 
 def rows(table: str) -> Iterator[tuple[list[str], str]]:
     """The lines `OPERATORS: text` of a table. An indented line continues the one before it."""
-    for line in table.replace("\n    ", " ").strip().splitlines():
-        ops, _, text = line.partition(": ")
+    for line in filter(None, textwrap.dedent(table).replace("\n    ", " ").splitlines()):
+        ops, colon, text = line.partition(": ")
+        if not colon:
+            raise TypeError(f"{line!r} lacks ': ' after its operators")
         yield ops.split(), text
 
 
@@ -135,6 +138,9 @@ class Condition:
         for word in re.findall(r"[a-zA-Z_]\w*", self.text):
             if word not in known and word not in options_of():
                 raise TypeError(unknown("condition", word, [*known, *options_of()]))
+        for comparison in re.findall(r"[<>=][^ |]*", self.text):
+            if not re.fullmatch(r".-?\d+", comparison):
+                raise TypeError(f"{self.text!r}: compare by <, > or = with a whole number")
 
     def holds(self, node: Node) -> bool:
         for clause in self._clauses:  # Loops, since this runs several times for every operator.

@@ -63,9 +63,12 @@ def _type(tensor: dict[str, Any]) -> str:
 
 
 def _listed(objections: list[dict[str, Any]]) -> str:
-    return "; ".join(
-        f"{each['count']} {each['operator']} ({each['reason']})" for each in objections
-    )
+    return "; ".join(_objection(**each) for each in objections)
+
+
+def _objection(operator: str, count: int, reason: str) -> str:
+    is_plain = reason.endswith(f" has no {operator}")
+    return f"{count} {operator}" + ("" if is_plain else f" ({reason})")
 
 
 def _readiness(target: str, readiness: dict[str, Any], total: int) -> Iterator[Text]:

@@ -53,7 +53,9 @@ class _Forms(Generic[_Verdict]):
     def __init__(self, table: str = "") -> None:
         self._tests: dict[str, list[tuple[Test, _Verdict]]] = {}
         for ops, text in rows(table):
-            condition, verdict = text.split(" -> ")
+            condition, arrow, verdict = text.partition(" -> ")
+            if not arrow:
+                raise TypeError(f"{text!r} lacks ' -> ' and a verdict")
             self.add(ops, self._read(verdict))(_as_test(Condition(condition), ops))
 
     def add(self, ops: Iterable[str], verdict: _Verdict) -> Callable[[Test], Test]:

@@ -98,7 +98,7 @@ def test_a_new_file_is_a_new_target(tmp_path):
         return subprocess.check_output(argv, cwd=tmp_path, text=True)
 
     assert "toy-npu" in command("run --help")
-    assert "toy-npu has no GELU" in command("inspect in")
+    assert "toy-npu cannot run 1 GELU\n" in command("inspect in")
     command("run in -o out --target toy-npu --no-verify")
     assert {node.op for node in load(tmp_path / "out").nodes()} == {"ADD", "LOGISTIC", "MUL"}
 
@@ -120,3 +120,25 @@ def test_a_new_file_is_a_new_target(tmp_path):
 def test_a_misspelt_word_is_an_error_with_a_suggestion(define, meant):
     with pytest.raises(TypeError, match=f"did you mean {meant}"):
         define()
+
+
+@pytest.mark.parametrize(
+    ("kind", "table", "error"),
+    [
+        (Types, "ADD MUL", "lacks ': '"),
+        (Faults, "ADD: rank>4", "lacks ' -> '"),
+        (Faults, "ADD: rank>=5 -> above rank 4", "compare by"),
+        (Costs, "SOFTMAX: beta=0.5 -> 2", "whole number"),
+    ],
+)
+def test_a_malformed_line_is_an_error_on_loading(kind, table, error):
+    with pytest.raises(TypeError, match=error):
+        kind(table)
+
+
+def test_a_table_may_be_indented_as_a_whole():
+    assert Types("\n    ADD\n        MUL: int8\n    SUB: *\n").refused.keys() == {
+        "ADD",
+        "MUL",
+        "SUB",
+    }
