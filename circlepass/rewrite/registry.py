@@ -7,6 +7,7 @@ import inspect
 import pkgutil
 from collections.abc import Iterable, Iterator
 from functools import cache
+from itertools import chain
 from types import ModuleType
 from typing import TypeAlias
 
@@ -14,7 +15,7 @@ from circlepass.errors import UsageError
 from circlepass.rewrite.plugins import installed_passes
 from circlepass.rewrite.rule import ModelRewrite, Pass, Rule, summary_of
 from circlepass.targets.target import Target
-from circlepass.wording import suggestion
+from circlepass.wording import suggestion, unknown
 
 PassLike: TypeAlias = str | Pass | Rule | type[Rule]
 
@@ -50,7 +51,12 @@ def _pipeline() -> tuple[str, ...]:
 
 def builtin_passes() -> dict[str, Pass]:
     """In the order in which their rules are tried."""
-    found = {each.name: each for family in _families().values() for each in family}
+    found: dict[str, Pass] = {}
+    for each in chain.from_iterable(_families().values()):
+        if found.setdefault(each.name, each) is not each:
+            raise TypeError(f"two built-in passes are named {each.name}")
+    for name in _pipeline() - found.keys():
+        raise TypeError(f"in default.py, {unknown('pass', name, found)}")
     return {name: found[name] for name in (*sorted(found.keys() - _pipeline()), *_pipeline())}
 
 

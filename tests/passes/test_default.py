@@ -4,7 +4,8 @@ import pytest
 
 import circlepass
 from circlepass.passes.default import PIPELINE
-from circlepass.rewrite.registry import builtin_passes, select
+from circlepass.rewrite import Pass
+from circlepass.rewrite.registry import builtin_passes, families, select
 from circlepass.targets import named_target
 from tests.support import SHARED, build, ops_of
 from tests.support.command import invoke
@@ -17,6 +18,19 @@ def test_it_lists_sound_passes_once_and_runs_them_in_its_order():
     assert not [n for n in PIPELINE if (p := builtin_passes()[n]).is_lossy or p.changes_interface]
     names = [each.name for each in select(None, named_target("litert")) if not each.decomposes]
     assert names == [name for name in PIPELINE if name in names]
+
+
+def test_a_misspelt_line_is_an_error_with_a_suggestion(monkeypatch):
+    monkeypatch.setattr("circlepass.passes.default.PIPELINE", ("fuse_gellu",))
+    with pytest.raises(TypeError, match="did you mean fuse_gelu"):
+        builtin_passes()
+
+
+def test_a_pass_cannot_hide_another_of_its_name(monkeypatch):
+    twins = families() | {"other": [Pass("fuse_gelu", "")]}
+    monkeypatch.setattr("circlepass.rewrite.registry._families", lambda: twins)
+    with pytest.raises(TypeError, match="two built-in passes are named fuse_gelu"):
+        builtin_passes()
 
 
 def test_also_adds_a_pass_to_it(tmp_path):

@@ -89,7 +89,8 @@ def interface(data):
 def assert_fires(data, passes, leaves=None, *, target=None, inputs=None, tolerance=1e-5):
     """The passes change the model, leave exactly the operators `leaves`, and keep all else."""
     after, outcome = run_passes(data, passes, target)
-    assert outcome.rewrites, [each.miss.reason for each in outcome.misses] + outcome.notes
+    reasons = [each.miss.reason for each in outcome.misses] + outcome.notes
+    assert outcome.rewrites, reasons or "no pattern matched, and the target needs no decomposition"
     if leaves is not None:
         assert dict(ops_of(after)) == leaves
     assert interface(after) == interface(data)
