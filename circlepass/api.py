@@ -52,6 +52,7 @@ def optimize(
     stop_after: int | None = None,
     strict: bool = False,
     also: Iterable[PassLike] = (),
+    oldest_runtime: str | None = None,
 ) -> Result:
     """Rewrite a model, and check in the interpreter that it still computes the same.
 
@@ -64,6 +65,7 @@ def optimize(
         also=_listed(also),
         skip=_listed(skip),
         target=target,
+        oldest_runtime=oldest_runtime,
         verify=verify,
         inputs=inputs,
         input_shapes=input_shapes or {},

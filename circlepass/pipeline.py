@@ -22,6 +22,7 @@ from circlepass.runtime.child import DESTINATIONS, Child, reference_runtime
 from circlepass.runtime.given import InputSource, given_inputs
 from circlepass.targets import find_target
 from circlepass.targets.target import Target
+from circlepass.targets.unlisted.releases import back_to
 from circlepass.verify.rewrites import Verifier
 from circlepass.verify.shipping import check_shipped
 from circlepass.verify.verdict import Verification, require_proof
@@ -36,6 +37,7 @@ class Job:
     skip: Sequence[PassLike] = ()
     plugins: Sequence[Pass] = ()
     target: str | Target | None = None
+    oldest_runtime: str | None = None
     verify: bool = True
     strict: bool = False
     inputs: InputSource | None = None
@@ -132,6 +134,8 @@ class _History:
         target = job.target
         if not isinstance(target, Target):
             target = find_target(target, original.format)
+        if job.oldest_runtime is not None:
+            target = back_to(job.oldest_runtime, target, original.format)
         named = job.passes
         if named is not None and job.input_shapes:
             named = [*named, *_SHAPE_PASSES]

@@ -39,6 +39,9 @@ _NAMES: dict[str, Any] = {
     help="The runtime that is to run the result.  [default: litert, or onert for .circle]",
 )
 @click.option(
+    "--oldest-runtime", metavar="2.14", help="The oldest TensorFlow Lite that is to run the result."
+)
+@click.option(
     "--input-shape", "shapes", multiple=True, metavar="NAME=1,128", help="Fix a dynamic input."
 )
 @click.option("--verify/--no-verify", default=True, help="Compare before and after.  [default: on]")

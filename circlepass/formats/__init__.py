@@ -11,10 +11,17 @@ from circlepass.errors import ModelError, UsageError
 from circlepass.formats.bundles import Bundle, as_bundle
 from circlepass.formats.dialects import DIALECTS
 from circlepass.formats.files import write_file
-from circlepass.formats.packing import Packed, pack
+from circlepass.formats.packing import Packed, move_inside, pack
 from circlepass.formats.reader import declared_shape, read
 from circlepass.formats.source import Source, open_source
-from circlepass.formats.writer import dropped_metadata, is_changed, tensor_numbers
+from circlepass.formats.writer import (
+    dropped_metadata,
+    has_unused_codes,
+    is_changed,
+    store_sizes,
+    stored_sizes,
+    tensor_numbers,
+)
 from circlepass.ir import Model
 
 __all__ = [
@@ -24,11 +31,15 @@ __all__ = [
     "associated_files",
     "declared_shape",
     "dropped_metadata",
+    "has_unused_codes",
     "load",
     "load_any",
+    "move_inside",
     "pack",
     "save",
     "source_size",
+    "store_sizes",
+    "stored_sizes",
     "tensor_numbers",
     "unchanged_source",
     "write_file",

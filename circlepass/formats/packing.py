@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from circlepass import limits
+from circlepass.analysis.failure import MatchFailure
 from circlepass.errors import ModelError
 from circlepass.formats import tail
 from circlepass.formats.dialects import DIALECTS
@@ -16,6 +17,7 @@ from circlepass.formats.source import Source
 from circlepass.formats.writer import Writer
 from circlepass.ir import Buffer, Model
 
+_INSIDE = "weights_inside"
 _OUTSIDE_MARK = "buffer_location", b"outside flatbuffers"
 _SMALL_BYTES = 1024
 """Smaller buffers, which include all shapes and axes, always stay inside the flatbuffer."""
@@ -64,12 +66,29 @@ def pack(model: Model) -> Packed:
     return _Packer(model).packed()
 
 
+def move_inside(model: Model) -> bool:
+    """Have buffers that lie after the flatbuffer written into it. Tell if there were any."""
+    buffers = {value.buffer for graph in model.graphs for value in graph.values}
+    stored = [each for each in buffers if each is not None]
+    if _INSIDE in model.carried or not any(map(_was_outside, stored)):
+        return False
+    if sum(map(len, stored)) > limits.MAX_FLATBUFFER_BYTES:
+        raise MatchFailure("the weights do not fit into a flatbuffer")
+    model.carried = model.carried | {_INSIDE: True}
+    model.metadata = [each for each in model.metadata if each.name != _OUTSIDE_MARK[0]]
+    return True
+
+
+def _was_outside(buffer: Buffer) -> bool:
+    return bool(buffer.carried and buffer.carried.outside)
+
+
 class _Packer:
     def __init__(self, model: Model) -> None:
         self._model, self._writer = model, Writer(model)
         self._tail: tail.Tail = model.carried.get("tail", tail.Tail({}))
         self._offsets: dict[Buffer, int] = {}
-        self._all_outside = any(b.carried and b.carried.outside for b in self._writer.buffers)
+        self._all_outside = any(map(self._stays_outside, self._writer.buffers))
 
     def packed(self) -> Packed:
         packed = self._attempt()
@@ -111,8 +130,11 @@ class _Packer:
             packed.append(self._tail.archive.moved_to(packed.size))
         return packed
 
+    def _stays_outside(self, buffer: Buffer) -> bool:
+        return _was_outside(buffer) and _INSIDE not in self._model.carried
+
     def _goes_outside(self, buffer: Buffer, everything: bool) -> bool:
-        if buffer.carried and buffer.carried.outside:
+        if self._stays_outside(buffer):
             return True
         movable = everything or (self._all_outside and buffer.carried is None)
         is_metadata = any(entry.buffer is buffer for entry in self._writer.entries)

@@ -24,6 +24,10 @@ def is_changed(model: Model) -> bool:
     return graph_count != len(model.graphs) or any(graph.changed for graph in model.graphs)
 
 
+def has_unused_codes(model: Model) -> bool:
+    return any(isinstance(each, OperatorCode) for each in model.spare)
+
+
 def dropped_metadata(model: Model) -> list[str]:
     has_plan = any(entry.name == metadata.EXECUTION_PLAN for entry in model.metadata)
     return [metadata.EXECUTION_PLAN] if has_plan and is_changed(model) else []
@@ -247,6 +251,26 @@ def tensor_numbers(graph: Graph) -> dict[Value, int]:
 
 def _present(**fields: Any) -> Record:
     return {key: item for key, item in fields.items() if item is not None}
+
+
+def stored_sizes(graph: Graph) -> dict[Value, Shape]:
+    """For each value that is declared dynamic, the sizes that will be written beside that."""
+    placeholders = placeholder_shapes(graph, _stored_shape)
+    written = {
+        value: value.carried.get("stored_shape") or _shape_fields(value, placeholders)
+        for value in graph.values
+    }
+    return {
+        value: tuple(fields.get("shape", ()))
+        for value, fields in written.items()
+        if min(fields.get("shape_signature") or [0]) < 0
+    }
+
+
+def store_sizes(value: Value, sizes: Shape) -> None:
+    """Of one of `stored_sizes`. It stays dynamic."""
+    fields = value.carried.get("stored_shape") or _shape_fields(value, {})
+    value.carried = value.carried | {"stored_shape": fields | {"shape": sizes}}
 
 
 def _stored_shape(value: Value) -> Shape | None:

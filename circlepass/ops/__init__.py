@@ -31,8 +31,11 @@ from circlepass.ops.table.movement import reshape_target
 from circlepass.ops.table.slicing import AxisCut, axis_cuts
 from circlepass.ops.versions import (
     first_runtime,
+    is_overstated,
+    newest_runtime,
     oldest_runtime,
     operator_version,
+    operators_after,
     understated_versions,
 )
 

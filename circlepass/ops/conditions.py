@@ -20,6 +20,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import TypeAlias
 
+from circlepass.ir.constants import block_fields
 from circlepass.ir.dtypes import DYNAMIC, DType
 from circlepass.ir.node import Node
 from circlepass.ir.value import ABSENT, Value
@@ -62,6 +63,7 @@ def _rank(node: Node) -> int:
 
 
 _TRAITS: dict[str, _Test] = {
+    "blockwise": lambda node: block_fields(node.input(1).quantization),
     "broadcasts": lambda node: len({value.shape for value in node.inputs}) > 1,
     "dilated": lambda node: {node.option(f"dilation_{axis}_factor") for axis in "hw"} != {1},
     "drops_inner_axes": _drops_inner_axes,

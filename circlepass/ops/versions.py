@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
+from circlepass.ir.dtypes import DYNAMIC
 from circlepass.ir.node import Node
 from circlepass.ops.conditions import Condition
 from circlepass.ops.entry import OPERATORS, entry_of
@@ -54,7 +56,7 @@ def first_runtime(op: str, version: int) -> tuple[int, ...]:
     """Empty for an operator that TensorFlow Lite does not have."""
     runtimes = {each.version: each.runtime for each in _versions(op)}
     if runtimes and version > max(runtimes):  # Newer than the table, so at least its last release.
-        return max(each.runtime for other in OPERATORS for each in _versions(other))
+        return newest_runtime()
     return runtimes.get(version, ())
 
 
@@ -62,3 +64,25 @@ def oldest_runtime(node: Node) -> tuple[int, ...]:
     """The first that accepts its stamp, and has a kernel for all that it holds."""
     stamped = () if node.version is None else first_runtime(node.op, node.version)
     return max([stamped, *(each.runtime for each in _fitting(node))])
+
+
+@cache
+def newest_runtime() -> tuple[int, ...]:
+    return max(each.runtime for op in OPERATORS for each in _versions(op))
+
+
+def operators_after(release: tuple[int, ...]) -> frozenset[str]:
+    """Those of which a release, such as (2, 14), has no version at all."""
+    firsts = {op: min((each.runtime for each in _versions(op)), default=()) for op in OPERATORS}
+    return frozenset(op for op, first in firsts.items() if first[:2] > release)
+
+
+def is_overstated(node: Node) -> bool:
+    """Whether its stamp turns away runtimes that have a kernel for all that it holds."""
+    if node.version not in {each.version for each in _versions(node.op)}:
+        return False  # Nothing is known of what such a version brought.
+    if any(value.shape is None for value in node.inputs if value):
+        return False
+    if node.op == "CONV_2D" and DYNAMIC in (node.input(0).shape or ())[-1:]:
+        return False  # It may turn out to have groups.
+    return oldest_runtime(node) > oldest_runtime(replace(node, version=None))

@@ -44,5 +44,7 @@ PIPELINE = (
     # Their stages put norms early. Of two rules for 1 / SQRT(x), the general one above goes first.
     "fuse_layernorm", "fuse_rmsnorm", "fuse_mul_with_rmsnorm", "fuse_rope", "fuse_rsqrt",
     "remove_redundant_quantize",
+    # What only the file says, for the runtimes that go by it.
+    "lower_operator_versions", "move_weights_inside", "correct_stored_sizes",
 )
 # fmt: on

@@ -10,12 +10,19 @@ from rich.text import Text
 from circlepass.report.text import line, table
 from circlepass.rewrite import Pass
 from circlepass.rewrite.registry import is_default
-from circlepass.targets import all_targets, target_names
+from circlepass.targets import all_targets, find_target, target_names
+from circlepass.targets.unlisted.releases import EARLIEST, back_to
+
+
+def _is_for_old_runtimes(entry: Pass) -> bool:
+    return is_default(entry, back_to(EARLIEST, find_target(None, "tflite"), "tflite"))
 
 
 def when_it_runs(entry: Pass) -> str:
     targets = [each.name for each in all_targets() if is_default(entry, each)]
     if not targets:
+        if _is_for_old_runtimes(entry):
+            return "old runtimes"
         if entry.losses:
             return "named, lossy" if entry.is_lossy else "named, with a lossy form"
         return "named"
@@ -44,7 +51,9 @@ def pass_text(entry: Pass) -> Iterator[Text]:
     yield line(entry.name, "bold")
     yield line(entry.summary)
     targets = [each.name for each in all_targets() if is_default(entry, each)]
-    if not targets:
+    if not targets and _is_for_old_runtimes(entry):
+        yield line("Runs where --oldest-runtime needs it, and when named.")
+    elif not targets:
         yield line("Runs only when named.")
     elif entry.decomposes:
         yield line("Runs where the target needs it, and everywhere when named.")

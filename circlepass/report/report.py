@@ -16,7 +16,7 @@ from circlepass.formats import dropped_metadata, write_file
 from circlepass.ir import Graph, Model
 from circlepass.report.oldest_runtime import OldestRuntime, RuntimeChange
 from circlepass.report.placement import Stretch, stretches
-from circlepass.rewrite import Pass
+from circlepass.rewrite import Pass, Rule
 from circlepass.rewrite.engine import Settings
 from circlepass.rewrite.legalizer import obstacles
 from circlepass.rewrite.outcome import Outcome, Site
@@ -137,6 +137,19 @@ class Report:
         return plain(report_text(self))
 
 
+def _growth(passes: Sequence[Pass], fired: set[str], before: Summary, after: Summary) -> list[str]:
+    """What it cost to store weights in a way that the target takes."""
+    causes = [
+        each.name
+        for each in passes
+        if each.name in fired and each.decomposes
+        if any(isinstance(step, Rule) and step.grows for step in each.steps)
+    ]
+    growth = after.bytes - before.bytes
+    amount = f"by {growth:,} bytes, to {after.bytes / before.bytes:.1f} times its size"
+    return [f"With {' and '.join(causes)}, the file grew {amount}."] * bool(causes and growth > 0)
+
+
 def make_report(
     model: Model,
     settings: Settings,
@@ -167,6 +180,7 @@ def make_report(
     notes += [
         f"Metadata {name} no longer fits, and was dropped." for name in dropped_metadata(model)
     ]
+    notes += _growth(passes, {each.pass_name for each in outcome.rewrites}, *summaries)
     left = obstacles(model, settings.target, outcome.misses) if passes else []
     return Report(
         model.format,

@@ -90,7 +90,8 @@ class Legalizer:
             if any(map(target.refusal, nodes)) and not target.refusal(node):
                 continue
             if not (shuns_hazards and any(target.hazards.of(each, form.wiring) for each in nodes)):
-                return _STEP_COST + sum(self._final_cost(each, steps - 1) for each in nodes)
+                rest = sum(self._final_cost(each, steps - 1) for each in nodes)
+                return _STEP_COST + rule.surcharge + rest
         return inf
 
     def _forms(self, rule: Rule, node: Node) -> Iterator[Region]:

@@ -67,6 +67,8 @@ class Rule:
     """Inner values may have other users, for whom they live on."""
     grows = False
     """It may make the file larger."""
+    surcharge = 0.0
+    """What the legalizer adds for this decomposition, in plain operators, as for larger weights."""
     trusts_sizes = False
     """It sees the declared sizes, also those that a caller can resize. Users' rules do."""
 

@@ -32,7 +32,7 @@ def _defined(name: str) -> Target:
 def named_target(name: str) -> Target:
     if name not in target_names():
         raise UsageError(f"unknown target {name!r}: choose from {', '.join(target_names())}")
-    return replace(_defined(name), bystanders=())
+    return replace(_defined(name), bystanders=(), default_for=None)
 
 
 def all_targets() -> list[Target]:

@@ -53,5 +53,11 @@ STRIDED_SLICE: ellipsis_mask|new_axis_mask -> with an ellipsis or a new axis
 """)
 
 TARGET = Target(
-    "micro", TYPES, limits=LIMITS, resizes_inputs=False, runtime="micro", verified_in=(PLANNER,)
+    "micro",
+    TYPES,
+    limits=LIMITS,
+    resizes_inputs=False,
+    runtime="micro",
+    verified_in=(PLANNER,),
+    is_litert=False,
 )

@@ -49,6 +49,7 @@ BATCH_MATMUL: !computed:0 -> with a constant on the left
 BATCH_MATMUL: 0:rank<2|1:rank<2 -> below rank 2
 BATCH_MATMUL CONV_2D DEPTHWISE_CONV_2D: hybrid -> on floats with quantized weights
 FULLY_CONNECTED: hybrid per_channel -> on floats with weights quantized by channel
+FULLY_CONNECTED: 1:int4 -> with 4-bit weights
 FULLY_CONNECTED: inputs<3 -> without an entry for the bias
 CONV_2D DEPTHWISE_CONV_2D: !has:2 -> without a bias
 CONV_2D: grouped -> in groups
@@ -85,4 +86,5 @@ TARGET = Target(
     runtime="onert",
     verified_in=(PLANNER,),
     default_for="circle",
+    is_litert=False,
 )

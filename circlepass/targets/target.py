@@ -92,6 +92,15 @@ class Faults(_Forms[str]):
 
     _read = str
 
+    def joined(self, other: Faults, remark: str = "") -> Faults:
+        """These faults, and those of `other` with `remark` after each verdict."""
+        both = Faults()
+        for faults, suffix in ((self, ""), (other, remark)):
+            for op, tests in faults._tests.items():
+                for test, verdict in tests:
+                    both.add([op], verdict + suffix)(test)
+        return both
+
 
 class Costs(_Forms[float]):
     """The verdict is what the form costs, counted in plain operators."""
@@ -122,9 +131,15 @@ class Target:
     runtime: str | None = None
     """Where a result is also run if the target is named, as `--runtime` calls it."""
     default_for: Format | None = None
-    """The files that are meant for it if no target is named."""
+    """The files that are meant for it if no target is named. None once the user has chosen it."""
     bystanders: tuple[Target, ...] = ()
     """Other runtimes that such a file may meet, and in which it must not get worse."""
+    is_litert: bool = True
+    """It is LiteRT or a delegate of it, and so comes in LiteRT's releases."""
+    older: tuple[Target, ...] = ()
+    """Earlier releases that must run the result too. Their refusals count as its own."""
+    reads_appended_weights: bool = True
+    """Those that lie after the flatbuffer."""
 
     def __post_init__(self) -> None:
         for op in (*(self.missing or ()), *self.hazards_travel):
@@ -133,14 +148,24 @@ class Target:
     def __repr__(self) -> str:
         return f"<target {self.name}>"
 
+    @property
+    def is_chosen(self) -> bool:
+        """The user named it or its release, and so wants a model that runs there, at any size."""
+        return self.default_for is None
+
     def has(self, op: str) -> bool:
         """Whether it has a kernel for `op` at all."""
+        if self.older and not all(each.has(op) for each in self.older if not op.startswith(CUSTOM)):
+            return False
         if self.missing is None or op.startswith(CUSTOM):
             return op in self.types.refused
         return op not in self.missing
 
     def refusal(self, node: Node) -> str | None:
         """Why it cannot run `node`, if it cannot. Nodes with one fault draw the same words."""
+        for each in () if node.is_custom else self.older:
+            if refusal := each.refusal(node):
+                return refusal
         if not self.has(node.op):
             return f"{self.name} has no {node.kind}"
         dtype = data(node).dtype

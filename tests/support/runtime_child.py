@@ -20,11 +20,11 @@ def interpreted(module, xnnpack):
     def run(data, inputs, folder):
         interpreter = api.Interpreter(model_content=data, experimental_op_resolver_type=kernels)
         details = interpreter.get_input_details()
-        for detail, array in zip(details, inputs, strict=True):
-            interpreter.resize_tensor_input(detail["index"], array.shape)
+        for place, detail in enumerate(details):  # This runs in Python 3.9 too.
+            interpreter.resize_tensor_input(detail["index"], inputs[place].shape)
         interpreter.allocate_tensors()
-        for detail, array in zip(details, inputs, strict=True):
-            interpreter.set_tensor(detail["index"], array)
+        for place, detail in enumerate(details):
+            interpreter.set_tensor(detail["index"], inputs[place])
         interpreter.invoke()
         return [interpreter.get_tensor(each["index"]) for each in interpreter.get_output_details()]
 
@@ -112,6 +112,7 @@ RUNNERS = {
     "litert": partial(interpreted, "ai_edge_litert", xnnpack=False),
     "2.14": partial(interpreted, "tflite_runtime", xnnpack=True),
     "2.14 plain": partial(interpreted, "tflite_runtime", xnnpack=False),
+    "2.7": partial(interpreted, "tflite_runtime", xnnpack=True),
     "gpu": partial(gpu, float32=True),
     "gpu float16": partial(gpu, float32=False),
     "onert": onert,

@@ -1,8 +1,8 @@
 """Runs a file as it is in a real runtime. In a child process, since kernels abort.
 
 "gpu" and "gpu float16" are LiteRT's GPU accelerator. "2.14" is tflite-runtime 2.14, and
-"2.14 plain" the same without XNNPACK. Each is found through a variable that .ci/runtimes sets.
-Tests skip if the variable is unset, and fail if it is wrong.
+"2.14 plain" the same without XNNPACK, and "2.7" tflite-runtime 2.7. Each is found through a
+variable that .ci/runtimes sets. Tests skip if the variable is unset, and fail if it is wrong.
 """
 
 import importlib.util
@@ -41,6 +41,8 @@ def run_all(runtime, jobs):
     python, environment = sys.executable, dict(os.environ)
     if runtime in _DRIVERS:
         environment["VK_ICD_FILENAMES"] = _setting(_DRIVERS[runtime])
+    elif runtime == "2.7":
+        python = _setting("CIRCLEPASS_TEST_OLDER_PYTHON")
     elif runtime not in _MODULES:
         python = _setting("CIRCLEPASS_TEST_OLD_PYTHON")
     elif importlib.util.find_spec(_MODULES[runtime]) is None:

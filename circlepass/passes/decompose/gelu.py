@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from math import sqrt
 
-import numpy as np
-
-from circlepass.ir import Activation, DType
-from circlepass.ops import GELU_BEND, GELU_SLOPE, compute
+from circlepass.ir import Activation
+from circlepass.ops import GELU_BEND, GELU_SLOPE
 from circlepass.passes.decompose.erf import ERF_SERIES, odd_polynomial
+from circlepass.passes.decompose.tables import tables
 from circlepass.patterns import Expr, Node, Patch, Value, ops
-from circlepass.rewrite import Decomposition, MatchFailure, Numbers, Pass
+from circlepass.rewrite import Decomposition, Pass
 
 
 def _rescaled(odd_series: Sequence[float], scale: float) -> tuple[float, ...]:
@@ -44,41 +43,13 @@ class GeluBySigmoid(GeluByErf):
         return op.MUL(x, op.LOGISTIC(odd_polynomial(op, clamped, _rescaled(gate, reach))))
 
 
-class GeluByTable(Decomposition):
-    """The 8-bit kernel is itself a table of 256 codes, so a GATHER gives the same results."""
-
-    numbers = Numbers.QUANTIZED
-    positions = DType.INT32
-
-    def pattern(self, x: Expr) -> Expr:
-        return ops.GELU(x.where(lambda value: value.dtype is not DType.FLOAT32)).named("gelu")
-
-    def replacement(self, op: Patch, x: Value, gelu: Node) -> Value:
-        before, after = x.quantization, gelu.output.quantization
-        if x.dtype.bits != 8 or not (before and before.per_tensor and after and after.per_tensor):
-            reason = f"no plainer operators give GELU's results on {x.dtype.name.lower()}"
-            raise MatchFailure(reason, x)
-        limits = np.iinfo(np.int8 if x.dtype is DType.INT8 else np.uint8)
-        steps = np.arange(limits.min, limits.max + 1) - before.zero_point[0]
-        real = compute("GELU", gelu.options, steps * float(before.scale[0])) / after.scale[0]
-        codes = np.clip(np.rint(real) + after.zero_point[0], limits.min, limits.max)
-        position = op.CAST(x, like=Value(self.positions, x.shape))
-        if limits.min:
-            position = op.ADD(position, -limits.min)
-        return op.GATHER(op.constant(codes, x.dtype, after), position, like=gelu.output)
-
-
-class GeluByWideTable(GeluByTable):
-    """For where a CAST to int32 would take a code for the number that it stands for."""
-
-    positions = DType.INT64
-
-
 PASSES = [
     Pass(
         "decompose_gelu",
         "Spell GELU in operators that the target has: the tanh variant exactly, the exact one "
         "within 2e-6 or by the target's own Erf, and an 8-bit one as a table.",
-        *(GeluByErf, GeluBySigmoid, GeluByTable, GeluByWideTable),
+        GeluByErf,
+        GeluBySigmoid,
+        *tables("GELU"),
     )
 ]

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from itertools import groupby
 
 from circlepass.ir.node import Node
 from circlepass.ir.wiring import Wiring
 from circlepass.ops import oldest_runtime
 from circlepass.targets.target import Faults, Target, Types
+
+TESTED = (2, 14)
 
 TYPES = Types("""
 DIV: float32 uint8 int32
@@ -31,11 +34,6 @@ TRANSPOSE_CONV: hybrid -> on floats with quantized weights
 """)
 
 HAZARDS = Faults()
-
-
-@LIMITS.add(["*"], "in a form that came later")
-def _is_newer(node: Node, _: Wiring) -> bool:
-    return oldest_runtime(node)[:2] > (2, 14)
 
 
 @LIMITS.add(["MUL"], "above rank 4, with an operand that is broadcast along axes apart")
@@ -67,4 +65,12 @@ def _pads_negatively(node: Node, _: Wiring) -> bool:
     return not node.option("padding") and kernel != (1, 1) and is_skipping
 
 
-OLD_RUNTIME = Target("tflite-runtime 2.14", TYPES, (), LIMITS, HAZARDS)
+def too_new_for(release: tuple[int, ...]) -> Faults:
+    faults = Faults()
+    faults.add(["*"], "in a form that came later")(lambda n, _: oldest_runtime(n)[:2] > release)
+    return faults
+
+
+KERNELS = Target("tflite-runtime 2.14", TYPES, (), LIMITS, HAZARDS)
+"""What no operator's version tells."""
+OLD_RUNTIME = replace(KERNELS, limits=LIMITS.joined(too_new_for(TESTED)))

@@ -1,0 +1,214 @@
+"""Options and types that operators learnt late, in the terms that they had before."""
+
+from functools import partial
+
+import numpy as np
+
+from circlepass.ir import DYNAMIC, DType, Padding, Quantization
+from circlepass.limits import MAX_DIMENSION
+from circlepass.ops import CLAMPS
+from circlepass.patterns import Expr, Node, Patch, Value, ops, require
+from circlepass.rewrite import Decomposition, MatchFailure, Numbers, Pass
+
+_MAX_GROUPS = 64
+
+
+class UnstatedBiasType(Decomposition):
+    """Without the option, a 16-bit layer sums in the type of its bias, or else in int64."""
+
+    numbers = Numbers.QUANTIZED
+
+    def pattern(self) -> Expr:
+        return ops("CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV").named("layer")
+
+    def replacement(self, op: Patch, layer: Node) -> Value | None:
+        stated = layer.option("quantized_bias_type")
+        if not stated or layer.output.dtype is not DType.INT16:
+            return None
+        bias = layer.input(3 if layer.op == "TRANSPOSE_CONV" else 2)
+        is_wide = stated == DType.INT64 and (not bias or bias.dtype is DType.INT64)
+        require(is_wide, "a sum in int64 would round another way", layer.output)
+        return op.clone(layer, like=layer.output, quantized_bias_type=0)
+
+
+class SeparateActivation(Decomposition):
+    def pattern(self) -> Expr:
+        return ops.TRANSPOSE_CONV.named("layer")
+
+    def replacement(self, op: Patch, layer: Node) -> Value | None:
+        if layer.activation not in CLAMPS:
+            return None
+        return op.activated(op.clone(layer, like=layer.output, fused_activation_function=0))
+
+
+class SeparateGroups(Decomposition):
+    numbers = Numbers.QUANTIZED
+    trusts_sizes = True  # The number of channels says how many groups there are.
+
+    def pattern(self) -> Expr:
+        return ops.CONV_2D.named("layer")
+
+    def replacement(self, op: Patch, layer: Node) -> Value | None:
+        x, weights, bias = map(layer.input, range(3))
+        given, taken = ((each.shape or (DYNAMIC,))[-1] for each in (x, weights))
+        if not 0 < taken < given or given % taken:
+            return None
+        count = given // taken
+        require(count <= _MAX_GROUPS, f"it has more than {_MAX_GROUPS} groups", layer.output)
+        require(not (weights.shape or ())[0] % count, "the groups differ in size", weights)
+        groups = op.node("SPLIT", [3, x], {"num_splits": count}).outputs
+        parts = zip(groups, _cut(op, weights, count), _cut(op, bias, count), strict=True)
+        results = [op.clone(layer, inputs) for inputs in parts]
+        return op.CONCATENATION(*results, axis=3, like=layer.output)
+
+
+def _cut(op: Patch, constant: Value, count: int) -> list[Value]:
+    """Into equal parts along its first axis, which are stored as it is."""
+    if not constant:
+        return [constant] * count
+    stored = constant.storage or constant
+    numbers, scheme = stored.array, stored.quantization
+    if numbers is None or (scheme and (scheme.details or scheme.axis)):
+        raise MatchFailure("this is no plain constant", constant)
+    schemes = [scheme] * count
+    if scheme and scheme.scale.size > 1:
+        zero_points = np.broadcast_to(scheme.zero_point, scheme.scale.shape)
+        pairs = zip(np.split(scheme.scale, count), np.split(zero_points, count), strict=True)
+        schemes = [Quantization.of(*pair) for pair in pairs]
+    pieces = zip(np.split(numbers, count), schemes, strict=True)
+    parts = [op.constant(piece, quantization=each) for piece, each in pieces]
+    return parts if stored is constant else [op.DEQUANTIZE(part) for part in parts]
+
+
+class DenseAsConvolution(Decomposition):
+    """An integer CONV_2D has always taken a scale for each channel."""
+
+    numbers = Numbers.QUANTIZED
+
+    def pattern(self) -> Expr:
+        return ops.FULLY_CONNECTED.named("layer")
+
+    def replacement(self, op: Patch, layer: Node) -> Value | None:
+        (x, weights, bias), result = map(layer.input, range(3)), layer.output
+        given, scheme = x.quantization, weights.quantization
+        if x.dtype not in (DType.INT8, DType.INT16) or not given or not scheme or scheme.per_tensor:
+            return None
+        is_plain = weights.buffer and not (weights.sparsity or scheme.details or scheme.axis)
+        require(is_plain and result.dtype is x.dtype, "the weights are no plain constant", weights)
+        require(not layer.option("quantized_bias_type"), "it states the type of its bias", result)
+        units, depth = weights.shape or ()
+        if not bias:
+            wide = DType.INT32 if x.dtype is DType.INT8 else DType.INT64
+            bias = op.constant(np.zeros(units), wide, Quantization.of(given.scale * scheme.scale))
+        kernel = Value(weights.dtype, (units, 1, 1, depth), None, scheme, weights.buffer)
+        convolved = partial(
+            op.CONV_2D,
+            like=Value(result.dtype, None, None, result.quantization),
+            fused_activation_function=op.take_activation(layer),
+            padding=Padding.VALID,
+            stride_h=1,
+            stride_w=1,
+        )
+        if x.rank == result.rank == 4:
+            return convolved(x, kernel, bias, like=result)
+        if x.rank == result.rank == 3:
+            sums = convolved(op.EXPAND_DIMS(x, 1), kernel, bias)
+            return op.SQUEEZE(sums, squeeze_dims=(1,), like=result)
+        shape = (DYNAMIC, units) if result.rank == 2 else result.shape
+        if shape is None or shape.count(DYNAMIC) > 1:
+            raise MatchFailure("the result's shape is not known", result)
+        sums = convolved(op.RESHAPE(x, [1, 1, -1, depth]), kernel, bias)
+        return op.RESHAPE(sums, shape, like=result)
+
+
+class SlopeForEachChannel(Decomposition):
+    numbers = Numbers.QUANTIZED
+    trusts_sizes = True  # Its form refuses another number of channels.
+
+    def pattern(self, x: Expr, slope: Expr) -> Expr:
+        return ops.PRELU(x, slope.where(lambda value: value.size == 1))
+
+    def replacement(self, op: Patch, x: Value, slope: Value) -> Value | None:
+        channels = (x.shape or (1,))[-1]
+        if channels == 1:
+            return None
+        number = slope.const if slope.is_const else slope.array
+        if number is None or channels == DYNAMIC:
+            raise MatchFailure("the slope or the number of channels is not fixed", slope)
+        slopes = np.broadcast_to(number, (*number.shape[:-1], channels))
+        stored = op.constant(slopes, quantization=slope.quantization)
+        return op.PRELU(x, stored, like=op.root.output)
+
+
+class BoolsAsIntegers(Decomposition):
+    numbers = Numbers.EXACT
+
+    def pattern(self) -> Expr:
+        return ops("GATHER_ND", "PAD", "PADV2").named("move")
+
+    def replacement(self, op: Patch, move: Node) -> Value | None:
+        if move.output.dtype is not DType.BOOL:
+            return None
+        inputs = [
+            op.CAST(each, like=Value(DType.INT32, each.shape)) if each.dtype is DType.BOOL else each
+            for each in move.inputs
+        ]
+        moved = op.clone(move, inputs, like=Value(DType.INT32, move.output.shape))
+        return op.CAST(moved, like=move.output)
+
+
+class NarrowPaddings(Decomposition):
+    numbers = Numbers.EXACT
+
+    def pattern(self) -> Expr:
+        return ops("PAD", "PADV2").named("pad")
+
+    def replacement(self, op: Patch, pad: Node) -> Value | None:
+        x, sizes, *fill = pad.inputs
+        if sizes.dtype is not DType.INT64:
+            return None
+        widths = require(sizes.ints, "the sizes are computed", sizes)
+        require(max(map(abs, widths)) <= MAX_DIMENSION, "the sizes are out of range", sizes)
+        narrow = op.constant(np.reshape(widths, (-1, 2)), DType.INT32)
+        return op.clone(pad, [x, narrow, *fill], like=pad.output)
+
+
+class IntegerAbs(Decomposition):
+    numbers = Numbers.EXACT
+
+    def pattern(self, x: Expr) -> Expr:
+        return ops.ABS(x.where(dtype="int32"))
+
+    def replacement(self, op: Patch, x: Value) -> Value:
+        return op.MAXIMUM(x, op.NEG(x))
+
+
+class Sign(Decomposition):
+    numbers = Numbers.EXACT
+
+    def pattern(self, x: Expr) -> Expr:
+        return ops.SIGN(x.where(lambda value: value.dtype in (DType.FLOAT32, DType.INT32)))
+
+    def replacement(self, op: Patch, x: Value) -> Value:
+        return op.SUB(op.CAST(op.GREATER(x, 0), like=x), op.CAST(op.LESS(x, 0), like=x))
+
+
+class UnitClamp(Decomposition):
+    def pattern(self, x: Expr) -> Expr:
+        return ops.RELU_0_TO_1(x)
+
+    def replacement(self, op: Patch, x: Value) -> Value:
+        return op.RELU(op.RELU_N1_TO_1(x))
+
+
+PASSES = [
+    Pass(
+        "use_older_forms",
+        "Respell what runtimes learnt late: grouped CONV_2D, integer FULLY_CONNECTED by channel, a "
+        "TRANSPOSE_CONV's activation, a stated bias type, PRELU with one slope, GATHER_ND and PAD "
+        "on bool, int64 paddings, ABS on int32, SIGN and RELU_0_TO_1.",
+        *(UnstatedBiasType, SeparateActivation, SeparateGroups, DenseAsConvolution),
+        *(SlopeForEachChannel, BoolsAsIntegers, NarrowPaddings, IntegerAbs, Sign, UnitClamp),
+        suits=lambda target: target.is_chosen,
+    )
+]
