@@ -121,7 +121,17 @@ class MatrixDiagonal(Operator):
         return (*shape, shape[-1])
 
 
-Shaped("SCATTER_ND", "1@2.1", shape_input=2, typed_like=1)
+@entry("SCATTER_ND", "1@2.1", shape_input=2, typed_like=1)
+class Scatter(Shaped):
+    def evaluate(self, node: Node, indices: Array, updates: Array, _: Array) -> Array:
+        result = np.zeros(result_shape(node), updates.dtype)
+        outer = result.shape[: indices.shape[-1]]
+        places = np.ravel_multi_index(tuple(indices.reshape(-1, len(outer)).T), outer)
+        expect(np.unique(places).size == places.size)
+        result.reshape(math.prod(outer), -1)[places] += updates.reshape(places.size, -1)
+        return result
+
+
 SameShape("MATRIX_SET_DIAG", "1@1.14")
 SameShape(
     "DYNAMIC_UPDATE_SLICE",

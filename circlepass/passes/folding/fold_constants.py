@@ -9,6 +9,7 @@ from circlepass.ir.constants import dequantized, reads_only_constants, stored_el
 from circlepass.limits import MAX_FOLDED_BYTES
 from circlepass.ops import MOVEMENT, VIEWS, data_inputs, evaluate
 from circlepass.passes.folding.branches import TakenBranch
+from circlepass.passes.folding.choices import ChosenElements
 from circlepass.passes.folding.growth import FOLDED, FREE_BYTES, Allowance, byte_size
 from circlepass.patterns import Expr, Node, Patch, Pattern, Value, ops, require
 from circlepass.rewrite import Numbers, Pass, Rule, Stage
@@ -129,6 +130,7 @@ PASSES = [
         "Compute what depends only on constants, unless the file would grow much by it.",
         Fold(FOLDED),
         TakenBranch,
+        ChosenElements,
     ),
     _switch("add_v2", "CUSTOM:AddV2"),
     _switch("cast", "CAST"),
