@@ -32,7 +32,7 @@ PIPELINE = (
     "fuse_add_with_tconv", "fuse_add_with_fully_connected", "fuse_mul_with_conv",
     "fuse_mul_with_dwconv", "fuse_mul_with_tconv", "fuse_mul_with_fullyconnected",
     "fuse_batchnorm_with_conv", "fuse_batchnorm_with_dwconv", "fuse_batchnorm_with_tconv",
-    "fuse_preactivation_batchnorm", "fuse_slice_with_tconv",
+    "fuse_preactivation_batchnorm", "fuse_slice_with_tconv", "fuse_dilation",
     # Copies cancel or go before what is left of them is respelt as a RESHAPE.
     "cancel_transposes", "fuse_mean_with_mean", "fuse_transpose_with_mean",
     "fuse_reshape_with_fully_connected", "substitute_padv2_to_pad", "remove_redundant_reshape",
@@ -44,6 +44,8 @@ PIPELINE = (
     # Their stages put norms early. Of two rules for 1 / SQRT(x), the general one above goes first.
     "fuse_layernorm", "fuse_rmsnorm", "fuse_mul_with_rmsnorm", "fuse_rope", "fuse_rsqrt",
     "remove_redundant_quantize",
+    # They wait until the rules above have settled.
+    "keep_norms_in_float16", "keep_sums_in_float16", "keep_masks_in_float16",
     # What only the file says, for the runtimes that go by it.
     "lower_operator_versions", "move_weights_inside", "correct_stored_sizes",
 )

@@ -220,7 +220,7 @@ class _Engine:
         if owner.is_named:
             permits = replace(permits, sizes={}, beyond_target=self._settings.beyond_target)
         if rule.stage is Stage.LEGALIZE and self._settings.target.refusal(patch.root):
-            permits = replace(permits, is_interim=self._legalizer.can_mend)
+            permits = replace(permits, is_interim=partial(self._legalizer.can_mend, rule))
         try:
             region = Region(patch)
             if not self._is_progress(rule, region):

@@ -47,8 +47,12 @@ class Legalizer:
         tried = [(o, rule) for o, rule in rules if o.is_named or is_refused or costs[rule] < own]
         return sorted(tried, key=lambda each: (not each[0].is_named, costs[each[1]]))
 
-    def can_mend(self, node: Node) -> bool:
-        return self._final_cost(node) < inf
+    def can_mend(self, rule: Rule, node: Node) -> bool:
+        """Whether `rule` may emit a node that the target refuses."""
+        return self._is_seam(rule, node) or self._final_cost(node) < inf
+
+    def _is_seam(self, rule: Rule, node: Node) -> bool:
+        return node.op in rule.seams and self._target.takes_one_partition
 
     def would_undo(self, region: Region) -> bool:
         """Whether a named decomposition would take a fusion's result apart, with nothing gained."""
@@ -90,7 +94,10 @@ class Legalizer:
             if any(map(target.refusal, nodes)) and not target.refusal(node):
                 continue
             if not (shuns_hazards and any(target.hazards.of(each, form.wiring) for each in nodes)):
-                rest = sum(self._final_cost(each, steps - 1) for each in nodes)
+                rest = sum(
+                    PLAIN_COST if self._is_seam(rule, each) else self._final_cost(each, steps - 1)
+                    for each in nodes
+                )
                 return _STEP_COST + rule.surcharge + rest
         return inf
 

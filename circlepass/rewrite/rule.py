@@ -69,6 +69,9 @@ class Rule:
     """It may make the file larger."""
     surcharge = 0.0
     """What the legalizer adds for this decomposition, in plain operators, as for larger weights."""
+    seams: Collection[str] = ()
+    """Conversions around its form. They cancel against those of the neighbours, or are left at
+    the graph's edge, so a target that leaves operators to the CPU may refuse them."""
     trusts_sizes = False
     """It sees the declared sizes, also those that a caller can resize. Users' rules do."""
 

@@ -126,6 +126,8 @@ class Target:
     uses_xnnpack: bool = False
     takes_one_partition: bool = False
     """It runs only the largest stretch of operators that it accepts, and leaves the rest."""
+    computes_in_float16: bool = False
+    """It may do so although the tensors are float32."""
     verified_in: tuple[Target, ...] = ()
     """What runs its results in a check. A hazard there would fail a model that is right."""
     runtime: str | None = None

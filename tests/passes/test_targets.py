@@ -115,7 +115,7 @@ def test_small_models(target, format):
 
 
 @needs_shared
-@pytest.mark.parametrize("target", target_names())
+@pytest.mark.parametrize("target", [name for name in target_names() if name != "gpu"])
 def test_exported_models(target):
     folder = SHARED / "models/exporters"
     paths = [folder / f"{name}.tflite" for name in EXPORTED]

@@ -71,9 +71,9 @@ def test_what_the_target_gets_wrong_is_decomposed():
 
 
 def test_one_hazard_is_not_traded_for_the_same():
-    left, report = optimized(SOFTMAX, toy(hazards=Faults("EXP SOFTMAX: rank=2 -> at rank 2")))
+    left, report = optimized(SOFTMAX, toy(hazards=Faults("EXP SOFTMAX: rank>1 -> on rows")))
     assert left == {"SOFTMAX": 1}
-    assert report.notes == ["toy may miscompute SOFTMAX at rank 2 (1 operator left)."]
+    assert report.notes == ["toy may miscompute SOFTMAX on rows (1 operator left)."]
 
 
 def test_the_notes_tell_of_a_refused_type_and_of_why_an_operator_stays():

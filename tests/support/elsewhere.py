@@ -38,14 +38,14 @@ def standings(runtime, jobs, run=run_all):
     """A Standing for each (data, inputs), or None where LiteRT itself cannot run it."""
     expected = run("litert", jobs)
     found = iter(run(runtime, [j for j, e in zip(jobs, expected, strict=True) if _ran(e)]))
-    return [_standing(each, next(found)) if _ran(each) else None for each in expected]
+    return [standing(each, next(found)) if _ran(each) else None for each in expected]
 
 
 def _ran(result):
     return not isinstance(result, Refused)
 
 
-def _standing(expected, found):
+def standing(expected, found):
     if not _ran(found):
         complaints = [
             line for line in str(found).splitlines() if not re.match("INFO|I0|WARN|└", line)

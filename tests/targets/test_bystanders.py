@@ -60,6 +60,11 @@ GPU_LIMITS = [
     ("with 64-bit numbers", lambda op, x: op.CAST(x, out_data_type=DType.INT64), IMAGE),
     ("on computed float16", lambda op, x: op.DEQUANTIZE(x), tensor(IMAGE, DType.FLOAT16)),
     ("unless its indices have rank 1", lambda op, x: op.GATHER(x, [[0, 1], [1, 0]]), ROWS),
+    (
+        "in a table behind a DEQUANTIZE",
+        lambda op, i: op.GATHER(op.DEQUANTIZE(weights(5, 4).astype(np.float16)), i),
+        tensor([3], DType.INT32),
+    ),
     ("below rank 3", lambda op, x: op.PAD(x, [[0, 0], [1, 1]]), ROW),
     ("in the symmetric mode", lambda op, x: op.MIRROR_PAD(x, BORDER, mode=1), IMAGE),
     (

@@ -29,7 +29,8 @@ def results(runtime, graphs):
     return dict(zip(graphs, run_all(runtime, jobs), strict=True))
 
 
-@pytest.mark.parametrize("name", target_names())
+# test_bystanders.py does this for the GPU, which leaves to the CPU what it refuses.
+@pytest.mark.parametrize("name", [name for name in target_names() if name != "gpu"])
 def test_the_runtime_runs_what_draws_no_objection(name):
     """With the version that circlepass writes, and on floats with LiteRT's values."""
     graphs = accepted(name)
@@ -56,9 +57,9 @@ def test_litert_refuses_what_draws_an_objection():
 @pytest.mark.parametrize(
     ("op", "names"),
     [
-        ("GELU", "litert onert"),
-        ("POW", "litert onert"),
-        ("PRELU", "litert micro"),
+        ("GELU", "gpu litert onert"),
+        ("POW", "gpu litert onert"),
+        ("PRELU", "gpu litert micro"),
         ("RMS_NORM", "onert"),
         ("INSTANCE_NORM", ""),
         ("STABLEHLO_COMPOSITE", "litert"),

@@ -60,7 +60,7 @@ PASSES = [
         "lower_operator_versions",
         "Give each operator no higher version than it needs, and drop unused operator codes.",
         LowerVersions,
-        suits=lambda target: bool(target.older),
+        suits=lambda target: bool(target.older) or target.takes_one_partition,
     ),
     Pass(
         "move_weights_inside",

@@ -1,9 +1,15 @@
 """Operators that have a short exact definition in plainer ones."""
 
+import numpy as np
+
 from circlepass.patterns import Expr, Node, Patch, Value, ops, require
-from circlepass.rewrite import Decomposition
+from circlepass.rewrite import Decomposition, Numbers
+from circlepass.rewrite.low_rank import aligned, viewed
+from circlepass.rewrite.workaround import Workaround
 
 _MAX_EXPONENT = 16
+_SHORTEST_LENGTH = 1e-6
+"""By which LiteRT's L2_NORMALIZATION divides."""
 
 
 class HardSwish(Decomposition):
@@ -31,6 +37,73 @@ class Softmax(Decomposition):
         beta = softmax.option("beta")
         powers = op.EXP(shifted if beta == 1 else op.MUL(shifted, beta))
         return op.DIV(powers, op.SUM(powers, [-1], keep_dims=True))
+
+
+class SoftmaxBeta(Decomposition):
+    """Move the beta of a float SOFTMAX into a MUL."""
+
+    name = "decompose_softmax_beta"
+
+    def pattern(self, x: Expr) -> Expr:
+        return ops.SOFTMAX(x).named("softmax")
+
+    def replacement(self, op: Patch, x: Value, softmax: Node) -> Value | None:
+        beta = softmax.option("beta")
+        return None if beta == 1 else op.SOFTMAX(op.MUL(x, beta), beta=1.0)
+
+
+class LogSoftmax(Decomposition):
+    """Spell a float LOG_SOFTMAX with REDUCE_MAX, EXP, SUM and LOG."""
+
+    name = "decompose_log_softmax"
+
+    def pattern(self, x: Expr) -> Expr:
+        return ops.LOG_SOFTMAX(x)
+
+    def replacement(self, op: Patch, x: Value) -> Value:
+        shifted = op.SUB(x, op.REDUCE_MAX(x, [-1], keep_dims=True))
+        return op.SUB(shifted, op.LOG(op.SUM(op.EXP(shifted), [-1], keep_dims=True)))
+
+
+class L2Normalization(Decomposition):
+    """Spell a float L2_NORMALIZATION with SUM, SQRT and DIV."""
+
+    name = "decompose_l2_normalization"
+
+    def pattern(self, x: Expr) -> Expr:
+        return ops.L2_NORMALIZATION(x)
+
+    def replacement(self, op: Patch, x: Value) -> Value:
+        length = op.SQRT(op.SUM(op.SQUARE(x), [-1], keep_dims=True))
+        return op.DIV(x, op.MAXIMUM(length, _SHORTEST_LENGTH))
+
+
+class Slopes(Workaround):
+    """Spell a float PRELU or LEAKY_RELU at which the target fails with RELU, MINIMUM and MUL."""
+
+    name = "decompose_prelu"
+    roots = ("LEAKY_RELU", "PRELU")
+    numbers = Numbers.FLOAT
+    seams = ("RESHAPE",)
+
+    def form(self, op: Patch, node: Node) -> Value:
+        slope = node.input(1) or op.constant(np.float32(node.option("alpha")))
+        whole = node.output.shape or ()
+        x, slope = aligned(op, [node.inputs[0], slope], whole, full=[0])
+        return viewed(op, op.ADD(op.RELU(x), op.MUL(op.MINIMUM(x, 0), slope)), whole)
+
+
+class ArgMin(Workaround):
+    """Spell an ARG_MIN of floats as the ARG_MAX of their negatives."""
+
+    name = "decompose_arg_min"
+    roots = ("ARG_MIN",)
+
+    def form(self, op: Patch, node: Node) -> Value | None:
+        (x, axis), result = node.inputs, node.output
+        if not x.dtype.is_float or op.context.has("ARG_MIN"):
+            return None
+        return op.ARG_MAX(op.NEG(x), axis, like=result, output_type=result.dtype)
 
 
 class SmallPower(Decomposition):

@@ -51,7 +51,11 @@ class Erf(Decomposition):
         return ops(*ERF)(x)
 
     def replacement(self, op: Patch, x: Value) -> Value:
-        return op.TANH(odd_polynomial(op, x, ERF_SERIES))
+        if not op.context.target.computes_in_float16:
+            return op.TANH(odd_polynomial(op, x, ERF_SERIES))
+        # In x / 4, since the last coefficients are too small for float16.
+        series = [each * 4 ** (2 * power + 1) for power, each in enumerate(ERF_SERIES)]
+        return op.TANH(odd_polynomial(op, op.MUL(x, 1 / 4), series))
 
 
 class Erfc(Decomposition):
@@ -64,6 +68,8 @@ class Erfc(Decomposition):
         t = op.DIV(2, op.ADD(op.ABS(x), 2))
         tail = op.MUL(t, op.EXP(op.SUB(polynomial(op, t, _TAIL_SERIES), op.MUL(x, x))))
         sign = op.MUL(x, _STEEP, fused_activation_function=Activation.RELU_N1_TO_1)
+        if op.context.target.computes_in_float16:
+            sign = op.SIGN(x)
         return op.ADD(op.SUB(1, sign), op.MUL(sign, tail))
 
 

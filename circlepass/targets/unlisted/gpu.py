@@ -15,7 +15,7 @@ from circlepass.ir.wiring import Wiring
 from circlepass.ops import BINARY, COMMUTATIVE, COMPARISONS, EVALUABLE, REDUCTIONS, data, names
 from circlepass.targets.target import Faults, Target, Types
 
-TYPES = Types("""
+KERNELS = """
 ADD_N AVERAGE_POOL_2D BATCH_MATMUL CEIL CONV_2D CUMSUM DEPTHWISE_CONV_2D DEPTH_TO_SPACE DEQUANTIZE
     ELU EXP FLOOR FULLY_CONNECTED GELU HARD_SWISH LEAKY_RELU LOG LOGISTIC MAX_POOL_2D MEAN
     MIRROR_PAD POW PRELU QUANTIZE RELU RELU6 RELU_N1_TO_1 RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR
@@ -27,9 +27,10 @@ ARG_MAX CAST CONCATENATION DYNAMIC_UPDATE_SLICE EMBEDDING_LOOKUP EQUAL GATHER GR
     LESS LESS_EQUAL LOGICAL_AND LOGICAL_NOT LOGICAL_OR NOT_EQUAL ONE_HOT PACK PAD REDUCE_ALL
     REDUCE_ANY RESHAPE REVERSE_V2 SELECT SELECT_V2 SLICE TRANSPOSE:
     float32 float16 int8 uint8 int16 int32 bool
-DENSIFY LSTM STABLEHLO_COMPOSITE CUSTOM:Convolution2DTransposeBias CUSTOM:MaxPoolingWithArgmax2D
+DENSIFY LSTM CUSTOM:Convolution2DTransposeBias CUSTOM:MaxPoolingWithArgmax2D
     CUSTOM:MaxUnpooling2D CUSTOM:Resampler: *
-""")
+"""
+TYPES = Types(f"{KERNELS}STABLEHLO_COMPOSITE: *")
 
 LIMITS = Faults("""
 *: rank>4|out:rank>4 -> above rank 4
@@ -119,6 +120,11 @@ def _reads_a_scalar(node: Node, _: Wiring) -> bool:
 def _reads_twice(node: Node, _: Wiring) -> bool:
     computed = [value for value in node.inputs if value and not is_stored(value)]
     return len(set(computed)) < len(computed)
+
+
+@LIMITS.add(["GATHER"], "in a table behind a DEQUANTIZE")
+def _gathers_halves(node: Node, _: Wiring) -> bool:
+    return node.input(0).is_const and node.input(0).producer is not None
 
 
 @LIMITS.add(["BATCH_MATMUL"], "with a constant on the left, or batches that broadcast")

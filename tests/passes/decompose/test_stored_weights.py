@@ -117,7 +117,7 @@ def test_with_no_target_weights_stay(format):
 
 def test_weights_stay_where_they_are_not_the_obstacle():
     data = build(product(adj_y=False), (1, 1, 1, 2, 3, 8))
-    assert_stays(data, None, "other weights would not help", target="micro")
+    assert_stays(data, "dequantize_weights", "other weights would not help", target="micro")
 
 
 def test_scales_stay_with_weights_that_have_a_zero_point():

@@ -1,0 +1,97 @@
+"""The least and the greatest number that an integer tensor can hold in a run that succeeds."""
+
+from __future__ import annotations
+
+from itertools import product
+from typing import TypeAlias
+
+import numpy as np
+
+from circlepass.ir import DYNAMIC, DType, Node, Value
+from circlepass.ops import MOVEMENT, PADS, VIEWS, data_inputs, names
+
+Span: TypeAlias = tuple[int, int]
+
+COPYING = MOVEMENT - PADS
+"""Each element of a result is one of the data."""
+
+_DEPTH = 12
+_CHOOSING = names("MAXIMUM MINIMUM REDUCE_MAX REDUCE_MIN")
+_KEEP_ALL = VIEWS | names("CONCATENATION PACK TRANSPOSE")
+
+
+def fits(value: Value, dtype: DType) -> bool:
+    return _is_within(span(value), _of_type(dtype))
+
+
+def span(value: Value) -> Span:
+    return _common(_made(value, _DEPTH), _needed(value, _DEPTH))
+
+
+def _of_type(dtype: DType) -> Span:
+    if dtype is DType.BOOL:
+        return 0, 1
+    limits = np.iinfo(dtype.numpy if dtype.numpy and dtype.numpy.kind in "iu" else np.int64)
+    return limits.min, limits.max
+
+
+def _is_within(inner: Span, outer: Span) -> bool:
+    return outer[0] <= inner[0] and inner[1] <= outer[1]
+
+
+def _common(*spans: Span) -> Span:
+    return max(each[0] for each in spans), min(each[1] for each in spans)
+
+
+def _made(value: Value, depth: int) -> Span:
+    """By what computes it."""
+    whole, numbers = _of_type(value.dtype), value.const
+    if value.dtype.is_float:
+        return whole
+    if numbers is not None and numbers.size:
+        return int(numbers.min()), int(numbers.max())
+    ends = _ends(value.producer, depth - 1) if value.producer and depth else []
+    # Beyond its type, a result wraps around.
+    return (min(ends), max(ends)) if ends and _is_within((min(ends), max(ends)), whole) else whole
+
+
+def _ends(node: Node, depth: int) -> list[int]:
+    """Numbers between which all results lie, or none."""
+    if node.op in ("ARG_MAX", "ARG_MIN"):
+        return [0, size - 1] if (size := node.inputs[0].size) else []
+    if node.op in ("SELECT", "SELECT_V2"):
+        return [end for each in node.inputs[1:] for end in _made(each, depth)]
+    if node.op not in COPYING | _CHOOSING | names(
+        "ADD CAST CUMSUM FLOOR_DIV FLOOR_MOD MUL SUB SUM"
+    ):
+        return []
+    spans = [_made(each, depth) for each in data_inputs(node)]
+    if node.activation:
+        return []
+    if node.op in ("CUMSUM", "SUM"):
+        return [0, *(end * size for end in spans[0])] if (size := node.inputs[0].size) else []
+    if node.op in ("FLOOR_DIV", "FLOOR_MOD"):
+        limit = spans[0] if node.op == "FLOOR_DIV" else spans[1]
+        return [0, *limit] if spans[1][0] > 0 else []
+    combine = {"ADD": int.__add__, "SUB": int.__sub__, "MUL": int.__mul__}.get(node.op)
+    combine = {"MAXIMUM": max, "MINIMUM": min}.get(node.op, combine)
+    return [combine(a, b) for a, b in product(*spans)] if combine else [*sum(spans, ())]
+
+
+def _needed(value: Value, depth: int) -> Span:
+    """By what reads it: a lookup fails outside its table."""
+    found = [_of_type(value.dtype)]
+    for node in value.users if depth else ():
+        if not node.outputs or not node.output.size:
+            continue
+        if node.op == "GATHER" and value is node.inputs[1] and node.inputs[0].shape:
+            if (length := node.inputs[0].shape[node.option("axis")]) != DYNAMIC:
+                found.append((0, length - 1))
+        elif node.op in _KEEP_ALL and value in data_inputs(node):
+            found.append(_needed(node.output, depth - 1))
+        elif node.op == "ADD" and not node.activation:
+            other = node.inputs[node.inputs[0] is value]
+            (low, high), (least, most) = _needed(node.output, depth - 1), _made(other, _DEPTH)
+            if _is_within(before := (low - most, high - least), found[0]):
+                found.append(before)
+    return _common(*found)

@@ -1,0 +1,111 @@
+"""Work on int64 in a type that the target has. One CAST stays at each input or output."""
+
+import numpy as np
+
+from circlepass.analysis.integers import COPYING, fits
+from circlepass.ir import DType, Node, Value
+from circlepass.ops import COMPARISONS, PADS, REDUCTIONS, data_inputs, names
+from circlepass.rewrite import Pass, Patch, require
+from circlepass.rewrite.low_rank import cast
+from circlepass.rewrite.workaround import Workaround
+
+_INDEXED = PADS | REDUCTIONS | names("BROADCAST_TO GATHER GATHER_ND ONE_HOT SLICE TILE")
+_ARITHMETIC = names(
+    "ADD FLOOR_DIV FLOOR_MOD MAXIMUM MINIMUM MUL REDUCE_MAX REDUCE_MIN SELECT SELECT_V2 SUB SUM"
+)
+_ARG_EXTREMES = names("ARG_MAX ARG_MIN")
+_EXACT_IN_FLOAT16 = 2048
+_UNPROVEN = "nothing proves that this value fits int32"
+
+
+class _Converter:
+    """Builds a wide value anew in `dtype`, from as far up as that gives the same as a CAST."""
+
+    def __init__(self, op: Patch, dtype: DType) -> None:
+        self._op, self._dtype = op, dtype
+        self._done: dict[Value, Value] = {}
+
+    def __call__(self, value: Value) -> Value:
+        if value.dtype is not DType.INT64:
+            return value
+        if value not in self._done:
+            if (rebuilt := self.rebuilt(value)) is None:
+                self._op.stop_at(value)
+            self._done[value] = rebuilt or cast(self._op, value, self._dtype)
+        return self._done[value]
+
+    def rebuilt(self, value: Value) -> Value | None:
+        op, dtype, node = self._op, self._dtype, value.producer
+        if value.is_const:
+            return op.constant(np.asarray(value.const), dtype)
+        if node is None or len(node.outputs) != 1:
+            return None
+        like, wide = Value(dtype, value.shape), [v for v in node.inputs if v.dtype is DType.INT64]
+        if node.op == "CAST" and not wide and fits(node.inputs[0], DType.INT32):
+            result = cast(op, node.inputs[0], dtype)
+        elif node.op in COPYING and all(
+            fits(v, DType.INT32) for v in {*wide} - {*data_inputs(node)}
+        ):
+            operands = [
+                self(each) if each in data_inputs(node) else _Converter(op, DType.INT32)(each)
+                for each in node.inputs
+            ]
+            result = op.clone(node, operands, like=like)
+        elif dtype is not DType.INT32:
+            if node.op not in _ARITHMETIC | _ARG_EXTREMES or not fits(value, DType.INT32):
+                return None
+            narrow = _Converter(op, DType.INT32).rebuilt(value)
+            return narrow and cast(op, narrow, dtype)
+        elif node.op in _ARG_EXTREMES:
+            result = op.clone(node, [*map(self, node.inputs)], like=like, output_type=dtype)
+        elif node.op in _ARITHMETIC and all(fits(each, dtype) for each in (value, *wide)):
+            op.take_activation(node)
+            result = op.clone(node, [*map(self, node.inputs)], like=like)
+        else:
+            return None
+        op.keep(value)
+        op.stop_at(*(each for each in node.inputs if each.dtype is not DType.INT64))
+        return result
+
+
+class Narrow(Workaround):
+    """It starts where int64 ends, and what only served that end then goes."""
+
+    roots = _INDEXED | _ARITHMETIC | _ARG_EXTREMES | COMPARISONS | COPYING | {"CAST"}
+    seams = ("CAST",)
+
+    def form(self, op: Patch, node: Node) -> Value | None:
+        result, wide = node.output, [each for each in node.inputs if each.dtype is DType.INT64]
+        if result.dtype is DType.INT64:
+            if node.op == "CAST" or not result.is_visible:
+                return None
+            require(fits(result, DType.INT32), _UNPROVEN, result)
+            narrow = _Converter(op, DType.INT32).rebuilt(result)
+            op.kept.discard(result)
+            return narrow and cast(op, narrow, DType.INT64)
+        if not wide or len(node.outputs) != 1:
+            return None
+        if node.op == "CAST":
+            is_plain = result.dtype in (DType.FLOAT32, DType.INT32) and not wide[0].is_const
+            return _Converter(op, result.dtype).rebuilt(wide[0]) if is_plain else None
+        dtype = DType.INT32
+        if unproven := [each for each in wide if not fits(each, dtype)]:
+            # Rounding keeps the order, and takes no large number to a small one.
+            require(node.op in COMPARISONS and any(map(_is_small, wide)), _UNPROVEN, unproven[0])
+            dtype = DType.FLOAT32
+        return op.clone(node, [*map(_Converter(op, dtype), node.inputs)], like=result)
+
+
+def _is_small(value: Value) -> bool:
+    numbers = value.const
+    return numbers is not None and bool((np.abs(numbers.astype(float)) < _EXACT_IN_FLOAT16).all())
+
+
+PASSES = [
+    Pass(
+        "narrow_int64",
+        "Compute in int32 what the target refuses in int64, where ranges prove that it fits.",
+        Narrow,
+        suits=lambda target: target.takes_one_partition,
+    )
+]

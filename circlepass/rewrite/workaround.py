@@ -1,0 +1,47 @@
+"""Decompositions whose form may hold the very operator that they replace."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from circlepass.ir import Node, Value
+from circlepass.ir.wiring import Wiring
+from circlepass.rewrite.patch import Patch
+from circlepass.rewrite.region import Region
+from circlepass.rewrite.rule import Numbers, Rule, Stage
+from circlepass.targets.target import Target
+
+
+class Workaround(Rule):
+    """It applies only where the target finds fault with an operator, and only if that fault goes.
+
+    So it ends, also when its pass is named.
+    """
+
+    stage = Stage.LEGALIZE
+    numbers = Numbers.EXACT
+    shares = True
+
+    def form(self, op: Patch, node: Node) -> Value | Sequence[Value] | None:
+        """What replaces each result of `node`."""
+        raise NotImplementedError
+
+    def rewrite(self, op: Patch, node: Node) -> None:
+        target = op.context.target
+        faults = _faults(target, node, Wiring())
+        if not faults or any(v and v.shape is None for v in (*node.inputs, *node.outputs)):
+            return
+        if (made := self.form(op, node)) is None:
+            return
+        op.stop_at(*(each for each in node.inputs if each not in op.kept))
+        for old, new in zip(node.outputs, [made] if isinstance(made, Value) else made, strict=True):
+            op.replace(old, new)
+        region = Region(op)
+        twins = (new for new in region.new_nodes if new.op == node.op and new.op not in self.seams)
+        if any(faults <= _faults(target, new, region.wiring) for new in twins):
+            op.replacements.clear()
+
+
+def _faults(target: Target, node: Node, wiring: Wiring) -> set[str]:
+    refusal = target.refusal(node)
+    return {refusal, *target.limits.of(node)} if refusal else {*target.hazards.of(node, wiring)}

@@ -1,0 +1,52 @@
+"""LiteRT's GPU accelerator, in float32 or float16, and the older delegate in Android apps."""
+
+from circlepass.ir import Node
+from circlepass.ir.wiring import Wiring
+from circlepass.ops import ELEMENTWISE
+from circlepass.targets.target import Faults, Target, Types
+from circlepass.targets.unlisted.gpu import GPU, GPU_FLOAT16, KERNELS
+from circlepass.targets.unlisted.planner import PLANNER
+
+OLDER_DELEGATE = Faults("""
+BATCH_MATMUL: adj_x|adj_y -> with adj_x or adj_y, which the older delegate does not read
+""")
+"""From its source: no test runs it."""
+
+SOMETIMES = Faults()
+"""Wrong in some graphs only. That is worth avoiding here, but not in a model for the CPU."""
+
+_LONGEST_CHAIN = 8
+
+
+@SOMETIMES.add(["PACK"], "of a computed scalar")
+def _packs_a_scalar(node: Node, _: Wiring) -> bool:
+    return any(value.rank == 0 and not value.is_const for value in node.inputs)
+
+
+@SOMETIMES.add(["SPLIT", "SPLIT_V"], "whose pieces meet again in elementwise operators")
+def _meets_again(node: Node, wiring: Wiring) -> bool:
+    """It merges those operators into the SPLIT, and then takes one piece for another."""
+    seen: set[Node] = set()
+    for piece in node.outputs:
+        below, reached = [piece], set[Node]()
+        for _ in range(_LONGEST_CHAIN):
+            readers = {each for value in below for each in wiring.readers(value)} - reached
+            reached |= {each for each in readers if each.op in ELEMENTWISE | {"CONCATENATION"}}
+            below = [wiring.result(each) for each in readers if each.op in ELEMENTWISE]
+        if seen & reached:
+            return True
+        seen |= reached
+    return False
+
+
+TARGET = Target(
+    "gpu",
+    Types(KERNELS),  # Without composites, some of which crash it.
+    limits=GPU.limits,
+    hazards=GPU.hazards.joined(SOMETIMES).joined(OLDER_DELEGATE),
+    resizes_inputs=False,
+    takes_one_partition=True,
+    computes_in_float16=True,
+    runtime="gpu",
+    verified_in=(PLANNER, GPU_FLOAT16),
+)
