@@ -94,6 +94,7 @@ CASES = [
     case("SELECT", np.array([True, False]), X[:, :2, :2], POSITIVE[:, :2, :2]),
     case("SELECT_V2", ROW > 0, X, np.float32(-np.inf)),
     case("SLICE", X, ints(1, 0, 1), ints(1, -1, 2)),
+    case("SCATTER_ND", ints([2], [0]), ints([5, 6], [7, 8]), ints(3, 2)),
     case("SOFTMAX", X, beta=0.5),
     case("SPARSE_TO_DENSE", ints([0, 1], [2, 2]), ints(3, 4), ints(5, 6), -ONE),
     case("SPARSE_TO_DENSE", ints(0, 2), ints(4), np.int32(5), ZERO),
