@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from circlepass.formats.dialects import DIALECTS
 from circlepass.ir import CUSTOM
+from circlepass.ops.entry import OPERATORS
 from circlepass.wording import unknown
 
 
@@ -14,7 +15,8 @@ def option_names(op: str) -> Iterator[str]:
 def check_spelling(op: str, options: Iterable[str] = ()) -> None:
     if op.startswith(CUSTOM):
         return
-    if not any(dialect.has_operator(op) for dialect in DIALECTS.values()):
+    # The table comes first, which spares loading a schema.
+    if op not in OPERATORS and not any(dialect.has_operator(op) for dialect in DIALECTS.values()):
         known = [name for dialect in DIALECTS.values() for name in dialect.operators]
         raise TypeError(unknown("operator", op, known))
     for option in options:

@@ -25,7 +25,7 @@ _ROUNDING = 2e-6
 
 _TAIL = np.geomspace(1e-6, 1e12, 217)
 _CORE = np.linspace(-12, 12, 1921)
-_GRID = np.unique(np.concatenate([_CORE, _TAIL, -_TAIL]))
+_GRID = np.sort(np.concatenate([_CORE, _TAIL, -_TAIL]))
 _GLANCE = np.array([-7.3, -3.1, -2.2, -1.4, -0.8, -0.3, 0.4, 0.9, 1.6, 2.4, 3.3, 6.7])
 _SCALES = np.geomspace(1 / 64, 64, 85)
 

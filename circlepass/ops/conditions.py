@@ -76,6 +76,10 @@ _TRAITS: dict[str, _Test] = {
 }
 
 
+_TYPES: dict[str, list[DType]] = {}
+for _each in DType:
+    _TYPES.setdefault(_each.name.partition("_E")[0].lower(), []).append(_each)
+
 _COMPARISONS = {"<": operator.lt, ">": operator.gt, "=": operator.eq}
 
 
@@ -105,7 +109,7 @@ def _test(word: str) -> _Test:
         return _operand(rest)
     if place == "computed":
         return lambda node: (value := node.input(int(rest))) and value.buffer is None
-    if dtypes := tuple(each for each in DType if each.name.partition("_E")[0] == rest.upper()):
+    if dtypes := _TYPES.get(rest):
         operand = _operand(place)
         return lambda node: (value := operand(node)).dtype in dtypes and value
     name, *comparison = re.split("([<>=])", rest)
@@ -135,14 +139,20 @@ class Condition:
 
     def check_spelling(self, options_of: Callable[[], Iterable[str]]) -> None:
         """Raise for a word that is none of the above, nor one of the operator's options."""
-        types = [each.name.partition("_E")[0].lower() for each in DType]
-        known = [*_TRAITS, *types, "computed", "has", "inputs", "out", "rank"]
+        known = [*_TRAITS, *_TYPES, "computed", "has", "inputs", "out", "rank"]
         for word in re.findall(r"[a-zA-Z_]\w*", self.text):
             if word not in known and word not in options_of():
                 raise TypeError(unknown("condition", word, [*known, *options_of()]))
         for comparison in re.findall(r"[<>=][^ |]*", self.text):
             if not re.fullmatch(r".-?\d+", comparison):
                 raise TypeError(f"{self.text!r}: compare by <, > or = with a whole number")
+
+    def excludes(self, dtype: DType) -> bool:
+        """Whether it never holds for an operator with data of this type."""
+        return any(
+            all(word in _TYPES and dtype not in _TYPES[word] for word in clause.split("|"))
+            for clause in self.text.split()
+        )
 
     def holds(self, node: Node) -> bool:
         for clause in self._clauses:  # Loops, since this runs several times for every operator.

@@ -8,9 +8,10 @@ from functools import cache
 from typing import NamedTuple
 
 from circlepass.ir.dtypes import DYNAMIC
+from circlepass.ir.dtypes import DType
 from circlepass.ir.node import Node
 from circlepass.ops.conditions import Condition
-from circlepass.ops.entry import OPERATORS, entry_of
+from circlepass.ops.entry import OPERATORS, data, entry_of
 
 
 class _Version(NamedTuple):
@@ -30,8 +31,13 @@ def _versions(op: str) -> list[_Version]:
     return found
 
 
+@cache
+def _possible(op: str, dtype: DType) -> list[_Version]:
+    return [each for each in _versions(op) if not each.condition.excludes(dtype)]
+
+
 def _fitting(node: Node) -> Iterator[_Version]:
-    for each in _versions(node.op):
+    for each in _possible(node.op, data(node).dtype):
         if each.condition.holds(node):
             yield each
         if not each.condition.text:

@@ -51,6 +51,7 @@ def _hazards(runtime: Target, nodes: Iterable[Node], wiring: Wiring) -> list[tup
     return [
         (node, what)
         for node in nodes
+        if runtime.hazards.concerns(node.op)
         for what in runtime.hazards.of(wiring.wired(node), wiring)
         if not (runtime.takes_one_partition and runtime.refusal(wiring.wired(node)))
     ]

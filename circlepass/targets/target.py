@@ -74,6 +74,9 @@ class _Forms(Generic[_Verdict]):
     def verdicts(self) -> set[_Verdict]:
         return {verdict for tests in self._tests.values() for _, verdict in tests}
 
+    def concerns(self, op: str) -> bool:
+        return op in self._tests or "*" in self._tests
+
     def of(self, node: Node, wiring: Wiring = _AS_IT_IS) -> list[_Verdict]:
         tests = (*self._tests.get(node.op, ()), *self._tests.get("*", ()))
         return [verdict for test, verdict in tests if test(node, wiring)]
