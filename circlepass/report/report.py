@@ -143,7 +143,7 @@ def _growth(passes: Sequence[Pass], fired: set[str], before: Summary, after: Sum
         each.name
         for each in passes
         if each.name in fired and each.decomposes
-        if any(isinstance(step, Rule) and step.grows for step in each.steps)
+        if any(isinstance(step, Rule) and step.grows and step.surcharge for step in each.steps)
     ]
     growth = after.bytes - before.bytes
     amount = f"by {growth:,} bytes, to {after.bytes / before.bytes:.1f} times its size"
