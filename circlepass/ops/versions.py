@@ -7,8 +7,7 @@ from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
-from circlepass.ir.dtypes import DYNAMIC
-from circlepass.ir.dtypes import DType
+from circlepass.ir.dtypes import DYNAMIC, DType
 from circlepass.ir.node import Node
 from circlepass.ops.conditions import Condition
 from circlepass.ops.entry import OPERATORS, data, entry_of
