@@ -3,7 +3,7 @@
 from circlepass.ir.dtypes import DYNAMIC, Array, DType, Quantization, Shape
 from circlepass.ir.model import Format, Graph, Metadata, Model, Signature
 from circlepass.ir.node import Node
-from circlepass.ir.options import ACTIVATION, CUSTOM, OPTION_DEFAULTS, Activation, Padding
+from circlepass.ir.options import ACTIVATION, CUSTOM, FLEX, OPTION_DEFAULTS, Activation, Padding
 from circlepass.ir.value import ABSENT, Buffer, Value
 
 __all__ = [
@@ -11,6 +11,7 @@ __all__ = [
     "ACTIVATION",
     "CUSTOM",
     "DYNAMIC",
+    "FLEX",
     "OPTION_DEFAULTS",
     "Activation",
     "Array",

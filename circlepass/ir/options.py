@@ -23,6 +23,9 @@ ACTIVATION = "fused_activation_function"
 CUSTOM = "CUSTOM:"
 """Goes before a custom operator's name, so that one called ADD is never taken for the builtin."""
 
+FLEX = CUSTOM + "Flex"
+"""Goes before the name of an operator that only TensorFlow runs."""
+
 # The entries of circlepass.ops fill these two in.
 OPTION_DEFAULTS: dict[str, Any] = {}
 STATEFUL: set[str] = set()

@@ -6,12 +6,14 @@ import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import TypeAlias
 
 from circlepass.ir import Array, Model, Value
 from circlepass.limits import MAX_TENSOR_BYTES
 from circlepass.runtime.child import Child, OutOfTime, RunFailure
+from circlepass.runtime.flex import has_flex
 from circlepass.runtime.inputs import Entry
 
 _KEPT_BYTES = 1 << 30
@@ -41,7 +43,9 @@ class Runner:
                 f"the limit is {MAX_TENSOR_BYTES:,}"
             )
         self._can_observe = child.runtime != "onert" and sum(map(_bytes, computed)) <= _KEPT_BYTES
-        self._child, self._ways, self._program = child, ways, child.program(model)
+        self._ways, self._program = ways, child.program(model)
+        self.has_flex = has_flex(model)
+        self._request = partial(child.request, flex=self.has_flex)
 
     def run(self, kernels: str, trials: Sequence[Trial]) -> Results:
         """State carries over from one trial to the next."""
@@ -79,7 +83,7 @@ class Runner:
         ]
         try:
             if self._can_observe:
-                return list(self._child.request("observe", [self._program], calls=calls, most=most))
+                return list(self._request("observe", [self._program], calls=calls, most=most))
         except OutOfTime:
             raise
         except RunFailure:
@@ -91,7 +95,7 @@ class Runner:
         return way.signature, dict(zip(way.inputs, trial.inputs, strict=True))
 
     def _attempt(self, kernels: str, trials: Sequence[Trial]) -> tuple[Results, dict[int, str]]:
-        answers = self._child.request(
+        answers = self._request(
             "run", [self._program], xnnpack=kernels == "xnnpack", calls=[*map(self._call, trials)]
         )
         results: Results = {}

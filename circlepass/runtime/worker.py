@@ -13,7 +13,7 @@ import pickle
 import signal
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -73,19 +73,12 @@ class Lite:
         details = enumerate(self.interpreter.get_output_details())
         return {place: self.interpreter.get_tensor(each["index"]) for place, each in details}
 
-    def probe(self, subgraph: int, tensors: list[int], most: int | None) -> dict[int, Any]:
-        """The tensors; or about `most` elements of each, if it has more."""
-        found = {}
+    def probe(self, subgraph: int, tensors: list[int]) -> Iterator[tuple[int, Any]]:
         for index in tensors:
             try:
-                array = self.interpreter.get_tensor(index, subgraph)
+                yield index, self.interpreter.get_tensor(index, subgraph)
             except ValueError:  # It has no memory, as an empty tensor has none.
                 continue
-            is_large = most is not None and array.size > most
-            found[index] = (
-                array.reshape(-1)[:: array.size // most | 1].copy() if is_large else array
-            )
-        return found
 
     def partitions(self) -> tuple[int, list[str]]:
         """How many pieces XNNPACK runs, and the operators that it leaves to other kernels."""
@@ -133,25 +126,46 @@ def attempt(action: Callable[..., Any], *args: Any, **keywords: Any) -> tuple[st
         return " ".join(str(error).split()) or type(error).__name__, None
 
 
-def run(runtime: str, sources: list[Any], xnnpack: bool, calls: list[Any]) -> list[Any]:
+def opened(runtime: str, source: Any, flex: bool, xnnpack: bool, keep_tensors: bool = False) -> Any:
+    if runtime == "onert":
+        return Onert(source)
+    if flex:
+        from circlepass.runtime.flex import FlexModel
+
+        return FlexModel(source, lambda part: Lite(runtime, part, xnnpack), keep_tensors)
+    return Lite(runtime, source, xnnpack, keep_tensors=keep_tensors)
+
+
+def run(
+    runtime: str, sources: list[Any], xnnpack: bool, calls: list[Any], flex: bool = False
+) -> list[Any]:
     """Each call is a signature and its inputs."""
     model, results = None, []
     for signature, inputs in calls:
         if model is None:
-            model = Onert(sources[0]) if runtime == "onert" else Lite(runtime, sources[0], xnnpack)
+            model = opened(runtime, sources[0], flex, xnnpack)
         results.append(attempt(model.call, signature, inputs))
         if results[-1][0] is not None:
             model = None  # An interpreter that has failed once cannot be trusted again.
     return results
 
 
-def observe(runtime: str, sources: list[Any], calls: list[Any], most: int | None) -> list[Any]:
+def observe(
+    runtime: str, sources: list[Any], calls: list[Any], most: int | None, flex: bool
+) -> list[Any]:
     """Each call is a signature, its inputs, its subgraph, and the inner tensors to give back."""
-    model, results = Lite(runtime, sources[0], xnnpack=False, keep_tensors=True), []
+    model, results = opened(runtime, sources[0], flex, xnnpack=False, keep_tensors=True), []
     for signature, inputs, subgraph, tensors in calls:
         model.call(signature, inputs)
-        results.append(model.probe(subgraph, tensors, most))
+        results.append({n: thinned(each, most) for n, each in model.probe(subgraph, tensors)})
     return results
+
+
+def thinned(array: Any, most: int | None) -> Any:
+    """The array; or about `most` of its elements, if it has more."""
+    if most is None or array.size <= most:
+        return array
+    return array.reshape(-1)[:: array.size // most | 1].copy()
 
 
 def measure(

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
 
-from circlepass.ir import DType, Graph, Node, Value
+from circlepass.ir import FLEX, DType, Graph, Node, Value
 from circlepass.ir.change import Change
 from circlepass.ir.constants import is_stored
 from circlepass.ir.copying import Copier
@@ -282,4 +282,12 @@ def _handles(node: Node) -> list[Value]:
 
 
 def _is_effect(node: Node) -> bool:
-    return not node.outputs or (bool(node.subgraphs) and node.is_stateful)
+    return not node.outputs or (bool(node.subgraphs) and _has_state(node))
+
+
+def _has_state(node: Node) -> bool:
+    """A Flex operator counts as having none, since one that has any is never run."""
+    if not node.subgraphs:
+        return node.is_stateful or (node.is_custom and not node.op.startswith(FLEX))
+    inner = (each for graph in node.subgraphs for each in graph.nodes)
+    return node.is_stateful and (bool(_handles(node)) or any(map(_has_state, inner)))

@@ -10,6 +10,7 @@ from statistics import median
 
 from circlepass.ir import Array, Model, Value
 from circlepass.runtime.child import Child, OutOfTime, RunFailure
+from circlepass.runtime.flex import with_infinities
 from circlepass.runtime.inputs import Entry
 from circlepass.runtime.trials import Results, Runner, Trial
 from circlepass.verify.closeness import TOLERANCE, Gap, gap_between, is_biased, typical_size, varies
@@ -94,6 +95,8 @@ class Comparison:
     def gap(self, trial: Trial, output: int, old: Array, new: Array, margin: float = 1) -> Gap:
         if old is new or (old.shape == new.shape and old.dtype == new.dtype and (old == new).all()):
             return Gap()
+        if self.runner.has_flex:
+            new = with_infinities(new, old)
         value = self.value(trial, output)
         return gap_between(
             old,

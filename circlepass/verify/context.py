@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from circlepass.ir import Node, Value
+from circlepass.ir import FLEX, Node, Value
 from circlepass.ir.change import Change, free_values
 from circlepass.ops import LAYERS, MEASURES, MOVEMENT
 
@@ -54,4 +54,6 @@ def _with_ties(change: Change, context: set[Node]) -> set[Node]:
 
 
 def _can_run_alone(node: Node) -> bool:
+    if node.op.startswith(FLEX):
+        return all(value.dtype.numpy is not None for value in (*node.inputs, *node.outputs))
     return node.is_pure and not node.subgraphs

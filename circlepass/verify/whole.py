@@ -9,6 +9,7 @@ import numpy as np
 
 from circlepass.ir import Array, Model
 from circlepass.runtime.child import Child, OutOfTime, RunFailure
+from circlepass.runtime.flex import has_flex
 from circlepass.runtime.given import Given
 from circlepass.runtime.inputs import USUAL, Entry, generated
 from circlepass.runtime.trials import Results, Runner
@@ -86,6 +87,8 @@ class WholeRun:
         notes = [f"Not run with {what}: {why}" for what, why in comparison.skipped.items()]
         if self._twins.models != self._twins.stored:
             notes.append("Dynamic-range layers were compared with their weights de-quantized.")
+        if any(map(has_flex, self._twins.models)):
+            notes.append("Flex operators were run with TensorFlow's own kernels.")
         result = Verification(
             "verified" if all(way.graph in ran for way in comparison.ways) else "partly_verified",
             "whole_model",

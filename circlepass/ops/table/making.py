@@ -65,6 +65,9 @@ class Measure(Operator):
     """It reads a tensor's shape, and not its elements."""
 
 
+Measure("CUSTOM:FlexOnesLike CUSTOM:FlexRank CUSTOM:FlexShape CUSTOM:FlexSize CUSTOM:FlexZerosLike")
+
+
 @entry("SHAPE", "1@1.10", type_option="out_type", result_type=DType.INT32)
 class ShapeOf(Measure):
     def shape(self, node: Node) -> Shape:

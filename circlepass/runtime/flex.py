@@ -1,0 +1,138 @@
+"""Runs a model that has Flex operators: those in TensorFlow, and what lies between in LiteRT.
+
+No interpreter of today has the Flex delegate. This does its work, and knows none of the passes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import groupby
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from circlepass.formats import load, pack, tensor_numbers
+from circlepass.ir import FLEX, Array, DType, Graph, Model, Node, Value
+from circlepass.ir.change import Change
+from circlepass.ir.copying import model_of, reachable_graphs
+from circlepass.runtime.inputs import entries
+
+_Run: TypeAlias = Callable[[Sequence[Any]], Sequence[Any]]
+_Step: TypeAlias = tuple[_Run, Sequence[Value], Sequence[Value]]
+"""A function, with the values that it reads and those that it gives."""
+
+
+def has_flex(model: Model) -> bool:
+    return any(node.op.startswith(FLEX) for node in model.nodes())
+
+
+def with_infinities(result: Array, reference: Array) -> Array:
+    """Where TensorFlow's arithmetic gives an infinity, the plain kernels give the largest float."""
+    if result.shape != reference.shape or not result.dtype == reference.dtype == np.float32:
+        return result
+    return np.where(result == np.nan_to_num(reference, nan=np.nan), reference, result)
+
+
+def _needs_tensorflow(node: Node) -> bool:
+    inner = (each for graph in reachable_graphs(node.subgraphs) for each in graph.nodes)
+    return any(
+        each.op.startswith(FLEX) or any(v.dtype is DType.VARIANT for v in each.inputs)
+        for each in (node, *inner)
+        if each.is_custom or each.subgraphs
+    )
+
+
+class FlexModel:
+    """It is called and probed like a model in an interpreter."""
+
+    def __init__(
+        self, source: str | bytes, interpreter: Callable[[bytes], Any], keep_tensors: bool = False
+    ) -> None:
+        self._model = load(source)
+        self._interpreter, self._keeps_tensors = interpreter, keep_tensors
+        if any(v.dtype is DType.RESOURCE for graph in self._model.graphs for v in graph.values):
+            raise ValueError("variables and tables cannot be run beside Flex operators")
+        self._ways = {way.signature: way for way in entries(self._model)}
+        self._steps: dict[Graph, list[_Step]] = {}
+        self._seen: dict[Value, Any] = {}
+
+    def call(self, signature: str | None, inputs: dict[Any, Any]) -> dict[Any, Any]:
+        way = self._ways[signature]
+        self._seen = self._run(way.graph, {value: inputs[key] for key, value in way.inputs.items()})
+        if any(v.dtype is DType.VARIANT or not self._seen[v].size for v in way.outputs.values()):
+            raise ValueError("an output is a list or is empty, and an interpreter gives neither")
+        return {key: self._seen[value] for key, value in way.outputs.items()}
+
+    def probe(self, subgraph: int, tensors: list[int]) -> Iterator[tuple[int, Any]]:
+        numbers, wanted = tensor_numbers(self._model.graphs[subgraph]), set(tensors)
+        for value, array in self._seen.items():
+            is_wanted = numbers.get(value) in wanted and value.dtype is not DType.VARIANT
+            # An infinity is no measure for the plain kernels.
+            if is_wanted and not (value.dtype.is_float and np.isinf(array).any()):
+                yield numbers[value], array
+
+    def _run(self, graph: Graph, inputs: dict[Value, Any]) -> dict[Value, Any]:
+        if graph not in self._steps:
+            self._steps[graph] = self._plan(graph)
+        known = _Known(inputs)
+        for run, operands, results in self._steps[graph]:
+            known.update(zip(results, run([known[each] for each in operands]), strict=True))
+        return known
+
+    def _called(self, graph: Graph, operands: Sequence[Any]) -> list[Any]:
+        known = self._run(graph, dict(zip(graph.inputs, operands, strict=True)))
+        return [known[each] for each in graph.outputs]
+
+    def _plan(self, graph: Graph) -> list[_Step]:
+        steps: list[_Step] = []
+        nodes = [node for node in graph.nodes if not (node.outputs and node.output.is_const)]
+        for is_special, group in groupby(nodes, _needs_tensorflow):
+            if is_special:
+                steps += [(self._special(node), node.inputs, node.outputs) for node in group]
+            else:
+                steps += self._stretch(dict.fromkeys(group))
+        return steps
+
+    def _special(self, node: Node) -> _Run:
+        if node.op == "WHILE":
+            return partial(self._loop, node)
+        if node.op == "IF":
+            branches = node.option("else_subgraph"), node.option("then_subgraph")
+            return lambda operands: self._called(branches[bool(operands[0])], operands[1:])
+        if node.op == "STABLEHLO_COMPOSITE":
+            return partial(self._called, node.option("decomposition_subgraph"))
+        from circlepass.runtime.tensorflow_ops import Operator
+
+        return Operator(node)
+
+    def _loop(self, node: Node, operands: Sequence[Any]) -> Sequence[Any]:
+        while self._called(node.option("cond_subgraph"), operands)[0]:
+            operands = self._called(node.option("body_subgraph"), operands)
+        return operands
+
+    def _stretch(self, nodes: dict[Node, None]) -> list[_Step]:
+        """Builtins in a row, as a model of their own."""
+        results = [
+            value
+            for node in nodes
+            for value in node.outputs
+            if self._keeps_tensors or value.is_output or not value.users.keys() <= nodes.keys()
+        ]
+        if not results:
+            return []
+        part = Change(nodes, results, nodes, results)
+        model = self._interpreter(pack(model_of(part.sides()[0])).to_bytes())
+
+        def run(operands: Sequence[Any]) -> list[Any]:
+            return [*model.call(None, dict(enumerate(operands))).values()]
+
+        return [(run, part.inputs(), results)]
+
+
+class _Known(dict[Value, Any]):
+    def __missing__(self, value: Value) -> Any:
+        array = value.const if value.is_const else value.array
+        if array is None:
+            raise ValueError(f"tensor {value.name!r} cannot be given to TensorFlow")
+        return array
