@@ -10,7 +10,7 @@ from circlepass.formats import declared_shape
 from circlepass.ir import Activation, DType, Graph, Node, Shape, Value
 from circlepass.ir.constants import is_unpacked
 from circlepass.limits import MAX_FOLDED_BYTES
-from circlepass.ops import BINARY, CIRCLE_ONLY, CLAMPS, MOVEMENT
+from circlepass.ops import BINARY, CIRCLE_ONLY, CLAMPS, MOVEMENT, completed
 from circlepass.ops.lowering import is_circle_only
 from circlepass.rewrite.hazards import check_hazards
 from circlepass.rewrite.region import Region
@@ -125,7 +125,8 @@ def _check_replacement(region: Region, old: Value, new: Value) -> None:
         raise MatchFailure("the replacement reads the value that it replaces", old)
     if new.dtype is not old.dtype:
         raise MatchFailure(f"the type would change from {old.dtype.name} to {new.dtype.name}", old)
-    if new.shape != old.shape:
+    is_custom = old.producer is not None and old.producer.is_custom  # A builtin may know more.
+    if new.shape != (completed(old.shape, new.shape) if is_custom else old.shape):
         before, after = ("unknown" if v.shape is None else list(v.shape) for v in (old, new))
         raise MatchFailure(f"the shape would change from {before} to {after}", old)
     if old.shape is None and _drops_broadcast(region, new):

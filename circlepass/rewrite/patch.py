@@ -25,7 +25,7 @@ class Context:
     """For rules' own indexes. It lasts for one sweep of the graph, so entries can be stale."""
     scratch: dict[Hashable, Any] = field(default_factory=dict)
     """For work that several rules share. It is emptied before the next node."""
-    declared: Mapping[Value, Shape | None] = field(default_factory=dict)
+    declared: dict[Value, Shape | None] = field(default_factory=dict)
     """The fixed shapes of values that look dynamic because an input can be resized."""
 
     def remembered(self, compute: Callable[[Context], _Item]) -> _Item:
@@ -38,6 +38,10 @@ class Context:
     def declared_shape(self, value: Value) -> Shape | None:
         """For a choice between forms that are right at every size, or that refuse other sizes."""
         return self.declared.get(value, value.shape)
+
+    def declare_alike(self, copies: Mapping[Value, Value]) -> None:
+        """Let each copy have the declared shape of its original."""
+        self.declared |= {copies[v]: self.declared[v] for v in copies if v in self.declared}
 
     def has(self, op: str) -> bool:
         """Whether the format and the target both have `op`, for a rule with a choice of forms."""

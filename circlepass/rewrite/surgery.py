@@ -47,6 +47,8 @@ def apply(region: Region, namer: Namer, pass_name: str) -> list[Node]:
         for value in node.outputs:
             namer.name(value, f"{pass_name}/unused")
     around = [*region.new_nodes]
+    if any(node.is_custom for node in region.nodes):  # Nothing inferred its shapes.
+        around = _with_refined(around)
     for value in remove_dead(graph, region.nodes, also=region.nodes):
         if len(value.users) <= 2:  # Only then can a rule that wants a sole user newly match.
             around += [*([value.producer] if value.producer else []), *value.users]

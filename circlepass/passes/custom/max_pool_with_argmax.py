@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from circlepass.analysis.attributes import Attribute, attributes
 from circlepass.ir import DType, Node, Padding, Value
 from circlepass.limits import MAX_FOLDED_BYTES
-from circlepass.passes.custom.attributes import Attribute, attributes
 from circlepass.passes.custom.resolver import Resolver, spellings
 from circlepass.rewrite import Patch, require
 

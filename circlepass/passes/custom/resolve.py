@@ -1,8 +1,8 @@
 """Custom operators that have a builtin of the same meaning."""
 
-from circlepass.ir import DType, Node, Value
+from circlepass.analysis.attributes import attributes
+from circlepass.ir import FLEX, DType, Node, Value
 from circlepass.ops import broadcast
-from circlepass.passes.custom.attributes import attributes
 from circlepass.passes.custom.resolver import Resolver, require_real_numbers, spellings
 from circlepass.rewrite import Patch, require
 
@@ -16,8 +16,9 @@ class Add(Resolver):
     roots = spellings("AddV2")
 
     def resolve(self, op: Patch, node: Node) -> list[Value]:
-        # Not int64, which luci leaves too: most Circle back ends have no ADD for it.
-        require_real_numbers(node, (DType.FLOAT32, DType.INT32, DType.INT16))
+        # luci leaves int64, since most Circle back ends have AddV2 and no ADD for it.
+        wide = [DType.INT64] if node.op.startswith(FLEX) else []
+        require_real_numbers(node, (DType.FLOAT32, DType.INT32, DType.INT16, *wide))
         a, b = node.inputs
         if source := self._unbroadcast(op, b, a):
             b = source
@@ -45,7 +46,7 @@ class BatchMatMul(Resolver):
     """Turn a custom BatchMatMulV2 into BATCH_MATMUL."""
 
     name = "resolve_customop_batchmatmul"
-    roots = spellings("BatchMatMul", "BatchMatMulV2")
+    roots = spellings("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
 
     def resolve(self, op: Patch, node: Node) -> list[Value]:
         require_real_numbers(node)

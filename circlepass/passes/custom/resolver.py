@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from circlepass.ir import CUSTOM, DType, Node, Value
-from circlepass.ops import completed
 from circlepass.rewrite import Numbers, Patch, Rule, Stage, require
+from circlepass.rewrite.custom import take_over
 
 
 def spellings(*names: str) -> frozenset[str]:
@@ -38,12 +38,4 @@ class Resolver(Rule):
             return
         if not all(node.inputs) or not all(node.outputs):
             return
-        # One that nothing reads is resolved too, since it keeps a runtime from loading the model.
-        needed = [each for each in node.outputs if each.users or each.is_visible] or node.outputs
-        for old, new in zip(node.outputs, self.resolve(op, node), strict=True):
-            # Nothing infers a custom operator's shapes, so the file may know more or less of them.
-            if completed(old.shape, new.shape) == completed(new.shape, old.shape):
-                new.shape = old.shape
-            new.quantization = old.quantization
-            if old in needed:
-                op.replace(old, new)
+        take_over(op, dict(zip(node.outputs, self.resolve(op, node), strict=True)))

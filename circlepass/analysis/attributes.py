@@ -10,10 +10,10 @@ from typing import Any, TypeAlias
 
 from flatbuffers import flexbuffers
 
+from circlepass.analysis.failure import MatchFailure
 from circlepass.ir import Node
-from circlepass.rewrite import MatchFailure
 
-Attribute: TypeAlias = int | bytes | tuple[int, ...] | None
+Attribute: TypeAlias = int | float | bytes | tuple[Any, ...] | None
 """None for a kind that no pass needs. A flag is an int."""
 
 _MAX_BYTES = 4096
@@ -22,7 +22,7 @@ _MALFORMED = (ArithmeticError, AssertionError, LookupError, TypeError, ValueErro
 
 # Field numbers in NodeDef, and in AttrValue and its ListValue.
 _ATTR = 5
-_LIST, _TEXT, _INT, _FLAG = 1, 2, 3, 5
+_LIST, _TEXT, _INT, _FLOAT, _FLAG = 1, 2, 3, 4, 5
 
 
 def attributes(node: Node) -> dict[bytes, Attribute]:
@@ -69,11 +69,17 @@ def _from_node_def(message: bytes) -> dict[bytes, Attribute]:
 
 
 def _from_attr_value(fields: dict[int, Any]) -> Attribute:
+    if _FLOAT in fields:
+        return float(*struct.unpack("<f", fields[_FLOAT]))
+    if _FLAG in fields:
+        return bool(fields[_FLAG])
     if _LIST not in fields:
-        return next((fields[number] for number in (_TEXT, _INT, _FLAG) if number in fields), None)
-    numbers: list[int] = []
+        return next((fields[number] for number in (_TEXT, _INT) if number in fields), None)
+    numbers: list[float] = []
     for number, item in _fields(fields[_LIST]):
-        if number == _INT and isinstance(item, int):
+        if number == _FLOAT:
+            numbers += [each for (each,) in struct.iter_unpack("<f", item)]
+        elif number == _INT and isinstance(item, int):
             numbers.append(item)
         elif number == _INT:
             position = 0
@@ -96,7 +102,7 @@ def _fields(message: bytes) -> Iterator[tuple[int, Any]]:
         if wire_type == 0:
             yield number, size
             continue
-        if position + size > len(message):
+        if not 0 <= size <= len(message) - position:
             raise ValueError("a field runs past the end")
         yield number, message[position : position + size]
         position += size
@@ -108,5 +114,5 @@ def _varint(message: bytes, position: int) -> tuple[int, int]:
         byte, position = message[position], position + 1
         number |= (byte & 0x7F) << shift
         if byte < 0x80:
-            return number, position
+            return number - (number >> 63 << 64), position  # A negative one fills 64 bits.
     raise ValueError("an integer does not end")
