@@ -65,7 +65,8 @@ def test_public_models_keep_interface_metadata_and_values(path):
         "min_runtime_version",
         "NPU_BYTE_CODE",
     }
-    assert sum(result.report.after.operators.values()) <= ops_of(data).total()
+    if not any(kind.startswith("Flex") for kind in ops_of(data)):  # One may take several builtins.
+        assert sum(result.report.after.operators.values()) <= ops_of(data).total()
     assert circlepass.optimize(result.data, verify=False).data == result.data
     if path.name == "ff.tflite":
         assert result.report.after.operators["GELU"] == 1
@@ -90,10 +91,8 @@ def test_reported_faults_do_not_recur(path):
     exact = [each for each in builtin_passes().values() if not each.losses]
     for passes in (None, *([each] for each in exact)):
         after, outcome = run_passes(data, passes)
-        if outcome.rewrites and any(kind.startswith("Flex") for kind in ops_of(data)):
-            notes = circlepass.optimize(data, passes).report.verification.notes
-            assert "The whole model does not run" in notes[0]
-        elif outcome.rewrites:
+        # tests/passes/flex holds the others against TensorFlow's values.
+        if outcome.rewrites and not any(kind.startswith("Flex") for kind in ops_of(data)):
             assert_same_values(data, after)
     assert interface(run_passes(data)[0]) == interface(data)
 

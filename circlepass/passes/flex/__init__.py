@@ -1,0 +1,1 @@
+"""Passes that turn Flex operators, which only TensorFlow runs, into builtins."""
