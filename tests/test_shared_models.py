@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 import circlepass
+from circlepass.formats import pack
 from circlepass.rewrite.registry import builtin_passes
 from circlepass.verify.models import verify_models
+from circlepass.verify.twin import float_twin
 from tests.support import assert_same_values, ops_of, raw, run, run_passes, shared_files
 from tests.support.parity import interface
 
@@ -85,6 +87,11 @@ def test_public_models_that_ran_give_the_same_outputs_after_load_and_save(path, 
         assert (result.status, result.max_abs_error) == ("verified", 0)
 
 
+def without_dynamic_rounding(data):
+    """A dynamic-range layer rounds its input, which the same weights as floats do not."""
+    return pack(float_twin(circlepass.load(data), {})).to_bytes()
+
+
 @shared_files("models/reports")
 def test_reported_faults_do_not_recur(path):
     data = path.read_bytes()
@@ -93,7 +100,7 @@ def test_reported_faults_do_not_recur(path):
         after, outcome = run_passes(data, passes)
         # tests/passes/flex holds the others against TensorFlow's values.
         if outcome.rewrites and not any(kind.startswith("Flex") for kind in ops_of(data)):
-            assert_same_values(data, after)
+            assert_same_values(*map(without_dynamic_rounding, (data, after)))
     assert interface(run_passes(data)[0]) == interface(data)
 
 
