@@ -50,7 +50,8 @@ def test_exporters_models(path, passes):
 @shared_files("models/quantized")
 def test_integer_models_draw_no_false_alarm(path):
     named = ["decompose_hardswish"] if "hard_swish" in path.stem else None
-    result = circlepass.optimize(path, named, strict=True)
+    result = circlepass.optimize(path, named)
+    assert result.report.verification.status in ("verified", "unchanged")
     if result.report.changed:
         circlepass.assert_parity(path, result.data, strict=True)
 

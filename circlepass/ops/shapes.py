@@ -39,7 +39,7 @@ def infer(node: Node) -> list[TensorType] | None:
         except UnknownRank:
             count = len(node.outputs) or node.option("num_splits") or node.option("num") or 1
             shapes = [None] * (len(dtype) if isinstance(dtype, list) else count)
-    except (IndexError, ValueError, ZeroDivisionError):
+    except (IndexError, TypeError, ValueError, ZeroDivisionError):
         raise ShapeError(f"the inputs or options of {node.kind} are malformed") from None
     if isinstance(dtype, list):
         return list(map(TensorType, dtype, shapes))

@@ -24,6 +24,7 @@ from circlepass.verify.twin import as_stored, float_twin
 _KINDS = Kind.NORMAL, Kind.HUGE, Kind.SMALL, Kind.POSITIVE, Kind.LARGE, Kind.WHOLE
 _FAR_KINDS = (Kind.NORMAL, Kind.VAST) * 8
 _UNREACHED = "no input reaches it"
+_INEXACT = "is off by a step, although the same operators round it"
 _HEAVY = 1 << 19
 _FEW_ELEMENTS = 64
 _EXCUSED_SHARE = 0.01
@@ -58,6 +59,8 @@ class Judge:
             return bare
         sides = _sides(change, context_of(change))
         finding = self._drawn(*sides)
+        if bare is not None and bare.fault == _INEXACT and finding.error.absolute:
+            return bare
         if finding.fault and _has_related_sizes(*sides):
             return Finding(doubt="it relies on sizes that are related outside its region")
         if finding.doubt and bare is not None and bare.fault:
@@ -121,7 +124,7 @@ class Judge:
             and len(inexact) == len(comparison.expected)
             and _round_alike(old, new)
         ):
-            return Finding(fault="is off by a step, although the same operators round it")
+            return Finding(fault=_INEXACT)
         return finding
 
     def _twin(self, graph: Graph) -> Model:

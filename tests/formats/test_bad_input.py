@@ -81,7 +81,7 @@ def test_damage_is_named(cause):
 
 MALFORMED = {
     "too few inputs": lambda m: setattr(first(m), "inputs", [-1, *first(m).inputs[1:]]),
-    "too many": lambda m: setattr(m.subgraphs[0].operators[-1], "inputs", [0, 0]),
+    "of TANH are malformed": lambda m: setattr(m.subgraphs[0].operators[-1], "inputs", [0, 0]),
     "out of range": lambda m: setattr(m.subgraphs[0].tensors[0], "shape", [2**30, 2**30, 8]),
     "which subgraph": lambda m: setattr(m.operatorCodes[0], "builtinCode", 206),
 }
