@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from itertools import product
 from typing import TypeAlias
 
@@ -17,6 +18,7 @@ COPYING = MOVEMENT - PADS
 
 _DEPTH = 12
 _CHOOSING = names("MAXIMUM MINIMUM REDUCE_MAX REDUCE_MIN")
+_SELECTS = names("SELECT SELECT_V2")
 _KEEP_ALL = VIEWS | names("CONCATENATION PACK TRANSPOSE")
 
 
@@ -50,7 +52,9 @@ def _made(value: Value, depth: int) -> Span:
         return whole
     if numbers is not None and numbers.size:
         return int(numbers.min()), int(numbers.max())
-    ends = _ends(value.producer, depth - 1) if value.producer and depth else []
+    if value.producer is None or not depth:
+        return _needed(value, depth)
+    ends = _ends(value.producer, depth - 1)
     # Beyond its type, a result wraps around.
     return (min(ends), max(ends)) if ends and _is_within((min(ends), max(ends)), whole) else whole
 
@@ -59,7 +63,7 @@ def _ends(node: Node, depth: int) -> list[int]:
     """Numbers between which all results lie, or none."""
     if node.op in ("ARG_MAX", "ARG_MIN"):
         return [0, size - 1] if (size := node.inputs[0].size) else []
-    if node.op in ("SELECT", "SELECT_V2"):
+    if node.op in _SELECTS:
         return [end for each in node.inputs[1:] for end in _made(each, depth)]
     if node.op not in COPYING | _CHOOSING | names(
         "ADD CAST CUMSUM FLOOR_DIV FLOOR_MOD MUL SUB SUM"
@@ -69,7 +73,9 @@ def _ends(node: Node, depth: int) -> list[int]:
     if node.activation:
         return []
     if node.op in ("CUMSUM", "SUM"):
-        return [0, *(end * size for end in spans[0])] if (size := node.inputs[0].size) else []
+        shape, axes = node.inputs[0].static_shape, node.inputs[1].ints
+        count = math.prod(shape[axis] for axis in axes) if shape and axes else 0
+        return [0, *(end * count for end in spans[0])] if count else []
     if node.op in ("FLOOR_DIV", "FLOOR_MOD"):
         limit = spans[0] if node.op == "FLOOR_DIV" else spans[1]
         return [0, *limit] if spans[1][0] > 0 else []
@@ -89,9 +95,20 @@ def _needed(value: Value, depth: int) -> Span:
                 found.append((0, length - 1))
         elif node.op in _KEEP_ALL and value in data_inputs(node):
             found.append(_needed(node.output, depth - 1))
-        elif node.op == "ADD" and not node.activation:
-            other = node.inputs[node.inputs[0] is value]
-            (low, high), (least, most) = _needed(node.output, depth - 1), _made(other, _DEPTH)
-            if _is_within(before := (low - most, high - least), found[0]):
-                found.append(before)
+        elif node.op == "ADD":
+            found += _before_adding(node, value, _needed(node.output, depth - 1), depth - 1)
+        elif node.op in _SELECTS and value in node.inputs[1:]:
+            # `where(i < 0, i + n, i)`: whichever is chosen bounds `i`.
+            shifted = node.inputs[2 if node.inputs[1] is value else 1].made_by("ADD")
+            if shifted and value in shifted.inputs and shifted.output.shape == value.shape:
+                after = _needed(node.output, depth - 1)
+                for low, high in _before_adding(shifted, value, after, depth - 1):
+                    found.append((min(low, after[0]), max(high, after[1])))
     return _common(*found)
+
+
+def _before_adding(add: Node, value: Value, after: Span, depth: int) -> list[Span]:
+    """The span of the operand `value`, if that of the sum tells it."""
+    least, most = _made(add.inputs[add.inputs[0] is value], depth)
+    before = after[0] - most, after[1] - least
+    return [before] if not add.activation and _is_within(before, _of_type(value.dtype)) else []

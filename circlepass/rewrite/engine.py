@@ -221,6 +221,8 @@ class _Engine:
             permits = replace(permits, sizes={}, beyond_target=self._settings.beyond_target)
         if rule.stage is Stage.LEGALIZE and self._settings.target.refusal(patch.root):
             permits = replace(permits, is_interim=partial(self._legalizer.can_mend, rule))
+        if rule.stage is Stage.PREPARE and self._settings.target.leaves_to_cpu(patch.root):
+            permits = replace(permits, is_curable=self._legalizer.can_cure)
         try:
             region = Region(patch)
             if not self._is_progress(rule, region):

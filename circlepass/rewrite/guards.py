@@ -29,6 +29,8 @@ class Permits:
     """The number of operators that a rule which `spends` them may bring each graph up to."""
     is_interim: Callable[[Node], bool] = field(default=lambda _: False)
     """Whether a node that the target refuses will be taken apart in its turn."""
+    is_curable: Callable[[Node], bool] = field(default=lambda _: False)
+    """The same for a reader that the target would miscompute."""
 
 
 def check(region: Region, rule: Rule, permits: Permits) -> None:
@@ -44,7 +46,7 @@ def check(region: Region, rule: Rule, permits: Permits) -> None:
         raise MatchFailure(f"it would add {region.added_bytes():,} bytes to the file")
     if rule.spends:
         _check_size(region, permits)
-    check_hazards(region, may_refuse=permits.beyond_target)
+    check_hazards(region, permits.beyond_target, permits.is_curable)
 
 
 def _check_size(region: Region, permits: Permits) -> None:

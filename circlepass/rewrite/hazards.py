@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from circlepass.analysis.failure import MatchFailure
 from circlepass.analysis.resizing import swapped
@@ -18,15 +18,16 @@ _REACH = 3
 """How many operators below a patch's readers a hazard is followed."""
 
 
-def check_hazards(region: Region, may_refuse: bool) -> None:
+def check_hazards(region: Region, may_refuse: bool, is_curable: Callable[[Node], bool]) -> None:
     """Raise a MatchFailure if the patch brings a fault that was not there. With `may_refuse`, a
-    bystander's refusal is none."""
+    bystander's refusal is none. Nor is the target's hazard in a reader that `is_curable`."""
     target, wiring = region.patch.context.target, region.wiring
     read = [v for v in region.read if len(v.users) <= MANY_READERS or wiring.is_output(v)]
     readers = [user for value in (*region.patch.replacements, *read) for user in value.users]
     around = [node for node in dict.fromkeys(readers) if node not in wiring.removed]
     for runtime in (target, *target.verified_in):
-        if fault := _new_hazard(region, runtime, around):
+        spared = [n for n in around if runtime is target and is_curable(wiring.wired(n))]
+        if fault := _new_hazard(region, runtime, [n for n in around if n not in spared]):
             raise _miss(fault, region)
     for runtime in target.bystanders:
         fault = (

@@ -51,6 +51,11 @@ class Legalizer:
         """Whether `rule` may emit a node that the target refuses."""
         return self._is_seam(rule, node) or self._final_cost(node) < inf
 
+    def can_cure(self, node: Node) -> bool:
+        """Whether the target runs `node` wrongly, and would run another form of it."""
+        is_wrong = self._target.hazards.of(node) and not self._target.refusal(node)
+        return bool(is_wrong and self.choices(node))
+
     def _is_seam(self, rule: Rule, node: Node) -> bool:
         return node.op in rule.seams and self._target.takes_one_partition
 

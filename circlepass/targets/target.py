@@ -180,5 +180,9 @@ class Target:
             return f"{self.name} cannot run {node.kind} {what}"
         return None
 
+    def leaves_to_cpu(self, node: Node) -> bool:
+        """Whether `node` cuts the model in two, of which one part then leaves the target."""
+        return self.takes_one_partition and self.refusal(node) is not None
+
     def cost(self, node: Node) -> float:
         return max([PLAIN_COST, *self.costs.of(node)])

@@ -65,6 +65,18 @@ GPU_LIMITS = [
         lambda op, i: op.GATHER(op.DEQUANTIZE(weights(5, 4).astype(np.float16)), i),
         tensor([3], DType.INT32),
     ),
+    (
+        "in a table behind a DEQUANTIZE",
+        lambda op, i: op.EMBEDDING_LOOKUP(i, op.DEQUANTIZE(weights(5, 4).astype(np.float16))),
+        tensor([3], DType.INT32),
+    ),
+    *[
+        ("backwards, or with bounds beyond an axis", body, IMAGE)
+        for body in [
+            lambda op, x: op.STRIDED_SLICE(x, [0, 1, 0, 0], [1, 4, 4, 99], [1] * 4),
+            lambda op, x: op.STRIDED_SLICE(x, [0, 3, 0, 0], [1, 0, 4, 4], [1, -1, 1, 1]),
+        ]
+    ],
     ("below rank 3", lambda op, x: op.PAD(x, [[0, 0], [1, 1]]), ROW),
     ("in the symmetric mode", lambda op, x: op.MIRROR_PAD(x, BORDER, mode=1), IMAGE),
     (

@@ -65,6 +65,11 @@ def wrapped_lookup(op, ids):
     return op.GATHER(weights(5, 4), op.ADD(ids, op.MUL(negative, 5)))
 
 
+def positions(op, ids):
+    counts = op.CUMSUM(cast(op, op.NOT_EQUAL(ids, 0), DType.INT64), 1)
+    return op.GATHER(weights(6, 4), op.ADD(counts, 1))
+
+
 def log_where_defined(op, x):
     n = np.arange(4, dtype=np.float32)
     return op.ADD(x, op.SELECT(n < 2, n, op.MUL(op.LOG(n), 3)))
@@ -155,11 +160,34 @@ FORMS = {
         lambda op, x: dilated(op, x, [[2, 3], [3, 3]], [[0, 1], [1, 0]], padding=0),
         (2, 7, 6, 4),
     ),
+    "float16 lookup": (
+        lambda op, i: op.EMBEDDING_LOOKUP(i, op.DEQUANTIZE(weights(500, 4).astype(np.float16))),
+        tensor([3], DType.INT32),
+    ),
+    "long slice": (lambda op, x: op.STRIDED_SLICE(x, [0, 1, 0], [2, 3, 99], [1] * 3), ROWS),
+    "backwards": (lambda op, x: op.STRIDED_SLICE(x, [0, 2, 0], [2, 0, 4], [1, -1, 1]), ROWS),
+    "computed weights": (lambda op, x, w: op.FULLY_CONNECTED(x, w, weights(5)), (3, 4), (5, 4)),
+    "folded into a hazard": (lambda op, x: op.ADD(x, op.RELU(weights(*ROWS))), ROWS),
+    "large fold": (
+        lambda op, x: op.ADD(x, op.MUL(weights(300, 1), weights(1, 300))),
+        (1, 1, 300, 300),
+    ),
+    "positions": (positions, IDS),
+    "dynamic batch": (
+        lambda op, x: op.RESHAPE(
+            op.TRANSPOSE(op.RESHAPE(x, [-1, 2, 3, 2, 2]), [0, 1, 2, 4, 3]), [-1, 2, 3, 4]
+        ),
+        (-1, 2, 3, 4),
+    ),
     "log of zero": (log_where_defined, (1, 4)),
 }
 
 WITH_CASTS = {
     "wrapped ids": (wrapped_lookup, WIDE),
+    "chosen ids": (
+        lambda op, i: op.GATHER(weights(5, 4), op.SELECT(op.LESS(i, 0), op.ADD(i, 5), i)),
+        WIDE,
+    ),
     "mask": (lambda op, m: cast(op, op.RESHAPE(m, [2, 1, 3]), DType.FLOAT32), WIDE),
     "comparison": (lambda op, m: op.EQUAL(op.TRANSPOSE(m, [1, 0]), 0), WIDE),
     "class": (lambda op, x: op.ARG_MAX(op.TANH(x), 3, output_type=DType.INT64), IMAGE),
@@ -226,7 +254,7 @@ def test_each_form_keeps_the_values_and_leaves_no_fault(name):
 
 def test_each_form_is_whole_and_right_in_the_accelerator():
     names = [*FORMS, *WITH_CASTS]
-    jobs = [(data := optimized(name)[1], random_inputs(data)) for name in names]
+    jobs = [(data := optimized(name)[1], random_inputs(data, 1)) for name in names]
     surprises = {
         name: found
         for name, found in zip(names, standings("gpu", jobs), strict=True)
@@ -292,9 +320,10 @@ def test_int64_stays_where_nothing_bounds_it(body):
     assert_stays(build(body, WIDE, WIDE), "narrow_int64", "nothing proves", target="gpu")
 
 
-def test_negative_ids_still_wrap_around():
+@pytest.mark.parametrize("name", ["wrapped ids", "chosen ids"])
+def test_negative_ids_still_wrap_around(name):
     ids = np.array([[-5, -1, 0], [4, -3, 2]])
-    assert_fires(build(wrapped_lookup, WIDE), None, target="gpu", inputs=[ids])
+    assert_fires(build(*WITH_CASTS[name]), None, target="gpu", inputs=[ids])
 
 
 def test_a_strided_convolution_gets_no_dilation():

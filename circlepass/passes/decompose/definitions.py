@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from circlepass.ir.constants import is_unpacked
 from circlepass.patterns import Expr, Node, Patch, Value, ops, require
 from circlepass.rewrite import Decomposition, Numbers
 from circlepass.rewrite.low_rank import aligned, viewed
@@ -104,6 +105,21 @@ class ArgMin(Workaround):
         if not x.dtype.is_float or op.context.has("ARG_MIN"):
             return None
         return op.ARG_MAX(op.NEG(x), axis, like=result, output_type=result.dtype)
+
+
+class SeparateBias(Workaround):
+    """Move the bias of a FULLY_CONNECTED with computed weights into an ADD."""
+
+    name = "decompose_fully_connected_bias"
+    roots = ("FULLY_CONNECTED",)
+    numbers = Numbers.FLOAT
+
+    def form(self, op: Patch, node: Node) -> Value | None:
+        x, weights, bias = map(node.input, range(3))
+        if bias.rank != 1 or is_unpacked(weights):
+            return None
+        sums = op.clone(node, [x, weights, None], like=node.output, fused_activation_function=0)
+        return op.activated(op.ADD(sums, bias))
 
 
 class SmallPower(Decomposition):

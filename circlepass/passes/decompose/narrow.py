@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from circlepass.analysis.integers import COPYING, fits
+from circlepass.analysis.integers import COPYING, fits, span
 from circlepass.ir import DType, Node, Value
 from circlepass.ops import COMPARISONS, PADS, REDUCTIONS, data_inputs, names
 from circlepass.rewrite import Pass, Patch, require
@@ -11,7 +11,8 @@ from circlepass.rewrite.workaround import Workaround
 
 _INDEXED = PADS | REDUCTIONS | names("BROADCAST_TO GATHER GATHER_ND ONE_HOT SLICE TILE")
 _ARITHMETIC = names(
-    "ADD FLOOR_DIV FLOOR_MOD MAXIMUM MINIMUM MUL REDUCE_MAX REDUCE_MIN SELECT SELECT_V2 SUB SUM"
+    """ADD CUMSUM FLOOR_DIV FLOOR_MOD MAXIMUM MINIMUM MUL REDUCE_MAX REDUCE_MIN SELECT SELECT_V2
+    SUB SUM"""
 )
 _ARG_EXTREMES = names("ARG_MAX ARG_MIN")
 _EXACT_IN_FLOAT16 = 2048
@@ -96,6 +97,21 @@ class Narrow(Workaround):
         return op.clone(node, [*map(_Converter(op, dtype), node.inputs)], like=result)
 
 
+class CountInFloats(Workaround):
+    """Position ids are often the running count of a mask."""
+
+    roots = ("CUMSUM",)
+
+    def form(self, op: Patch, node: Node) -> Value | None:
+        x, axis = node.inputs
+        if x.dtype is not DType.INT32:
+            return None
+        is_small = max(map(abs, span(node.output))) <= _EXACT_IN_FLOAT16
+        require(is_small, "nothing proves that floats hold these sums", node.output)
+        floats = cast(op, x, DType.FLOAT32)
+        return cast(op, op.clone(node, [floats, axis], like=floats), x.dtype)
+
+
 def _is_small(value: Value) -> bool:
     numbers = value.const
     return numbers is not None and bool((np.abs(numbers.astype(float)) < _EXACT_IN_FLOAT16).all())
@@ -104,8 +120,9 @@ def _is_small(value: Value) -> bool:
 PASSES = [
     Pass(
         "narrow_int64",
-        "Compute in int32 what the target refuses in int64, where ranges prove that it fits.",
-        Narrow,
+        "Compute in int32 or in floats what the target refuses in int64, where ranges prove that "
+        "it fits.",
+        *(Narrow, CountInFloats),
         suits=lambda target: target.takes_one_partition,
     )
 ]

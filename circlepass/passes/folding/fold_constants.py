@@ -48,7 +48,11 @@ class Fold(Rule):
             stored = data[0].storage or data[0]
             require(stored.size == node.output.size, _IN_DOUBT)
             results = [Value(stored.dtype, node.output.shape, buffer=stored.buffer)]
-        elif self._expands or _has_room(op, node, stays_half):
+        elif (
+            self._expands
+            or op.context.target.leaves_to_cpu(node)
+            or _has_room(op, node, stays_half)
+        ):
             arrays = evaluate(node, [_operand(value, stays_half) for value in node.inputs])
             doubt = f"only the runtime can tell what {node.kind} gives for these constants"
             results = [Value.constant(array) for array in require(arrays, doubt)]

@@ -12,7 +12,16 @@ from circlepass.ir.dtypes import DYNAMIC, Array, DType
 from circlepass.ir.node import Node
 from circlepass.ir.value import Value
 from circlepass.ir.wiring import Wiring
-from circlepass.ops import BINARY, COMMUTATIVE, COMPARISONS, EVALUABLE, REDUCTIONS, data, names
+from circlepass.ops import (
+    BINARY,
+    COMMUTATIVE,
+    COMPARISONS,
+    EVALUABLE,
+    REDUCTIONS,
+    axis_cuts,
+    data,
+    names,
+)
 from circlepass.targets.target import Faults, Target, Types
 
 KERNELS = """
@@ -122,9 +131,21 @@ def _reads_twice(node: Node, _: Wiring) -> bool:
     return len(set(computed)) < len(computed)
 
 
-@LIMITS.add(["GATHER"], "in a table behind a DEQUANTIZE")
+@LIMITS.add(["EMBEDDING_LOOKUP", "GATHER"], "in a table behind a DEQUANTIZE")
 def _gathers_halves(node: Node, _: Wiring) -> bool:
-    return node.input(0).is_const and node.input(0).producer is not None
+    table = node.input(0 if node.op == "GATHER" else 1)
+    return table.is_const and table.producer is not None
+
+
+@LIMITS.add(["STRIDED_SLICE"], "backwards, or with bounds beyond an axis")
+def _overshoots(node: Node, _: Wiring) -> bool:
+    shape = node.input(0).static_shape
+    cuts = [(each.cut, shape[each.axis or 0]) for each in axis_cuts(node) or ()] if shape else []
+    return any(
+        (cut.step or 1) < 0 or max(abs(cut.start or 0), abs(cut.stop or 0)) > size
+        for cut, size in cuts
+        if cut
+    )
 
 
 @LIMITS.add(["BATCH_MATMUL"], "with a constant on the left, or batches that broadcast")
