@@ -12,6 +12,7 @@ from tests.support.runtimes import Refused, run_all
 
 RUNTIMES = ("gpu", "2.14", "2.14 plain")
 
+_CODES = np.int8, np.uint8, np.int16
 _TOLERANCE, _QUANTIZED = 1e-3, 0.03
 """Of an output's largest magnitude, or of 1. Runtimes round quantized models each in its own way,
 so there a rewrite is judged by whether the error grows."""
@@ -24,10 +25,12 @@ class Standing(NamedTuple):
     """Against LiteRT's plain kernels on the same file. Infinite if it does not run."""
     refusals: tuple[str, ...] = ()
     """Why it does not run, or why the GPU leaves operators to the CPU."""
+    gives_codes: bool = False
+    """Then an error of _TOLERANCE stands for _QUANTIZED of the codes' range."""
 
     @property
     def is_right(self):
-        return self.error <= _QUANTIZED
+        return self.error <= (2 * _TOLERANCE if self.gives_codes else _QUANTIZED)
 
     @property
     def is_whole(self):
@@ -53,13 +56,16 @@ def standing(expected, found):
         return Standing(np.inf, tuple(complaints) or ("it crashed",))
     listed = re.search(r"not supported by GPU delegate:\n(.*?)\n(\d+|No) op", found.log, re.DOTALL)
     errors = [_error(old, new) for old, new in zip(expected, found, strict=True)]
-    return Standing(max(errors, default=0), tuple(listed[1].splitlines()) if listed else ())
+    refusals = tuple(listed[1].splitlines()) if listed else ()
+    return Standing(
+        max(errors, default=0), refusals, all(each.dtype in _CODES for each in expected)
+    )
 
 
 def _error(old, new):
     if old.size != new.size:
         return np.inf
-    is_code = old.dtype in (np.int8, np.uint8, np.int16)
+    is_code = old.dtype in _CODES
     size = (
         (np.iinfo(old.dtype).max - np.iinfo(old.dtype).min) * _QUANTIZED / _TOLERANCE
         if is_code
