@@ -56,7 +56,7 @@ def test_no_passes_change_nothing():
         {"passes": [3]},
         {"passes": 3},
         {"passes": [patterns.Pattern]},
-        {"target": "gpu"},
+        {"target": "abacus"},
         {"runtime": "abacus"},
         {"stop_after": -1},
     ],

@@ -172,6 +172,34 @@ FORMS = {
         lambda op, x: op.ADD(x, op.MUL(weights(300, 1), weights(1, 300))),
         (1, 1, 300, 300),
     ),
+    "odd upsampling": (
+        lambda op, x: op.TRANSPOSE_CONV(
+            *([1, 7, 8, 4], weights(4, 3, 5, 4), x, weights(4)),
+            like=tensor((1, 7, 8, 4)),
+            padding=0,
+            stride_h=2,
+            stride_w=2,
+        ),
+        IMAGE,
+    ),
+    "squeezed": (
+        lambda op, x: op.SQUEEZE(op.MUL(op.EXPAND_DIMS(x, 3), weights(4)), squeeze_dims=(3,)),
+        IMAGE,
+    ),
+    "repeated heads": (
+        lambda op, x: op.RESHAPE(op.TILE(op.EXPAND_DIMS(x, 2), [1, 1, 2, 1, 1]), [1, 8, 4, 4]),
+        IMAGE,
+    ),
+    "batched gather": (lambda op, x, i: op.GATHER(x, i, axis=1, batch_dims=1), ROWS, IDS),
+    "float16 at rank 5": at(
+        FIVE, lambda op, x: op.MUL(x, op.DEQUANTIZE(weights(1, 3, 2, 1, 4).astype(np.float16)))
+    ),
+    "select at rank 5": at(FIVE, lambda op, x: op.SELECT_V2(op.LESS(x, 0), x, weights(3, 1, 1, 4))),
+    "broadcast at rank 5": at((2, 1, 2, 1, 4), lambda op, x: op.BROADCAST_TO(x, FIVE)),
+    "scalar chain": (
+        lambda op, x: op.DIV(x, op.ADD(op.EXP(op.REDUCE_MAX(x, [0, 1, 2])), 1)),
+        ROWS,
+    ),
     "positions": (positions, IDS),
     "dynamic batch": (
         lambda op, x: op.RESHAPE(

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from circlepass.ir import Padding
 from circlepass.ir.constants import is_unpacked
 from circlepass.patterns import Expr, Node, Patch, Value, ops, require
 from circlepass.rewrite import Decomposition, Numbers
@@ -120,6 +121,28 @@ class SeparateBias(Workaround):
             return None
         sums = op.clone(node, [x, weights, None], like=node.output, fused_activation_function=0)
         return op.activated(op.ADD(sums, bias))
+
+
+class CroppedTransposeConv(Workaround):
+    """Spell a TRANSPOSE_CONV whose SAME padding the target misreads as a VALID one and a SLICE."""
+
+    name = "decompose_transpose_conv_padding"
+    roots = ("TRANSPOSE_CONV",)
+    numbers = Numbers.FLOAT
+
+    def form(self, op: Patch, node: Node) -> Value | None:
+        shapes = [each.static_shape for each in (node.input(2), node.input(1), node.output)]
+        given, kernel, wanted = shapes
+        if node.option("padding") != Padding.SAME or not (given and kernel and wanted):
+            return None
+        whole = list(wanted)
+        for axis, stride in ((1, node.option("stride_h")), (2, node.option("stride_w"))):
+            whole[axis] = (given[axis] - 1) * stride + kernel[axis]
+            is_covered = (given[axis] - 1) * stride < wanted[axis] <= given[axis] * stride
+            require(is_covered and wanted[axis] <= whole[axis], "the result has another size")
+        like = Value(node.output.dtype, tuple(whole))
+        full = op.clone(node, [whole, *node.inputs[1:]], like=like, padding=Padding.VALID)
+        return op.SLICE(full, [(a - b) // 2 for a, b in zip(whole, wanted, strict=True)], wanted)
 
 
 class SmallPower(Decomposition):

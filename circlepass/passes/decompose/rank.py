@@ -74,6 +74,13 @@ def _with_batch(op: Patch, value: Value, batch: int) -> Value:
     return value if is_stored(value) else expanded(op, value, shape, (batch, *shape[1:]))
 
 
+class View(AtRankFour):
+    roots = ("EXPAND_DIMS", "SQUEEZE")
+
+    def results(self, op: Patch, node: Node, x: Value, shape: Shape) -> list[Value]:
+        return [x]
+
+
 class Transpose(AtRankFour):
     roots = ("TRANSPOSE",)
 
@@ -218,13 +225,22 @@ class Gather(AtRankFour):
     roots = ("GATHER",)
 
     def results(self, op: Patch, node: Node, x: Value, shape: Shape) -> list[Value]:
-        require(not node.option("batch_dims"), "it has batch dimensions")
         axis, indices = node.option("axis") % len(shape), node.inputs[1]
+        if batch_dims := node.option("batch_dims"):
+            require(batch_dims == axis, "there are axes between its batch and the one it indexes")
+            count = product(shape[:axis])
+            require(x.size and indices.size, "the shape is dynamic", x)
+            starts = op.constant(np.arange(count).reshape(1, 1, -1, 1) * shape[axis], indices.dtype)
+            indices = op.ADD(
+                viewed(op, indices, (1, 1, count, (indices.size or 0) // count)), starts
+            )
+            shape, axis = (count * shape[axis], product(shape[axis + 1 :])), 0
+            x = viewed(op, x, shape)
         indices = viewed(op, indices, (product(indices.shape or ()),))
         if len(shape) > RANK:
             x, axis = viewed(op, x, _around(shape, axis)), _place(shape, axis)
         if x.storage in (None, x):
-            return [op.clone(node, [x, indices], axis=axis)]
+            return [op.clone(node, [x, indices], axis=axis, batch_dims=0)]
         # The table stays in float16, and only the chosen rows are widened.
         return [cast(op, op.GATHER(x.storage, indices, axis=axis), x.dtype)]
 
@@ -305,7 +321,7 @@ PASSES = [
         "decompose_to_rank_4",
         "Spell an operator at rank 4, where the target fails at its rank or its broadcast.",
         *(Elementwise, Transpose, Slice, Split, Join, AlongOneAxis, Reduce, Pad, Reverse, Tile),
-        FullyConnected,
+        *(FullyConnected, View),
     ),
     Pass(
         "flatten_gather_indices",

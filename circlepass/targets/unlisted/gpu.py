@@ -121,7 +121,9 @@ def _has_only_constants(node: Node, _: Wiring) -> bool:
 
 @LIMITS.add(_PAIRWISE, "on a computed scalar")
 def _reads_a_scalar(node: Node, _: Wiring) -> bool:
-    return any(value.rank == 0 and not is_stored(value) for value in node.inputs)
+    """Among scalars it is taken."""
+    is_broadcast = node.output.rank != 0
+    return is_broadcast and any(value.rank == 0 and not is_stored(value) for value in node.inputs)
 
 
 @LIMITS.add(_PAIRWISE - {"ADD", "MUL"}, "on one tensor twice")
