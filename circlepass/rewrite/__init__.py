@@ -4,6 +4,7 @@ from circlepass.analysis.failure import MatchFailure, require
 from circlepass.rewrite.patch import Patch
 from circlepass.rewrite.pattern import Decomposition, Pattern
 from circlepass.rewrite.rule import ModelRewrite, Numbers, Pass, Rule, Stage
+from circlepass.rewrite.workaround import Workaround
 
 __all__ = [
     "Decomposition",
@@ -15,5 +16,6 @@ __all__ = [
     "Pattern",
     "Rule",
     "Stage",
+    "Workaround",
     "require",
 ]

@@ -43,5 +43,8 @@ class Workaround(Rule):
 
 
 def _faults(target: Target, node: Node, wiring: Wiring) -> set[str]:
-    refusal = target.refusal(node)
-    return {refusal, *target.limits.of(node)} if refusal else {*target.hazards.of(node, wiring)}
+    if refusal := target.refusal(node):
+        return {refusal, *target.limits.of(node)}
+    # An accelerator's hazards are in its kernels. Those of an interpreter come from how it shares
+    # memory, and would only move on to the next view.
+    return {*target.hazards.of(node, wiring)} if target.takes_one_partition else set()
