@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from operator import gt
 
 from circlepass.analysis.failure import MatchFailure
 from circlepass.errors import CirclepassError, PassError
@@ -20,7 +21,7 @@ from circlepass.rewrite.outcome import NearMiss, Outcome, Rewrite, closest
 from circlepass.rewrite.patch import Context, Patch
 from circlepass.rewrite.region import Region
 from circlepass.rewrite.resizing import Resizing
-from circlepass.rewrite.rule import ModelRewrite, Pass, Rule, Stage
+from circlepass.rewrite.rule import ModelRewrite, Numbers, Pass, Rule, Stage
 from circlepass.rewrite.sites import SiteLog
 from circlepass.rewrite.worklist import RuleIndex, Worklist
 from circlepass.targets.target import Target
@@ -218,7 +219,8 @@ class _Engine:
             return None
         permits = self._permits
         if owner.is_named:
-            permits = replace(permits, sizes={}, beyond_target=self._settings.beyond_target)
+            beyond = self._settings.beyond_target
+            permits = replace(permits, is_named=True, sizes={}, beyond_target=beyond)
         if rule.stage is Stage.LEGALIZE and self._settings.target.refusal(patch.root):
             permits = replace(permits, is_interim=partial(self._legalizer.can_mend, rule))
         if rule.stage is Stage.PREPARE and self._settings.target.leaves_to_cpu(patch.root):
@@ -236,6 +238,8 @@ class _Engine:
         """A patch that is no step forward is no near miss either."""
         if rule.shrinks and len(region.new_nodes) >= len(region.nodes):
             return False
+        if rule.saves_time and not gt(*region.times()):
+            return False
         return not (Stage.PREPARE < rule.stage < Stage.LOWER and self._legalizer.would_undo(region))
 
     def _apply(self, owner: Pass, rule: Rule, region: Region) -> list[Node]:
@@ -243,7 +247,8 @@ class _Engine:
         record = self._describe(owner, rule)
         record.subgraph, record.tensor = self._number, next(iter(region.patch.replacements)).name
         olds, news = zip(*region.patch.replacements.items(), strict=True)
-        change = Change(region.nodes, olds, region.new_nodes, news, self._resizing.declared)
+        declared, rounds_anew = self._resizing.declared, rule.numbers is Numbers.ROUNDED
+        change = Change(region.nodes, olds, region.new_nodes, news, declared, rounds_anew)
         self._record(record, change)
         self._sites.hand_on(region)
         self._calls_changed |= any(n.subgraphs for n in (*region.nodes, *region.new_nodes))

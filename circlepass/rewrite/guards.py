@@ -19,12 +19,14 @@ from circlepass.targets.unlisted.luci import ANY_TARGET
 
 _FREE_BYTES = 32 << 10
 """What one rewrite may add to the file without saying that it grows it."""
+_ROUNDED_TIME = 0.75
 
 
 @dataclass(frozen=True)
 class Permits:
     beyond_target: bool = False
     """A file may get operators that a bystander refuses, and a Circle file any at all."""
+    is_named: bool = False
     sizes: Mapping[Graph, int] = field(default_factory=dict)
     """The number of operators that a rule which `spends` them may bring each graph up to."""
     is_interim: Callable[[Node], bool] = field(default=lambda _: False)
@@ -46,6 +48,8 @@ def check(region: Region, rule: Rule, permits: Permits) -> None:
         raise MatchFailure(f"it would add {region.added_bytes():,} bytes to the file")
     if rule.spends:
         _check_size(region, permits)
+    if rule.numbers is Numbers.ROUNDED and not permits.is_named:
+        _check_rounding_is_needed(region)
     check_hazards(region, permits.beyond_target, permits.is_curable)
 
 
@@ -56,8 +60,18 @@ def _check_size(region: Region, permits: Permits) -> None:
         raise MatchFailure("the faster form has more operators: name the pass to get it")
 
 
+def _check_rounding_is_needed(region: Region) -> None:
+    target = region.patch.context.target
+    gone = region.nodes.keys() - region.surviving
+    if any(target.refusal(node) or target.hazards.of(node) for node in gone):
+        return
+    before, after = region.times()
+    if not (target.is_npu and after <= _ROUNDED_TIME * before):
+        raise MatchFailure("it would round the integers anew: name the pass to get it")
+
+
 def check_numbers(region: Region, rule: Rule) -> None:
-    if rule.numbers is Numbers.QUANTIZED:
+    if rule.numbers in (Numbers.QUANTIZED, Numbers.ROUNDED):
         return
     for node in region.nodes:
         computed = [value for value in node.inputs if value.buffer is None] + node.outputs

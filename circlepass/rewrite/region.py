@@ -84,6 +84,12 @@ class Region:
                 pending += [each for each in node.inputs if each not in self.patch.replacements]
         return found
 
+    def times(self) -> tuple[float, float]:
+        """The target's estimates for the nodes that go, and for those that come."""
+        context = self.patch.context
+        gone = [node for node in self.nodes if node not in self.surviving]
+        return sum(map(context.target.time, gone)), sum(map(context.target.time, self.new_nodes))
+
     def added_bytes(self) -> int:
         """The bytes of the new constants, less those of the constants that lose their last user."""
         old = {each for node in self.nodes for each in node.inputs if is_stored(each)}

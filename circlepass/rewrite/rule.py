@@ -43,6 +43,9 @@ class Numbers(Enum):
     """Also integers. Quantized tensors only where they are moved and never rescaled."""
     QUANTIZED = auto()
     """The rule itself answers for types and quantization."""
+    ROUNDED = auto()
+    """The same, but its integers are rounded anew. It runs when named, where the target needs it,
+    or where it saves a quarter of the time on an NPU. It is judged against the float twin."""
 
 
 class Rule:
@@ -63,6 +66,8 @@ class Rule:
     """It adds operators. By default it may, while the graph stays no larger than it began."""
     shrinks = False
     """Apply it only where it leaves fewer operators."""
+    saves_time = False
+    """Apply it only where the target's estimate of the time falls."""
     shares = False
     """Inner values may have other users, for whom they live on."""
     grows = False

@@ -16,6 +16,7 @@ from circlepass.ir import CUSTOM, DType, Node
 from circlepass.ir.model import Format
 from circlepass.ir.wiring import Wiring
 from circlepass.ops import Condition, data, rows
+from circlepass.targets.unlisted.cpu_time import cpu_time
 from circlepass.wording import unknown
 
 Test: TypeAlias = Callable[[Node, Wiring], object]
@@ -124,7 +125,11 @@ class Target:
     hazards_travel: Collection[str] = ()
     """The operators through which a change can bring about a hazard further down."""
     costs: Costs = field(default_factory=Costs)
+    time: Callable[[Node], float] = cpu_time
+    """An estimate for one operator at its sizes, in a unit of the target's own."""
 
+    is_npu: bool = False
+    """A rewrite may round anew where that saves a quarter of its region's time."""
     resizes_inputs: bool = True
     uses_xnnpack: bool = False
     takes_one_partition: bool = False

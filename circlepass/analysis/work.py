@@ -1,0 +1,30 @@
+"""How much an operator has to do, in any runtime. A target turns that into time."""
+
+from __future__ import annotations
+
+from math import prod
+
+from circlepass.ir import DYNAMIC, Node, Shape, Value
+from circlepass.ops import LAYERS, data
+
+_USUAL_SIZE = 32
+"""Stands for a dynamic size."""
+
+
+def usual_shape(value: Value) -> Shape:
+    return tuple(_USUAL_SIZE if size == DYNAMIC else size for size in value.shape or ())
+
+
+def elements(value: Value) -> int:
+    return prod(usual_shape(value))
+
+
+def products(node: Node) -> int:
+    """The multiplications of a layer, and 0 for any other operator."""
+    if node.op not in LAYERS or not (weights := usual_shape(node.inputs[1])):
+        return 0
+    if node.op == "BATCH_MATMUL":
+        return elements(node.output) * weights[-2:][-1 if node.option("adj_y") else 0]
+    # Each position of the smaller side meets every weight once.
+    side = data(node) if node.op == "TRANSPOSE_CONV" else node.output
+    return elements(side) // max((1, *usual_shape(side)[-1:])) * prod(weights)
