@@ -27,7 +27,8 @@ def test_each_family_fired(results):
     counts = {
         family: sum(rewrites[each.name] for each in passes)
         for family, passes in families().items()
-        if any(each.name in sound_passes() for each in passes)
+        # LiteRT runs no Flex operator, so tests/passes/flex holds those against TensorFlow.
+        if family != "flex" and any(each.name in sound_passes() for each in passes)
     }
     assert len(counts) >= 8
     assert min(counts.values()) >= 3, counts

@@ -19,6 +19,7 @@ from circlepass.runtime.reference import has_erf, runnable
 from circlepass.targets import find_target
 from circlepass.targets.unlisted.luci import ANY_TARGET
 from circlepass.verify.noise import jittered_model
+from circlepass.verify.twin import float_twin
 from tests.support.random_graphs import random_model
 
 _TOLERANCE, _HALF_TOLERANCE = 1e-4, 1e-3
@@ -79,7 +80,8 @@ def judge(seed, on_reference_run=lambda: None):
             names = [each.pass_name for each in rewrite(model, passes, settings).rewrites]
             verdict.rewrites.update(names)
             if names:
-                _check(before, pack(model).to_bytes(), original, passes, settings)
+                judged = original.widened() if "dequantize_weights" in names else original
+                _check(before, pack(model).to_bytes(), judged, passes, settings)
         except Exception as error:
             fired = ", ".join(dict.fromkeys(names))
             verdict.faults.append(f"{label} ({fired}): {type(error).__name__}: {error}")
@@ -116,7 +118,8 @@ def _interface(model):
 class _Original:
     """What the model computes untouched, with plain kernels and with XNNPACK."""
 
-    def __init__(self, model, data, seed):
+    def __init__(self, model, data, seed, widens=False):
+        self._seed, self._widens = seed, widens
         self._model, self._rng = runnable(model), np.random.default_rng(seed)
         self._content = data if self._model is model else pack(self._model).to_bytes()
         self._size = (1, 2, 3, 3)[seed % 4]  # Of each dynamic dimension.
@@ -129,7 +132,14 @@ class _Original:
             except (RuntimeError, ValueError):
                 break
 
+    def widened(self):
+        """With dynamic-range weights as floats on both sides, so that neither rounds its data."""
+        twin = float_twin(self._model, {})
+        return _Original(twin, pack(twin).to_bytes(), self._seed, widens=True)
+
     def compare(self, content):
+        if self._widens:
+            content = pack(float_twin(load(content), {})).to_bytes()
         for xnnpack, expected in self.expected.items():
             found = _run(content, self._inputs, xnnpack)
             errors = _errors(expected, found)
