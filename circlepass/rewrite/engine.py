@@ -238,7 +238,7 @@ class _Engine:
         """A patch that is no step forward is no near miss either."""
         if rule.shrinks and len(region.new_nodes) >= len(region.nodes):
             return False
-        if rule.saves_time and not gt(*region.times()):
+        if rule.saves_time and not gt(*self._resizing.times(region)):
             return False
         return not (Stage.PREPARE < rule.stage < Stage.LOWER and self._legalizer.would_undo(region))
 

@@ -105,6 +105,15 @@ class Resizing:
                 raise MatchFailure("this would be wrong, or fail, once an input is resized", old)
         return self.declared.update(declared)
 
+    def times(self, region: Region) -> tuple[float, float]:
+        """The region's estimates at the declared sizes, at which the model is most likely run."""
+        near = self.declared and self._near(_touched(region), 0)
+        if not near:
+            return region.times()
+        with swapped(near | {v: v.shape for node in region.new_nodes for v in node.outputs}):
+            _declare(region)
+            return region.times()
+
     def _near(self, values: set[Value], reach: int) -> Shapes:
         """The declared shapes of `values`, and of those up to `reach` operators above them."""
         fresh = values

@@ -6,7 +6,7 @@ import circlepass
 from circlepass.formats import load, pack
 from circlepass.ir import DType, Value
 from circlepass.patterns import Pattern, ops
-from circlepass.rewrite import Pass
+from circlepass.rewrite import Pass, Rule
 from circlepass.rewrite.engine import Settings, rewrite
 from circlepass.targets import find_target
 from tests.support import (
@@ -140,3 +140,21 @@ def test_exported_models(name):
     found = outcomes_when_resized(data, run_passes(data)[0])
     assert found
     assert not found["wrong"]
+
+
+def test_time_is_estimated_at_the_declared_sizes():
+    class TanhFirst(Rule):
+        roots = ("TANH",)
+        saves_time = True
+
+        def rewrite(self, op, node):
+            resize = node.inputs[0].made_by("RESIZE_NEAREST_NEIGHBOR")
+            return resize and op.clone(resize, [op.TANH(resize.inputs[0]), resize.inputs[1]])
+
+    def fires(size, new_size):
+        resized = lambda op, x: op.TANH(op.RESIZE_NEAREST_NEIGHBOR(x, [new_size] * 2))  # noqa: E731
+        model, rule = load(build(resized, (1, size, size, 3))), Pass("", "", TanhFirst).as_default()
+        return bool(rewrite(model, [rule], Settings(find_target("litert", "tflite"))).rewrites)
+
+    assert fires(2, 4)
+    assert not fires(200, 100)
