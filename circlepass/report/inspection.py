@@ -57,7 +57,11 @@ def inspection(model: Model) -> dict[str, Any]:
         "metadata": [{"name": each.name, "bytes": len(each.buffer)} for each in model.metadata],
         "associated_files": associated_files(model),
         "oldest_runtime": None if oldest is None else asdict(oldest),
-        "targets": {each.name: _readiness(model, each) for each in all_targets()},
+        "targets": {
+            each.name: _readiness(model, each)
+            for each in all_targets()
+            if each.for_model(model) is each
+        },
     }
 
 

@@ -6,8 +6,10 @@ from collections import Counter
 from itertools import groupby
 from typing import Any, NamedTuple
 
+from circlepass.analysis.edges import is_edge
 from circlepass.errors import MismatchError
 from circlepass.ir import Model, Node
+from circlepass.rewrite.legalizer import needs_quantizing
 from circlepass.targets.target import Target
 
 
@@ -34,13 +36,15 @@ def cannot_run(model: Model, target: Target) -> list[dict[str, Any]]:
 
 def require_whole(model: Model, target: Target) -> None:
     """What `strict` asks for."""
+    if target.for_model(model) is not target:
+        raise MismatchError(f"strict, and {needs_quantizing(target)}")
     for node in model.nodes():
-        if (refusal := target.refusal(node)) and not (
-            target.takes_one_partition and _is_edge(node)
-        ):
+        if (refusal := target.refusal(node)) and not _is_excused(node, target):
             raise MismatchError(f"strict, and {refusal}")
 
 
-def _is_edge(node: Node) -> bool:
+def _is_excused(node: Node, target: Target) -> bool:
     """The interface keeps its types, so an accelerator leaves these to the CPU."""
-    return node.op == "CAST" and (node.inputs[0].is_input or not node.output.users)
+    if target.takes_one_partition:
+        return node.op == "CAST" and (node.inputs[0].is_input or not node.output.users)
+    return target.falls_back(node) and is_edge(node)

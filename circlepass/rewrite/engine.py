@@ -52,7 +52,7 @@ def rewrite(model: Model, passes: Sequence[Pass], settings: Settings) -> Outcome
         return Outcome()
     if model.frozen:
         return Outcome(notes=[f"The model was left as it is: {model.frozen}."])
-    return _Engine(model, passes, settings).run()
+    return _Engine(model, passes, replace(settings, target=settings.target.for_model(model))).run()
 
 
 class _Engine:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from operator import gt
 
 from circlepass.analysis.failure import MatchFailure
 from circlepass.formats import declared_shape
@@ -19,7 +20,8 @@ from circlepass.targets.unlisted.luci import ANY_TARGET
 
 _FREE_BYTES = 32 << 10
 """What one rewrite may add to the file without saying that it grows it."""
-_ROUNDED_TIME = 0.75
+CLEAR_GAIN = 0.75
+"""The share of its estimated cycles that a form must stay under to be surely faster on an NPU."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ def _check_rounding_is_needed(region: Region) -> None:
     if any(target.refusal(node) or target.hazards.of(node) for node in gone):
         return
     before, after = region.times()
-    if not (target.is_npu and after <= _ROUNDED_TIME * before):
+    if not (target.is_npu and after <= CLEAR_GAIN * before):
         raise MatchFailure("it would round the integers anew: name the pass to get it")
 
 
@@ -199,6 +201,8 @@ def _check_support(region: Region, node: Node, permits: Permits) -> None:
         target = ANY_TARGET
     refusal = target.refusal(node)
     if refusal is None or permits.is_interim(node):
+        return
+    if target.falls_back(node) and gt(*region.times()):
         return
     # What the target could not run before the rewrite is no reason to refuse it.
     feeding = [each.producer for old in region.nodes for each in old.inputs if each.is_const]

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from math import inf
 
+from circlepass.analysis.edges import is_edge
 from circlepass.analysis.failure import MatchFailure
 from circlepass.analysis.resizing import swapped
 from circlepass.ir import Model, Node
@@ -40,11 +41,15 @@ class Legalizer:
         with self._declared(node):
             is_refused = bool(self._target.refusal(node))
             is_wrong = not is_refused and bool(self._target.hazards.of(node))
-            own = inf if is_refused or is_wrong else self._target.cost(node)
+            own = inf if is_wrong else self._to_beat(node)
             rules = [(owner, rule) for owner, rule in rules if owner.is_named or own > PLAIN_COST]
             costs = {rule: self._cost(rule, node, _LONGEST_CHAIN, is_wrong) for _, rule in rules}
         # Where nothing helps a refused operator, the rules and the guards get to say why.
-        tried = [(o, rule) for o, rule in rules if o.is_named or is_refused or costs[rule] < own]
+        tried = [
+            (owner, rule)
+            for owner, rule in rules
+            if owner.is_named or costs[rule] < own or (is_refused and costs[rule] == inf)
+        ]
         return sorted(tried, key=lambda each: (not each[0].is_named, costs[each[1]]))
 
     def can_mend(self, rule: Rule, node: Node) -> bool:
@@ -79,16 +84,24 @@ class Legalizer:
         values = (*node.inputs, *node.outputs)
         return swapped({value: self._context.declared_shape(value) for value in values if value})
 
+    def _own_cost(self, node: Node) -> float:
+        return inf if self._target.stops_at(node) else self._target.cost(node)
+
+    def _to_beat(self, node: Node) -> float:
+        """Cycles are estimates, so a form that an NPU runs gives way only to a clear gain."""
+        is_estimate = self._target.is_npu and not self._target.refusal(node)
+        return self._own_cost(node) * (guards.CLEAR_GAIN if is_estimate else 1)
+
     def _final_cost(self, node: Node, steps: int = _LONGEST_CHAIN) -> float:
         """Of what `node` ends as, within so many steps."""
-        own = inf if self._target.refusal(node) else self._target.cost(node)
+        own = self._to_beat(node)
         costs = [
             (not owner.is_named, cost)
             for owner, rule in (self._rules(node) if steps else ())
             if owner.is_named or own > PLAIN_COST
             if (cost := self._cost(rule, node, steps)) < (inf if owner.is_named else own)
         ]
-        return min(costs)[1] if costs else own
+        return min(costs)[1] if costs else self._own_cost(node)
 
     def _cost(self, rule: Rule, node: Node, steps: int, shuns_hazards: bool = False) -> float:
         """Of the cheapest chain that begins with `rule`."""
@@ -96,7 +109,7 @@ class Legalizer:
         for form in self._forms(rule, node):
             nodes = form.new_nodes
             # A guard may yet refuse the next step, which must not break a model that ran.
-            if any(map(target.refusal, nodes)) and not target.refusal(node):
+            if any(any(map(t, nodes)) and not t(node) for t in (target.refusal, target.stops_at)):
                 continue
             if not (shuns_hazards and any(target.hazards.of(each, form.wiring) for each in nodes)):
                 rest = sum(
@@ -117,14 +130,19 @@ class Legalizer:
 def obstacles(model: Model, target: Target, misses: Sequence[NearMiss]) -> list[str]:
     """A sentence for each fault that is left, with the reason if a decomposition gave one."""
     reasons = {each.node: each.miss.reason for each in reversed(misses) if each.is_decomposition}
-    found = Counter((f, reasons.get(node)) for node in model.nodes() for f in _faults(target, node))
-    return [
+    meant = target.for_model(model)
+    found = Counter((f, reasons.get(node)) for node in model.nodes() for f in _faults(meant, node))
+    return [f"{needs_quantizing(target)}."] * (meant is not target) + [
         f"{fault} ({counted(count, 'operator')} left{f': {reason}' if reason else ''})."
         for (fault, reason), count in found.items()
     ]
 
 
+def needs_quantizing(target: Target) -> str:
+    return f"{target.name} runs only integers: quantize this model, and then optimize it again"
+
+
 def _faults(target: Target, node: Node) -> list[str]:
     if refusal := target.refusal(node):
-        return [refusal]
+        return [] if target.falls_back(node) and is_edge(node) else [refusal]
     return [f"{target.name} may miscompute {node.kind} {what}" for what in target.hazards.of(node)]

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Generic, TypeAlias, TypeVar
 
 from circlepass.formats.spelling import check_spelling, option_names
-from circlepass.ir import CUSTOM, DType, Node
+from circlepass.ir import CUSTOM, DType, Model, Node
 from circlepass.ir.model import Format
 from circlepass.ir.wiring import Wiring
 from circlepass.ops import Condition, data, rows
@@ -24,6 +24,9 @@ Test: TypeAlias = Callable[[Node, Wiring], object]
 
 PLAIN_COST = 1.0
 """Of an operator for which the target gives none. No form costs less."""
+
+_PLAIN_CYCLES = 100
+"""On an NPU, what counts as one plain operator."""
 
 _TABLED = ("float32", "float16", "float64", "int8", "uint8", "int16", "int32", "int64", "bool")
 """Nothing is known, and so nothing objected, about any other type."""
@@ -129,7 +132,11 @@ class Target:
     """An estimate for one operator at its sizes, in a unit of the target's own."""
 
     is_npu: bool = False
-    """A rewrite may round anew where that saves a quarter of its region's time."""
+    """Its `time` is in cycles, and chooses among forms. To save a quarter, one may round anew."""
+    fallback: Target | None = None
+    """What runs the operators that it refuses. They are then slow, but no reason to fail."""
+    before_quantizing: Target | None = None
+    """What a float model is prepared for, if the target runs only integers."""
     resizes_inputs: bool = True
     uses_xnnpack: bool = False
     takes_one_partition: bool = False
@@ -163,6 +170,16 @@ class Target:
         """The user named it or its release, and so wants a model that runs there, at any size."""
         return self.default_for is None
 
+    def for_model(self, model: Model) -> Target:
+        """Itself, unless `model` has yet to be quantized for it."""
+        if self.before_quantizing is None:
+            return self
+        results = [value for node in model.nodes() for value in node.outputs]
+        is_float = any(v.dtype.is_float for v in results) and not any(
+            v.is_quantized for v in results
+        )
+        return self.before_quantizing if is_float else self
+
     def has(self, op: str) -> bool:
         """Whether it has a kernel for `op` at all."""
         if self.older and not all(each.has(op) for each in self.older if not op.startswith(CUSTOM)):
@@ -173,6 +190,24 @@ class Target:
 
     def refusal(self, node: Node) -> str | None:
         """Why it cannot run `node`, if it cannot. Nodes with one fault draw the same words."""
+        refusal = self._own_refusal(node)
+        fault = refusal and self.fallback and self.fallback.fault(node)
+        return f"{refusal}, and {fault}" if fault else refusal
+
+    def fault(self, node: Node) -> str | None:
+        """Its refusal, or else that it may compute `node` wrongly."""
+        wrongs = (f"{self.name} may miscompute {node.kind} {how}" for how in self.hazards.of(node))
+        return self.refusal(node) or next(wrongs, None)
+
+    def falls_back(self, node: Node) -> bool:
+        """Whether it refuses `node`, which its fallback then runs rightly."""
+        return bool(self.fallback and self._own_refusal(node) and not self.fallback.fault(node))
+
+    def stops_at(self, node: Node) -> bool:
+        """Whether it refuses `node`, and has no fallback that runs it."""
+        return self._own_refusal(node) is not None and not self.falls_back(node)
+
+    def _own_refusal(self, node: Node) -> str | None:
         for each in () if node.is_custom else self.older:
             if refusal := each.refusal(node):
                 return refusal
@@ -190,4 +225,5 @@ class Target:
         return self.takes_one_partition and self.refusal(node) is not None
 
     def cost(self, node: Node) -> float:
-        return max([PLAIN_COST, *self.costs.of(node)])
+        cycles = self.time(node) if self.is_npu else 0
+        return max([PLAIN_COST, cycles / _PLAIN_CYCLES, *self.costs.of(node)])

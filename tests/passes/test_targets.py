@@ -6,7 +6,7 @@ import pytest
 from circlepass.formats import load
 from circlepass.ir import DType
 from circlepass.rewrite.registry import builtin_passes
-from circlepass.targets import named_target, target_names
+from circlepass.targets import named_target
 from tests.support import SHARED, build, needs_shared, run, run_passes, tensor, weights
 from tests.support.parity import random_inputs
 from tests.support.runtimes import Refused, run_all
@@ -115,7 +115,7 @@ def test_small_models(target, format):
 
 
 @needs_shared
-@pytest.mark.parametrize("target", [name for name in target_names() if name != "gpu"])
+@pytest.mark.parametrize("target", ["litert", "micro", "onert"])
 def test_exported_models(target):
     folder = SHARED / "models/exporters"
     paths = [folder / f"{name}.tflite" for name in EXPORTED]

@@ -7,7 +7,7 @@ from circlepass.errors import UsageError
 from circlepass.formats import pack
 from circlepass.ir import DType
 from circlepass.ir.copying import model_of
-from circlepass.targets import all_targets, find_target, named_target, target_names
+from circlepass.targets import all_targets, find_target, named_target
 from circlepass.targets.unlisted.luci import ANY_TARGET
 from tests.support import tensor
 from tests.support.kernels import inputs_of, probes
@@ -29,8 +29,8 @@ def results(runtime, graphs):
     return dict(zip(graphs, run_all(runtime, jobs), strict=True))
 
 
-# test_bystanders.py does this for the GPU, which leaves to the CPU what it refuses.
-@pytest.mark.parametrize("name", [name for name in target_names() if name != "gpu"])
+# test_bystanders.py and test_ethos.py do this for accelerators, which leave the rest to the CPU.
+@pytest.mark.parametrize("name", ["litert", "micro", "onert"])
 def test_the_runtime_runs_what_draws_no_objection(name):
     """With the version that circlepass writes, and on floats with LiteRT's values."""
     graphs = accepted(name)
@@ -70,7 +70,8 @@ def test_litert_refuses_what_draws_an_objection():
     ],
 )
 def test_who_has_an_operator(op, names):
-    assert [each.name for each in all_targets() if each.has(op)] == sorted(names.split())
+    targets = [each for each in all_targets() if not each.is_npu]
+    assert [each.name for each in targets if each.has(op)] == sorted(names.split())
     assert ANY_TARGET.has(op)
 
 

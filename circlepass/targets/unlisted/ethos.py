@@ -1,0 +1,82 @@
+"""What Arm's Ethos-U NPUs share. Vela 5.2 compiles for them, and tflite-micro runs the rest."""
+
+from __future__ import annotations
+
+from copy import deepcopy
+from dataclasses import replace
+
+from circlepass.ir import DType, Node
+from circlepass.targets import micro
+from circlepass.targets.target import Faults, Target, Types
+from circlepass.targets.unlisted import ethos_limits
+from circlepass.targets.unlisted.ethos_cycles import Rates, cpu_cycles, npu_cycles
+from circlepass.targets.unlisted.planner import PLANNER
+
+_SHARED = """
+ELU: int8
+ARG_MAX GELU HARD_SWISH: int8 uint8
+LOG RSQRT UNIDIRECTIONAL_SEQUENCE_LSTM: int8 int16
+AVERAGE_POOL_2D CONV_2D DEPTHWISE_CONV_2D EXP FULLY_CONNECTED LEAKY_RELU LOGISTIC MAX_POOL_2D MEAN
+    PRELU QUANTIZE RELU RELU6 RELU_0_TO_1 RELU_N1_TO_1 RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR
+    SOFTMAX SQUARED_DIFFERENCE TANH TRANSPOSE_CONV: int8 uint8 int16
+CUSTOM:ethos-u: *
+"""
+
+SMALL_TYPES = Types(f"""{_SHARED}
+BATCH_MATMUL: int8
+ABS CONCATENATION MAXIMUM MINIMUM PACK PAD PADV2 REDUCE_MAX REDUCE_MIN SLICE SPLIT SPLIT_V
+    STRIDED_SLICE TILE TRANSPOSE UNPACK: int8 uint8 int16
+ADD EXPAND_DIMS MIRROR_PAD MUL NEG RESHAPE SQUEEZE SUB SUM: int8 uint8 int16 int32
+""")
+"""Of the U55 and the U65."""
+
+LARGE_TYPES = Types(f"""{_SHARED}
+BATCH_MATMUL: int8 uint8 int16
+SELECT SELECT_V2: int8 int16 int32 bool
+ABS ADD DIV GREATER GREATER_EQUAL LESS LESS_EQUAL MAXIMUM MINIMUM MUL NEG REDUCE_MAX REDUCE_MIN SUB
+    SUM: int8 uint8 int16 int32
+CAST CONCATENATION EQUAL EXPAND_DIMS GATHER MIRROR_PAD NOT_EQUAL PACK PAD PADV2 RESHAPE REVERSE_V2
+    SLICE SPLIT SPLIT_V SQUEEZE STRIDED_SLICE TILE TRANSPOSE UNPACK: int8 uint8 int16 int32 bool
+LOGICAL_AND LOGICAL_NOT LOGICAL_OR REDUCE_ALL REDUCE_ANY: bool
+ASSIGN_VARIABLE READ_VARIABLE: *
+""")
+"""Of the U85."""
+
+_FATAL = Faults("""
+ARG_MAX HARD_SWISH: !int8 !uint8 -> behind Vela, which refuses such a file
+""")
+
+_CPU = replace(micro.TARGET, limits=micro.TARGET.limits.joined(_FATAL))
+
+
+def ethos(name: str, types: Types, limits: Faults, rates: Rates) -> Target:
+    limits = ethos_limits.SHARED.joined(limits)
+    floats = _npu(name, _with_floats(types), limits, rates)
+    integers = _npu(name, types, limits.joined(ethos_limits.CODES), rates)
+    return replace(integers, before_quantizing=floats)
+
+
+def _npu(name: str, types: Types, limits: Faults, rates: Rates) -> Target:
+    kernels = Target(name, types, limits=limits)
+
+    def time(node: Node) -> float:
+        return cpu_cycles(node) if kernels.refusal(node) else npu_cycles(node, rates)
+
+    return replace(
+        kernels,
+        time=time,
+        is_npu=True,
+        fallback=_CPU,
+        resizes_inputs=False,
+        verified_in=(PLANNER,),
+        is_litert=False,
+    )
+
+
+def _with_floats(types: Types) -> Types:
+    """A float operator counts as the int8 one that a quantizer will make of it."""
+    widened = deepcopy(types)
+    for refused in widened.refused.values():
+        if DType.INT8 not in refused:
+            refused.discard(DType.FLOAT32)
+    return widened

@@ -1,0 +1,170 @@
+"""What Vela leaves to the CPU of the operators that an Ethos-U has."""
+
+from __future__ import annotations
+
+from itertools import combinations
+from math import prod
+
+from circlepass.ir import DYNAMIC, DType, Node, Padding, Shape, Value
+from circlepass.ir.wiring import Wiring
+from circlepass.ops import data
+from circlepass.targets.target import Faults
+
+_LAYERS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV")
+_RESIZES = ("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR")
+_LONGEST_AXIS = 1 << 16
+_LONGEST_MEAN = 4096
+
+SHARED = Faults("""
+BATCH_MATMUL CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED TRANSPOSE_CONV
+    UNIDIRECTIONAL_SEQUENCE_LSTM: hybrid -> on floats with quantized weights
+CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED TRANSPOSE_CONV: 1:int4|1:int2|1:int16|1:int32
+    -> with weights of other than 8 bits
+CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED: computed:2 -> with a computed bias
+TRANSPOSE_CONV: computed:3 -> with a computed bias
+MEAN MIRROR_PAD PAD PADV2 SLICE STRIDED_SLICE TRANSPOSE: computed:1|computed:2|computed:3
+    -> with computed parameters
+UNIDIRECTIONAL_SEQUENCE_LSTM: !has:1|has:10|has:16|has:21 -> except as a plain cell
+CAST: out:float16|out:float32|out:float64 -> to a float
+""")
+
+CODES = Faults()
+"""Those about quantization, which a float model has yet to get."""
+
+SMALL = Faults("""
+AVERAGE_POOL_2D CONV_2D MAX_POOL_2D: stride_h>3|stride_w>3 padding=0
+    -> padded, with a stride above 3
+CONV_2D: stride_h>3|stride_w>3 dilated -> dilated, with a stride above 3
+DEPTHWISE_CONV_2D: stride_h>3|stride_w>3 -> with a stride above 3
+FULLY_CONNECTED: computed:1 uint8|int16 -> with computed weights, except on int8
+""")
+"""Of the U55 and the U65."""
+
+LARGE = Faults("""
+RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR: align_corners half_pixel_centers
+    -> with both align_corners and half_pixel_centers
+""")
+"""Of the U85."""
+
+
+def sizes(value: Value) -> Shape:
+    """Vela takes a dynamic batch as 1."""
+    return tuple(1 if size == DYNAMIC else size for size in value.shape or ())
+
+
+def _image(value: Value) -> Shape:
+    """At rank 4 or more."""
+    return (1,) * (4 - (value.rank or 0)) + sizes(value)
+
+
+def _reduced(node: Node) -> set[int]:
+    """The axes, counted from the back."""
+    rank = node.inputs[0].rank or 1
+    return {axis % rank - rank for axis in node.input(1).ints or ()}
+
+
+@SHARED.add(["*"], "with a dynamic size other than the batch")
+def _is_dynamic(node: Node, _: Wiring) -> bool:
+    return any(DYNAMIC in (value.shape or ())[1:] for value in (*node.inputs, *node.outputs))
+
+
+@SHARED.add(["AVERAGE_POOL_2D", "MAX_POOL_2D"], "with so large a window")
+def _has_large_window(node: Node, _: Wiring) -> bool:
+    height, width = node.option("filter_height"), node.option("filter_width")
+    is_padded = node.op == "AVERAGE_POOL_2D" and node.option("padding") == Padding.SAME
+    return bool(height > 256 or height * width > 1 << 16 or (is_padded and max(height, width) > 8))
+
+
+@SHARED.add(["MEAN"], "on a batch of images")
+def _is_batched(node: Node, _: Wiring) -> bool:
+    return _image(node.inputs[0])[-4] > 1
+
+
+@SHARED.add(["MEAN"], "over the channels of an image")
+def _averages_channels(node: Node, _: Wiring) -> bool:
+    return -1 in _reduced(node) and 1 not in _image(node.inputs[0])[-3:]
+
+
+@SHARED.add(["MEAN"], "over so many elements")
+def _is_long_mean(node: Node, _: Wiring) -> bool:
+    lengths = [_image(node.inputs[0])[axis] for axis in _reduced(node)]
+    most = {DType.INT16: 1 << 16, DType.UINT8: 1 << 23}.get(data(node).dtype, 1 << 24)
+    return max(lengths, default=0) > _LONGEST_MEAN or prod(lengths) > most
+
+
+@SHARED.add(["SOFTMAX"], "on so many rows")
+def _has_many_rows(node: Node, _: Wiring) -> bool:
+    return prod(_image(node.inputs[0])[-3:-1]) > _LONGEST_AXIS
+
+
+@SHARED.add(["STRIDED_SLICE"], "backwards, or with steps along the batch or the channels")
+def _has_odd_steps(node: Node, _: Wiring) -> bool:
+    steps = node.input(3).ints or ()
+    steps += (1,) * ((node.inputs[0].rank or 0) - len(steps))
+    return any(step < 0 for step in steps) or any(step > 1 for step in (*steps[:-3], *steps[-1:]))
+
+
+@CODES.add(["MAXIMUM", "MINIMUM"], "on differing scales")
+def _mixes_scales(node: Node, _: Wiring) -> bool:
+    return any(value.quantization != node.output.quantization for value in node.inputs)
+
+
+@CODES.add(["*"], "with a scale for each channel")
+def _is_per_channel(node: Node, _: Wiring) -> bool:
+    values = [data(node)] if node.op in _LAYERS else node.inputs
+    return any(value.quantization and value.quantization.scale.size > 1 for value in values)
+
+
+@SMALL.add(["ARG_MAX"], "except over at most 127 channels")
+def _is_wide_search(node: Node, _: Wiring) -> bool:
+    return _reduced(node) != {-1} or _image(node.inputs[0])[-1] > 127
+
+
+@SMALL.add(["TRANSPOSE_CONV"], "with these strides")
+def _has_odd_strides(node: Node, _: Wiring) -> bool:
+    strides = node.option("stride_h"), node.option("stride_w")
+    image, window = _image(data(node))[1:3], _image(node.inputs[1])[1:3]
+    is_doubled = [
+        s == 2 or s == n == k == 1 for s, n, k in zip(strides, image, window, strict=True)
+    ]
+    return strides != (1, 1) and not all(is_doubled)
+
+
+@SMALL.add(["TRANSPOSE"], "of so large a tensor")
+def _is_large_transpose(node: Node, _: Wiring) -> bool:
+    shape = _image(node.inputs[0])
+    groups = combinations(shape, 1 if prod(shape[:-3]) == 1 else len(shape) - 2)
+    return any(prod(each) > _LONGEST_AXIS for each in groups)
+
+
+def _factors(node: Node) -> set[float]:
+    """By which a resize stretches those axes that have a length."""
+    given, made = (_image(value)[1:3] for value in (node.inputs[0], node.output))
+    ends = int(bool(node.option("align_corners")))
+    if given in ((1, 1), made):
+        return set()
+    return {
+        (after - ends) / max(before - ends, 1)
+        for before, after in zip(given, made, strict=True)
+        if (before, after) != (1, 1)
+    }
+
+
+@SMALL.add(_RESIZES, "except by 2, 4 or 8")
+def _has_odd_factor(node: Node, _: Wiring) -> bool:
+    return _factors(node) not in (set(), {2}, {4}, {8})
+
+
+@SMALL.add(["RESIZE_BILINEAR"], "with half_pixel_centers, except by 2")
+def _is_far_centred(node: Node, _: Wiring) -> bool:
+    return bool(node.option("half_pixel_centers") and _factors(node) - {2})
+
+
+@LARGE.add(["RESIZE_BILINEAR"], "except by a power of 2")
+def _is_no_doubling(node: Node, _: Wiring) -> bool:
+    return bool(_factors(node) - {2**n for n in range(11)})
+
+
+@LARGE.add(["GATHER"], "except along its first axis after the batches")
+def _gathers_inside(node: Node, _: Wiring) -> bool:
+    return bool(node.option("axis") % (node.inputs[0].rank or 1) != node.option("batch_dims"))
