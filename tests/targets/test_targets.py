@@ -92,4 +92,4 @@ def test_an_objection_names_the_fault(target, x, refusal):
 def test_the_format_picks_the_default_target():
     assert [find_target(None, each).name for each in ("tflite", "circle")] == ["litert", "onert"]
     with pytest.raises(UsageError, match="litert, micro, onert"):
-        find_target("gpu", "tflite")
+        find_target("abacus", "tflite")
