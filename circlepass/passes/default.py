@@ -33,7 +33,7 @@ PIPELINE = (
     "fuse_add_with_tconv", "fuse_add_with_fully_connected", "fuse_mul_with_conv",
     "fuse_mul_with_dwconv", "fuse_mul_with_tconv", "fuse_mul_with_fullyconnected",
     "fuse_batchnorm_with_conv", "fuse_batchnorm_with_dwconv", "fuse_batchnorm_with_tconv",
-    "fuse_preactivation_batchnorm", "fuse_slice_with_tconv", "fuse_dilation",
+    "fuse_preactivation_batchnorm", "fuse_slice_with_tconv", "fuse_dilation", "fuse_pad_with_conv",
     # Copies cancel or go before what is left of them is respelt as a RESHAPE.
     "cancel_transposes", "fuse_mean_with_mean", "fuse_transpose_with_mean",
     "fuse_reshape_with_fully_connected", "substitute_padv2_to_pad", "remove_redundant_reshape",

@@ -357,7 +357,7 @@ def test_negative_ids_still_wrap_around(name):
 def test_a_strided_convolution_gets_no_dilation():
     pads, crops = [[2, 3], [3, 3]], [[0, 0], [0, 0]]
     data = build(lambda op, x: dilated(op, x, pads, crops, stride_h=2), (1, 7, 6, 4))
-    assert_stays(data, "fuse_dilation", "pads, strides or dilates", target="gpu")
+    assert_stays(data, "fuse_dilation", "strides", target="gpu")
 
 
 def test_a_dilation_leaves_one_convolution():

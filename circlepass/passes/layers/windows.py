@@ -1,0 +1,111 @@
+"""What the rules for a convolution's padding and dilation share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from circlepass.analysis.resizing import swapped
+from circlepass.analysis.symbols import Symbols
+from circlepass.analysis.views import is_spellable
+from circlepass.ir import DYNAMIC, Node, Value
+from circlepass.ops import VIEWS
+from circlepass.rewrite.patch import Context, Patch
+
+CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D")
+
+Margin: TypeAlias = tuple[int, int]
+"""The zeros before and after an axis."""
+
+
+@dataclass(frozen=True)
+class Window:
+    """A convolution along one axis."""
+
+    taps: int
+    stride: int
+    dilation: int
+
+    @staticmethod
+    def both_of(conv: Node) -> list[Window]:
+        """Along the height and the width. Empty unless the kernel's shape is known."""
+        kernel = conv.inputs[1].static_shape or ()
+        return [
+            Window(taps, conv.option(f"stride_{axis}"), conv.option(f"dilation_{axis}_factor"))
+            for axis, taps in zip("hw", kernel[1:3] if len(kernel) == 4 else (), strict=False)
+        ]
+
+    @property
+    def reach(self) -> int:
+        """From the first tap to the last."""
+        return (self.taps - 1) * self.dilation
+
+    def same_margin(self, size: int = 1) -> Margin:
+        """What SAME padding adds to an axis. Without a stride, its size does not matter."""
+        total = max(0, self.reach - (size - 1) % self.stride)
+        return total // 2, total - total // 2
+
+    def pads_as_same(self, margin: Margin, size: int) -> bool:
+        """Whether VALID after `margin` has the windows of SAME. A dynamic size may be any."""
+        return self.stride > 0 and all(
+            margin[0] == self.same_margin(each)[0]
+            and (each + sum(margin) - self.reach - 1) // self.stride == (each - 1) // self.stride
+            for each in (range(1, self.stride + 1) if size == DYNAMIC else [size])
+        )
+
+
+def before_views(value: Value) -> Value:
+    while (view := value.made_by(*VIEWS)) and view.inputs[0].quantization == value.quantization:
+        value = view.inputs[0]
+    return value
+
+
+def spatial_margins(pad: Node) -> list[Margin] | None:
+    """Of a PAD that leaves the batch, the channels and the meaning of codes alone."""
+    widths = pad.inputs[1].ints
+    if not widths or min(widths) < 0 or any(widths[:2] + widths[-2:]):
+        return None
+    is_kept = pad.inputs[0].quantization == pad.output.quantization
+    return list(zip(widths[2:-2:2], widths[3:-2:2], strict=True)) if is_kept else None
+
+
+def spatial_axes(
+    context: Context, conv: Node, pairs: Sequence[tuple[Value, Value]]
+) -> tuple[int, ...] | None:
+    """The axes along which `conv` works: height and width, or one of them for a sequence.
+
+    Each pair is a tensor and a view of it, of which one is an image that `conv` reads or writes.
+    None unless that differs from the other at most by the axis that a sequence lacks.
+    """
+    with swapped({value: context.declared_shape(value) for pair in pairs for value in pair}):
+        symbols = Symbols()
+        shapes = [sorted((symbols.shape(v) or () for v in pair), key=len) for pair in pairs]
+    for axes in ((1, 2), (2,), (1,)):
+        idle = [axis for axis in (1, 2) if axis not in axes]
+        if all(
+            len(image) == 4
+            and other == tuple(image[axis] for axis in (0, *axes, 3))
+            and all(image[axis] == 1 == Window.both_of(conv)[axis - 1].taps for axis in idle)
+            for other, image in shapes
+        ):
+            return axes
+    return None
+
+
+def as_image(op: Patch, x: Value, axes: tuple[int, ...]) -> Value:
+    """`x` at rank 4, with its spatial axes at `axes`."""
+    if len(axes) == 2:
+        return x
+    idle, shape = 3 - axes[0], x.shape or ()
+    shape = (*shape[:idle], 1, *shape[idle:])
+    return op.RESHAPE(x, shape) if is_spellable(shape) else op.EXPAND_DIMS(x, idle)
+
+
+def shaped_as(op: Patch, image: Value, axes: tuple[int, ...], like: Value) -> Value:
+    """The way back."""
+    if len(axes) == 2:
+        return image
+    if is_spellable(like.shape):
+        return op.RESHAPE(image, like.shape, like=like)
+    return op.SQUEEZE(image, squeeze_dims=(3 - axes[0],), like=like)
