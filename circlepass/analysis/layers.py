@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from circlepass.ir import Array, DType, Node, Value
+from circlepass.ir import Array, DType, Node, Padding, Value
 from circlepass.ir.constants import is_stored
 from circlepass.ops import names
 
@@ -75,3 +75,46 @@ class Layer:
     @property
     def is_transposed(self) -> bool:
         return self.node.op == "TRANSPOSE_CONV"
+
+
+@dataclass(frozen=True)
+class Spread:
+    """One axis of a TRANSPOSE_CONV: `size` rows from `start` on, of all that the filter reaches."""
+
+    inputs: int
+    kernel: int
+    stride: int
+    size: int
+    start: int = 0
+
+    @staticmethod
+    def of(node: Node) -> list[Spread] | None:
+        """Its height and width, if they are fixed and LiteRT accepts them."""
+        sizes, kernel, source = node.inputs[0].ints, node.inputs[1].shape, node.inputs[2]
+        if not (sizes and kernel and source.size and source.shape) or sizes != node.output.shape:
+            return None
+        axes = [
+            Spread(source.shape[place], kernel[place], node.option(name), sizes[place])
+            for place, name in ((1, "stride_h"), (2, "stride_w"))
+        ]
+        if not all(axis.stride > 0 and axis.leads_back(node.option("padding")) for axis in axes):
+            return None
+        return [replace(axis, start=axis.natural_start) for axis in axes]
+
+    @property
+    def excess(self) -> int:
+        return (self.inputs - 1) * self.stride + self.kernel - self.size
+
+    @property
+    def natural_start(self) -> int:
+        return max(0, self.excess // 2)
+
+    def leads_back(self, padding: int) -> bool:
+        reach = 1 if padding == Padding.SAME else self.kernel
+        return (self.size + self.stride - reach) // self.stride == self.inputs
+
+    @property
+    def margins(self) -> tuple[int, int]:
+        """The zeros before and after the filter that make `start` the natural one."""
+        end = self.excess - self.start
+        return max(0, end - self.start - 1), max(0, self.start - end)

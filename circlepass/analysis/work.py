@@ -7,6 +7,9 @@ from math import prod
 from circlepass.ir import DYNAMIC, Node, Shape, Value
 from circlepass.ops import LAYERS, data
 
+FAST_TAPS = 25
+"""The largest depthwise filter for which XNNPACK has a kernel."""
+
 _USUAL_SIZE = 32
 """Stands for a dynamic size."""
 

@@ -1,6 +1,8 @@
-"""Writes the operators that only change a shape."""
+"""Writes the operators that only change a shape, or cut margins off."""
 
 from __future__ import annotations
+
+from collections.abc import Mapping
 
 from circlepass.analysis.failure import require
 from circlepass.analysis.views import is_spellable
@@ -51,3 +53,12 @@ def can_stand_for(source: Value, old: Value) -> bool:
 def passed_on(op: Builder, source: Value, old: Value) -> Value:
     """`source` in the place of its equal `old`: by a RESHAPE where there has to be an operator."""
     return source if can_stand_for(source, old) else stand_in(op, source, old) or source
+
+
+def cropped(op: Builder, value: Value, bounds: Mapping[int, tuple[int, int]]) -> Value:
+    """`value[start:stop]` along some axes, at any size. A stop of 0 is the end of its axis."""
+    starts, stops = zip(*(bounds.get(axis, (0, 0)) for axis in range(value.rank or 0)), strict=True)
+    if not any((*starts, *stops)):
+        return value
+    begin, end = (sum(1 << n for n, at in enumerate(each) if not at) for each in (starts, stops))
+    return op.STRIDED_SLICE(value, starts, stops, [1] * len(starts), begin_mask=begin, end_mask=end)

@@ -1,6 +1,7 @@
 """LiteRT 2.4, with XNNPACK."""
 
-from circlepass.analysis.layers import has_computed_weights
+from circlepass.analysis.layers import Spread, has_computed_weights
+from circlepass.analysis.work import FAST_TAPS, elements, usual_shape
 from circlepass.ir import Node
 from circlepass.ir.wiring import Wiring
 from circlepass.ops import CIRCLE_ONLY, names
@@ -59,14 +60,45 @@ CONV_2D: !has:2 -> without a bias
 DEPTHWISE_CONV_2D: !has:2 inputs>2 -> without a bias
 """)
 
-COSTS = Costs()
+COSTS = Costs("""
+RELU_0_TO_1: float32 -> 3
+TRANSPOSE_CONV: has:3 !3:rank=1 -> 9
+""")
+"""XNNPACK hands these back to the plain kernels."""
+
+_SMALL = 1024
+"""With fewer elements, a slow kernel costs less than the operators in its place would."""
 
 
 @COSTS.add(["FULLY_CONNECTED"], 1.5)
 def _is_slower_than_a_product(node: Node, _: Wiring) -> bool:
     """XNNPACK packs a product's right operand on every run, which one row does not repay."""
     x = node.input(0).shape or ()
-    return len(x) in (2, 3) and x[-2] > 1 and has_computed_weights(node)
+    return len(x) in (2, 3, 4) and x[-2] > 1 and has_computed_weights(node)
+
+
+@COSTS.add(["MIRROR_PAD"], 30)
+def _copies_element_by_element(node: Node, _: Wiring) -> bool:
+    return elements(node.output) >= _SMALL
+
+
+@COSTS.add(["CONV_2D", "DEPTHWISE_CONV_2D"], 150)
+def _has_too_many_taps(node: Node, _: Wiring) -> bool:
+    """XNNPACK then multiplies one channel at a time, in a kernel that is made for many."""
+    x, kernel = usual_shape(node.input(0)), usual_shape(node.input(1))
+    if len(x) != 4 or len(kernel) != 4 or kernel[1] * kernel[2] <= FAST_TAPS:
+        return False
+    is_depthwise = sorted((kernel[0], kernel[3])) == [1, x[3]]
+    is_depthwise = is_depthwise and (node.op == "DEPTHWISE_CONV_2D" or kernel[3] == 1)
+    return is_depthwise and x[3] >= 8 and elements(node.output) >= _SMALL
+
+
+@COSTS.add(["TRANSPOSE_CONV"], 5)
+def _is_slower_than_a_convolution(node: Node, _: Wiring) -> bool:
+    """Unless the input is so small that the convolution would work mostly on its padding."""
+    axes = Spread.of(node) or ()
+    is_wide = all(axis.inputs >= 8 * (axis.kernel // axis.stride - 1) for axis in axes)
+    return is_wide and any(axis.stride > 1 for axis in axes) and elements(node.output) >= _SMALL
 
 
 TARGET = Target(

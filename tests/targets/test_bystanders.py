@@ -123,6 +123,7 @@ GPU_LIMITS = [
 ]
 
 GPU_HAZARDS = [
+    ("along channels that do not come in fours", lambda op, x: op.REVERSE_V2(x, [2]), (1, 5, 7)),
     (
         "on bool",
         lambda op, x: op.ARG_MAX(

@@ -206,9 +206,10 @@ PASSES = [
         "use_older_forms",
         "Respell what runtimes learnt late: grouped CONV_2D, integer FULLY_CONNECTED by channel, a "
         "TRANSPOSE_CONV's activation, a stated bias type, PRELU with one slope, GATHER_ND and PAD "
-        "on bool, int64 paddings, ABS on int32, SIGN and RELU_0_TO_1.",
+        "on bool, int64 paddings, ABS on int32 and SIGN.",
         *(UnstatedBiasType, SeparateActivation, SeparateGroups, DenseAsConvolution),
-        *(SlopeForEachChannel, BoolsAsIntegers, NarrowPaddings, IntegerAbs, Sign, UnitClamp),
+        *(SlopeForEachChannel, BoolsAsIntegers, NarrowPaddings, IntegerAbs, Sign),
         suits=lambda target: target.is_chosen,
-    )
+    ),
+    Pass("decompose_relu_0_to_1", "Spell a float RELU_0_TO_1 as RELU_N1_TO_1 and RELU.", UnitClamp),
 ]

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from circlepass.analysis.layers import Layer
+from circlepass.analysis.layers import Layer, Spread
 from circlepass.analysis.slices import read_block
 from circlepass.ir import Padding
 from circlepass.patterns import Expr, Node, Patch, Pattern, Value, ops, require
@@ -21,38 +21,9 @@ _NO_PADDING = "no padding of the layer gives this window"
 
 
 @dataclass(frozen=True)
-class Axis:
-    """`size` rows from `start` on, of all those that the filter reaches."""
-
-    inputs: int
-    kernel: int
-    stride: int
-    size: int
-    start: int = 0
-
-    @property
-    def excess(self) -> int:
-        return (self.inputs - 1) * self.stride + self.kernel - self.size
-
-    @property
-    def natural_start(self) -> int:
-        return max(0, self.excess // 2)
-
-    def leads_back(self, padding: int) -> bool:
-        reach = 1 if padding == Padding.SAME else self.kernel
-        return (self.size + self.stride - reach) // self.stride == self.inputs
-
-    @property
-    def margins(self) -> tuple[int, int]:
-        """The zeros before and after the filter that make `start` the natural one."""
-        end = self.excess - self.start
-        return max(0, end - self.start - 1), max(0, self.start - end)
-
-
-@dataclass(frozen=True)
 class Window:
     layer: Layer
-    axes: tuple[Axis, ...]
+    axes: tuple[Spread, ...]
     channels: slice
 
     @staticmethod
@@ -61,18 +32,16 @@ class Window:
         layer = Layer.of(whole.producer, "TRANSPOSE_CONV")
         if layer is None or not layer.weights.is_const:
             raise MatchFailure("the weights and the bias are not plain float constants", whole)
-        block, shape = read_block(node.output), whole.static_shape
-        source, kernel = layer.source.static_shape, layer.weights.shape
-        if not (block and shape and source and kernel):
+        block = read_block(node.output)
+        if not (block and whole.size and layer.source.size):
             raise MatchFailure("the window is empty, or its sizes are not fixed")
         begin, size = block.begin, block.size
-        require(size[0] == shape[0], "the SLICE cuts the batch")
+        require(size == node.output.shape, "the slice also adds or drops axes")
+        require(size[:1] == (whole.shape or ())[:1], "the SLICE cuts the batch")
         axes = []
-        for place, name in ((1, "stride_h"), (2, "stride_w")):
-            old = Axis(source[place], kernel[place], layer.node.option(name), shape[place])
-            require(0 < old.stride <= old.kernel, "the layer's stride exceeds its filter")
-            require(old.leads_back(layer.node.option("padding")), _NO_PADDING)
-            axes.append(replace(old, size=size[place], start=old.natural_start + begin[place]))
+        for place, old in enumerate(require(Spread.of(layer.node), _NO_PADDING), 1):
+            require(old.stride <= old.kernel, "the layer's stride exceeds its filter")
+            axes.append(replace(old, size=size[place], start=old.start + begin[place]))
         return Window(layer, tuple(axes), slice(begin[3], begin[3] + size[3]))
 
     def computed(self, op: Patch, padding: Padding) -> Value:
@@ -93,12 +62,16 @@ class Window:
 
 class SlicedLayer(Pattern):
     stage = Stage.SIMPLIFY
+    trusts_sizes = True  # The size of the result is a constant, and allows no other input.
 
     def pattern(self) -> Expr:
         return ops.SLICE(ops.TRANSPOSE_CONV, ...)
 
 
 class SliceAsPadding(SlicedLayer):
+    def pattern(self) -> Expr:
+        return super().pattern() | ops.STRIDED_SLICE(ops.TRANSPOSE_CONV, ...).where(rank=4)
+
     def replacement(self, op: Patch) -> Value:
         window = Window.of(op.root)
         for padding in (Padding.VALID, Padding.SAME):

@@ -212,6 +212,13 @@ def _pads_batch(node: Node, _: Wiring) -> bool:
     return node.output.rank == 3 and _layout(node.output)[0] != 1
 
 
+@HAZARDS.add(["REVERSE_V2"], "along channels that do not come in fours")
+def _reverses_channels(node: Node, _: Wiring) -> bool:
+    rank, channels = node.output.rank or 1, _layout(node.output)[3]
+    is_last = any(axis % rank == rank - 1 for axis in node.input(1).ints or ())
+    return is_last and channels > 4 and channels % 4 != 0
+
+
 @HAZARDS.add(_LAYERS | _POOLS, "right after padding, which it takes for its own")
 def _absorbs_padding(node: Node, wiring: Wiring) -> bool:
     pad = data(node).made_by("PADV2", *["PAD"] * (node.op in _POOLS))

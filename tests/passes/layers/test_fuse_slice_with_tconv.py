@@ -51,6 +51,16 @@ def test_slower_and_partial_forms_apply_only_when_named():
     assert_stays(small, None, "no padding")
 
 
+def test_a_strided_slice_then_lets_a_batch_norm_into_the_layer():
+    def body(op, x):
+        options = {"stride_h": 2, "stride_w": 2, "padding": Padding.VALID}
+        whole = op.TRANSPOSE_CONV([1, 10, 10, 5], weights(5, 4, 4, 2), x, weights(5), **options)
+        cut = op.STRIDED_SLICE(whole, [0, 1, 1, 0], [0, 9, 9, 0], [1] * 4, begin_mask=9, end_mask=9)
+        return op.ADD(op.MUL(cut, weights(5, seed=1)), weights(5, seed=2))
+
+    assert_fires(build(body, (1, 4, 4, 2)), None, {"TRANSPOSE_CONV": 1})
+
+
 def test_what_must_stay():
     assert_stays(model([1, 1, 1, 0], [1, 8, 8, 5], batch=2), PASS, "cuts the batch")
     assert_stays(model([0, 0, 0, 0], [1, 3, 3, 5]), PASS, "no padding")
