@@ -8,8 +8,8 @@ import pytest
 import circlepass
 from circlepass.formats import pack
 from circlepass.rewrite.registry import builtin_passes
+from circlepass.verify.comparable import with_float_weights
 from circlepass.verify.models import verify_models
-from circlepass.verify.twin import float_twin
 from tests.support import assert_same_values, ops_of, raw, run, run_passes, shared_files
 from tests.support.parity import interface
 
@@ -90,7 +90,7 @@ def test_public_models_that_ran_give_the_same_outputs_after_load_and_save(path, 
 
 def without_dynamic_rounding(data):
     """A dynamic-range layer rounds its input, which the same weights as floats do not."""
-    return pack(float_twin(circlepass.load(data), {})).to_bytes()
+    return pack(with_float_weights(circlepass.load(data), {})).to_bytes()
 
 
 @shared_files("models/reports")

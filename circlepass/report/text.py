@@ -141,8 +141,15 @@ def verdict(result: Verification) -> str:
         f"{'Equal where compared' if result.warnings else status} in "
         f"{'litert' if is_shipped else result.runtime} ({kernels} kernels, {extent})"
         f"{f' and {result.runtime}' * is_shipped}: "
-        f"largest error {result.max_abs_error:.2g}"
+        f"{_figures(result)}"
     )
+
+
+def _figures(result: Verification) -> str:
+    if result.method != "float_twin":
+        return f"largest error {result.max_abs_error:.2g}"
+    before, after = result.twin_distance_before, result.twin_distance_after
+    return f"{after:.2g} away from the float twin, and the original {before:.2g}"
 
 
 def verification_text(result: Verification) -> Iterator[Text]:

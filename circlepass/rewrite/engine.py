@@ -249,6 +249,7 @@ class _Engine:
         olds, news = zip(*region.patch.replacements.items(), strict=True)
         declared, rounds_anew = self._resizing.declared, rule.numbers is Numbers.ROUNDED
         change = Change(region.nodes, olds, region.new_nodes, news, declared, rounds_anew)
+        record.rounds_anew = rounds_anew
         self._record(record, change)
         self._sites.hand_on(region)
         self._calls_changed |= any(n.subgraphs for n in (*region.nodes, *region.new_nodes))

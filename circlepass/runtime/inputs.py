@@ -12,6 +12,7 @@ import numpy as np
 from numpy.random import default_rng  # Loading it can swallow a Ctrl-C, so not in mid-work.
 
 from circlepass.ir import DYNAMIC, Array, DType, Graph, Model, Node, Shape, Value
+from circlepass.ir.constants import dequantized
 from circlepass.limits import MAX_INPUT_BYTES
 from circlepass.ops import MOVEMENT, data_position
 from circlepass.runtime.child import RunFailure
@@ -108,6 +109,24 @@ def generated(entry: Entry, kinds: Sequence[Kind] = USUAL) -> Iterator[Inputs]:
             key: _filled(value, shapes[key], kind, scales.get(kind, 1.0), rng)
             for key, value in entry.inputs.items()
         }
+
+
+def redrawn(entry: Entry, first: Sequence[Array], seed: int) -> Iterator[list[Array]]:
+    """Trials without end of the shapes of `first`. What is quantized at once fills its codes."""
+    rng = default_rng([entry.number, seed, 1])
+    for kind in cycle((Kind.NORMAL, Kind.POSITIVE, Kind.SMALL)):
+        pairs = zip(entry.inputs.values(), first, strict=True)
+        yield [_redrawn(value, array.shape, kind, rng) for value, array in pairs]
+
+
+def _redrawn(value: Value, shape: Shape, kind: Kind, rng: np.random.Generator) -> Array:
+    node = value.sole_user if value.dtype is DType.FLOAT32 and not is_mask(value) else None
+    if node is not None and node.op == "QUANTIZE":
+        numbers = dequantized(_codes(node.output, shape, kind, rng), node.output.quantization)
+        if numbers is not None:
+            return numbers
+    is_plain = kind is Kind.SMALL and not value.is_quantized
+    return _filled(value, shape, Kind.LARGE if is_plain else kind, 4.0 if is_plain else 1.0, rng)
 
 
 def _reach(graph: Graph) -> float:

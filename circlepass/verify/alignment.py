@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import NamedTuple
 
@@ -18,10 +18,11 @@ from circlepass.ir import FLEX, DType, Graph, Node, Value
 from circlepass.ir.change import Change
 from circlepass.ir.constants import is_stored
 from circlepass.ir.copying import Copier
-from circlepass.ops import names
+from circlepass.ops import MOVEMENT, names
+from circlepass.verify.finding import Finding
 from circlepass.verify.identity import content, operation, scheme
 from circlepass.verify.observation import Counterparts, Observation
-from circlepass.verify.regions import Finding, Judge
+from circlepass.verify.regions import Judge
 
 _CHOICES = names("ARG_MAX ARG_MIN TOPK_V2")
 _KEEP_ORDER = "LOGISTIC", "LOG_SOFTMAX", "SOFTMAX"
@@ -37,6 +38,10 @@ class Evidence:
     findings: list[Finding] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+
+    @property
+    def rounds_anew(self) -> bool:
+        return any(each.distances for each in self.findings)
 
     def add(self, other: Evidence) -> None:
         self.findings += other.findings
@@ -59,10 +64,12 @@ class Alignment:
         variables: Mapping[Hashable, int],
         observation: Observation | None = None,
         trusts_trial: bool = False,
+        may_round_anew: bool = False,
     ) -> None:
         """`variables` numbers the VAR_HANDLE operations of both models alike. With `trusts_trial`,
         what agrees in the observed trial and differs on other values draws only a warning."""
         self._judge, self._variables, self._trusts_trial = judge, variables, trusts_trial
+        self._may_round_anew = may_round_anew
         self._observation = observation or Observation()
         self.evidence = Evidence()
         self.changes: list[Change] = []
@@ -178,7 +185,7 @@ class Alignment:
     def _align_callees(self, old: Graph, new: Graph) -> Evidence:
         if (len(old.inputs), len(old.outputs)) != (len(new.inputs), len(new.outputs)):
             raise Parted("they call subgraphs with different arguments")
-        return Alignment(self._judge, self._variables).join(
+        return Alignment(self._judge, self._variables, may_round_anew=self._may_round_anew).join(
             Copier().graph(old), Copier().graph(new)
         )
 
@@ -204,7 +211,11 @@ class Alignment:
                 continue
             is_namesake = ours.name == value.name
             # After the first few misses ever fewer are tried, which keeps the work near linear.
-            if trail.misses < 4 or trail.misses.bit_count() == 1:
+            if (
+                trail.misses < 4
+                or trail.misses.bit_count() == 1
+                or (is_namesake and not trail.start)
+            ):
                 finding = self._finding(ours, value, is_namesake)
                 if finding.fault is None and (is_namesake or finding.is_right):
                     self._accept(ours, value, finding)
@@ -231,6 +242,13 @@ class Alignment:
     def _finding(self, old: Value, new: Value, is_counterpart: bool) -> Finding:
         change = Change(self._cone(old, True), [old], self._cone(new, False), [new])
         finding = self._judge(change)
+        is_same = finding.is_right and not finding.error.absolute
+        # Behind a tensor that is known to differ, a long region's own noise would hide the fault.
+        is_sound = not self._trails.get(new, _Trail()).start
+        if self._may_round_anew and not is_same and is_sound and _is_other_arithmetic(change):
+            by_twin = self._judge(replace(change, rounds_anew=True))
+            if by_twin.distances or (by_twin.fault and finding.fault):
+                return by_twin
         if finding.is_right:
             if scheme(old) and finding.error.absolute and self._trails.get(new, _Trail()).start:
                 return Finding(fault="is off by a step")  # That is a fault fading, and no rounding.
@@ -271,6 +289,15 @@ class Alignment:
 
     def _resolved(self, value: Value) -> Value:
         return self._merged.get(value, value)
+
+
+def _is_other_arithmetic(change: Change) -> bool:
+    """The same operators with other numbers are another model, and no other way to round."""
+    old, new = (
+        Counter(node.op for node in nodes if node.op not in MOVEMENT)
+        for nodes in (change.old_nodes, change.new_nodes)
+    )
+    return old != new
 
 
 def _misses(trail: _Trail) -> int:

@@ -24,6 +24,8 @@ def _guarantors(inputs: Iterable[Value]) -> set[Node]:
         node = value.producer
         if node is None or not _can_run_alone(node) or len(found) >= _MAX_NODES:
             continue
+        if node.op in LAYERS and value.is_quantized and not node.activation:
+            continue  # It may give any code, also those that no draw would make it give.
         is_arithmetic = (value.dtype.is_float or value.quantization) and node.op not in MOVEMENT
         steps -= bool(is_arithmetic)
         if steps > found.get(node, -1):

@@ -23,7 +23,7 @@ from circlepass.runtime.destination import deploy, fix_sizes
 from circlepass.runtime.inputs import entries
 from circlepass.runtime.trials import Runner, Trial
 from circlepass.verify.closeness import Error, gap_between, largest, typical_size
-from circlepass.verify.twin import as_stored, float_twin
+from circlepass.verify.comparable import as_stored, with_float_weights
 
 _FLOAT, _HALF = 2e-3, 5e-2
 """A GPU's functions are coarser than the CPU's, also in float32."""
@@ -43,7 +43,7 @@ class Bench:
     format: Format
 
     def expected(self, model: Model, trials: Sequence[Sequence[Array]]) -> list[list[Array]]:
-        twin = float_twin(as_stored(model, "litert"), {})
+        twin = with_float_weights(as_stored(model, "litert"), {})
         runner, calls = Runner(self.cpu, twin, entries(twin)), [Trial(0, each) for each in trials]
         # XNNPACK refuses some models, and the plain kernels others.
         with suppress(RunFailure):

@@ -18,17 +18,26 @@ from circlepass.verify.identity import operation
 from circlepass.verify.noise import past_magnified_rounding
 from circlepass.verify.observation import SAMPLED_ELEMENTS, Observation
 from circlepass.verify.regions import Judge
-from circlepass.verify.whole import Twins, WholeRun
+from circlepass.verify.rounded import rounded_places
+from circlepass.verify.whole import Pair, WholeRun
 
 
 class Differences:
     """Without a `whole` run, only the graphs are compared."""
 
-    def __init__(self, twins: Twins, whole: WholeRun | None, judge: Judge) -> None:
-        self._twins, self._whole, self._judge = twins, whole, judge
+    def __init__(
+        self, pair: Pair, whole: WholeRun | None, judge: Judge, may_round_anew: bool = False
+    ) -> None:
+        """Where the evidence says that integers are rounded anew, the caller judges them."""
+        self._may_round_anew = may_round_anew
+        self._pair, self._whole, self._judge = pair, whole, judge
         self._apart = whole.apart if whole else []
         self._numbers: dict[Value, int] = {}
-        self._graphs = [[self._copy(way) for way in ways] for ways in twins.ways]
+        self._graphs = [[self._copy(way) for way in ways] for ways in pair.ways]
+        self._results = [
+            [[v for node in graph.nodes for v in node.outputs] for graph in graphs]
+            for graphs in self._graphs
+        ]
         trials = [
             *(each.trial for each in self._apart),
             *(whole.comparison.trials if whole else ()),
@@ -40,18 +49,16 @@ class Differences:
     def explained(self) -> Evidence:
         """Raises MismatchError unless the regions that differ agree: then the rest is rounding."""
         whole = self._whole
-        if (
-            whole
-            and self._apart
-            and (far := past_magnified_rounding(whole.comparison, self._apart))
-        ):
-            raise MismatchError(whole.describe(far[0]) + self._parting(far[0].trial.way))
+        if not self._may_round_anew:
+            self._require_magnified()
         symptom = f"{whole.describe(self._apart[0])}; " if whole and self._apart else ""
-        evidence, variables = Evidence(), _variables(*self._twins.models)
+        evidence, variables = Evidence(), _variables(*self._pair.models)
         try:
             for way, (old, new) in enumerate(zip(*self._graphs, strict=True)):
-                is_given = bool(whole and self._twins.ways[0][way].signature in whole.given)
-                alignment = Alignment(self._judge, variables, self._observation, is_given)
+                is_given = bool(whole and self._pair.ways[0][way].signature in whole.given)
+                alignment = Alignment(
+                    self._judge, variables, self._observation, is_given, self._may_round_anew
+                )
                 evidence.add(alignment.join(old, new))
                 if any(each.trial.way == way for each in self._apart):
                     evidence.doubts += self._on_own_values(self._trials[way], alignment.changes)
@@ -59,7 +66,18 @@ class Differences:
             raise MismatchError(f"{symptom}{parted}") from None
         if self._apart and (open_points := evidence.doubts + evidence.warnings):
             raise MismatchError(f"{symptom}that cannot be shown to be rounding: {open_points[0]}")
+        if self._may_round_anew:
+            if whole and evidence.rounds_anew:
+                whole.leave_out(rounded_places(self._pair))
+            self._require_magnified()
         return evidence
+
+    def _require_magnified(self) -> None:
+        whole = self._whole
+        if whole and (
+            far := whole.apart and past_magnified_rounding(whole.comparison, whole.apart)
+        ):
+            raise MismatchError(whole.describe(far[0]) + self._parting(far[0].trial.way))
 
     def _copy(self, way: Entry) -> Graph:
         copier = Copier()
@@ -86,9 +104,7 @@ class Differences:
         return Observation(samples)
 
     def _parting(self, way: int) -> str:
-        old, new = (
-            [v for node in graphs[way].nodes for v in node.outputs] for graphs in self._graphs
-        )
+        old, new = (results[way] for results in self._results)
         named = {value.name: value for value in new if value.name}
         gaps = ((v, self._observation.gap(v, named[v.name])) for v in old if v.name in named)
         first = next((value for value, gap in gaps if gap and gap.share), None)

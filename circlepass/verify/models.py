@@ -6,14 +6,16 @@ from collections.abc import Callable
 
 from circlepass.errors import MismatchError
 from circlepass.ir import Model
-from circlepass.runtime.child import DESTINATIONS, Child, RunFailure, reference_runtime
-from circlepass.runtime.given import InputSource, given_inputs
+from circlepass.runtime.child import DESTINATIONS, Child, OutOfTime, RunFailure, reference_runtime
+from circlepass.runtime.given import Given, InputSource, given_inputs
+from circlepass.verify.alignment import Evidence
 from circlepass.verify.differences import Differences
 from circlepass.verify.interfaces import compare_interfaces, narrowed
 from circlepass.verify.regions import Judge
+from circlepass.verify.rounded import judge_by_twin, rounded_places
 from circlepass.verify.shipping import check_shipped
-from circlepass.verify.verdict import Verification
-from circlepass.verify.whole import Twins, WholeRun
+from circlepass.verify.verdict import Verification, count_regions
+from circlepass.verify.whole import Pair, WholeRun
 
 
 def verify_models(
@@ -31,16 +33,13 @@ def verify_models(
     with Child(runtime) as child:
         child.start()
         progress("Running the whole models")
-        twins = Twins(first, second, runtime)
         try:
-            whole = WholeRun(child, twins, given)
-            if whole.failure:
-                raise MismatchError(whole.failure)
-            evidence = Differences(twins, whole, Judge(child, first.format, progress)).explained()
+            result, evidence = _compared(
+                child, Pair(first, second, runtime), given, Judge(child, first.format, progress)
+            )
         except RunFailure as failure:
             return Verification("not_verified", notes=[f"The model does not run: {failure}"])
-        result = whole.summary(evidence.findings)
-        result.regions_checked = len(evidence.findings)
+        count_regions(result, evidence.findings)
         result.notes += list(dict.fromkeys(evidence.doubts))
         result.warnings += [f"The interface is narrower: {each}." for each in losses]
         result.warnings += evidence.warnings
@@ -49,3 +48,25 @@ def verify_models(
         if asked in DESTINATIONS:
             check_shipped(result, child, second, asked, given, progress)
     return result
+
+
+def _compared(
+    child: Child, pair: Pair, given: Given, judge: Judge
+) -> tuple[Verification, Evidence]:
+    is_integer = bool(rounded_places(pair))
+    try:
+        whole = WholeRun(child, pair, given)
+    except RunFailure as failure:
+        if isinstance(failure, OutOfTime) or not is_integer:
+            raise
+        evidence = Differences(pair, None, judge, may_round_anew=True).explained()
+        if not evidence.rounds_anew:
+            raise
+        return judge_by_twin(child, pair, given, None, evidence.findings), evidence
+    if whole.failure:
+        raise MismatchError(whole.failure)
+    evidence = Differences(pair, whole, judge, may_round_anew=is_integer).explained()
+    result = whole.summary(evidence.findings)
+    if evidence.rounds_anew:
+        result = judge_by_twin(child, pair, given, result, evidence.findings)
+    return result, evidence

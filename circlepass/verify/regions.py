@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import replace
 from functools import partial
 
 from circlepass.ir import Array, DType, Format, Graph, Model, Node
@@ -14,36 +14,24 @@ from circlepass.ops import MEASURES, MOVEMENT
 from circlepass.runtime.child import Child, OutOfTime, RunFailure
 from circlepass.runtime.inputs import USUAL, Entry, Kind, entries, generated, is_mask
 from circlepass.runtime.trials import Runner
-from circlepass.verify.closeness import FLOAT16_TOLERANCE, TOLERANCE, Error, largest, varies
+from circlepass.verify.closeness import FLOAT16_TOLERANCE, TOLERANCE, largest, varies
+from circlepass.verify.comparable import as_stored, with_float_weights
 from circlepass.verify.comparison import Comparison, Reading, work_of
 from circlepass.verify.context import context_of
+from circlepass.verify.every_code import every_code
+from circlepass.verify.finding import DROWNED, UNREACHED, Finding
 from circlepass.verify.identity import content, fingerprint, scheme
 from circlepass.verify.noise import past_magnified_rounding, past_own_rounding
-from circlepass.verify.twin import as_stored, float_twin
+from circlepass.verify.rounded import near_twin
+from circlepass.verify.twin import on_codes
 
 _KINDS = Kind.NORMAL, Kind.HUGE, Kind.SMALL, Kind.POSITIVE, Kind.LARGE, Kind.WHOLE
 _FAR_KINDS = (Kind.NORMAL, Kind.VAST) * 8
-_UNREACHED = "no input reaches it"
 _INEXACT = "is off by a step, although the same operators round it"
 _HEAVY = 1 << 19
 _FEW_ELEMENTS = 64
 _EXCUSED_SHARE = 0.01
 """A trial still counts if rounding accounts for this share of its elements, as at a threshold."""
-
-
-@dataclass(frozen=True)
-class Finding:
-    """With neither a fault nor a doubt, the change is right, and a wrong one would have shown."""
-
-    fault: str | None = None
-    doubt: str | None = None
-    error: Error = field(default=Error())
-    tolerance: float = TOLERANCE
-    kernels: tuple[str, ...] = ()
-
-    @property
-    def is_right(self) -> bool:
-        return self.fault is None and self.doubt is None
 
 
 class Judge:
@@ -53,6 +41,40 @@ class Judge:
         self._timeout: Finding | None = None
 
     def __call__(self, change: Change) -> Finding:
+        if not change.rounds_anew:
+            return self._by_tolerance(change)
+        finding = self._by_twin(change)
+        if finding is None or finding.doubt:  # The integers may yet be the same.
+            strict = self._by_tolerance(change)
+            return strict if finding is None or strict.is_right else finding
+        return finding
+
+    def _by_twin(self, change: Change) -> Finding | None:
+        """None if there are no integers to round."""
+        old, new = _sides(change)
+        if self._timeout is not None or not on_codes(old).issuperset(old.outputs):
+            return self._timeout
+        measured = partial(near_twin, self._child, [*map(self._comparable, (old, new))])
+        key = fingerprint(old), fingerprint(new), "twin"
+        try:
+            if key not in self._known:
+                self._progress(f"Verifying region {len(self._known) + 1:,}")
+                self._known[key] = measured(all_codes=every_code(old, new))
+            bare = self._known[key]
+            if bare.is_right or not (context := context_of(change)):
+                return bare
+            # What lies above only supplies the values: its own rounding would hide a fault.
+            above = _sides(Change(context, change.inputs(), context, change.inputs()))[0]
+            finding = measured(source=self._comparable(above))
+        except OutOfTime as failure:
+            return self._out_of_time(failure)
+        return bare if finding.doubt else finding
+
+    def _out_of_time(self, failure: OutOfTime) -> Finding:
+        self._timeout = Finding(doubt=f"a region did not run: {failure}")
+        return self._timeout
+
+    def _by_tolerance(self, change: Change) -> Finding:
         """First on any inputs at all. A change that fails so may rely on where they come from."""
         bare = None if _reads_sizes(change) else self._drawn(*_sides(change))
         if bare is not None and bare.is_right:
@@ -87,8 +109,12 @@ class Judge:
             if any(value.is_const for value in (*old.outputs, *new.outputs)):
                 counts = counts[0] if old.inputs else 1, 0  # XNNPACK cannot give one as an output.
             finding = self._judged(old, new, partial(_draws, kinds), counts)
-            if finding.doubt == _UNREACHED and kinds != USUAL:
+            if finding.doubt == UNREACHED and kinds != USUAL:
                 finding = self._judged(old, new, partial(_draws, _FAR_KINDS), counts)
+            if finding.is_right and (trials := every_code(old, new)):
+                counts = len(trials), len(trials) * bool(counts[1])
+                proof = self._judged(old, new, lambda _: trials, counts, needs_all=True)
+                finding = finding if proof.doubt else replace(proof, is_proof=proof.is_right)
             self._known[key] = finding
         return self._known[key]
 
@@ -99,24 +125,26 @@ class Judge:
         draws: Callable[[Entry], Iterable[Sequence[Array]]],
         counts: tuple[int, int],
         needs_reach: bool = True,
+        needs_all: bool = False,
     ) -> Finding:
         if self._timeout is not None:
             return self._timeout
         comparison = None
         try:
-            before, after = self._twin(old), self._twin(new)
+            before, after = self._comparable(old), self._comparable(new)
             tolerances = dict(zip(before.main.outputs, _tolerances(old, new), strict=True))
             comparison = Comparison(
                 self._child, before, entries(before), draws, counts, tolerances, skips_nan=True
             )
             readings = comparison.against(Runner(self._child, after, entries(after)))
         except OutOfTime as failure:
-            self._timeout = Finding(doubt=f"a region did not run: {failure}")
-            return self._timeout
+            return self._out_of_time(failure)
         except RunFailure as failure:
             if comparison is None:
                 return Finding(doubt=f"its region does not run: {failure}")
             return Finding(fault=f"cannot be computed ({failure})")
+        if needs_all and len(comparison.trials) < counts[0]:
+            return Finding(doubt="some inputs do not run")
         finding = _weighed(comparison, readings, needs_reach)
         inexact = {each.kernels for each in readings if each.gap.error.absolute}
         if (
@@ -127,8 +155,8 @@ class Judge:
             return Finding(fault=_INEXACT)
         return finding
 
-    def _twin(self, graph: Graph) -> Model:
-        return float_twin(as_stored(model_of(graph, self._format), self._child.runtime), {})
+    def _comparable(self, graph: Graph) -> Model:
+        return with_float_weights(as_stored(model_of(graph, self._format), self._child.runtime), {})
 
 
 def _sides(change: Change, context: Collection[Node] = ()) -> tuple[Graph, Graph]:
@@ -158,7 +186,7 @@ def _weighed(comparison: Comparison, readings: list[Reading], needs_reach: bool)
         clear = dict.fromkeys(each.trial for each in own if each.gap.share <= _EXCUSED_SHARE)
         if not varies([comparison.trials[trial][output] for trial in clear]):
             is_noisy = any(not each.is_close for each in own)
-            reason = "rounding drowns its result" if is_noisy else _UNREACHED
+            reason = DROWNED if is_noisy else UNREACHED
             return Finding(doubt=reason)
     return Finding(
         error=largest(each.gap.error for each in readings if each.is_close),

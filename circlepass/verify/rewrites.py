@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from functools import partial
 from typing import Protocol
 
@@ -13,10 +14,13 @@ from circlepass.ir.change import Change
 from circlepass.runtime.child import Child, RunFailure
 from circlepass.runtime.given import Given
 from circlepass.verify.differences import Differences
+from circlepass.verify.finding import Finding
 from circlepass.verify.interfaces import compare_interfaces, narrowed
-from circlepass.verify.regions import Finding, Judge
-from circlepass.verify.verdict import Verification, rest_on_regions
-from circlepass.verify.whole import Twins, WholeRun
+from circlepass.verify.noise import past_magnified_rounding
+from circlepass.verify.regions import Judge
+from circlepass.verify.rounded import judge_by_twin, rounded_places
+from circlepass.verify.verdict import Verification, count_regions, rest_on_regions
+from circlepass.verify.whole import Pair, WholeRun
 
 
 class Step(Protocol):
@@ -43,6 +47,7 @@ class Verifier:
         self._judge = Judge(child, before.format, progress)
         self._steps: list[Step] = []
         self._findings: list[Finding] = []
+        self._first_rounded: int | None = None
         self._lossy: dict[int, Step] = {}
         self._edits: dict[int, Step] = {}
         """Changes to the whole model, which have no region."""
@@ -52,6 +57,8 @@ class Verifier:
     def check(self, step: Step, change: Change | None) -> None:
         self._child.start()  # It takes a while, and can do so beside the rewriting.
         self._steps.append(step)
+        if change is not None and change.rounds_anew and self._first_rounded is None:
+            self._first_rounded = step.number
         if step.lossy:
             self._lossy[step.number], self._doubts[step.number] = step, "it is lossy"
         elif change is None:
@@ -74,7 +81,7 @@ class Verifier:
         if losses and not (self._lossy or may_narrow):
             raise MismatchError(f"the interface became narrower: {losses[0]}")
         try:
-            result, vouched = self._compare(after, given)
+            result, vouched = self._compare(after, given, self._first_rounded is not None)
         except MismatchError as error:
             first = bisect_left(self._steps, True, key=partial(self._is_wrong_after, given))
             cause = [f"the first cause is {_named(step)}" for step in self._steps[first:][:1]]
@@ -82,22 +89,29 @@ class Verifier:
         self._doubts = {n: why for n, why in self._doubts.items() if n not in vouched}
         return self._finished(result)
 
-    def _compare(self, after: Model, given: Given) -> tuple[Verification | str, Collection[int]]:
+    def _compare(
+        self, after: Model, given: Given, rounds_anew: bool
+    ) -> tuple[Verification | str, Collection[int]]:
         """What the whole models show, or why they show nothing; and for which rewrites that
         vouches, of those that could not be judged alone."""
-        twins = Twins(*narrowed(self._before, after), self._child.runtime)
+        pair = Pair(*narrowed(self._before, after), self._child.runtime)
         try:
-            whole = WholeRun(self._child, twins, given)
+            whole = WholeRun(self._child, pair, given)
         except RunFailure as failure:
+            if rounds_anew and not self._lossy:
+                with suppress(RunFailure):
+                    return judge_by_twin(self._child, pair, given, None, self._findings), ()
             return f"The whole model does not run: {failure}", ()
         if whole.failure:
             raise MismatchError(whole.failure)
+        if rounds_anew and not self._lossy:
+            return self._compare_rounded(pair, whole), ()
         lossy = ", ".join(sorted({step.pass_name for step in self._lossy.values()}))
         if lossy and whole.apart:
             moved = f"With the lossy {lossy}, the outputs move by up to {whole.distance:.2g}."
             return f"{moved} Whether that is acceptable is not checked.", ()
         if not lossy and (whole.apart or self._doubts.keys() - self._edits.keys()):
-            evidence = Differences(twins, whole, self._judge).explained()
+            evidence = Differences(pair, whole, self._judge).explained()
             is_complete = not evidence.doubts and not evidence.warnings
             return whole.summary(evidence.findings), set(self._doubts) if is_complete else ()
         result = whole.summary(())
@@ -106,10 +120,21 @@ class Verifier:
             result.notes.append(note)
         return result, {*self._lossy, *(self._edits if whole.shows_every_operator else ())}
 
+    def _compare_rounded(self, pair: Pair, whole: WholeRun) -> Verification | str:
+        whole.leave_out(rounded_places(pair))
+        if far := whole.apart and past_magnified_rounding(whole.comparison, whole.apart):
+            raise MismatchError(whole.describe(far[0]))
+        try:
+            result = whole.summary(self._findings)
+            return judge_by_twin(self._child, pair, whole.given, result, self._findings)
+        except RunFailure as failure:
+            return f"The whole model cannot be judged: {failure}"
+
     def _is_wrong_after(self, given: Given, step: Step) -> bool:
         self._progress(f"Looking for the cause at rewrite {step.number:,}")
         try:
-            self._compare(self._replay(step.number), given)
+            rounds_anew = self._first_rounded is not None and self._first_rounded <= step.number
+            self._compare(self._replay(step.number), given, rounds_anew)
         except MismatchError:
             return True
         return False
@@ -118,8 +143,8 @@ class Verifier:
         """By the regions in which the graphs before and after it differ. Most leave none."""
         models = self._replay(step.number - 1), self._replay(step.number)
         try:
-            twins = Twins(*models, self._child.runtime)
-            doubts = Differences(twins, None, self._judge).explained().doubts
+            pair = Pair(*models, self._child.runtime)
+            doubts = Differences(pair, None, self._judge).explained().doubts
         except MismatchError as error:
             raise MismatchError(f"{_named(step)} is wrong: {error}") from None
         if doubts:
@@ -139,7 +164,7 @@ class Verifier:
             notes = [result, f"{total - len(self._doubts)} of {total} rewrites were checked alone."]
             result = Verification("verified", runtime=self._child.runtime, notes=notes)
             rest_on_regions(result, self._findings)
-        result.regions_checked = len(self._findings)
+        count_regions(result, self._findings)
         result.notes += gaps
         if gaps:
             result.status = "partly_verified"

@@ -1,55 +1,160 @@
-"""A model without the noise that would hide a fault: the form in which both sides are compared."""
+"""The float twin of an integer model: its weights de-quantized, the same clamps, no rounding."""
 
 from __future__ import annotations
 
-from circlepass.analysis.dynamic_range import weight_codes, weight_numbers
-from circlepass.ir import Model, Node, Value
-from circlepass.ir.constants import block_fields
+import numpy as np
+
+from circlepass.ir import Array, DType, Graph, Model, Node, Value
+from circlepass.ir.constants import dequantized, stored_elements
 from circlepass.ir.copying import copy_model
-from circlepass.ops import RANDOM
-from circlepass.runtime.reference import runnable
+from circlepass.ops import LAYERS, MEASURES, MOVEMENT, Builder, data, names
 
-_WIDENED_BYTES = 1 << 30
+_CODES = DType.INT8, DType.UINT8, DType.INT16
+_CONVERSIONS = "QUANTIZE", "DEQUANTIZE"
+_READ_BITS = names("BITCAST BITWISE_XOR CAST RIGHT_SHIFT")
+_IGNORE_SCALES = (MOVEMENT - {"CONCATENATION"}) | names(
+    "AVERAGE_POOL_2D BATCH_TO_SPACE_ND FILL MAXIMUM MAX_POOL_2D MINIMUM RESIZE_BILINEAR "
+    "RESIZE_NEAREST_NEIGHBOR SELECT SELECT_V2 SPACE_TO_BATCH_ND"
+)
+"""Their kernels work on the codes, which is real arithmetic only if all have one scale."""
 
-Widened = dict[object, Value | None]
-"""The weights that are de-quantized already, which two models may share."""
+
+def holds_codes(value: Value) -> bool:
+    """Whether it is an 8-bit or 16-bit tensor that is computed, and stands for real numbers."""
+    scheme = value.quantization
+    return (
+        value.dtype in _CODES
+        and value.buffer is None
+        and scheme is not None
+        and scheme.per_tensor
+        and 0 < scheme.scale[0] < np.inf
+    )
 
 
-def as_stored(model: Model, runtime: str) -> Model:
-    """`model` as the runtime can load it, with the same random draws in every run."""
-    model = runnable(model, keep_circle=runtime == "onert")
-    if not any(map(_is_unseeded, model.nodes())):
-        return model
+def on_codes(graph: Graph) -> set[Value]:
+    """The values that integer arithmetic has a part in."""
+    found = set(filter(holds_codes, graph.values))
+    for node in graph.nodes:
+        is_fed = node.op not in MEASURES and not found.isdisjoint(node.inputs)
+        if is_fed or any(map(on_codes, node.subgraphs)):
+            found.update(node.outputs)
+    return found
+
+
+def float_twin(model: Model) -> Model:
+    """It takes the same inputs, and gives real numbers where the model gives codes.
+
+    An operator with state, or one that reads codes as bits or indices, stays as it is.
+    """
     model = copy_model(model)
+    called = {graph for node in model.nodes() for graph in node.subgraphs}
     for graph in model.graphs:
-        for number, node in enumerate(filter(_is_unseeded, graph.nodes), 1):
-            node.options, graph.changed = node.options | {"seed": 1, "seed2": number}, True
+        widening = _Widening(graph)
+        outputs = {
+            v: widening.codes(v) if graph in called else widening.real(v) for v in graph.outputs
+        }
+        for position, node in enumerate(widening.op.nodes):
+            graph.add(node, position)
+        graph.set_interface(graph.inputs, [outputs[value] for value in graph.outputs])
+        for signature in (each for each in model.signatures if each.graph is graph):
+            signature.outputs = [(key, outputs.get(v, v)) for key, v in signature.outputs]
+    model.spare, model.metadata = [], []
     return model
 
 
-def float_twin(model: Model, known: Widened) -> Model:
-    """With the weights of dynamic-range layers de-quantized, if there is room for them."""
-    sizes = {each.buffer: each.size or 0 for node in model.nodes() for each in weight_codes(node)}
-    if not sizes or 4 * sum(sizes.values()) > _WIDENED_BYTES:
-        return model
-    model = copy_model(model)
-    for graph in model.graphs:
+class _Widening:
+    """Takes the nodes out of a graph, and collects the twin's in `op`."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.op = Builder()
+        self._reals: dict[Value, Value] = {}
+        self._unrounded: set[Value] = set()
+        """Those whose codes nothing computes any more."""
         for node in graph.nodes:
-            floats = {}
-            for each in weight_codes(node):
-                fields = block_fields(each.quantization)
-                scales = [v.buffer for v in fields.values() if isinstance(v, Value)]
-                key = each.buffer, each.shape, tuple(scales) or each.quantization
-                if key not in known:
-                    numbers = weight_numbers(each)
-                    known[key] = None if numbers is None else Value.constant(numbers, each.name)
-                floats[each] = (twin := known[key]) and twin.detached()
-            if floats and all(floats.values()):
-                graph.remove(node)
-                node.inputs, node.version = [floats.get(v) or v for v in node.inputs], None
-                graph.add(node, node.position)
-    return model
+            graph.remove(node)
+            if operands := self._real_operands(node):
+                self._widen(node, operands)
+            else:
+                node.inputs = [*map(self.codes, node.inputs)]
+                self.op.nodes.append(node)
+
+    def real(self, value: Value) -> Value:
+        if holds_codes(value) and value not in self._reals:
+            self._reals[value] = self._add("DEQUANTIZE", value, _float_like(value))
+        return self._reals.get(value, value)
+
+    def codes(self, value: Value) -> Value:
+        if value in self._unrounded:
+            self._unrounded.remove(value)
+            self._add("QUANTIZE", self._reals[value], value)
+        return value
+
+    def _add(self, op: str, source: Value, result: Value) -> Value:
+        self.op.nodes.append(Node(op, [source], [result]))
+        return result
+
+    def _real_operands(self, node: Node) -> list[Value] | None:
+        if not _is_real_arithmetic(node):
+            return None
+        stored = {v: _numbers(node, v) for v in node.inputs if v.buffer and _is_coded(node, v)}
+        constants = {v: Value.constant(each) for v, each in stored.items() if each is not None}
+        if len(constants) < len(stored):
+            return None
+        return [constants.get(value) or self.real(value) for value in node.inputs]
+
+    def _widen(self, node: Node, operands: list[Value]) -> None:
+        coded = [value for value in node.outputs if holds_codes(value)]
+        reals = {value: _float_like(value) for value in coded}
+        results = [reals.get(value, value) for value in node.outputs]
+        if node.op in _CONVERSIONS:
+            self.op.nodes.append(Node("MUL", [operands[0], self.op.constant(1.0)], results))
+        else:
+            self.op.nodes.append(Node(node.op, operands, results, node.options))
+        for value, real in reals.items():
+            if node.op not in _IGNORE_SCALES:
+                low, high = real_range(value)
+                real = self.op.MINIMUM(self.op.MAXIMUM(real, low, like=real), high, like=real)
+            self._reals[value] = real
+        self._unrounded.update(coded)
 
 
-def _is_unseeded(node: Node) -> bool:
-    return node.op in RANDOM and not (node.option("seed") or node.option("seed2"))
+def real_range(value: Value) -> tuple[float, float]:
+    limits = np.iinfo(value.dtype.numpy or np.int8)
+    ends = dequantized(np.array([limits.min, limits.max]), value.quantization)
+    assert ends is not None
+    return float(ends[0]), float(ends[1])
+
+
+def _float_like(value: Value) -> Value:
+    return Value(DType.FLOAT32, value.shape)
+
+
+def _is_real_arithmetic(node: Node) -> bool:
+    values = [value for value in (*node.inputs, *node.outputs) if value]
+    coded = [value for value in values if value.is_quantized or value.dtype in _CODES]
+    if not any(map(holds_codes, coded)) or not all(v.buffer or holds_codes(v) for v in coded):
+        return False
+    if not node.is_pure or node.subgraphs or node.op in _READ_BITS or node.option("weights_format"):
+        return False
+    if node.op.startswith("GATHER") and node.inputs[1] in coded:
+        return False
+    return node.op not in _IGNORE_SCALES or len({value.quantization for value in coded}) == 1
+
+
+def _is_coded(node: Node, stored: Value) -> bool:
+    return stored.is_quantized or stored.dtype in _CODES or _is_bias(node, stored)
+
+
+def _is_bias(node: Node, stored: Value) -> bool:
+    return node.op in LAYERS and stored is node.input(3 if node.op == "TRANSPOSE_CONV" else 2)
+
+
+def _numbers(node: Node, stored: Value) -> Array | None:
+    codes = None if stored.sparsity else stored_elements(stored)
+    if codes is None or not _is_bias(node, stored) or stored.dtype.is_float:
+        return dequantized(codes, stored.quantization)
+    # The kernels add a bias to the sum of products as it is, whatever scale it declares.
+    source, weights = data(node).quantization, node.inputs[1].quantization
+    if source is None or weights is None or weights.scale.size not in (1, codes.size):
+        return None
+    return np.asarray(codes * weights.scale.astype(np.float64) * source.scale[0], np.float32)

@@ -8,15 +8,18 @@ from typing import Literal
 
 from circlepass.errors import MismatchError
 from circlepass.verify.closeness import largest
-from circlepass.verify.regions import Finding
+from circlepass.verify.distance import Distances, most_strained
+from circlepass.verify.finding import Finding
+from circlepass.wording import counted
 
 Status = Literal["verified", "partly_verified", "not_verified", "unchanged", "skipped"]
+_METHODS = "whole_model", "float_twin", "regions"
 
 
 @dataclass
 class Verification:
     status: Status
-    method: Literal["whole_model", "regions"] | None = None
+    method: Literal["whole_model", "regions", "float_twin"] | None = None
     runtime: str | None = None
     kernels: list[str] = field(default_factory=list)
     signatures: list[str] = field(default_factory=list)
@@ -25,6 +28,9 @@ class Verification:
     max_abs_error: float | None = None
     max_rel_error: float | None = None
     tolerance: float | None = None
+    twin_distance_before: float | None = None
+    twin_distance_after: float | None = None
+    regions_proved: int = 0
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -37,6 +43,27 @@ def rest_on_regions(result: Verification, findings: Sequence[Finding]) -> None:
     result.tolerance = max([Finding().tolerance, *(each.tolerance for each in findings)])
 
 
+def count_regions(result: Verification, findings: Sequence[Finding]) -> None:
+    result.regions_checked = len(findings)
+    result.regions_proved = sum(each.is_proof for each in findings)
+    if result.regions_proved:
+        proved = counted(result.regions_proved, "region")
+        result.notes.append(f"{proved} of one integer tensor ran on every code, which is a proof.")
+    if worst := most_strained(each.distances for each in findings):
+        rounding = counted(sum(each.distances is not None for each in findings), "region")
+        result.notes.append(
+            f"Integers are rounded anew in {rounding}. The one nearest to its limit goes from "
+            f"{worst.before:.2g} to {worst.after:.2g} away from its float twin."
+        )
+        if result.method != "float_twin":
+            result.twin_distance_before, result.twin_distance_after = worst
+
+
+def _distances(result: Verification) -> Distances | None:
+    before, after = result.twin_distance_before, result.twin_distance_after
+    return None if before is None or after is None else Distances(before, after)
+
+
 def together(results: Mapping[str, Verification]) -> Verification:
     """For the models of a bundle, by name."""
     changed = [each for each in results.values() if each.status != "unchanged"]
@@ -46,7 +73,10 @@ def together(results: Mapping[str, Verification]) -> Verification:
         total.notes += [f"{name}: {note}" for note in each.notes]
         total.warnings += [f"{name}: {warning}" for warning in each.warnings]
     if ran := [each for each in changed if each.method]:
-        total.method = "regions" if any(each.method == "regions" for each in ran) else "whole_model"
+        total.method = max((each.method for each in ran), key=_METHODS.index)
+        if worst := most_strained(map(_distances, ran)):
+            total.twin_distance_before, total.twin_distance_after = worst
+        total.regions_proved = sum(each.regions_proved for each in ran)
         total.runtime = ran[0].runtime
         total.kernels = sorted({kernels for each in ran for kernels in each.kernels})
         total.signatures = [key for each in ran for key in each.signatures]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 
 import numpy as np
@@ -14,35 +14,38 @@ from circlepass.runtime.given import Given
 from circlepass.runtime.inputs import USUAL, Entry, generated
 from circlepass.runtime.trials import Results, Runner
 from circlepass.verify.closeness import TOLERANCE, largest, sample
+from circlepass.verify.comparable import Widened, as_stored, with_float_weights
 from circlepass.verify.comparison import Comparison, Reading, work_of
+from circlepass.verify.finding import Finding
 from circlepass.verify.interfaces import compare_interfaces
-from circlepass.verify.regions import Finding
-from circlepass.verify.twin import Widened, as_stored, float_twin
 from circlepass.verify.verdict import Verification, rest_on_regions
 
 _HEAVY = 1 << 23
 _ROUNDS_WITH_STATE = 8
 _STORED_MARGIN, _STORED_FLOOR = 4, 0.1
-"""With its own weights, the result may be so many times as far from the float twin as the original
-is, plus this share of the output's size."""
+"""With its own weights, the result may be so many times as far from the de-quantized form as the
+original is, plus this share of the output's size."""
 
 
-class Twins:
+class Pair:
     """Two models in the form in which they are compared, and the ways to call both."""
 
     def __init__(self, first: Model, second: Model, runtime: str) -> None:
         self.stored = as_stored(first, runtime), as_stored(second, runtime)
         known: Widened = {}
-        self.models = float_twin(self.stored[0], known), float_twin(self.stored[1], known)
+        self.models = (
+            with_float_weights(self.stored[0], known),
+            with_float_weights(self.stored[1], known),
+        )
         self.ways = [*zip(*compare_interfaces(*self.models).pairs, strict=True)]
 
 
 class WholeRun:
     """Raises RunFailure if the first model does not run."""
 
-    def __init__(self, child: Child, twins: Twins, given: Given) -> None:
-        self._child, self._twins, self.given = child, twins, given
-        reference, ways = twins.models[0], twins.ways[0]
+    def __init__(self, child: Child, pair: Pair, given: Given) -> None:
+        self._child, self._pair, self.given = child, pair, given
+        reference, ways = pair.models[0], pair.ways[0]
         self._has_state = any(node.is_stateful for node in reference.nodes())
         self._kinds = USUAL * (_ROUNDS_WITH_STATE if self._has_state else 1)
         self._is_heavy = work_of(reference) > _HEAVY
@@ -51,7 +54,7 @@ class WholeRun:
         """Why the second model does not run, or is far off, as it is stored."""
         self.readings: list[Reading] = []
         try:
-            self.runner = Runner(child, twins.models[1], twins.ways[1])
+            self.runner = Runner(child, pair.models[1], pair.ways[1])
             self.readings = self.comparison.against(self.runner)
         except OutOfTime:
             raise
@@ -61,13 +64,17 @@ class WholeRun:
             (r for r in self.readings if not r.is_close), key=lambda r: -r.gap.excess
         )
         """The outputs that are past the tolerance, from the worst."""
-        if self.failure is None and twins.models != twins.stored:
+        if self.failure is None and pair.models != pair.stored:
             self.failure = self._as_stored()
+
+    def leave_out(self, places: Collection[tuple[int, int]]) -> None:
+        """These outputs of these ways are judged otherwise, and do not count as apart."""
+        self.apart = [each for each in self.apart if (each.trial.way, each.output) not in places]
 
     @property
     def shows_every_operator(self) -> bool:
         """Whether the trials ran all that there is, and every output answered to them."""
-        calls = {node.op for node in self._twins.models[0].nodes() if node.subgraphs}
+        calls = {node.op for node in self._pair.models[0].nodes() if node.subgraphs}
         hides = self._has_state or self.comparison.skipped or calls - {"STABLEHLO_COMPOSITE"}
         return not hides and self.comparison.outputs_vary
 
@@ -81,13 +88,13 @@ class WholeRun:
 
     def summary(self, findings: Sequence[Finding]) -> Verification:
         """`findings` are the regions that show any difference in the outputs to be rounding."""
-        comparison, model = self.comparison, self._twins.models[0]
+        comparison, model = self.comparison, self._pair.models[0]
         ran = {comparison.ways[trial.way].graph for trial in comparison.trials}
         error = largest(each.gap.error for each in self.readings)
         notes = [f"Not run with {what}: {why}" for what, why in comparison.skipped.items()]
-        if self._twins.models != self._twins.stored:
+        if self._pair.models != self._pair.stored:
             notes.append("Dynamic-range layers were compared with their weights de-quantized.")
-        if any(map(has_flex, self._twins.models)):
+        if any(map(has_flex, self._pair.models)):
             notes.append("Flex operators were run with TensorFlow's own kernels.")
         result = Verification(
             "verified" if all(way.graph in ran for way in comparison.ways) else "partly_verified",
@@ -129,10 +136,10 @@ class WholeRun:
         return [inputs] * (len(self._kinds) if self._has_state else 1)
 
     def _as_stored(self) -> str | None:
-        """The twins say nothing of the kernels that take quantized weights."""
+        """De-quantized weights say nothing of the kernels that take quantized weights."""
         runners = [
             Runner(self._child, model, ways)
-            for model, ways in zip(self._twins.stored, self._twins.ways, strict=True)
+            for model, ways in zip(self._pair.stored, self._pair.ways, strict=True)
         ]
         for kernels, twin in self.comparison.expected.items():
             if self._is_heavy:

@@ -21,8 +21,8 @@ from circlepass.rewrite.registry import builtin_passes
 from circlepass.runtime.child import RunFailure
 from circlepass.runtime.inputs import entries, generated
 from circlepass.runtime.trials import Runner, Trial
+from circlepass.verify.comparable import as_stored, with_float_weights
 from circlepass.verify.models import verify_models
-from circlepass.verify.twin import as_stored, float_twin
 
 _ACTIVATIONS = names("GELU HARD_SWISH LEAKY_RELU LOGISTIC RELU RELU6 RELU_0_TO_1 TANH")
 _ORDERED = names("BATCH_MATMUL CONCATENATION DIV GREATER LESS PACK POW SELECT SELECT_V2 SUB")
@@ -231,7 +231,7 @@ def _expected(child, path):
 
 def _comparable(model):
     """With dynamic-range layers, even a right rewrite moves the outputs."""
-    return float_twin(as_stored(model, "litert"), {})
+    return with_float_weights(as_stored(model, "litert"), {})
 
 
 def _redrawn(value, array, rng):

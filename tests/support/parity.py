@@ -1,5 +1,6 @@
 """Runs passes, and compares before and after in LiteRT, apart from circlepass's own check."""
 
+import atexit
 from functools import cache
 
 import numpy as np
@@ -9,8 +10,11 @@ from circlepass.formats import load, pack
 from circlepass.rewrite import Rule
 from circlepass.rewrite.engine import Settings, rewrite
 from circlepass.rewrite.registry import select
+from circlepass.runtime.child import Child
+from circlepass.runtime.inputs import entries
 from circlepass.runtime.reference import runnable
 from circlepass.targets import find_target
+from circlepass.verify.distance import TwinRun, varied
 from tests.support.models import ops_of
 
 SILENT = "no reason"
@@ -77,6 +81,23 @@ def assert_same_values(before, after, inputs=None, tolerance=1e-5):
                 np.testing.assert_array_equal(new, old)
 
 
+def assert_as_near_to_twin(before, after, inputs=None):
+    """At most a quarter further from the float twin of `before` than that is, plus 0.005."""
+    models = [runnable(load(each)) for each in (before, after)]
+    ways = [entries(each) for each in models]
+    run = TwinRun(_child(), models, ways, lambda way: varied(way, inputs))
+    assert run.distances, "no output varies with the input"
+    for each in run.distances.values():
+        assert each.is_telling and not each.is_too_far, f"the result {each}"
+
+
+@cache
+def _child():
+    child = Child()
+    atexit.register(child.__exit__, None, None, None)
+    return child
+
+
 def interface(data):
     model = load(data)
     return [
@@ -87,14 +108,20 @@ def interface(data):
 
 
 def assert_fires(data, passes, leaves=None, *, target=None, inputs=None, tolerance=1e-5):
-    """The passes change the model, leave exactly the operators `leaves`, and keep all else."""
+    """The passes change the model, leave exactly the operators `leaves`, and keep all else.
+
+    If a rule that rounds anew fired, the values are held against the float twin.
+    """
     after, outcome = run_passes(data, passes, target)
     reasons = [each.miss.reason for each in outcome.misses] + outcome.notes
     assert outcome.rewrites, reasons or "no pattern matched, and the target needs no decomposition"
     if leaves is not None:
         assert dict(ops_of(after)) == leaves
     assert interface(after) == interface(data)
-    assert_same_values(data, after, inputs, tolerance)
+    if any(each.rounds_anew for each in outcome.rewrites):
+        assert_as_near_to_twin(data, after, inputs)
+    else:
+        assert_same_values(data, after, inputs, tolerance)
     assert run_passes(after, passes, target)[0] == after, "a second run changes the model"
     return after
 

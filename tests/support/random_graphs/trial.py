@@ -18,8 +18,8 @@ from circlepass.rewrite.registry import builtin_passes, select
 from circlepass.runtime.reference import has_erf, runnable
 from circlepass.targets import find_target
 from circlepass.targets.unlisted.luci import ANY_TARGET
+from circlepass.verify.comparable import with_float_weights
 from circlepass.verify.noise import jittered_model
-from circlepass.verify.twin import float_twin
 from tests.support.random_graphs import random_model
 
 _TOLERANCE, _HALF_TOLERANCE = 1e-4, 1e-3
@@ -134,12 +134,12 @@ class _Original:
 
     def widened(self):
         """With dynamic-range weights as floats on both sides, so that neither rounds its data."""
-        twin = float_twin(self._model, {})
+        twin = with_float_weights(self._model, {})
         return _Original(twin, pack(twin).to_bytes(), self._seed, widens=True)
 
     def compare(self, content):
         if self._widens:
-            content = pack(float_twin(load(content), {})).to_bytes()
+            content = pack(with_float_weights(load(content), {})).to_bytes()
         for xnnpack, expected in self.expected.items():
             found = _run(content, self._inputs, xnnpack)
             errors = _errors(expected, found)

@@ -1,0 +1,55 @@
+"""A model without the noise that would hide a fault: the form in which both sides are compared."""
+
+from __future__ import annotations
+
+from circlepass.analysis.dynamic_range import weight_codes, weight_numbers
+from circlepass.ir import Model, Node, Value
+from circlepass.ir.constants import block_fields
+from circlepass.ir.copying import copy_model
+from circlepass.ops import RANDOM
+from circlepass.runtime.reference import runnable
+
+_WIDENED_BYTES = 1 << 30
+
+Widened = dict[object, Value | None]
+"""The weights that are de-quantized already, which two models may share."""
+
+
+def as_stored(model: Model, runtime: str) -> Model:
+    """`model` as the runtime can load it, with the same random draws in every run."""
+    model = runnable(model, keep_circle=runtime == "onert")
+    if not any(map(_is_unseeded, model.nodes())):
+        return model
+    model = copy_model(model)
+    for graph in model.graphs:
+        for number, node in enumerate(filter(_is_unseeded, graph.nodes), 1):
+            node.options, graph.changed = node.options | {"seed": 1, "seed2": number}, True
+    return model
+
+
+def with_float_weights(model: Model, known: Widened) -> Model:
+    """With the weights of dynamic-range layers de-quantized, if there is room for them."""
+    sizes = {each.buffer: each.size or 0 for node in model.nodes() for each in weight_codes(node)}
+    if not sizes or 4 * sum(sizes.values()) > _WIDENED_BYTES:
+        return model
+    model = copy_model(model)
+    for graph in model.graphs:
+        for node in graph.nodes:
+            floats = {}
+            for each in weight_codes(node):
+                fields = block_fields(each.quantization)
+                scales = [v.buffer for v in fields.values() if isinstance(v, Value)]
+                key = each.buffer, each.shape, tuple(scales) or each.quantization
+                if key not in known:
+                    numbers = weight_numbers(each)
+                    known[key] = None if numbers is None else Value.constant(numbers, each.name)
+                floats[each] = (twin := known[key]) and twin.detached()
+            if floats and all(floats.values()):
+                graph.remove(node)
+                node.inputs, node.version = [floats.get(v) or v for v in node.inputs], None
+                graph.add(node, node.position)
+    return model
+
+
+def _is_unseeded(node: Node) -> bool:
+    return node.op in RANDOM and not (node.option("seed") or node.option("seed2"))

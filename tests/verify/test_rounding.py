@@ -1,0 +1,170 @@
+"""Integers that are rounded anew are held against the float twin."""
+
+import json
+
+import numpy as np
+import pytest
+
+import circlepass
+from circlepass import MismatchError, assert_parity
+from circlepass.formats import load, pack
+from circlepass.ir import DType, Quantization
+from circlepass.report.text import verdict
+from circlepass.rewrite import Rule
+from circlepass.rewrite.rule import Numbers, Pass
+from circlepass.verify.models import verify_models
+from circlepass.verify.twin import float_twin
+from tests.support import assert_fires, build, run, tensor, weights
+
+SHAPE = 4, 16
+
+
+def verified(first, second):
+    return verify_models(load(first), load(second))
+
+
+def codes(scale, zero_point=0, dtype=DType.INT8):
+    return tensor(SHAPE, dtype, scale, zero_point)
+
+
+def number(op, real, dtype=DType.INT8):
+    return op.constant(np.full((), 100), dtype, Quantization.of(real / 100))
+
+
+def layer(op, x, seed, like):
+    kernel = np.clip(40 * weights(16, 16, seed=seed), -127, 127).astype(np.int8)
+    scales = np.linspace(0.004, 0.008, 16)
+    bias = op.constant(
+        np.arange(-800, 800, 100), DType.INT32, Quantization.of(scales * x.quantization.scale)
+    )
+    kernel = op.constant(kernel, quantization=Quantization.of(scales))
+    return op.FULLY_CONNECTED(x, kernel, bias, like=like)
+
+
+def two_factors(op, x, dtype=DType.INT8):
+    """The tensor between them is coarse, so that one product gives other integers."""
+    scale = float(x.quantization.scale[0])
+    coarse = op.MUL(x, number(op, 0.7, dtype), like=codes(2.5 * scale, dtype=dtype))
+    return op.MUL(coarse, number(op, 1.3, dtype), like=codes(scale, dtype=dtype))
+
+
+def deep(op, x):
+    x = two_factors(op, layer(op, x, 0, codes(0.05, 3)))
+    return layer(op, op.TANH(x, like=codes(1 / 128)), 1, codes(0.02, -7))
+
+
+class OneFactor(Rule):
+    roots = ("MUL",)
+    numbers = Numbers.ROUNDED
+    factor = 0.7 * 1.3
+
+    def rewrite(self, op, node):
+        if not (first := node.inputs[0].made_by("MUL")):
+            return None
+        x = first.inputs[0]
+        return op.MUL(x, number(op, self.factor, x.dtype), like=node.output)
+
+
+class WrongFactor(OneFactor):
+    factor = 0.97
+
+
+class ClaimsTheSame(OneFactor):
+    numbers = Numbers.QUANTIZED
+
+
+def test_the_twin_has_the_same_weights_and_clamps_and_does_not_round():
+    data = build(lambda op, x: layer(op, x, 0, codes(0.02, 100)), codes(0.05, -9))
+    x = np.random.default_rng(0).integers(-128, 128, SHAPE, np.int8)
+    (exact,), (rounded,) = run(pack(float_twin(load(data))).to_bytes(), [x]), run(data, [x])
+    steps = exact / 0.02 + 100
+    assert np.abs(steps - rounded).max() < 0.51
+    assert (rounded == 127).any() and (np.abs(steps - rounded) > 0.4).any()
+
+
+def test_run_and_verify_accept_it_and_give_both_distances():
+    data = build(deep, codes(0.02))
+    result = circlepass.optimize(data, [OneFactor], strict=True)
+    for check in (result.report.verification, verified(data, result.data)):
+        assert (check.status, check.method, check.regions_proved) == ("verified", "float_twin", 1)
+        assert 0 < check.twin_distance_after < check.twin_distance_before < 0.2
+        assert "away from the float twin" in verdict(check)
+        assert any("proof" in note for note in check.notes)
+    assert json.loads(result.report.to_json())["verification"]["twin_distance_after"] > 0
+
+
+@pytest.mark.parametrize("dtype", [DType.INT8, DType.INT16])
+def test_each_code_of_one_tensor_is_tried(dtype):
+    data = build(lambda op, x: two_factors(op, x, dtype), codes(0.01, dtype=dtype))
+    assert circlepass.optimize(data, [OneFactor]).report.verification.regions_proved == 1
+
+
+@pytest.mark.parametrize("rule", [WrongFactor, ClaimsTheSame])
+def test_a_wrong_rule_is_refused_although_the_model_is_noisy(rule):
+    def coarser(op, x):
+        x = op.MUL(x, number(op, 0.7), like=codes(0.08))
+        return layer(op, op.MUL(x, number(op, 1.3), like=codes(0.02)), 1, codes(0.5))
+
+    data = build(coarser, codes(0.02))
+    with pytest.raises(MismatchError, match="run alone"):
+        circlepass.optimize(data, [rule])
+    if rule is WrongFactor:
+        with pytest.raises(MismatchError, match="float twin"):
+            assert_parity(data, circlepass.optimize(data, [rule], verify=False).data)
+
+
+@pytest.mark.parametrize("steps", [0, 1])
+def test_a_bias_of_one_step_is_no_rounding(steps):
+    def island(op, x):
+        return op.QUANTIZE(op.MUL(op.DEQUANTIZE(x), 0.9), like=codes(0.02))
+
+    def integer(op, x):
+        y = op.MUL(x, number(op, 0.9), like=codes(0.02))
+        shift = op.constant(np.int8(steps), quantization=y.quantization)
+        return op.ADD(y, shift, like=y)
+
+    pair = build(island, codes(0.02)), build(integer, codes(0.02))
+    if steps:
+        with pytest.raises(MismatchError):
+            assert_parity(*pair)
+    else:
+        assert verified(*pair).status == "verified"
+
+
+def test_one_wrong_entry_of_a_table_of_65536_is_found():
+    def looked_up(wrong):
+        table = np.arange(-32768, 32768).clip(0).astype(np.int16)
+        table[40_000] += 9 * wrong
+        scheme = Quantization.of(0.001)
+
+        def body(op, x):
+            places = op.ADD(op.CAST(x, like=tensor(SHAPE, DType.INT32)), 32768)
+            return op.GATHER(op.constant(table, quantization=scheme), places)
+
+        return build(body, codes(0.001, dtype=DType.INT16))
+
+    relu = build(lambda op, x: op.RELU(x, like=x), codes(0.001, dtype=DType.INT16))
+    assert verified(relu, looked_up(False)).regions_proved == 1
+    with pytest.raises(MismatchError):
+        assert_parity(relu, looked_up(True))
+
+
+def test_an_original_that_runs_nowhere_counts_as_three_hundredths():
+    class Product(Rule):
+        roots = ("SQUARE",)
+        numbers = Numbers.ROUNDED
+
+        def rewrite(self, op, node):
+            return op.MUL(node.inputs[0], node.inputs[0], like=node.output)
+
+    data = build(lambda op, x: op.SQUARE(x, like=codes(0.03, -128)), codes(0.02))
+    result = circlepass.optimize(data, [Product])
+    for check in (result.report.verification, verified(data, result.data)):
+        assert (check.status, check.twin_distance_before) == ("verified", 0.03)
+
+
+def test_assert_fires_holds_such_a_rule_against_the_twin():
+    data = build(two_factors, codes(0.02))
+    assert_fires(data, [Pass.of(OneFactor)], {"MUL": 1})
+    with pytest.raises(AssertionError, match="float twin"):
+        assert_fires(data, [Pass.of(WrongFactor)])
