@@ -57,6 +57,8 @@ def float_twin(model: Model) -> Model:
             graph.add(node, position)
         graph.set_interface(graph.inputs, [outputs[value] for value in graph.outputs])
         for signature in (each for each in model.signatures if each.graph is graph):
+            # In some files a signature names inner tensors.
+            graph.spare += [value for _, value in (*signature.inputs, *signature.outputs)]
             signature.outputs = [(key, outputs.get(v, v)) for key, v in signature.outputs]
     model.spare, model.metadata = [], []
     return model

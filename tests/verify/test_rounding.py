@@ -1,7 +1,5 @@
 """Integers that are rounded anew are held against the float twin."""
 
-import json
-
 import numpy as np
 import pytest
 
@@ -90,7 +88,7 @@ def test_run_and_verify_accept_it_and_give_both_distances():
         assert 0 < check.twin_distance_after < check.twin_distance_before < 0.2
         assert "away from the float twin" in verdict(check)
         assert any("proof" in note for note in check.notes)
-    assert json.loads(result.report.to_json())["verification"]["twin_distance_after"] > 0
+    assert result.report.to_dict()["verification"]["twin_distance_after"] > 0
 
 
 @pytest.mark.parametrize("dtype", [DType.INT8, DType.INT16])
@@ -109,7 +107,7 @@ def test_a_wrong_rule_is_refused_although_the_model_is_noisy(rule):
     with pytest.raises(MismatchError, match="run alone"):
         circlepass.optimize(data, [rule])
     if rule is WrongFactor:
-        with pytest.raises(MismatchError, match="float twin"):
+        with pytest.raises(MismatchError, match="region runs alone"):
             assert_parity(data, circlepass.optimize(data, [rule], verify=False).data)
 
 
@@ -132,21 +130,25 @@ def test_a_bias_of_one_step_is_no_rounding(steps):
 
 
 def test_one_wrong_entry_of_a_table_of_65536_is_found():
-    def looked_up(wrong):
-        table = np.arange(-32768, 32768).clip(0).astype(np.int16)
-        table[40_000] += 9 * wrong
-        scheme = Quantization.of(0.001)
+    class LookUp(Rule):
+        roots = ("RELU",)
+        numbers = Numbers.QUANTIZED
+        grows = True
+        error = 0
 
-        def body(op, x):
-            places = op.ADD(op.CAST(x, like=tensor(SHAPE, DType.INT32)), 32768)
-            return op.GATHER(op.constant(table, quantization=scheme), places)
+        def rewrite(self, op, node):
+            table = np.arange(-32768, 32768).clip(0).astype(np.int16)
+            table[40_000] += self.error
+            places = op.ADD(op.CAST(node.inputs[0], like=tensor(SHAPE, DType.INT32)), 32768)
+            return op.GATHER(op.constant(table, quantization=node.output.quantization), places)
 
-        return build(body, codes(0.001, dtype=DType.INT16))
-
-    relu = build(lambda op, x: op.RELU(x, like=x), codes(0.001, dtype=DType.INT16))
-    assert verified(relu, looked_up(False)).regions_proved == 1
-    with pytest.raises(MismatchError):
-        assert_parity(relu, looked_up(True))
+    data = build(lambda op, x: op.RELU(x, like=x), codes(0.001, dtype=DType.INT16))
+    assert (
+        circlepass.optimize(data, [LookUp], target="litert").report.verification.regions_proved == 1
+    )
+    LookUp.error = 2
+    with pytest.raises(MismatchError, match="run alone"):
+        circlepass.optimize(data, [LookUp], target="litert")
 
 
 def test_an_original_that_runs_nowhere_counts_as_three_hundredths():
