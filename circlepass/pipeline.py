@@ -13,12 +13,13 @@ from circlepass.ir.copying import copy_model
 from circlepass.passes.interface.shapes import declare_shapes, fix_input_shapes
 from circlepass.report import Report, Summary, make_report
 from circlepass.report.bundles import bundle_report
-from circlepass.report.placement import require_whole
+from circlepass.report.placement import fallback_runtime, require_whole
 from circlepass.rewrite import Pass
 from circlepass.rewrite.engine import Settings, rewrite
 from circlepass.rewrite.outcome import Outcome, Rewrite
 from circlepass.rewrite.registry import PassLike, select
 from circlepass.runtime.child import DESTINATIONS, Child, reference_runtime
+from circlepass.runtime.footprint import measure
 from circlepass.runtime.given import InputSource, given_inputs
 from circlepass.targets import find_target
 from circlepass.targets.target import Target
@@ -100,7 +101,7 @@ def _run_model(loaded: Model, job: Job, is_ours: bool) -> tuple[Packed, Report]:
         if is_changed and verifier is not None:
             child.remember(model, packed)
             verification = verifier.conclude(model, given, may_narrow=bool(history.resized))
-        if job.verify and (runtime := _destination(job, history.settings.target)):
+        if job.verify and (runtime := _destination(job, history.settings.target, model)):
             check_shipped(
                 verification, child, model, runtime, given, job.progress, job.runtime is not None
             )
@@ -108,7 +109,7 @@ def _run_model(loaded: Model, job: Job, is_ours: bool) -> tuple[Packed, Report]:
         require_proof(verification)
         require_whole(model, history.settings.target)
     after = Summary.of(model, packed.size)
-    return packed, make_report(
+    report = make_report(
         model,
         history.settings,
         history.passes,
@@ -117,12 +118,16 @@ def _run_model(loaded: Model, job: Job, is_ours: bool) -> tuple[Packed, Report]:
         verification,
         history.resized,
     )
+    if job.verify and job.target is not None:
+        versions = [loaded, model] if is_changed else [loaded]
+        report.footprint = measure(versions, history.settings.target, job.progress)
+    return packed, report
 
 
-def _destination(job: Job, target: Target) -> str | None:
+def _destination(job: Job, target: Target, model: Model) -> str | None:
     if job.runtime is not None:
         return job.runtime if job.runtime in DESTINATIONS else None
-    return None if job.target is None else target.runtime
+    return None if job.target is None else target.runtime or fallback_runtime(model, target)
 
 
 class _History:

@@ -34,6 +34,15 @@ def cannot_run(model: Model, target: Target) -> list[dict[str, Any]]:
     ]
 
 
+def fallback_runtime(model: Model, target: Target) -> str | None:
+    """Where to try what an NPU leaves to the CPU, if the whole model can run there."""
+    cpu = target.fallback
+    if cpu is None or target.for_model(model) is not target or any(map(cpu.fault, model.nodes())):
+        return None
+    is_needed = any(target.refusal(node) and not is_edge(node) for node in model.nodes())
+    return cpu.runtime if is_needed else None
+
+
 def require_whole(model: Model, target: Target) -> None:
     """What `strict` asks for."""
     if target.for_model(model) is not target:

@@ -20,6 +20,7 @@ from circlepass.rewrite import Pass, Rule
 from circlepass.rewrite.engine import Settings
 from circlepass.rewrite.legalizer import obstacles
 from circlepass.rewrite.outcome import Outcome, Site
+from circlepass.runtime.footprint import Footprint
 from circlepass.verify.verdict import Verification
 
 FORMAT_VERSION = 1
@@ -83,6 +84,8 @@ class Report:
     obstacles: list[str] = field(default_factory=list)
     """Those of the notes that say what keeps the result from its target."""
     _stretches: list[Stretch] = field(default_factory=list, compare=False)
+    footprint: Footprint | None = None
+    """What the target's own tool says of the model, before and after."""
 
     @property
     def changed(self) -> bool:
@@ -117,6 +120,7 @@ class Report:
             "near_misses": [asdict(each) for each in self.near_misses],
             "notes": list(self.notes),
             "obstacles": list(self.obstacles),
+            "footprint": self.footprint and asdict(self.footprint),
             "verification": {key: None if item == math.inf else item for key, item in checks},
             "models": [{"name": name} | each.to_dict() for name, each in self.models],
         }

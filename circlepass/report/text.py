@@ -68,10 +68,8 @@ def report_text(report: Report) -> Iterator[RenderableType]:
     rows = [row for row in rows if row[1] != row[2]]
     rows += [("all operators", before.total(), after.total())]
     rows += [("size in bytes", report.before.bytes, report.after.bytes)]
-    yield table(
-        ["", "before", "after"],
-        [(name, old, Text(f"{new:,}", "green" if new < old else "")) for name, old, new in rows],
-    )
+    figures = [*rows, *(report.footprint.rows() if report.footprint else ())]
+    yield table(["", "before", "after"], [_compared(*each) for each in figures])
     yield Text()
     if report.rewrites:
         yield table(["pass", "rewrites"], report.rewrites_by_pass.items())
@@ -83,6 +81,11 @@ def report_text(report: Report) -> Iterator[RenderableType]:
     yield from obstacle_text(report)
 
 
+def _compared(name: str, old: int | None, new: int | None) -> tuple[str, int | str, Text]:
+    style = "green" if old is not None and new is not None and new < old else ""
+    return name, "-" if old is None else old, Text("-" if new is None else f"{new:,}", style)
+
+
 def obstacle_text(report: Report) -> Iterator[Text]:
     return (line(each, "yellow") for each in report.obstacles)
 
@@ -90,6 +93,7 @@ def obstacle_text(report: Report) -> Iterator[Text]:
 def report_notes(report: Report) -> Iterator[str]:
     yield from (f"Input {n!r} now has the shape {s}." for n, s in report.input_shapes.items())
     yield from (note for note in report.notes if note not in report.obstacles)
+    yield from report.footprint.remarks() if report.footprint else ()
     if (change := report.oldest_runtime).rose:
         start = f" from {change.before.version}" if change.before else ""
         yield f"The oldest runtime for this file rises{start} to {change.after}."

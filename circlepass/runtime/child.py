@@ -141,10 +141,11 @@ class Child:
         except (EOFError, OSError, pickle.UnpicklingError):
             timed_out = not timer.is_alive() or timer.finished.wait(0.05)
             status = self._stop()
+            who = "Vela" if self.runtime == "vela" else "the interpreter"
             if timed_out:
-                raise OutOfTime(f"the interpreter did not finish in {seconds} s") from None
+                raise OutOfTime(f"{who} did not finish in {seconds} s") from None
             cause = f"signal {-status}" if status < 0 else f"status {status}"
-            raise RunFailure(f"the interpreter aborted with {cause}") from None
+            raise RunFailure(f"{who} aborted with {cause}") from None
         finally:
             timer.cancel()
         if error is not None:

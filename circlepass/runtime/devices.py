@@ -2,26 +2,54 @@
 
 from __future__ import annotations
 
+import csv
 import math
 import os
 import re
 import tempfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 
 def deploy(runtime: str, sources: list[Any], trials: list[list[Any]], order: Any) -> Any:
     """The outputs of each trial, and what the runtime printed. `order` numbers the tensors."""
+
+    def results() -> list[list[Any]]:
+        run = (_micro if runtime == "micro" else _gpu)(sources[0], order, runtime)
+        return [run(inputs) for inputs in trials]
+
+    return _logged(results)
+
+
+def arena(_: str, sources: list[Any]) -> int:
+    """The bytes that tflite-micro allocates for a model."""
+    printed = _logged(lambda: _micro_interpreter(sources[0]).print_allocations())[1]
+    return int(re.findall(r"Arena allocation total (\d+) bytes", printed)[0])
+
+
+def compile_for_npu(_: str, sources: list[Any], configuration: str, folder: Path) -> Any:
+    """The file that Vela makes of a model, and its estimate of the NPU's cycles."""
+    from ethosu.vela.vela import main
+
+    path, source = folder / "model.tflite", sources[0]  # Vela goes by the suffix.
+    path.write_bytes(Path(source).read_bytes() if isinstance(source, str) else source)
+    main([str(path), "--accelerator-config", configuration, "--output-dir", str(folder)])
+    [summary] = folder.glob("model_summary_*.csv")
+    [row] = csv.DictReader(summary.read_text().splitlines())
+    return (folder / "model_vela.tflite").read_bytes(), round(float(row["cycles_total"]))
+
+
+def _logged(action: Callable[[], Any]) -> tuple[Any, str]:
+    """The result, and what was printed meanwhile."""
     with tempfile.TemporaryFile() as log:
         kept = os.dup(2)
         for descriptor in (1, 2):
             os.dup2(log.fileno(), descriptor)
         try:
-            load = _micro if runtime == "micro" else _gpu
-            run = load(sources[0], order, runtime)
-            results, failure = [run(inputs) for inputs in trials], None
+            result, failure = action(), None
         except Exception as error:
-            results, failure = [], str(error)
+            result, failure = None, str(error)
         for descriptor in (1, 2):
             os.dup2(kept, descriptor)
         os.close(kept)
@@ -32,7 +60,7 @@ def deploy(runtime: str, sources: list[Any], trials: list[list[Any]], order: Any
         noise = r"INFO|[IW]0|WARN|└|===|third_party|error: XDG|\s*$"
         causes = [line for line in printed.splitlines() if not re.match(noise, line)]
         raise RuntimeError(" ".join(causes[-3:]) or failure)
-    return results, printed
+    return result, printed
 
 
 def _gpu(source: str | bytes, order: Any, runtime: str) -> Callable[[list[Any]], list[Any]]:
@@ -61,11 +89,15 @@ def _gpu(source: str | bytes, order: Any, runtime: str) -> Callable[[list[Any]],
     return run
 
 
-def _micro(source: str | bytes, order: Any, _: str) -> Callable[[list[Any]], list[Any]]:
+def _micro_interpreter(source: str | bytes) -> Any:
     from tflite_micro.python.tflite_micro.runtime import Interpreter
 
     load = Interpreter.from_file if isinstance(source, str) else Interpreter.from_bytes
-    interpreter = load(source, arena_size=256 << 20)  # Pages that it does not use cost nothing.
+    return load(source, arena_size=256 << 20)  # Pages that it does not use cost nothing.
+
+
+def _micro(source: str | bytes, order: Any, _: str) -> Callable[[list[Any]], list[Any]]:
+    interpreter = _micro_interpreter(source)
 
     def run(arrays: list[Any]) -> list[Any]:
         for place, array in enumerate(arrays):

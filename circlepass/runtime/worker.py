@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from circlepass.runtime.devices import deploy
+from circlepass.runtime.devices import arena, compile_for_npu, deploy
 
 _MODULES = {"litert": "ai_edge_litert.interpreter", "tensorflow": "tensorflow", "onert": "onert"}
 
@@ -221,6 +221,8 @@ def main() -> None:
         "observe": observe,
         "measure": measure,
         "deploy": deploy,
+        "arena": arena,
+        "compile": compile_for_npu,
     }
     sources: list[str | bytes] = []
     while requests.peek(1):

@@ -1,7 +1,6 @@
-"""Arm's Ethos-U55, with the cycles of its 128-MAC configuration."""
+"""Arm's Ethos-U55, with the cycles of its configuration of 128 MACs."""
 
-from circlepass.targets.unlisted.ethos import SMALL_TYPES, ethos
-from circlepass.targets.unlisted.ethos_cycles import Rates
-from circlepass.targets.unlisted.ethos_limits import SMALL
+from circlepass.targets.unlisted.ethos import SMALL, ethos
+from circlepass.targets.unlisted.ethos_cycles import U55
 
-TARGET = ethos("ethos-u55", SMALL_TYPES, SMALL, Rates(1, 1 / 64, 0.9))
+TARGET = ethos("ethos-u55", SMALL, U55)

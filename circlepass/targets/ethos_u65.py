@@ -1,7 +1,6 @@
-"""Arm's Ethos-U65, with the cycles of its 256-MAC configuration."""
+"""Arm's Ethos-U65, with the cycles of its configuration of 256 MACs."""
 
-from circlepass.targets.unlisted.ethos import SMALL_TYPES, ethos
-from circlepass.targets.unlisted.ethos_cycles import Rates
-from circlepass.targets.unlisted.ethos_limits import SMALL
+from circlepass.targets.unlisted.ethos import SMALL, ethos
+from circlepass.targets.unlisted.ethos_cycles import U65
 
-TARGET = ethos("ethos-u65", SMALL_TYPES, SMALL, Rates(0.5, 1 / 128, 0.5))
+TARGET = ethos("ethos-u65", SMALL, U65)

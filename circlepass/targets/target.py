@@ -147,6 +147,8 @@ class Target:
     """What runs its results in a check. A hazard there would fail a model that is right."""
     runtime: str | None = None
     """Where a result is also run if the target is named, as `--runtime` calls it."""
+    vela_configuration: str | None = None
+    """The accelerator for which the report asks Vela."""
     default_for: Format | None = None
     """The files that are meant for it if no target is named. None once the user has chosen it."""
     bystanders: tuple[Target, ...] = ()

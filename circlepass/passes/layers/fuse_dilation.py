@@ -5,11 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from circlepass.analysis.offsets import constant_difference, measured
+from circlepass.analysis.windows import Window
 from circlepass.ir import DType, Node, Padding, Value
 from circlepass.ops import BINARY, UNARY
 from circlepass.passes.layers.windows import (
     CONVOLUTIONS,
-    Window,
     as_image,
     before_views,
     shaped_as,

@@ -1,9 +1,9 @@
 """A PAD becomes the SAME padding of the convolution that reads it."""
 
+from circlepass.analysis.windows import Window
 from circlepass.ir import Node, Padding, Value
 from circlepass.passes.layers.windows import (
     CONVOLUTIONS,
-    Window,
     as_image,
     before_views,
     spatial_axes,

@@ -3,56 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TypeAlias
 
 from circlepass.analysis.resizing import swapped
 from circlepass.analysis.symbols import Symbols
 from circlepass.analysis.views import is_spellable
-from circlepass.ir import DYNAMIC, Node, Value
+from circlepass.analysis.windows import Margin, Window
+from circlepass.ir import Node, Value
 from circlepass.ops import VIEWS
 from circlepass.rewrite.patch import Context, Patch
 
 CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D")
-
-Margin: TypeAlias = tuple[int, int]
-"""The zeros before and after an axis."""
-
-
-@dataclass(frozen=True)
-class Window:
-    """A convolution along one axis."""
-
-    taps: int
-    stride: int
-    dilation: int
-
-    @staticmethod
-    def both_of(conv: Node) -> list[Window]:
-        """Along the height and the width. Empty unless the kernel's shape is known."""
-        kernel = conv.inputs[1].static_shape or ()
-        return [
-            Window(taps, conv.option(f"stride_{axis}"), conv.option(f"dilation_{axis}_factor"))
-            for axis, taps in zip("hw", kernel[1:3] if len(kernel) == 4 else (), strict=False)
-        ]
-
-    @property
-    def reach(self) -> int:
-        """From the first tap to the last."""
-        return (self.taps - 1) * self.dilation
-
-    def same_margin(self, size: int = 1) -> Margin:
-        """What SAME padding adds to an axis. Without a stride, its size does not matter."""
-        total = max(0, self.reach - (size - 1) % self.stride)
-        return total // 2, total - total // 2
-
-    def pads_as_same(self, margin: Margin, size: int) -> bool:
-        """Whether VALID after `margin` has the windows of SAME. A dynamic size may be any."""
-        return self.stride > 0 and all(
-            margin[0] == self.same_margin(each)[0]
-            and (each + sum(margin) - self.reach - 1) // self.stride == (each - 1) // self.stride
-            for each in (range(1, self.stride + 1) if size == DYNAMIC else [size])
-        )
 
 
 def before_views(value: Value) -> Value:

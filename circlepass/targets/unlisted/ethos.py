@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from copy import deepcopy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from circlepass.ir import DType, Node
 from circlepass.targets import micro
 from circlepass.targets.target import Faults, Target, Types
 from circlepass.targets.unlisted import ethos_limits
-from circlepass.targets.unlisted.ethos_cycles import Rates, cpu_cycles, npu_cycles
+from circlepass.targets.unlisted.ethos_cycles import Chip, cpu_cycles, npu_cycles
 from circlepass.targets.unlisted.planner import PLANNER
 
 _SHARED = """
@@ -22,7 +22,7 @@ AVERAGE_POOL_2D CONV_2D DEPTHWISE_CONV_2D EXP FULLY_CONNECTED LEAKY_RELU LOGISTI
 CUSTOM:ethos-u: *
 """
 
-SMALL_TYPES = Types(f"""{_SHARED}
+_SMALL_TYPES = Types(f"""{_SHARED}
 BATCH_MATMUL: int8
 ABS CONCATENATION MAXIMUM MINIMUM PACK PAD PADV2 REDUCE_MAX REDUCE_MIN SLICE SPLIT SPLIT_V
     STRIDED_SLICE TILE TRANSPOSE UNPACK: int8 uint8 int16
@@ -30,7 +30,7 @@ ADD EXPAND_DIMS MIRROR_PAD MUL NEG RESHAPE SQUEEZE SUB SUM: int8 uint8 int16 int
 """)
 """Of the U55 and the U65."""
 
-LARGE_TYPES = Types(f"""{_SHARED}
+_LARGE_TYPES = Types(f"""{_SHARED}
 BATCH_MATMUL: int8 uint8 int16
 SELECT SELECT_V2: int8 int16 int32 bool
 ABS ADD DIV GREATER GREATER_EQUAL LESS LESS_EQUAL MAXIMUM MINIMUM MUL NEG REDUCE_MAX REDUCE_MIN SUB
@@ -42,31 +42,41 @@ ASSIGN_VARIABLE READ_VARIABLE: *
 """)
 """Of the U85."""
 
-_FATAL = Faults("""
-ARG_MAX HARD_SWISH: !int8 !uint8 -> behind Vela, which refuses such a file
-""")
 
-_CPU = replace(micro.TARGET, limits=micro.TARGET.limits.joined(_FATAL))
-
-
-def ethos(name: str, types: Types, limits: Faults, rates: Rates) -> Target:
-    limits = ethos_limits.SHARED.joined(limits)
-    floats = _npu(name, _with_floats(types), limits, rates)
-    integers = _npu(name, types, limits.joined(ethos_limits.CODES), rates)
-    return replace(integers, before_quantizing=floats)
+@dataclass(frozen=True)
+class Family:
+    types: Types
+    limits: Faults
+    fatal: Faults
+    """What makes Vela give up the whole file."""
 
 
-def _npu(name: str, types: Types, limits: Faults, rates: Rates) -> Target:
-    kernels = Target(name, types, limits=limits)
+SMALL = Family(
+    _SMALL_TYPES, ethos_limits.SMALL, ethos_limits.FATAL.joined(ethos_limits.SMALL_FATAL)
+)
+LARGE = Family(_LARGE_TYPES, ethos_limits.LARGE, ethos_limits.FATAL)
 
+
+def ethos(name: str, family: Family, chip: Chip) -> Target:
+    limits = ethos_limits.SHARED.joined(family.limits)
+    cpu_limits = micro.TARGET.limits.joined(family.fatal, " behind Vela, which gives up the file")
+    cpu = replace(micro.TARGET, limits=cpu_limits)
+    return replace(
+        _npu(Target(name, family.types, limits=limits.joined(ethos_limits.CODES)), chip, cpu),
+        before_quantizing=_npu(Target(name, _with_floats(family.types), limits=limits), chip, cpu),
+        vela_configuration=f"{name}-{chip.macs}",
+    )
+
+
+def _npu(kernels: Target, chip: Chip, cpu: Target) -> Target:
     def time(node: Node) -> float:
-        return cpu_cycles(node) if kernels.refusal(node) else npu_cycles(node, rates)
+        return cpu_cycles(node) if kernels.refusal(node) else npu_cycles(node, chip)
 
     return replace(
         kernels,
         time=time,
         is_npu=True,
-        fallback=_CPU,
+        fallback=cpu,
         resizes_inputs=False,
         verified_in=(PLANNER,),
         is_litert=False,

@@ -5,7 +5,8 @@ from __future__ import annotations
 from itertools import combinations
 from math import prod
 
-from circlepass.ir import DYNAMIC, DType, Node, Padding, Shape, Value
+from circlepass.analysis.windows import margins
+from circlepass.ir import DYNAMIC, DType, Node, Shape, Value
 from circlepass.ir.wiring import Wiring
 from circlepass.ops import data
 from circlepass.targets.target import Faults
@@ -32,8 +33,8 @@ CODES = Faults()
 """Those about quantization, which a float model has yet to get."""
 
 SMALL = Faults("""
-AVERAGE_POOL_2D CONV_2D MAX_POOL_2D: stride_h>3|stride_w>3 padding=0
-    -> padded, with a stride above 3
+CONV_2D DEPTHWISE_CONV_2D: computed:1 -> with computed weights
+QUANTIZE: out:int32 -> to int32
 CONV_2D: stride_h>3|stride_w>3 dilated -> dilated, with a stride above 3
 DEPTHWISE_CONV_2D: stride_h>3|stride_w>3 -> with a stride above 3
 FULLY_CONNECTED: computed:1 uint8|int16 -> with computed weights, except on int8
@@ -46,6 +47,11 @@ RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR: align_corners half_pixel_centers
 """)
 """Of the U85."""
 
+FATAL = Faults("ARG_MAX HARD_SWISH: !int8 !uint8 -> on other than 8 bits")
+"""What makes Vela give up the whole file."""
+
+SMALL_FATAL = Faults("CONV_2D DEPTHWISE_CONV_2D: quantized computed:1 -> with computed weights")
+
 
 def sizes(value: Value) -> Shape:
     """Vela takes a dynamic batch as 1."""
@@ -57,13 +63,17 @@ def _image(value: Value) -> Shape:
     return (1,) * (4 - (value.rank or 0)) + sizes(value)
 
 
+def _is_padded(node: Node) -> bool:
+    return any(map(any, margins(node) or ()))
+
+
 def _reduced(node: Node) -> set[int]:
     """The axes, counted from the back."""
     rank = node.inputs[0].rank or 1
     return {axis % rank - rank for axis in node.input(1).ints or ()}
 
 
-@SHARED.add(["*"], "with a dynamic size other than the batch")
+@SHARED.add(["*"], "with a dynamic size but the batch, which --input-shape fixes")
 def _is_dynamic(node: Node, _: Wiring) -> bool:
     return any(DYNAMIC in (value.shape or ())[1:] for value in (*node.inputs, *node.outputs))
 
@@ -71,7 +81,7 @@ def _is_dynamic(node: Node, _: Wiring) -> bool:
 @SHARED.add(["AVERAGE_POOL_2D", "MAX_POOL_2D"], "with so large a window")
 def _has_large_window(node: Node, _: Wiring) -> bool:
     height, width = node.option("filter_height"), node.option("filter_width")
-    is_padded = node.op == "AVERAGE_POOL_2D" and node.option("padding") == Padding.SAME
+    is_padded = node.op == "AVERAGE_POOL_2D" and _is_padded(node)
     return bool(height > 256 or height * width > 1 << 16 or (is_padded and max(height, width) > 8))
 
 
@@ -113,6 +123,23 @@ def _mixes_scales(node: Node, _: Wiring) -> bool:
 def _is_per_channel(node: Node, _: Wiring) -> bool:
     values = [data(node)] if node.op in _LAYERS else node.inputs
     return any(value.quantization and value.quantization.scale.size > 1 for value in values)
+
+
+@SMALL.add(["AVERAGE_POOL_2D", "CONV_2D", "MAX_POOL_2D"], "padded, with a stride above 3")
+def _strides_over_padding(node: Node, _: Wiring) -> bool:
+    return max(node.option("stride_h"), node.option("stride_w")) > 3 and _is_padded(node)
+
+
+@SMALL.add(_RESIZES, "on a batch of images")
+@SMALL_FATAL.add(_RESIZES, "on a batch of images")
+def _resizes_a_batch(node: Node, _: Wiring) -> bool:
+    return _image(node.inputs[0])[0] > 1 and node.inputs[0].is_quantized
+
+
+@SMALL_FATAL.add(["*"], "on the model's own bool input or output")
+def _has_outer_bool(node: Node, _: Wiring) -> bool:
+    values = (*node.inputs, *node.outputs)
+    return any(each.dtype is DType.BOOL and (each.is_input or each.is_output) for each in values)
 
 
 @SMALL.add(["ARG_MAX"], "except over at most 127 channels")

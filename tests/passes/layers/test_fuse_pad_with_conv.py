@@ -2,8 +2,8 @@ import itertools
 
 import pytest
 
+from circlepass.analysis.windows import Window
 from circlepass.ir import DType, Padding
-from circlepass.passes.layers.windows import Window
 from tests.passes.layers.integers import TYPES, layer, ranged
 from tests.support import SILENT, assert_fires, assert_stays, build, weights
 from tests.support.layers import RELU, C, conv, int8
