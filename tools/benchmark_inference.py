@@ -85,7 +85,7 @@ def measure(path: Path, scratch: Path, seconds: float) -> tuple[list[str], list[
     # A .circle is timed in LiteRT too, so it is optimized for that.
     circlepass.optimize(path, target="litert").save(scratch)
     original, optimized = circlepass.load(path), circlepass.load(scratch)
-    timed = benchmark([original, optimized], seconds=seconds)
+    timed = benchmark([original, optimized], seconds=seconds, profiles=False)
     before, after = timed.models
     least_speedup = SPEEDUP_TARGETS.get(path.stem, NEVER_SLOWER)
     cells = [

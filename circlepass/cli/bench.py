@@ -28,9 +28,9 @@ _FORMAT_VERSION = 1
 def command(
     first: str, second: str | None, inputs: str | None, threads: int, seconds: float, as_json: bool
 ) -> None:
-    """Time one model, or two in turns, in LiteRT with XNNPACK."""
+    """Time each signature of one model, or of two in turns, in LiteRT."""
     from circlepass.formats import load
-    from circlepass.report.text import benchmark_text
+    from circlepass.report.timing_text import benchmark_text
     from circlepass.runtime.timing import benchmark
 
     names = [first] if second is None else [first, second]

@@ -18,7 +18,6 @@ from circlepass.wording import counted, printable
 
 if TYPE_CHECKING:
     from circlepass.report.report import Report
-    from circlepass.runtime.timing import Benchmark
     from circlepass.verify.verdict import Verification
 
 _LINE_WIDTH, _LEAST_NAME_WIDTH = 100, 24
@@ -163,31 +162,3 @@ def verification_text(result: Verification) -> Iterator[Text]:
     )
     yield from (line(f"  {note}") for note in result.notes)
     yield from (line(f"Warning: {warning}", "yellow") for warning in result.warnings)
-
-
-def benchmark_text(names: Sequence[str], result: Benchmark) -> Iterator[RenderableType]:
-    pairs = list(zip(names, result.models, strict=True))
-    yield table(
-        ["model", "median ms", "quartiles", "XNNPACK partitions"],
-        [
-            (name, f"{t.milliseconds:.4g}", "{:.4g} to {:.4g}".format(*t.spread), t.partitions)
-            for name, t in pairs
-            if t.spread
-        ],
-    )
-    yield Text()
-    for name, timing in pairs:
-        outside = ", ".join(f"{count} {kind}" for kind, count in timing.outside.items())
-        if timing.error is None:
-            yield line(f"{name}: outside XNNPACK: {outside or 'nothing'}")
-        else:
-            yield line(f"{name}: It cannot run as it is: {timing.error}", "yellow")
-        yield from (line(f"{name}: {note}", "yellow") for note in timing.notes if not timing.error)
-    if result.speedup is not None and result.speedup_spread is not None:
-        low, high = result.speedup_spread
-        yield line(
-            f"{names[1]} is {result.speedup:.2f} times as fast as {names[0]} "
-            f"(quartiles {low:.2f} to {high:.2f}, "
-            f"{result.rounds} rounds, {counted(result.threads, 'thread')})",
-            "bold",
-        )

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from circlepass.errors import ModelError
-from circlepass.ir import Model
+from circlepass.ir import Graph, Model
+from circlepass.ir.copying import Copier, model_of
 from circlepass.runtime.child import Child, Program, RunFailure
 from circlepass.runtime.given import InputSource, given_inputs
-from circlepass.runtime.inputs import Inputs, entries, generated
+from circlepass.runtime.inputs import Entry, Inputs, entries, generated
+from circlepass.runtime.profile import operator_seconds
 from circlepass.runtime.reference import has_erf, runnable
 
-_MIN_ROUNDS = 15
+_MIN_ROUNDS, _ROUND_SECONDS = 15, 0.005
 
 
 @dataclass
@@ -25,79 +28,165 @@ class Timing:
     milliseconds: float | None = None
     spread: tuple[float, float] | None = None
     """The quartiles."""
+    cpu_milliseconds: float | None = None
+    """Of all threads together."""
     partitions: int | None = None
     outside: dict[str, int] = field(default_factory=dict)
+    shares: dict[str, float] = field(default_factory=dict)
+    """Of the time, by kind of operator, from the largest."""
     notes: list[str] = field(default_factory=list)
     error: str | None = None
 
 
 @dataclass
-class Benchmark:
+class Comparison:
+    """The models' times for one signature."""
+
     models: list[Timing]
-    threads: int
+    signature: str | None = None
     rounds: int = 0
     speedup: float | None = None
     """The first model's time over the second's: the median of the rounds' ratios."""
     speedup_spread: tuple[float, float] | None = None
+    cpu_speedup: float | None = None
+    cpu_speedup_spread: tuple[float, float] | None = None
+
+
+@dataclass
+class Benchmark(Comparison):
+    """Its own figures are those of the main graph."""
+
+    threads: int = 1
+    other_signatures: list[Comparison] = field(default_factory=list)
+
+
+@dataclass
+class _Runnable:
+    timing: Timing
+    model: Model
+    program: Program
+    inputs: Inputs
 
 
 def benchmark(
     models: Sequence[Model],
     inputs: InputSource | None = None,
-    runtime: str = "litert",
     threads: int = 1,
     seconds: float = 3.0,
+    profiles: bool = True,
 ) -> Benchmark:
-    """Each round runs every model's main graph, so that a slow spell hits them all alike."""
-    result = Benchmark([Timing(notes=_notes(model)) for model in models], threads)
-    # Where one model has its shapes fixed, the other runs at those.
-    shaped = min(models, key=lambda model: entries(model)[0].is_dynamic)
-    with Child(runtime) as child:
-        programs, feeds, timings = [], [], []
-        for model, timing in zip(models, result.models, strict=True):
-            try:
-                stand_in = runnable(model, erf=lambda op, node: op.TANH(node.inputs[0]))
-                program = child.program(stand_in)
-                source = shaped if entries(model)[0].is_dynamic else model
-                feeds.append(_working_inputs(child, program, source, inputs))
-                programs.append(program)
-                timings.append(timing)
-            except RunFailure as failure:
-                timing.error = str(failure)
-        if not programs:
-            raise ModelError(f"the model does not run: {result.models[0].error}")
-        try:
-            measured = child.request(
-                "measure",
-                programs,
-                seconds,
-                inputs=feeds,
-                threads=threads,
-                seconds=seconds,
-                rounds=_MIN_ROUNDS,
-            )
-        except RunFailure as failure:
-            raise ModelError(f"the model could not be timed: {failure}") from None
-    for timing, (times, partitions, outside) in zip(timings, measured, strict=True):
-        timing.milliseconds, timing.spread = _quartiles(np.multiply(times, 1000).tolist())
-        timing.partitions, timing.outside = partitions, dict(Counter(outside).most_common())
-        result.rounds = len(times)
-    if len(measured) == 2:
-        ratios = np.divide(measured[0][0], measured[1][0]).tolist()
-        result.speedup, result.speedup_spread = _quartiles(ratios)
+    """Each round runs every model, so that a slow spell hits them all alike."""
+    main_keys = [each.key for each in models[0].signatures if each.graph is models[0].main]
+    timings = [Timing(notes=_notes(model)) for model in models]
+    result = Benchmark(timings, next(iter(main_keys), None), threads=threads)
+    keys = {each.signature: None for model in models for each in entries(model)[1:]}
+    result.other_signatures = [
+        Comparison([Timing() for _ in models], key) for key in keys if key not in main_keys
+    ]
+    share = seconds / (1 + len(result.other_signatures))
+    with Child() as child:
+        for comparison in (result, *result.other_signatures):
+            key = None if comparison is result else comparison.signature
+            ready = _prepared(child, comparison, models, key, inputs)
+            if comparison is result and not ready:
+                raise ModelError(f"the model does not run: {result.models[0].error}")
+            if ready:
+                _measure(child, comparison, ready, threads, share)
+            for each in ready if profiles else ():
+                _profile(child, each, threads)
     return result
 
 
+def _prepared(
+    child: Child,
+    comparison: Comparison,
+    models: Sequence[Model],
+    signature: str | None,
+    source: InputSource | None,
+) -> list[_Runnable]:
+    """The models that run. For the main graphs, `signature` is None."""
+    having = [(model, graph) for model in models if (graph := _graph(model, signature)) is not None]
+    # Where one model has its shapes fixed, the other runs at those.
+    shaped = min(having, key=lambda each: _entry(*each).is_dynamic)
+    ready = []
+    for model, timing in zip(models, comparison.models, strict=True):
+        if (graph := _graph(model, signature)) is None:
+            timing.error = "it has no such signature"
+            continue
+        try:
+            alone = model if signature is None else model_of(Copier().graph(graph), model.format)
+            stand_in = runnable(alone, erf=lambda op, node: op.TANH(node.inputs[0]))
+            program = child.program(stand_in)
+            like = shaped if _entry(model, graph).is_dynamic else (model, graph)
+            inputs = _working_inputs(child, program, *like, source)
+            ready.append(_Runnable(timing, stand_in, program, inputs))
+        except RunFailure as failure:
+            timing.error = str(failure)
+    return ready
+
+
+def _graph(model: Model, signature: str | None) -> Graph | None:
+    if signature is None:
+        return model.main
+    return next((each.graph for each in model.signatures if (each.key or "") == signature), None)
+
+
+def _entry(model: Model, graph: Graph) -> Entry:
+    return next(each for each in entries(model) if each.graph is graph)
+
+
 def _working_inputs(
-    child: Child, program: Program, model: Model, source: InputSource | None
+    child: Child, program: Program, model: Model, graph: Graph, source: InputSource | None
 ) -> Inputs:
-    given, failure = given_inputs(source, model), None
-    for inputs in [given[None]] if None in given else generated(entries(model)[0]):
+    """By position, as the graph takes them when it runs alone."""
+    entry, given, failure = _entry(model, graph), given_inputs(source, model), None
+    for named in [given[entry.signature]] if entry.signature in given else generated(entry):
+        inputs: Inputs = {graph.inputs.index(entry.inputs[key]): named[key] for key in named}
         ((error, _),) = child.request("run", [program], xnnpack=True, calls=[(None, inputs)])
         if error is None:
             return inputs
         failure = failure or error
     raise RunFailure(failure)
+
+
+def _measure(
+    child: Child, comparison: Comparison, ready: list[_Runnable], threads: int, seconds: float
+) -> None:
+    try:
+        measured: list[dict[str, Any]] = child.request(
+            "measure",
+            [each.program for each in ready],
+            seconds,
+            inputs=[each.inputs for each in ready],
+            threads=threads,
+            seconds=seconds,
+            rounds=_MIN_ROUNDS,
+            round_seconds=_ROUND_SECONDS,
+        )
+    except RunFailure as failure:
+        raise ModelError(f"the model could not be timed: {failure}") from None
+    for timing, found in zip((each.timing for each in ready), measured, strict=True):
+        timing.milliseconds, timing.spread = _quartiles(np.multiply(found["wall"], 1000))
+        timing.cpu_milliseconds = 1000 * float(np.median(found["cpu"]))
+        timing.partitions = found["partitions"]
+        timing.outside = dict(Counter(found["outside"]).most_common())
+        comparison.rounds = len(found["wall"])
+    if len(measured) == 2:
+        wall, cpu = (np.divide(measured[0][key], measured[1][key]) for key in ("wall", "cpu"))
+        comparison.speedup, comparison.speedup_spread = _quartiles(wall)
+        comparison.cpu_speedup, comparison.cpu_speedup_spread = _quartiles(cpu)
+
+
+def _profile(child: Child, run: _Runnable, threads: int) -> None:
+    totals: dict[str, float] = defaultdict(float)
+    try:
+        for node, seconds in operator_seconds(child, run.model, run.inputs, threads).items():
+            totals[node.kind] += seconds
+    except RunFailure as failure:
+        run.timing.notes.append(f"Its operators could not be timed alone: {failure}")
+    if whole := sum(totals.values()):
+        largest_first = sorted(totals, key=totals.__getitem__, reverse=True)
+        run.timing.shares = {kind: totals[kind] / whole for kind in largest_first}
 
 
 def _notes(model: Model) -> list[str]:
@@ -113,6 +202,6 @@ def _notes(model: Model) -> list[str]:
     return notes
 
 
-def _quartiles(samples: list[float]) -> tuple[float, tuple[float, float]]:
+def _quartiles(samples: Any) -> tuple[float, tuple[float, float]]:
     low, middle, high = map(float, np.quantile(samples, [0.25, 0.5, 0.75]))
     return middle, (low, high)

@@ -175,27 +175,38 @@ def measure(
     threads: int,
     seconds: float,
     rounds: int,
-) -> list[tuple[list[float], int, list[str]]]:
-    """For each model: the seconds of one run in each round, and its partitions."""
+    round_seconds: float,
+) -> list[dict[str, Any]]:
+    """For each model: the wall and CPU seconds of one run in each round, and its partitions."""
     loaded = [Lite(runtime, source, True, threads) for source in sources]
 
-    def timed(place: int, repeats: int) -> float:
+    def timed(place: int, repeats: int) -> tuple[float, float]:
         loaded[place].feed(inputs[place])
-        start = time.perf_counter()
+        invoke, wall, cpu = (
+            loaded[place].interpreter.invoke,
+            time.perf_counter(),
+            time.process_time(),
+        )
         for _ in range(repeats):
-            loaded[place].interpreter.invoke()
-        return (time.perf_counter() - start) / repeats
+            invoke()
+        return (time.perf_counter() - wall) / repeats, (time.process_time() - cpu) / repeats
 
     places = list(range(len(sources)))
-    warm = sum(min(timed(place, 1) for _ in range(3)) for place in places)
-    repeats = max(1, round(0.005 * len(places) / warm))
-    times: list[list[float]] = [[] for _ in places]
+    warm = sum(min(timed(place, 1)[0] for _ in range(3)) for place in places)
+    # Where the CPU clock is coarse, as on Windows, a round lasts for several of its ticks.
+    round_seconds = max(round_seconds, 0.1 if sys.platform == "win32" else 0)
+    repeats = max(1, round(round_seconds * len(places) / warm))
+    times: list[list[tuple[float, float]]] = [[] for _ in places]
     deadline = time.monotonic() + seconds
     while len(times[0]) < rounds or time.monotonic() < deadline:
         for place in places:
             times[place].append(timed(place, repeats))
         places.reverse()  # So that neither always runs on the caches that the other left.
-    return [(spent, *model.partitions()) for spent, model in zip(times, loaded, strict=True)]
+    keys = "wall", "cpu", "partitions", "outside"
+    return [
+        dict(zip(keys, (*zip(*spent, strict=True), *model.partitions()), strict=True))
+        for spent, model in zip(times, loaded, strict=True)
+    ]
 
 
 def limit_memory(share: float) -> None:

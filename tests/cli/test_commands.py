@@ -2,9 +2,12 @@ import numpy as np
 import pytest
 
 from circlepass import load
+from circlepass.formats import pack
+from circlepass.ir import Model, Signature
 from circlepass.rewrite.registry import builtin_passes
 from tests.support import build, ops_of, raw, run, samples, weights
 from tests.support.command import invoke, refusal, valid
+from tests.support.models import graph_of
 from tests.support.runtimes import run_in
 from tests.support.samples import SHAPE
 
@@ -60,6 +63,33 @@ def test_bench_counts_partitions_and_says_what_cannot_run(model, out, save):
     assert "unknown: It cannot run as it is" in text
     assert "split: outside XNNPACK: 1 CUMSUM" in text
     assert text.splitlines()[2].split()[-1] == "2"
+
+
+def test_bench_times_each_signature_and_kind_of_operator(save):
+    def model(*keys):
+        layer = weights(64, 64)
+        bodies = {
+            "prefill": lambda op, x: op.TANH(op.FULLY_CONNECTED(x, layer)),
+            "decode": lambda op, x: op.CUMSUM(op.RESHAPE(x, [-1]), 0),
+        }
+        graphs = [graph_of(bodies[key], (4, 64)) for key in keys]
+        signatures = [
+            Signature(key, graph, [("x", graph.inputs[0])], [("y", graph.outputs[0])])
+            for key, graph in zip(keys, graphs, strict=True)
+        ]
+        return pack(Model("tflite", graphs, signatures=signatures)).to_bytes()
+
+    both, one = save(model("prefill", "decode"), "both"), save(model("prefill"), "one")
+    main = valid(invoke("bench", both, one, "--json", "--seconds", 0).stdout, "bench")
+    (other,) = main["other_signatures"]
+    assert (main["signature"], other["signature"]) == ("prefill", "decode")
+    assert main["cpu_speedup_spread"][0] <= main["cpu_speedup"] <= main["cpu_speedup_spread"][1]
+    assert main["models"][0]["shares"].keys() == {"FULLY_CONNECTED", "TANH"}
+    assert sum(main["models"][0]["shares"].values()) == pytest.approx(1)
+    timed, absent = other["models"]
+    assert (timed["shares"], timed["outside"]["CUMSUM"]) == ({"CUMSUM": 1}, 1)
+    assert (absent["error"], other["speedup"]) == ("it has no such signature", None)
+    assert "Signature decode" in invoke("bench", both, "--seconds", 0).stdout
 
 
 def test_extract_cuts_a_model_that_runs(model, out):
