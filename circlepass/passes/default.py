@@ -45,6 +45,8 @@ PIPELINE = (
     # Their stages put norms early. Of two rules for 1 / SQRT(x), the general one above goes first.
     "fuse_layernorm", "fuse_rmsnorm", "fuse_mul_with_rmsnorm", "fuse_rope", "fuse_rsqrt",
     "remove_redundant_quantize",
+    # Work that no output needs.
+    "compute_only_what_is_read",
     # They wait until the rules above have settled.
     "keep_norms_in_float16", "keep_sums_in_float16", "keep_masks_in_float16",
     # What only the file says, for the runtimes that go by it.

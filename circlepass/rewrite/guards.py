@@ -18,7 +18,7 @@ from circlepass.rewrite.region import Region
 from circlepass.rewrite.rule import Numbers, Rule
 from circlepass.targets.unlisted.luci import ANY_TARGET
 
-_FREE_BYTES = 32 << 10
+FREE_BYTES = 32 << 10
 """What one rewrite may add to the file without saying that it grows it."""
 CLEAR_GAIN = 0.75
 """The share of its estimated cycles that a form must stay under to be surely faster on an NPU."""
@@ -46,7 +46,7 @@ def check(region: Region, rule: Rule, permits: Permits) -> None:
         _check_replacement(region, old, new)
     for node in region.new_nodes:
         _check_support(region, node, permits)
-    if region.added_bytes() > (MAX_FOLDED_BYTES if rule.grows else _FREE_BYTES):
+    if region.added_bytes() > (MAX_FOLDED_BYTES if rule.grows else FREE_BYTES):
         raise MatchFailure(f"it would add {region.added_bytes():,} bytes to the file")
     if rule.spends:
         _check_size(region, permits)

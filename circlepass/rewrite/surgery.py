@@ -50,7 +50,7 @@ def apply(region: Region, namer: Namer, pass_name: str) -> list[Node]:
     if any(node.is_custom for node in region.nodes):  # Nothing inferred its shapes.
         around = _with_refined(around)
     for value in remove_dead(graph, region.nodes, also=region.nodes):
-        if len(value.users) <= 2:  # Only then can a rule that wants a sole user newly match.
+        if len(value.users) <= 3:  # A rule may want a sole user, or just queries, keys and values.
             around += [*([value.producer] if value.producer else []), *value.users]
     for moved, may_tell_more in users:
         around += _with_refined(moved) if may_tell_more else moved

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from circlepass.ir import ACTIVATION, Array, DType, Node, Shape
-from circlepass.ops.axes import Axes
+from circlepass.ops.axes import Axes, Sources
 from circlepass.ops.entry import Operator, entry
 from circlepass.ops.evaluation import compute, expect, expect_no_overflow, finished, is_integer
 from circlepass.ops.partial import Partial, Tracer, is_symbol
@@ -258,3 +258,7 @@ class SelectRows(Operator):
         if condition.ndim == 1:  # It then chooses whole rows.
             condition = condition.reshape(-1, *[1] * (first.ndim - 1))
         return np.where(condition, first, second)
+
+    def sources(self, node: Node) -> Sources | None:
+        is_by_element = len({each.rank for each in node.inputs}) == 1
+        return Axes().sources(node, range(3)) if is_by_element else None

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from circlepass.ir import DYNAMIC, Array, DType, Node, Shape
+from circlepass.ops.axes import Sources
 from circlepass.ops.entry import Operator, chosen_type, entry
 from circlepass.ops.evaluation import expect, result_shape
 from circlepass.ops.partial import Partial, Tracer, sizes_in
@@ -17,6 +18,10 @@ from circlepass.ops.table.movement import Movement
 
 def _expect_within(indices: Array, sizes: int | Shape) -> None:
     expect(((indices >= 0) & (indices < np.array(sizes))).all())
+
+
+def _along(place: int, start: int, stop: int) -> Sources:
+    return [{place: axis} for axis in range(start, stop)]
 
 
 @entry("GATHER", copies_sizes=True)
@@ -40,6 +45,13 @@ class Gather(Movement):
         chosen = indices.reshape(len(rows), 1, -1, *[1] * (rows.ndim - 3))
         return np.take_along_axis(rows, chosen, 2).reshape(result_shape(node))
 
+    def sources(self, node: Node) -> Sources | None:
+        table, indices = (len(dims(each)) for each in node.inputs)
+        axis = normal_axis(node.option("axis"), table)
+        if node.option("batch_dims"):
+            return None
+        return [*_along(0, 0, axis), *_along(1, 0, indices), *_along(0, axis + 1, table)]
+
     def trace(self, tracer: Tracer, node: Node) -> Partial | None:
         sizes = tracer.elements(node.inputs[0]) if node.inputs[0].rank == 1 else None
         indices = tracer.known(node.inputs[1])
@@ -58,6 +70,12 @@ class GatherNd(Movement):
         _expect_within(indices, table.shape[: indices.shape[-1]])
         return table[tuple(np.moveaxis(indices, -1, 0))]
 
+    def sources(self, node: Node) -> Sources | None:
+        table, (*places, depth) = map(dims, node.inputs)
+        if depth == DYNAMIC:
+            return None
+        return [*_along(1, 0, len(places)), *_along(0, depth, len(table))]
+
 
 @entry("EMBEDDING_LOOKUP", "5@2.21 1:int2; 4@2.18 1:int4|per_channel; 1@1.13; 2@1.14; 3@1.14")
 class EmbeddingLookup(Operator):
@@ -71,6 +89,10 @@ class EmbeddingLookup(Operator):
     def evaluate(self, _: Node, indices: Array, table: Array) -> Any:
         _expect_within(indices, len(table))
         return table[indices]
+
+    def sources(self, node: Node) -> Sources:
+        indices, table = (len(dims(each)) for each in node.inputs)
+        return [*_along(0, 0, indices), *_along(1, 1, table)]
 
 
 @entry("ONE_HOT", "1@1.11", typed_like=2)

@@ -148,6 +148,12 @@ class Pack(Join):
     def evaluate(self, node: Node, *parts: Array) -> Array:
         return np.stack(parts, node.option("axis"))
 
+    def sources(self, node: Node) -> Sources:
+        rank, places = len(dims(node.inputs[0])), range(len(node.inputs))
+        found: Sources = [dict.fromkeys(places, axis) for axis in range(rank)]
+        found.insert(normal_axis(node.option("axis"), rank + 1), None)
+        return found
+
 
 class Padded(Movement):
     axes = Axes(per_axis={1: 0})

@@ -81,21 +81,23 @@ def judge(seed, on_reference_run=lambda: None):
             verdict.rewrites.update(names)
             if names:
                 judged = original.widened() if "dequantize_weights" in names else original
-                _check(before, pack(model).to_bytes(), judged, passes, settings)
+                _check(before, pack(model).to_bytes(), judged, passes, settings, names)
         except Exception as error:
             fired = ", ".join(dict.fromkeys(names))
             verdict.faults.append(f"{label} ({fired}): {type(error).__name__}: {error}")
     return verdict
 
 
-def _check(before, data, original, passes, settings):
+def _check(before, data, original, passes, settings, fired):
     after = load(data)
     assert _interface(after) == _interface(before), "the interface changed"
     original.compare(_content(after, data))
     are_named = any(each.is_named for each in passes)
     if not are_named and settings.target.name == "litert":
         is_larger = sum(map(len, after.graphs)) > sum(map(len, before.graphs))
-        assert not is_larger or has_erf(before), "there are more operators than before"
+        steps = [step for each in passes if each.name in fired for step in each.steps]
+        may_add = has_erf(before) or any(getattr(step, "saves_time", False) for step in steps)
+        assert not is_larger or may_add, "there are more operators than before"
     # Named passes may undo each other, as fuse_gelu and decompose_gelu do.
     steps = [step for each in passes for step in each.steps] if are_named else []
     if not any(getattr(step, "once", False) for step in steps):

@@ -1,0 +1,1 @@
+"""Computes only what the outputs need."""

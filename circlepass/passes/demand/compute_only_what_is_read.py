@@ -1,0 +1,103 @@
+"""Moves slices and gathers up, so that what they drop is never computed."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from circlepass.ir import DYNAMIC, Buffer, Node, Value
+from circlepass.ir.constants import is_unpacked
+from circlepass.ops import ShapeError, data
+from circlepass.passes.demand.parts import Part, sizes_of, together
+from circlepass.passes.demand.plan import Narrowed, Planned, plan
+from circlepass.passes.demand.selections import SELECTORS, Selection, finished, read_selections
+from circlepass.rewrite import MatchFailure, Numbers, Patch, Rule, Stage, require
+from circlepass.rewrite.guards import FREE_BYTES
+from circlepass.rewrite.patch import Context
+from circlepass.rewrite.rule import as_miss
+from circlepass.rewrite.views import passed_on
+
+
+class ComputeOnlyWhatIsRead(Rule):
+    """Compute only the tokens, rows or channels that slices and gathers keep."""
+
+    name = "compute_only_what_is_read"
+    roots = SELECTORS
+    stage = Stage.POLISH  # The other rules should see both sides of an attention whole.
+    numbers = Numbers.QUANTIZED
+    saves_time = shares = True
+
+    def patches(self, context: Context, node: Node) -> Iterator[Patch | MatchFailure]:
+        source = data(node)
+        if source.producer is None or source.is_visible or is_unpacked(source):
+            return
+        # One reader speaks for all.
+        if node is not next(iter(source.users)) or not (readers := _readers(source)):
+            return
+        for part in _parts(context, readers):
+            planned = plan(context, source, part)
+            # Where the guards refuse a plan, they may accept its lower half.
+            while planned:
+                try:
+                    yield _narrowed(Patch(context, node), readers, part, planned)
+                except (MatchFailure, ShapeError) as error:
+                    yield as_miss(error)
+                planned = planned[: len(planned) // 2]
+
+
+def _readers(source: Value) -> list[Selection]:
+    """Empty unless they are all selections."""
+    found: list[Selection] = []
+    for user in source.users:
+        if (selections := read_selections(user)) is None or data(user) is not source:
+            return []
+        found += selections
+    return found
+
+
+def _parts(context: Context, readers: list[Selection]) -> list[Part]:
+    """For each axis along which they leave something out, what they read. The least is first."""
+    source = readers[0].source
+    sizes, declared = sizes_of(context, source), context.declared_shape(source) or ()
+    found = []
+    for axis in readers[0].picks:
+        may_be_empty = declared[axis] == DYNAMIC and any(each.clamps(axis) for each in readers)
+        if all(axis in each.picks for each in readers) and not may_be_empty:
+            need = together(Part(axis, sizes[axis], each.picks[axis]) for each in readers)
+            if isinstance(need, Part) and len(need.picks) != declared[axis]:
+                found.append(need)
+    return sorted(found, key=lambda part: len(part.picks) / part.length)
+
+
+def _narrowed(op: Patch, readers: list[Selection], part: Part, planned: Sequence[Planned]) -> Patch:
+    narrowed = Narrowed(op, planned, most_slices=len(readers))
+    for each in readers:
+        old, node = each.result, each.result.producer
+        assert node is not None
+        op.stop_at(*(value for value in node.inputs if value is not each.source))
+        picked = narrowed.part_of(each.source, Part(part.axis, part.length, each.picks[part.axis]))
+        new = finished(op, node, picked, part.axis, old)
+        if each.clamps(part.axis) and new.producer in op.nodes:
+            new.shape = old.shape  # That left the size open.
+        op.replace(old, passed_on(op, new, old))
+    _require_own_weights(op, planned)
+    return op
+
+
+def _require_own_weights(op: Patch, planned: Sequence[Planned]) -> None:
+    """The guards count what a graph lets go of as freed. Another signature may still hold it."""
+    context, copied = op.context, 0
+    for node, _, step in planned:
+        for value, need in zip(node.inputs, step.needs if step else (), strict=False):
+            codes = value.producer.inputs[0] if value.producer and is_unpacked(value) else value
+            if (
+                isinstance(need, Part)
+                and codes.buffer
+                and context.remembered(_holders)[codes.buffer] > 1
+            ):
+                copied += len(codes.buffer) * len(need.picks) // need.length
+    require(copied <= FREE_BYTES, f"it would add {copied:,} bytes of shared weights to the file")
+
+
+def _holders(context: Context) -> Counter[Buffer | None]:
+    return Counter(value.buffer for graph in context.model.graphs for value in graph.values)
