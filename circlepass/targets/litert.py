@@ -1,8 +1,8 @@
 """LiteRT 2.4, with XNNPACK."""
 
 from circlepass.analysis.layers import Spread, has_computed_weights
-from circlepass.analysis.work import FAST_TAPS, elements, usual_shape
-from circlepass.ir import Node
+from circlepass.analysis.work import FAST_TAPS, elements, products, usual_shape
+from circlepass.ir import DType, Node
 from circlepass.ir.wiring import Wiring
 from circlepass.ops import CIRCLE_ONLY, names
 from circlepass.targets.target import Costs, Faults, Target, Types
@@ -99,6 +99,21 @@ def _is_slower_than_a_convolution(node: Node, _: Wiring) -> bool:
     axes = Spread.of(node) or ()
     is_wide = all(axis.inputs >= 8 * (axis.kernel // axis.stride - 1) for axis in axes)
     return is_wide and any(axis.stride > 1 for axis in axes) and elements(node.output) >= _SMALL
+
+
+@COSTS.add(["BATCH_MATMUL"], 20)
+def _has_a_zero_point(node: Node, _: Wiring) -> bool:
+    """XNNPACK hands it back. Few rows would not repay the packing of another right operand."""
+    right = node.input(1)
+    if right.dtype is not DType.INT8 or not node.output.is_quantized or not right.quantization:
+        return False
+    rows = usual_shape(node.output)[-2:-1] >= (4 if node.option("adj_y") else 16,)
+    return bool(right.quantization.zero_point.any()) and rows and products(node) >= 32 * _SMALL
+
+
+@COSTS.add(["SOFTMAX", "SQUARED_DIFFERENCE"], 4)
+def _is_only_taken_in_float(node: Node, _: Wiring) -> bool:
+    return node.output.dtype is DType.INT8 and elements(node.output) >= _SMALL
 
 
 TARGET = Target(
