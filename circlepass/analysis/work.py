@@ -31,3 +31,12 @@ def products(node: Node) -> int:
     # Each position of the smaller side meets every weight once.
     side = data(node) if node.op == "TRANSPOSE_CONV" else node.output
     return elements(side) // max((1, *usual_shape(side)[-1:])) * prod(weights)
+
+
+def pads_a_convolution(node: Node) -> bool:
+    """Whether XNNPACK merges it into its reader. One that a rule has just built is taken to."""
+    widths = node.inputs[1].ints if node.op == "PAD" else None
+    if not widths or len(widths) != 8 or any(widths[:2] + widths[6:]):
+        return False
+    user = node.output.sole_user
+    return node.graph is None or bool(user and user.op in ("CONV_2D", "DEPTHWISE_CONV_2D"))

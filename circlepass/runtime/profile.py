@@ -12,6 +12,7 @@ from statistics import median
 
 import numpy as np
 
+from circlepass.analysis.work import pads_a_convolution
 from circlepass.ir import Array, DType, Graph, Model, Node, Value
 from circlepass.ir.change import Change
 from circlepass.ir.copying import Copier, model_of
@@ -47,9 +48,10 @@ def operator_seconds(
 
 
 def _can_run_alone(node: Node) -> bool:
-    """Views are left out too: inside a model they copy nothing."""
+    """What costs nothing inside a model is left out too."""
     holds_state = any(v.dtype in (DType.RESOURCE, DType.VARIANT) for v in node.inputs)
     does_work = node.outputs and node.op not in VIEWS and not node.output.is_const
+    does_work = does_work and not pads_a_convolution(node)
     return bool(does_work) and not holds_state and node.output.dtype is not DType.RESOURCE
 
 

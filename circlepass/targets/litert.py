@@ -9,6 +9,7 @@ from circlepass.targets.target import Costs, Faults, Target, Types
 from circlepass.targets.unlisted.gpu import GPU, GPU_FLOAT16
 from circlepass.targets.unlisted.old_runtime import OLD_RUNTIME
 from circlepass.targets.unlisted.planner import PLANNER
+from circlepass.targets.unlisted.xnnpack_time import xnnpack_time
 
 MISSING = names("""
 CALL CONCAT_EMBEDDINGS DELEGATE PLACEHOLDER_FOR_GREATER_OP_CODES STABLEHLO_ABS STABLEHLO_CBRT
@@ -124,6 +125,7 @@ TARGET = Target(
     PLANNER.hazards,
     PLANNER.hazards_travel,
     COSTS,
+    time=xnnpack_time,
     uses_xnnpack=True,
     default_for="tflite",
     bystanders=(GPU, GPU_FLOAT16, OLD_RUNTIME),

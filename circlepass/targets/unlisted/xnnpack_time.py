@@ -1,0 +1,95 @@
+"""The time of an operator in LiteRT with XNNPACK, in the unit of cpu_time.py.
+
+The figures are rounded from float32 timings on x86-64. tools/benchmark_costs.py holds them against
+the real ones.
+"""
+
+from __future__ import annotations
+
+from math import prod
+
+from circlepass.analysis.work import FAST_TAPS, elements, pads_a_convolution, products, usual_shape
+from circlepass.ir import Node
+from circlepass.ops import BINARY, LAYERS, MOVEMENT, PADS, REDUCTIONS, data, rows
+from circlepass.targets.unlisted.cpu_time import CALL, ELEMENT, is_free, moved
+
+_PER_RESULT = {
+    op: float(text)
+    for ops, text in rows("""
+    COS EXP GELU LOG LOGISTIC SIN TANH: 8
+    RESIZE_NEAREST_NEIGHBOR TRANSPOSE: 5
+    RESIZE_BILINEAR SELECT SELECT_V2 SOFTMAX: 24
+    BROADCAST_TO MIRROR_PAD: 400
+    """)
+    for op in ops
+}
+"""For each element of the result, beyond the reading and writing."""
+
+_ROW, _SLOW_ROW = 150, 650
+"""To start on a run of neighbouring elements: in most kernels, and in PAD and SOFTMAX."""
+_LANES = 16
+"""A product computes so many channels at once."""
+_FEWEST_ROWS = 4
+"""With fewer, it waits for its weights."""
+_PACKING = 10
+"""For each element of a right operand that is computed, and so is packed in every run."""
+_DEPTHWISE, _TRANSPOSED, _ONE_CHANNEL = 2.5, 4, 26
+"""A multiplication in these kernels. The last serves depthwise filters with too many taps."""
+
+
+def xnnpack_time(node: Node) -> float:
+    if is_free(node) or pads_a_convolution(node):
+        return 0
+    written = sum(map(elements, node.outputs))
+    if node.op in LAYERS:
+        return CALL + _multiplying(node, written) + ELEMENT * written
+    row = _SLOW_ROW if node.op in ("PAD", "SOFTMAX") else _ROW
+    per_result = _PER_RESULT.get(node.op, 0)
+    if node.op.endswith("POOL_2D"):
+        per_result = 3 * node.option("filter_height") * node.option("filter_width")
+    return CALL + ELEMENT * moved(node) + per_result * written + row * _rows(node)
+
+
+def _multiplying(node: Node, written: int) -> float:
+    count, weights = products(node), node.inputs[1]
+    if node.op == "DEPTHWISE_CONV_2D":
+        return count * (_ONE_CHANNEL if count > FAST_TAPS * written else _DEPTHWISE)
+    if node.op == "TRANSPOSE_CONV":
+        return count * _TRANSPOSED
+    channels = max((1, *usual_shape(node.output)[-1:]))
+    count = count // channels * max(channels, _LANES)
+    is_packed = weights.is_const or weights.buffer is not None
+    return max(count, _FEWEST_ROWS * elements(weights)) + (not is_packed) * _PACKING * elements(
+        weights
+    )
+
+
+def _rows(node: Node) -> int:
+    """How many runs of neighbouring elements its kernel goes through."""
+    result = usual_shape(node.output)
+    if node.op == "SOFTMAX":
+        return prod(result[:-1])
+    if node.op in PADS:  # Only axes that have no padding join into one run.
+        return prod(result[: -max(1, _equal_tail(usual_shape(node.inputs[0]), result))])
+    if node.op == "TRANSPOSE":
+        order = node.inputs[1].ints or ()
+        kept = _equal_tail(order, tuple(range(len(order))))
+        return prod(result[: len(result) - kept]) if prod(result[len(result) - kept :]) > 1 else 0
+    if node.op in BINARY:
+        left, right = (usual_shape(each) for each in node.inputs[:2])
+        if prod(left) == prod(right) or 1 in (prod(left), prod(right)):
+            return 0
+        small = min(left, right, key=prod)
+        run = _equal_tail(small, result) or _equal_tail(small, (1,) * len(small))
+        return prod(result[: len(result) - run])
+    if node.op in MOVEMENT or node.op in REDUCTIONS:
+        source = usual_shape(data(node))
+        outer = prod(result[: max(0, len(result) - _equal_tail(source, result) - 1)])
+        return outer * (len(node.inputs) if node.op == "CONCATENATION" else len(node.outputs))
+    return 0
+
+
+def _equal_tail(first: tuple[int, ...], second: tuple[int, ...]) -> int:
+    """How many of their last entries are equal."""
+    pairs = [*zip(reversed(first), reversed(second), strict=False)]
+    return next((count for count, (a, b) in enumerate(pairs) if a != b), len(pairs))
