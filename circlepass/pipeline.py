@@ -14,6 +14,7 @@ from circlepass.passes.interface.shapes import declare_shapes, fix_input_shapes
 from circlepass.report import Report, Summary, make_report
 from circlepass.report.bundles import bundle_report
 from circlepass.report.placement import fallback_runtime, require_whole
+from circlepass.report.slowdown import estimated_times, slowdown
 from circlepass.rewrite import Pass
 from circlepass.rewrite.engine import Settings, rewrite
 from circlepass.rewrite.outcome import Outcome, Rewrite
@@ -89,6 +90,8 @@ def _run_model(loaded: Model, job: Job, is_ours: bool) -> tuple[Packed, Report]:
     # Without a check to come, and with no caller holding the model, nothing needs the original.
     model = history.start(is_last_use=is_ours and not job.verify)
     given = given_inputs(job.inputs, model)
+    named, target = {each.name for each in history.passes if each.is_named}, history.settings.target
+    times = estimated_times(model, target) if named else []
     with Child(reference_runtime(job.runtime)) as child:
         verifier = (
             Verifier(child, loaded, history.model_after, job.progress) if job.verify else None
@@ -101,13 +104,13 @@ def _run_model(loaded: Model, job: Job, is_ours: bool) -> tuple[Packed, Report]:
         if is_changed and verifier is not None:
             child.remember(model, packed)
             verification = verifier.conclude(model, given, may_narrow=bool(history.resized))
-        if job.verify and (runtime := _destination(job, history.settings.target, model)):
+        if job.verify and (runtime := _destination(job, target, model)):
             check_shipped(
                 verification, child, model, runtime, given, job.progress, job.runtime is not None
             )
     if job.strict:
         require_proof(verification)
-        require_whole(model, history.settings.target)
+        require_whole(model, target)
     after = Summary.of(model, packed.size)
     report = make_report(
         model,
@@ -118,9 +121,11 @@ def _run_model(loaded: Model, job: Job, is_ours: bool) -> tuple[Packed, Report]:
         verification,
         history.resized,
     )
+    fired = [name for name in report.rewrites_by_pass if name in named]
+    report.notes[:0] = slowdown(times, model, target, fired)
     if job.verify and job.target is not None:
         versions = [loaded, model] if is_changed else [loaded]
-        report.footprint = measure(versions, history.settings.target, job.progress)
+        report.footprint = measure(versions, target, job.progress)
     return packed, report
 
 

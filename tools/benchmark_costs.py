@@ -26,7 +26,7 @@ SHORTEST = 2e-6
 
 
 def estimate(model):
-    return sum(map(TARGET.time, model.main.nodes))
+    return TARGET.total_time(model.main.nodes)
 
 
 def timed_operators(model):
@@ -47,9 +47,8 @@ def print_operators(timed):
     for kind in sorted(spent, key=spent.get, reverse=True):
         low, middle, high = np.quantile(ratios[kind], [0.25, 0.5, 0.75])
         share = spent[kind] / sum(spent.values())
-        print(
-            f"| {kind} | {len(ratios[kind])} | {share:.0%} | {middle:.2f} ({low:.2f} to {high:.2f}) |"
-        )
+        spread = f"{middle:.2f} ({low:.2f} to {high:.2f})"
+        print(f"| {kind} | {len(ratios[kind])} | {share:.0%} | {spread} |")
     near = np.mean([0.5 <= ratio <= 2 for each in ratios.values() for ratio in each])
     print(f"\n{near:.0%} of {len(timed):,} operators are within a factor of 2 of their estimate.")
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from math import prod
 
 from circlepass.ir import DYNAMIC, Node, Shape, Value
+from circlepass.ir.wiring import Wiring
 from circlepass.ops import LAYERS, data
 
 FAST_TAPS = 25
@@ -33,10 +34,10 @@ def products(node: Node) -> int:
     return elements(side) // max((1, *usual_shape(side)[-1:])) * prod(weights)
 
 
-def pads_a_convolution(node: Node) -> bool:
-    """Whether XNNPACK merges it into its reader. One that a rule has just built is taken to."""
+def pads_a_convolution(node: Node, wiring: Wiring) -> bool:
+    """Whether it only puts zeros around an image, for one convolution. XNNPACK merges the two."""
     widths = node.inputs[1].ints if node.op == "PAD" else None
     if not widths or len(widths) != 8 or any(widths[:2] + widths[6:]):
         return False
-    user = node.output.sole_user
-    return node.graph is None or bool(user and user.op in ("CONV_2D", "DEPTHWISE_CONV_2D"))
+    readers = [each.op for each in wiring.readers(node.output)]
+    return readers in (["CONV_2D"], ["DEPTHWISE_CONV_2D"]) and not wiring.is_output(node.output)

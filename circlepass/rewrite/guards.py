@@ -50,8 +50,8 @@ def check(region: Region, rule: Rule, permits: Permits) -> None:
         raise MatchFailure(f"it would add {region.added_bytes():,} bytes to the file")
     if rule.spends:
         _check_size(region, permits)
-    if rule.numbers is Numbers.ROUNDED and not permits.is_named:
-        _check_rounding_is_needed(region)
+    if (rule.may_slow or rule.numbers is Numbers.ROUNDED) and not permits.is_named:
+        _check_gain(region, rule)
     check_hazards(region, permits.beyond_target, permits.is_curable)
 
 
@@ -62,14 +62,17 @@ def _check_size(region: Region, permits: Permits) -> None:
         raise MatchFailure("the faster form has more operators: name the pass to get it")
 
 
-def _check_rounding_is_needed(region: Region) -> None:
+def _check_gain(region: Region, rule: Rule) -> None:
+    """For a rule with a drawback, which the user has not accepted by naming it."""
     target = region.patch.context.target
     gone = region.nodes.keys() - region.surviving
     if any(target.refusal(node) or target.hazards.of(node) for node in gone):
         return
     before, after = region.times()
-    if not (target.is_npu and after <= CLEAR_GAIN * before):
+    if rule.numbers is Numbers.ROUNDED and not (target.is_npu and after <= CLEAR_GAIN * before):
         raise MatchFailure("it would round the integers anew: name the pass to get it")
+    if after > before:
+        raise MatchFailure(f"{target.name} runs the new form slower: name the pass to get it")
 
 
 def check_numbers(region: Region, rule: Rule) -> None:

@@ -86,9 +86,9 @@ class Region:
 
     def times(self) -> tuple[float, float]:
         """The target's estimates for the nodes that go, and for those that come."""
-        context = self.patch.context
+        target = self.patch.context.target
         gone = [node for node in self.nodes if node not in self.surviving]
-        return sum(map(context.target.time, gone)), sum(map(context.target.time, self.new_nodes))
+        return target.total_time(gone), target.total_time(self.new_nodes, self.wiring)
 
     def added_bytes(self) -> int:
         """The bytes of the new constants, less those of the constants that lose their last user."""

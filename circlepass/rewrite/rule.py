@@ -68,6 +68,8 @@ class Rule:
     """Apply it only where it leaves fewer operators."""
     saves_time = False
     """Apply it only where the target's estimate of the time falls."""
+    may_slow = False
+    """It stays out where that estimate rises, unless it is named or the target needs it."""
     shares = False
     """Inner values may have other users, for whom they live on."""
     grows = False

@@ -16,6 +16,7 @@ from circlepass.analysis.work import pads_a_convolution
 from circlepass.ir import Array, DType, Graph, Model, Node, Value
 from circlepass.ir.change import Change
 from circlepass.ir.copying import Copier, model_of
+from circlepass.ir.wiring import Wiring
 from circlepass.ops import VIEWS, Builder
 from circlepass.runtime.child import Child, RunFailure
 from circlepass.runtime.destination import fix_sizes
@@ -51,7 +52,7 @@ def _can_run_alone(node: Node) -> bool:
     """What costs nothing inside a model is left out too."""
     holds_state = any(v.dtype in (DType.RESOURCE, DType.VARIANT) for v in node.inputs)
     does_work = node.outputs and node.op not in VIEWS and not node.output.is_const
-    does_work = does_work and not pads_a_convolution(node)
+    does_work = does_work and not pads_a_convolution(node, Wiring())
     return bool(does_work) and not holds_state and node.output.dtype is not DType.RESOURCE
 
 

@@ -1,7 +1,7 @@
 """LiteRT 2.4, with XNNPACK."""
 
 from circlepass.analysis.layers import Spread, has_computed_weights
-from circlepass.analysis.work import FAST_TAPS, elements, products, usual_shape
+from circlepass.analysis.work import FAST_TAPS, elements, pads_a_convolution, products, usual_shape
 from circlepass.ir import DType, Node
 from circlepass.ir.wiring import Wiring
 from circlepass.ops import CIRCLE_ONLY, names
@@ -126,6 +126,7 @@ TARGET = Target(
     PLANNER.hazards_travel,
     COSTS,
     time=xnnpack_time,
+    merges=pads_a_convolution,
     uses_xnnpack=True,
     default_for="tflite",
     bystanders=(GPU, GPU_FLOAT16, OLD_RUNTIME),

@@ -130,6 +130,8 @@ class Target:
     costs: Costs = field(default_factory=Costs)
     time: Callable[[Node], float] = cpu_time
     """An estimate for one operator at its sizes, in a unit of the target's own."""
+    merges: Test = lambda *_: False
+    """Whether an operator becomes part of its reader, and so takes no time."""
 
     is_npu: bool = False
     """Its `time` is in cycles, and chooses among forms. To save a quarter, one may round anew."""
@@ -225,6 +227,9 @@ class Target:
     def leaves_to_cpu(self, node: Node) -> bool:
         """Whether `node` cuts the model in two, of which one part then leaves the target."""
         return self.takes_one_partition and self.refusal(node) is not None
+
+    def total_time(self, nodes: Iterable[Node], wiring: Wiring = _AS_IT_IS) -> float:
+        return sum(self.time(node) for node in nodes if not self.merges(node, wiring))
 
     def cost(self, node: Node) -> float:
         cycles = self.time(node) if self.is_npu else 0

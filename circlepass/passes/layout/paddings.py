@@ -38,6 +38,7 @@ class PadV2BeforePool(Rule):
     """Beside elements that are never negative, a negative filler loses as surely as 0 does."""
 
     roots = ("MAX_POOL_2D",)
+    may_slow = True
     numbers = Numbers.QUANTIZED
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:

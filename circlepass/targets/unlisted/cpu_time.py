@@ -21,4 +21,6 @@ def moved(node: Node) -> int:
 
 
 def cpu_time(node: Node) -> float:
-    return 0 if is_free(node) else CALL + products(node) + ELEMENT * moved(node)
+    inner = [each for graph in node.subgraphs for each in graph.nodes if not each.subgraphs]
+    own = 0 if is_free(node) else CALL + products(node) + ELEMENT * moved(node)
+    return own + sum(map(cpu_time, inner))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from math import prod
 
-from circlepass.analysis.work import FAST_TAPS, elements, pads_a_convolution, products, usual_shape
+from circlepass.analysis.work import FAST_TAPS, elements, products, usual_shape
 from circlepass.ir import Node
 from circlepass.ops import BINARY, LAYERS, MOVEMENT, PADS, REDUCTIONS, data, rows
 from circlepass.targets.unlisted.cpu_time import CALL, ELEMENT, is_free, moved
@@ -35,11 +35,18 @@ _PACKING = 10
 """For each element of a right operand that is computed, and so is packed in every run."""
 _DEPTHWISE, _TRANSPOSED, _ONE_CHANNEL = 2.5, 4, 26
 """A multiplication in these kernels. The last serves depthwise filters with too many taps."""
+_ATTENTION = "odml.scaled_dot_product_attention"
+"""XNNPACK has its own form of this composite, without the copies."""
 
 
 def xnnpack_time(node: Node) -> float:
-    if is_free(node) or pads_a_convolution(node):
+    if is_free(node):
         return 0
+    if node.subgraphs:
+        inner = [each for graph in node.subgraphs for each in graph.nodes]
+        if node.option("name") == _ATTENTION:
+            inner = [each for each in inner if each.op in LAYERS or each.op == "SOFTMAX"]
+        return CALL + sum(xnnpack_time(each) for each in inner if not each.subgraphs)
     written = sum(map(elements, node.outputs))
     if node.op in LAYERS:
         return CALL + _multiplying(node, written) + ELEMENT * written

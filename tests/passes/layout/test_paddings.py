@@ -53,6 +53,11 @@ def test_padding_that_shows_stays(options, because):
     assert_stays(pooled(**options), PASS, because)
 
 
+def test_by_default_only_where_the_target_is_no_slower_with_it():
+    assert_stays(pooled(), None, "litert runs the new form slower")
+    assert "PADV2" not in ops_of(assert_fires(pooled(), None, target="micro"))
+
+
 def test_quantized_zero_is_the_zero_point():
     def padded(code):
         def body(op, x):

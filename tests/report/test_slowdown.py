@@ -1,0 +1,28 @@
+import circlepass
+from tests.support import build, weights
+from tests.support.models import SHARED, needs_shared
+
+
+def warnings(model, passes):
+    report = circlepass.optimize(model, passes, verify=False).report
+    assert report.changed
+    return [note for note in report.notes if "slower" in note]
+
+
+def test_named_passes_that_raise_the_estimate_draw_a_warning():
+    (warning,) = warnings(build(lambda op, x: op.GELU(x), (64, 64)), ["decompose_gelu"])
+    assert "after decompose_gelu the model is an estimated" in warning
+
+
+def test_a_rise_that_the_rest_of_the_model_hides_draws_none():
+    def body(op, x):
+        return op.GELU(op.FULLY_CONNECTED(x, weights(16, 4096)))
+
+    assert not warnings(build(body, (64, 4096)), ["decompose_gelu"])
+
+
+@needs_shared
+def test_a_decoder_without_its_composites_is_slower():
+    decoder = SHARED / "models/phone/lt_kv_decoder_f32_ekv256.tflite"
+    assert warnings(decoder, ["inline_composites"])
+    assert not warnings(decoder, None)
