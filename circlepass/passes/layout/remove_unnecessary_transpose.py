@@ -32,6 +32,7 @@ class ShortenChain(Rule):
     roots = MOVERS
     stage = Stage.POLISH  # It changes ranks, which can hide a TRANSPOSE from BATCH_MATMUL.
     numbers = Numbers.EXACT
+    may_slow = True
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
         chain = [node]

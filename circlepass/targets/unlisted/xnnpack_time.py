@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from math import prod
 
+from circlepass.analysis.axes import joined, loops_of, permutation, permuted
 from circlepass.analysis.work import FAST_TAPS, elements, products, usual_shape
 from circlepass.ir import Node
 from circlepass.ops import BINARY, LAYERS, MOVEMENT, PADS, REDUCTIONS, data, rows
@@ -17,7 +18,7 @@ _PER_RESULT = {
     op: float(text)
     for ops, text in rows("""
     COS EXP GELU LOG LOGISTIC SIN TANH: 8
-    RESIZE_NEAREST_NEIGHBOR TRANSPOSE: 5
+    RESIZE_NEAREST_NEIGHBOR: 8
     RESIZE_BILINEAR SELECT SELECT_V2 SOFTMAX: 24
     BROADCAST_TO MIRROR_PAD: 400
     """)
@@ -29,6 +30,8 @@ _ROW, _SLOW_ROW = 150, 650
 """To start on a run of neighbouring elements: in most kernels, and in PAD and SOFTMAX."""
 _LANES = 16
 """A product computes so many channels at once."""
+_TILE, _PER_TILED = 8, 7
+"""A TRANSPOSE moves squares of this side, full or not, at so much for each place."""
 _FEWEST_ROWS = 4
 """With fewer, it waits for its weights."""
 _PACKING = 10
@@ -50,6 +53,8 @@ def xnnpack_time(node: Node) -> float:
     written = sum(map(elements, node.outputs))
     if node.op in LAYERS:
         return CALL + _multiplying(node, written) + ELEMENT * written
+    if node.op == "TRANSPOSE":
+        return CALL + _transposing(node, written)
     row = _SLOW_ROW if node.op in ("PAD", "SOFTMAX") else _ROW
     per_result = _PER_RESULT.get(node.op, 0)
     if node.op.endswith("POOL_2D"):
@@ -71,6 +76,19 @@ def _multiplying(node: Node, written: int) -> float:
     )
 
 
+def _transposing(node: Node, written: int) -> float:
+    """It copies whole runs if the last axis stays, and else tiles of the two last axes."""
+    loops, axes = loops_of(usual_shape(node.inputs[0])), permutation(node)
+    order = joined(permuted(loops, axes)) if axes and len(axes) == len(loops) else ()
+    if len(order) < 2 or not written:
+        return 2 * ELEMENT * written
+    if order[-1].stride == 1:
+        return 2 * ELEMENT * written + _ROW * written // order[-1].size
+    sides = order[-1].size, min(order, key=lambda loop: loop.stride).size
+    filled = prod(-(-side // _TILE) * _TILE for side in sides)
+    return written // prod(sides) * (_SLOW_ROW + _PER_TILED * filled)
+
+
 def _rows(node: Node) -> int:
     """How many runs of neighbouring elements its kernel goes through."""
     result = usual_shape(node.output)
@@ -78,10 +96,6 @@ def _rows(node: Node) -> int:
         return prod(result[:-1])
     if node.op in PADS:  # Only axes that have no padding join into one run.
         return prod(result[: -max(1, _equal_tail(usual_shape(node.inputs[0]), result))])
-    if node.op == "TRANSPOSE":
-        order = node.inputs[1].ints or ()
-        kept = _equal_tail(order, tuple(range(len(order))))
-        return prod(result[: len(result) - kept]) if prod(result[len(result) - kept :]) > 1 else 0
     if node.op in BINARY:
         left, right = (usual_shape(each) for each in node.inputs[:2])
         if prod(left) == prod(right) or 1 in (prod(left), prod(right)):

@@ -4,7 +4,8 @@ import random
 import pytest
 
 from circlepass.ir import DType
-from tests.support import (
+import circlepass
+from tests.support import ops_of, (
     SILENT,
     assert_fires,
     assert_same_values,
@@ -81,3 +82,14 @@ def test_random_chains_keep_their_values():
         assert ops_of(after).total() <= len(steps)
         assert_same_values(data, after)
     assert fired > 50
+
+
+def test_by_default_three_wide_transposes_do_not_become_a_narrow_one():
+    def shuffle(op, x):
+        groups = op.RESHAPE(op.TRANSPOSE(x, [0, 3, 1, 2]), [1, 2, 16, 16, 16])
+        mixed = op.RESHAPE(op.TRANSPOSE(groups, [0, 2, 1, 3, 4]), [1, 32, 16, 16])
+        return op.TRANSPOSE(mixed, [0, 2, 3, 1])
+
+    model = build(shuffle, (1, 16, 16, 32))
+    assert ops_of(assert_fires(model, "remove_unnecessary_transpose"))["TRANSPOSE"] == 1
+    assert ops_of(circlepass.optimize(model, verify=False).data)["TRANSPOSE"] > 1
