@@ -3,9 +3,9 @@ import random
 
 import pytest
 
-from circlepass.ir import DType
 import circlepass
-from tests.support import ops_of, (
+from circlepass.ir import DType
+from tests.support import (
     SILENT,
     assert_fires,
     assert_same_values,
