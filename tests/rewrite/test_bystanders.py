@@ -45,7 +45,17 @@ def padding_behind_a_refusal(op, x):
     return op.TANH(op.SIN(op.TANH(op.SIN(op.TANH(op.EXPAND_DIMS(x, 1))))))
 
 
+def gated_by_the_first_piece(op, x):
+    """Two readers keep the gate's steps out of the SPLIT's kernel. One HARD_SWISH would not."""
+    gate, value = op.node("SPLIT", [3, op.TANH(x)], {"num_splits": 2}).outputs
+    return op.MUL(op.SIN(op.MUL(gate, op.MUL(op.RELU6(op.ADD(gate, 3)), 1 / 6))), value)
+
+
 PITFALLS = {
+    "a gate on the first piece": (
+        build(gated_by_the_first_piece, (1, 4, 4, 8)),
+        {"TANH": 1, "SPLIT": 1, "ADD": 1, "MUL": 3, "SIN": 1},
+    ),
     "a gentle slope": (
         build(leaky_relu(0.2), (1, 4, 6, 8)),
         {"LEAKY_RELU": 1},

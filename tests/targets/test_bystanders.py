@@ -40,6 +40,18 @@ def halves(op, x):
     return op.node("SPLIT", [3, x], {"num_splits": 2}).outputs
 
 
+def gated(gate, pieces=halves, join="MUL"):
+    def body(op, x):
+        first, second = pieces(op, op.TANH(x))
+        return op.call(join, gate(op, first), second)
+
+    return body
+
+
+def unpacked(op, x):
+    return op.node("UNPACK", [x], {"num": 2, "axis": 1}).outputs
+
+
 def norm(op, x):
     centred = op.SUB(x, op.MEAN(x, [3], keep_dims=True))
     variance = op.MEAN(op.MUL(centred, centred), [3], keep_dims=True)
@@ -179,6 +191,15 @@ GPU_HAZARDS = [
         IMAGE,
     ),
     ("on nothing but the pieces of one SPLIT", lambda op, x: op.ADD(*halves(op, x)), IMAGE),
+    *[
+        ("on a function of a SPLIT's first piece, and another piece", body, (1, 2, 4, 8))
+        for body in [
+            gated(lambda op, x: op.LOGISTIC(x)),
+            gated(lambda op, x: op.GELU(op.ADD(x, weights(4))), join="ADD_N"),
+            gated(lambda op, x: op.RESHAPE(op.LOGISTIC(x), x.shape)),
+            gated(lambda op, x: op.LOGISTIC(x), unpacked),
+        ]
+    ],
     (
         "on nothing but the pieces of one SPLIT",
         both(lambda op, x: op.TANH(x), lambda op, y: op.CONCATENATION(*halves(op, y), axis=3)),

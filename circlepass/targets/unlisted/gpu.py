@@ -16,6 +16,7 @@ from circlepass.ops import (
     BINARY,
     COMMUTATIVE,
     COMPARISONS,
+    ELEMENTWISE,
     EVALUABLE,
     REDUCTIONS,
     axis_cuts,
@@ -82,6 +83,9 @@ _PAIRWISE = BINARY | COMPARISONS
 _SELECTS = names("SELECT SELECT_V2")
 _LAYERS = names("CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED TRANSPOSE_CONV")
 _POOLS = names("AVERAGE_POOL_2D MAX_POOL_2D")
+_MERGED = ELEMENTWISE | BINARY | names("ADD_N PRELU")
+"""These become part of the kernel before them."""
+_LONGEST_CHAIN = 8
 _NORM_STEPS = ("RSQRT", "ADD", "MEAN", "SQUARE MUL", "SUB", "MEAN")
 """A LayerNorm that becomes one kernel, from its last MUL upwards."""
 
@@ -237,6 +241,46 @@ def _rejoins(node: Node, wiring: Wiring) -> bool:
     return len(set(node.inputs)) > 1 and len(wiring.readers(split.output)) <= 1
 
 
+@HAZARDS.add(_PAIRWISE | {"ADD_N"}, "on a function of a SPLIT's first piece, and another piece")
+def _joins_the_split(node: Node, wiring: Wiring) -> bool:
+    """The steps from the first piece become part of the SPLIT, which is yet to write the other."""
+    for piece in node.inputs:
+        split = piece.made_by("SPLIT", "SPLIT_V", "UNPACK")
+        if split is None or piece is split.output or len(wiring.readers(split.output)) != 1:
+            continue
+        if not _reshapes_pieces(split) and _is_merged(split.output, node, wiring):
+            return True
+    return False
+
+
+def _reshapes_pieces(split: Node) -> bool:
+    """An UNPACK is a SPLIT, and a RESHAPE of each piece unless that would change nothing."""
+    if split.op != "UNPACK" or not split.input(0).shape:
+        return False
+    shape = [*(split.input(0).shape or ())]
+    shape[split.option("axis")] = 1
+    return _layout(Value(split.output.dtype, tuple(shape))) != _layout(split.output)
+
+
+def _is_merged(start: Value, end: Node, wiring: Wiring) -> bool:
+    """Whether the steps from `start` to `end` need no kernel of their own."""
+
+    def merges(step: Node) -> bool:
+        is_idle = step.op == "RESHAPE" and _layout(step.input(0)) == _layout(step.output)
+        return is_idle or step.op in _MERGED
+
+    steps = {end}
+    for _ in range(_LONGEST_CHAIN):
+        values = {value for step in steps for value in wiring.inputs(step)}
+        inner = {
+            v for v in values if not wiring.is_output(v) and all(map(merges, wiring.readers(v)))
+        }
+        if start in inner:
+            return True
+        steps = {value.producer for value in inner if value.producer and merges(value.producer)}
+    return False
+
+
 @HAZARDS.add(["CONCATENATION"], "of one tensor that is an input or output, or has other readers")
 def _joins_one(node: Node, wiring: Wiring) -> bool:
     if len(node.inputs) != 1 or _is_passed_on(node.inputs[0], wiring):
@@ -333,6 +377,11 @@ def _is_beyond_float16(numbers: Array) -> bool:
 
 
 GPU = Target(
-    "LiteRT's GPU accelerator", TYPES, limits=LIMITS, hazards=HAZARDS, takes_one_partition=True
+    "LiteRT's GPU accelerator",
+    TYPES,
+    limits=LIMITS,
+    hazards=HAZARDS,
+    hazards_travel=_MERGED,
+    takes_one_partition=True,
 )
 GPU_FLOAT16 = Target("a GPU in float16", missing=(), hazards=FLOAT16_HAZARDS)
