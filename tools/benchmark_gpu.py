@@ -1,27 +1,30 @@
 """Counts the operators that LiteRT's GPU accelerator leaves to the CPU, before and after
 `--target gpu`, and holds the outputs against those of the original on the CPU.
 
-`source .ci/runtimes` sets up the accelerator.
+`source .ci/runtimes` sets up the accelerator. An .npz beside a model gives its inputs.
 """
 
 import re
+import subprocess
 import sys
+import tempfile
 from collections import Counter
 from pathlib import Path
 
 import click
+import numpy as np
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import circlepass
 from circlepass.formats import load, pack
 from circlepass.ir import DYNAMIC
+from circlepass.runtime.given import given_inputs
 from circlepass.runtime.reference import runnable
 from tests.support.elsewhere import standing
 from tests.support.parity import random_inputs
 from tests.support.runtimes import Refused, run_all
 
-_FILES_AT_ONCE = 6
 _TOLERANCE = {"gpu": 1e-3, "gpu float16": 0.03}
 
 
@@ -40,41 +43,72 @@ def left_to_cpu(data, found):
     return int(counted[1]) if counted else 0
 
 
-def measure(files, runtime):
-    """For each file and for before and after: the number left to the CPU, and the Standing."""
-    references, jobs = [], []
-    for file in files:
-        data = file.read_bytes()
-        inputs = random_inputs(data)
-        after = circlepass.optimize(data, target="gpu", verify=False).data
-        references.append((pack(runnable(load(data))).to_bytes(), inputs))
-        jobs += [(data, inputs), (after, inputs)]
-    runs = iter(zip(jobs, run_all(runtime, jobs), strict=True))
-    for file, expected in zip(files, run_all("litert", references), strict=True):
-        pair = next(runs), next(runs)
-        yield file, [(left_to_cpu(job[0], run), standing(expected, run)) for job, run in pair]
+def inputs_for(data, file):
+    """In the order of the main graph's inputs."""
+    stored = file.with_suffix(".npz")
+    if not stored.exists():
+        return random_inputs(data)
+    return [*next(iter(given_inputs(stored, load(data)).values())).values()]
+
+
+def by_onnx2tf(command, file):
+    """None if it fails. It refuses its GPU option for a .tflite file, and so gets the source."""
+    source = file.with_suffix(".onnx")
+    with tempfile.TemporaryDirectory() as folder, np.load(file.with_suffix(".npz")) as inputs:
+        options = ["--optimization_for_gpu_delegate", "-kat", *inputs]
+        subprocess.run(
+            [command, "-i", source.resolve(), "-o", ".", *options], cwd=folder, capture_output=True
+        )
+        result = Path(folder, f"{source.stem}_float32.tflite")
+        return result.read_bytes() if result.exists() else None
+
+
+def measure(file, runtime, onnx2tf):
+    """For each form of the model: the number left to the CPU, and the Standing."""
+    data = file.read_bytes()
+    forms = {
+        "as exported": data,
+        "circlepass": circlepass.optimize(data, target="gpu", verify=False).data,
+    }
+    if onnx2tf and file.with_suffix(".onnx").exists():
+        forms["onnx2tf"] = by_onnx2tf(onnx2tf, file)
+    reference = pack(runnable(load(data))).to_bytes()
+    [expected] = run_all("litert", [(reference, inputs_for(data, file))])
+    runs = iter(run_all(runtime, [(f, inputs_for(f, file)) for f in forms.values() if f]))
+    for name, form in forms.items():
+        run = next(runs) if form else Refused("it was not converted")
+        yield name, left_to_cpu(form, run), standing(expected, run)
 
 
 @click.command(help=__doc__)
 @click.argument("paths", nargs=-1, type=click.Path(exists=True, path_type=Path))
 @click.option("--float16", is_flag=True, help="Compute as phones do.")
-def main(paths, float16):
+@click.option(
+    "--onnx2tf",
+    type=click.Path(exists=True, dir_okay=False, resolve_path=True),
+    help="Also run this onnx2tf, for each model with an .onnx and an .npz beside it.",
+)
+def main(paths, float16, onnx2tf):
     runtime, totals = "gpu float16" if float16 else "gpu", Counter()
     files = [file for path in paths for file in sorted(path.rglob("*.tflite")) or [path]]
     files = [file for file in files if is_float_and_static(load(file))]
-    for start in range(0, len(files), _FILES_AT_ONCE):
-        for file, results in measure(files[start : start + _FILES_AT_ONCE], runtime):
-            cells = []
-            for when, (left, found) in zip(("before", "after"), results, strict=True):
-                is_right = found.error <= _TOLERANCE[runtime]
-                only_casts = all(re.match("CAST: .*INT64", each) for each in found.refusals)
-                totals[f"do not run {when}"] += left is None
-                totals[f"operators on the CPU {when}"] += left or 0
-                totals[f"right, and whole but for 64-bit CASTs, {when}"] += is_right and only_casts
-                cells.append("fails" if left is None else f"{left}{'' if is_right else ' (wrong)'}")
-            causes = sorted({each.partition(":")[0] for each in results[1][1].refusals})
-            print(f"{file.name:48} {cells[0]:>12} -> {cells[1]:12}", *causes, flush=True)
-    print(f"{len(files)} models", *(f"{n:,} {what}" for what, n in totals.items()), sep="\n")
+    for file in files:
+        for form, left, found in measure(file, runtime, onnx2tf):
+            is_right = found.error <= _TOLERANCE[runtime]
+            only_casts = all(re.match("CAST: .*INT64", each) for each in found.refusals)
+            totals[form, "models"] += 1
+            totals[form, "do not run"] += left is None
+            totals[form, "operators on the CPU"] += left or 0
+            totals[form, "right, and whole but for 64-bit CASTs"] += is_right and only_casts
+            causes = sorted({each.partition(":")[0] for each in found.refusals})
+            verdict = (
+                f"{left:4} on the CPU, {'right' if is_right else 'WRONG'} ({found.error:.1g})"
+                if left is not None
+                else "does not run"
+            )
+            print(f"{file.name:44} {form:12} {verdict}", *causes * (left is not None), flush=True)
+    for (form, what), count in totals.items():
+        print(f"{form}: {count:,} {what}")
 
 
 if __name__ == "__main__":

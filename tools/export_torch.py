@@ -2,7 +2,7 @@
 
 Run it in an environment of its own:
 
-    pip install litert-torch==0.10.0 transformers==5.27.1 matplotlib
+    pip install litert-torch==0.10.0 transformers==5.27.1 matplotlib onnx
 
 The files are named as torch_vit.tflite is. Beside each is an .npz with a tokenized text or a
 photograph, which `circlepass run --inputs` takes. The weights come from Hugging Face.
@@ -66,11 +66,26 @@ class FirstOutput(torch.nn.Module):
         return dict([next(iter(self.model(**inputs).items()))])
 
 
+class Positional(torch.nn.Module):
+    """ONNX's tracer passes no keywords."""
+
+    def __init__(self, model, names):
+        super().__init__()
+        self.model, self.names = model, names
+
+    def forward(self, *inputs):
+        return self.model(**dict(zip(self.names, inputs, strict=True)))
+
+
 def export(name, path):
     repository, kind, prepare = MODELS[name]
     model = FirstOutput(getattr(transformers, kind).from_pretrained(repository)).eval()
     inputs = dict(prepare(repository))
-    litert_torch.convert(model, sample_kwargs=inputs).export(str(path))
+    if path.suffix == ".onnx":
+        traced = Positional(model, list(inputs)).eval()
+        torch.onnx.export(traced, (*inputs.values(),), path, input_names=[*inputs], dynamo=False)
+    else:
+        litert_torch.convert(model, sample_kwargs=inputs).export(str(path))
     np.savez(path.with_suffix(".npz"), **{key: each.numpy() for key, each in inputs.items()})
 
 
@@ -80,10 +95,11 @@ def main():
     )
     parser.add_argument("folder", type=Path)
     parser.add_argument("--only", choices=MODELS, help="export this model alone")
+    parser.add_argument("--onnx", action="store_true", help="write .onnx instead, for onnx2tf")
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
     for name in [arguments.only] if arguments.only else MODELS:
-        path = arguments.folder / f"torch_{name}.tflite"
+        path = arguments.folder / f"torch_{name}.{'onnx' if arguments.onnx else 'tflite'}"
         export(name, path)
         print(path, flush=True)
 
