@@ -25,6 +25,8 @@ from tests.support.elsewhere import standing
 from tests.support.parity import random_inputs
 from tests.support.runtimes import Refused, run_all
 
+_SECONDS = 1200
+"""A software device is slow."""
 _TOLERANCE = {"gpu": 1e-3, "gpu float16": 0.03}
 
 
@@ -73,8 +75,8 @@ def measure(file, runtime, onnx2tf):
     if onnx2tf and file.with_suffix(".onnx").exists():
         forms["onnx2tf"] = by_onnx2tf(onnx2tf, file)
     reference = pack(runnable(load(data))).to_bytes()
-    [expected] = run_all("litert", [(reference, inputs_for(data, file))])
-    runs = iter(run_all(runtime, [(f, inputs_for(f, file)) for f in forms.values() if f]))
+    [expected] = run_all("litert", [(reference, inputs_for(data, file))], _SECONDS)
+    runs = iter(run_all(runtime, [(f, inputs_for(f, file)) for f in forms.values() if f], _SECONDS))
     for name, form in forms.items():
         run = next(runs) if form else Refused("it was not converted")
         yield name, left_to_cpu(form, run), standing(expected, run)

@@ -1,4 +1,4 @@
-"""The other side of runtimes.py: `runtime_child.py RUNTIME FOLDER`, with a fork for each job."""
+"""The other side of runtimes.py: `runtime_child.py RUNTIME FOLDER SECONDS`, with a fork for each job."""
 
 import importlib
 import math
@@ -87,14 +87,14 @@ def micro():
     return run
 
 
-def in_fork(run, data, inputs, folder):
+def in_fork(run, data, inputs, folder, seconds):
     """The outputs, or None, and what the runtime printed."""
     log, answer = folder / "log", folder / "answer"
     pid = os.fork()
     if pid == 0:
         status = 1
         try:
-            signal.alarm(60)
+            signal.alarm(seconds)
             descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
             os.dup2(descriptor, 1)
             os.dup2(descriptor, 2)
@@ -120,12 +120,13 @@ RUNNERS = {
 }
 
 
-def main(name, folder):
+def main(name, folder, seconds):
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     run = RUNNERS[name]()
     jobs = pickle.loads((folder / "jobs").read_bytes())
-    (folder / "results").write_bytes(pickle.dumps([in_fork(run, *job, folder) for job in jobs]))
+    results = [in_fork(run, *job, folder, seconds) for job in jobs]
+    (folder / "results").write_bytes(pickle.dumps(results))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]))
+    main(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]))

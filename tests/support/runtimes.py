@@ -36,7 +36,7 @@ def _setting(name):
     return os.environ.get(name) or pytest.skip(f"{name} is not set")
 
 
-def run_all(runtime, jobs):
+def run_all(runtime, jobs, seconds_each=60):
     """For each (data, inputs) its Outputs, or a Refused. Skips the test without the runtime."""
     python, environment = sys.executable, dict(os.environ)
     if runtime in _DRIVERS:
@@ -50,8 +50,8 @@ def run_all(runtime, jobs):
     with tempfile.TemporaryDirectory() as folder:
         # NumPy 1 cannot read NumPy 2's arrays in protocol 5.
         Path(folder, "jobs").write_bytes(pickle.dumps(list(jobs), protocol=4))
-        command = [python, _CHILD, runtime, folder]
-        subprocess.run(command, check=True, timeout=600, env=environment)
+        command = [python, _CHILD, runtime, folder, str(seconds_each)]
+        subprocess.run(command, check=True, timeout=10 * seconds_each, env=environment)
         results = pickle.loads(Path(folder, "results").read_bytes())
     return [
         Refused(log or "it crashed") if arrays is None else Outputs(arrays, log)
