@@ -25,7 +25,8 @@ UNRUNNABLE = 0.03
 _FEWEST_TRIALS, _MOST_TRIALS = 6, 96
 _ELEMENTS, _WORK = 1 << 13, 1 << 23
 """So many elements of each output give a steady distance. They may cost so much work."""
-_SECOND_LOOK = 4
+SECOND_LOOK = 4
+"""Two models that are equally good differ by chance. So many times the trials tell."""
 _SAMPLED = 1 << 16
 
 Place: TypeAlias = tuple[int, int]
@@ -125,8 +126,7 @@ class TwinRun:
         self.trials = 0
         self._measure(count or trial_count(models[0]))
         if not count and any(each.is_too_far for each in self.distances.values()):
-            # Two models that are equally good differ by chance, on few elements.
-            self._measure(_SECOND_LOOK * trial_count(models[0]))
+            self._measure(SECOND_LOOK * trial_count(models[0]))
 
     def _measure(self, count: int) -> None:
         stick = Yardstick(self._child, self._models[0], self._ways[0], self._draws, count)

@@ -14,6 +14,8 @@ from circlepass.runtime.destination import Unavailable, deploy, destination, fix
 from circlepass.runtime.given import Given
 from circlepass.runtime.inputs import Entry, entries, generated
 from circlepass.verify.culprit import Bench
+from circlepass.verify.shipped_codes import shipped_distances
+from circlepass.verify.twin import on_codes
 from circlepass.verify.verdict import Verification
 
 _TRIALS = 2
@@ -69,17 +71,30 @@ def _checked(bench: Bench, model: Model, way: Entry, given: Given) -> str:
     run = deploy(bench.destination, shipped, trials)
     if run.left_to_cpu is None:
         raise RunFailure("the GPU takes none of its operators")
-    error = 0.0
+    error, note = 0.0, None
+    judged = set(shipped.main.outputs)
+    coded = judged & on_codes(shipped.main) if bench.destination.runtime == "micro" else set()
+    if coded and (distances := shipped_distances(bench, shipped, trials[0])):
+        judged -= coded
+        note = f"{distances.after:.2g} away from the float twin, and the CPU {distances.before:.2g}"
+        if not judged:
+            return f"the outputs are {note}"
+    places = [n for n, value in enumerate(shipped.main.outputs) if value in judged]
     for arrays, expected, found in zip(
         trials, bench.expected(shipped, trials), run.results, strict=True
     ):
-        distance = bench.distance(shipped.main.outputs, expected, found)
+        values = [shipped.main.outputs[n] for n in places]
+        distance = bench.distance(
+            values, *([each[n] for n in places] for each in (expected, found))
+        )
         error = max(error, distance.absolute)
         if distance.relative > 1 and (fault := bench.first_fault(shipped.main, arrays)):
             raise MismatchError(
                 f"in {bench.destination.runtime} the outputs differ by {distance.absolute:.2g} "
                 f"from those of the CPU: {fault}"
             )
+    if note:
+        return f"the integer outputs are {note}; the others are within {error:.2g} of the CPU's"
     left = f"; {run.left_to_cpu:,} operators are left to the CPU" * bool(run.left_to_cpu)
     return f"the outputs are within {error:.2g} of the CPU's{left}"
 

@@ -9,6 +9,7 @@ import circlepass
 from circlepass import MismatchError, UsageError, assert_parity
 from circlepass.ir import DType
 from circlepass.runtime import destination
+from circlepass.verify.models import verify_models
 from tests.support import build, tensor
 from tests.support.command import invoke, refusal
 from tests.support.models import graph_of
@@ -93,6 +94,21 @@ def test_a_fault_of_the_input_stops_a_run_only_if_the_runtime_or_strict_is_asked
     refusal(*words, "--target", "micro", "--strict", status=1)
     assert not (tmp_path / "out").exists()
     assert "Warning: The rewrites are right" in invoke(*words, "--target", "micro").stdout
+
+
+@pytest.mark.parametrize("zero_point", [0, -4])
+def test_integers_in_micro_are_held_against_the_float_twin(micro, zero_point):
+    def body(op, x):
+        like = tensor([4, 3, 3, 1], DType.INT8, 0.1, zero_point)
+        spread = op.SPACE_TO_BATCH_ND(x, [2, 2], [[1, 1], [1, 1]], like=like)
+        return op.RELU(spread, like=tensor(like.shape, DType.INT8, 1.0))
+
+    model = circlepass.load(build(body, tensor([1, 4, 4, 1], DType.INT8, 0.1, zero_point)))
+    if zero_point:  # The padding is off by 4 steps, which the coarse output hides.
+        with pytest.raises(MismatchError, match="is the SPACE_TO_BATCH_ND"):
+            verify_models(model, model, "micro")
+    else:
+        assert "away from the float twin" in verify_models(model, model, "micro").notes[-1]
 
 
 def test_a_model_that_the_runtime_refuses_is_not_called_verified(micro):
