@@ -43,7 +43,7 @@ class Workaround(Rule):
 
 
 def _faults(target: Target, node: Node, wiring: Wiring) -> set[str]:
-    if refusal := target.refusal(node):
+    if refusal := target.refusal(node, wiring):
         return {refusal, *target.limits.of(node)}
     # An accelerator's hazards are in its kernels. Those of an interpreter come from how it shares
     # memory, and would only move on to the next view.

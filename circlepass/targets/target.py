@@ -192,16 +192,16 @@ class Target:
             return op in self.types.refused
         return op not in self.missing
 
-    def refusal(self, node: Node) -> str | None:
+    def refusal(self, node: Node, wiring: Wiring = _AS_IT_IS) -> str | None:
         """Why it cannot run `node`, if it cannot. Nodes with one fault draw the same words."""
-        refusal = self._own_refusal(node)
-        fault = refusal and self.fallback and self.fallback.fault(node)
+        refusal = self._own_refusal(node, wiring)
+        fault = refusal and self.fallback and self.fallback.fault(node, wiring)
         return f"{refusal}, and {fault}" if fault else refusal
 
-    def fault(self, node: Node) -> str | None:
+    def fault(self, node: Node, wiring: Wiring = _AS_IT_IS) -> str | None:
         """Its refusal, or else that it may compute `node` wrongly."""
         wrongs = (f"{self.name} may miscompute {node.kind} {how}" for how in self.hazards.of(node))
-        return self.refusal(node) or next(wrongs, None)
+        return self.refusal(node, wiring) or next(wrongs, None)
 
     def falls_back(self, node: Node) -> bool:
         """Whether it refuses `node`, which its fallback then runs rightly."""
@@ -211,7 +211,7 @@ class Target:
         """Whether it refuses `node`, and has no fallback that runs it."""
         return self._own_refusal(node) is not None and not self.falls_back(node)
 
-    def _own_refusal(self, node: Node) -> str | None:
+    def _own_refusal(self, node: Node, wiring: Wiring = _AS_IT_IS) -> str | None:
         for each in () if node.is_custom else self.older:
             if refusal := each.refusal(node):
                 return refusal
@@ -220,7 +220,7 @@ class Target:
         dtype = data(node).dtype
         if dtype in self.types.refused.get(node.op, ()):
             return f"{self.name} cannot run {node.kind} on {dtype.name.lower()}"
-        for what in self.limits.of(node):
+        for what in self.limits.of(node, wiring):
             return f"{self.name} cannot run {node.kind} {what}"
         return None
 

@@ -1,5 +1,6 @@
 """Small integer models, and what Vela makes of them."""
 
+import atexit
 from functools import cache
 
 import numpy as np
@@ -12,6 +13,8 @@ from circlepass.runtime.child import Child
 from circlepass.runtime.footprint import compiled
 from circlepass.targets import named_target
 from tests.support.models import graph_of, tensor, weights
+
+IMAGE = (1, 12, 12, 8)
 
 _SCHEMES = {DType.INT8: (0.0625, -3), DType.UINT8: (0.0625, 120), DType.INT16: (2.0**-12, 0)}
 _FIXED = {"LOGISTIC": (1 / 256, -128), "SOFTMAX": (1 / 256, -128), "TANH": (1 / 128, 0)}
@@ -83,9 +86,29 @@ def dense(op, x, depth=8, **options):
     return op.FULLY_CONNECTED(x, kernel, bias(x, kernel, depth), **options)
 
 
+def pool(kind, size, **options):
+    options = window(filter_height=size, filter_width=size, **options)
+    return lambda op, x: op.call(f"{kind}_POOL_2D", x, **options)
+
+
+def mean(axes, keep_dims=True):
+    return lambda op, x: op.MEAN(x, axes, keep_dims=keep_dims)
+
+
+def resize(kind, size, **options):
+    return lambda op, x: op.call(kind, x, list(size), **options)
+
+
+def stepped(steps):
+    ends, every = [0] * len(steps), 2 ** len(steps) - 1
+    return lambda op, x: op.STRIDED_SLICE(x, ends, ends, steps, begin_mask=every, end_mask=every)
+
+
 @cache
 def _vela():
-    return Child("vela")  # It ends with this process, whose pipe it reads.
+    child = Child("vela")
+    atexit.register(child.__exit__)
+    return child
 
 
 def in_vela(data, target="ethos-u55"):

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from circlepass.analysis.layers import Layer, Spread
-from circlepass.ir import Padding
+from circlepass.ir import Array, Padding
 from circlepass.patterns import Expr, Node, Patch, Value, ops, require
 from circlepass.rewrite import Decomposition, Pass
 from circlepass.rewrite.views import cropped
@@ -43,17 +45,13 @@ class BlocksFromChannels(Decomposition):
         is_line = rows.stride == 1 or columns.stride == columns.size == 1
         require(is_line or rows.stride == columns.stride, "the strides differ", node.output)
         # Only an output size that leaves out whole blocks would need a negative padding.
-        margins = [_margins(axis) for axis in axes]
+        margins = [block_margins(axis) for axis in axes]
         require(np.min(margins) >= 0, "its sizes are not fixed, or do not fit its padding")
 
-        channels, depth, count = layer.channels, kernel.shape[3], rows.stride * columns.stride
-        taps = [axis.kernel // axis.stride for axis in axes]
-        phases = kernel.reshape(channels, taps[0], rows.stride, taps[1], columns.stride, depth)
-        phases = phases[:, ::-1, :, ::-1].transpose(2, 4, 0, 1, 3, 5).reshape(-1, *taps, depth)
-        x = layer.source
+        x, channels, count = layer.source, layer.channels, rows.stride * columns.stride
         blocks = op.CONV_2D(
             op.PAD(x, [(0, 0), *margins, (0, 0)]) if np.any(margins) else x,
-            stored_like(op, phases, layer.weights),
+            stored_like(op, phases_of(kernel, axes), layer.weights),
             stored_like(op, np.tile(layer.bias_numbers, count), layer.bias),
             padding=Padding.VALID,
             stride_h=1,
@@ -67,12 +65,26 @@ class BlocksFromChannels(Decomposition):
             whole = op.RESHAPE(blocks, [batch, height, width, channels])
         else:
             whole = op.DEPTH_TO_SPACE(blocks, block_size=rows.stride)
-        top, left = (axis.start % axis.stride for axis in axes)
-        window = {1: (top, top + rows.size - height), 2: (left, left + columns.size - width)}
-        return cropped(op, whole, window)
+        return without_margins(op, whole, axes)
 
 
-def _margins(axis: Spread) -> tuple[int, int]:
+def phases_of(kernel: Array, axes: Sequence[Spread]) -> Array:
+    """The CONV_2D's kernel, whose channels run over a block's rows, columns and channels."""
+    (rows, columns), (channels, _, _, depth) = axes, kernel.shape
+    taps = [axis.kernel // axis.stride for axis in axes]
+    phases = kernel.reshape(channels, taps[0], rows.stride, taps[1], columns.stride, depth)
+    return phases[:, ::-1, :, ::-1].transpose(2, 4, 0, 1, 3, 5).reshape(-1, *taps, depth)
+
+
+def without_margins(op: Patch, whole: Value, axes: Sequence[Spread]) -> Value:
+    """The result, out of the whole blocks that hold it."""
+    (rows, columns), (_, height, width, _) = axes, whole.shape or ()
+    top, left = (axis.start % axis.stride for axis in axes)
+    window = {1: (top, top + rows.size - height), 2: (left, left + columns.size - width)}
+    return cropped(op, whole, window)
+
+
+def block_margins(axis: Spread) -> tuple[int, int]:
     """The zeros around the input with which a VALID convolution gives just the blocks needed."""
     first, end = axis.start // axis.stride, -(-(axis.start + axis.size) // axis.stride)
     return axis.kernel // axis.stride - 1 - first, end - axis.inputs

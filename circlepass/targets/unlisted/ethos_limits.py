@@ -8,11 +8,16 @@ from math import prod
 from circlepass.analysis.windows import margins
 from circlepass.ir import DYNAMIC, DType, Node, Shape, Value
 from circlepass.ir.wiring import Wiring
-from circlepass.ops import data
+from circlepass.ops import VIEWS, data, names
 from circlepass.targets.target import Faults
 
 _LAYERS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV")
 _RESIZES = ("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR")
+_CODE_TYPES = (DType.INT8, DType.UINT8, DType.INT16)
+_SCALELESS = names(
+    """ARG_MAX ASSIGN_VARIABLE CUSTOM:ethos-u EXPAND_DIMS GATHER MIRROR_PAD PAD PADV2 QUANTIZE
+    TRANSPOSE"""
+)
 _LONGEST_AXIS = 1 << 16
 _LONGEST_MEAN = 4096
 
@@ -119,6 +124,12 @@ def _mixes_scales(node: Node, _: Wiring) -> bool:
     return any(value.quantization != node.output.quantization for value in node.inputs)
 
 
+@CODES.add(["*"], "on integers without a scale")
+def _lacks_a_scale(node: Node, _: Wiring) -> bool:
+    x = data(node)
+    return x.dtype in _CODE_TYPES and not x.is_quantized and node.op not in _SCALELESS
+
+
 @CODES.add(["*"], "with a scale for each channel")
 def _is_per_channel(node: Node, _: Wiring) -> bool:
     values = [data(node)] if node.op in _LAYERS else node.inputs
@@ -130,16 +141,28 @@ def _strides_over_padding(node: Node, _: Wiring) -> bool:
     return max(node.option("stride_h"), node.option("stride_w")) > 3 and _is_padded(node)
 
 
+@SMALL.add(["CONV_2D"], "after a PAD, with a stride above 3")
+@SMALL_FATAL.add(["CONV_2D"], "after a PAD, with a stride above 3")
+def _strides_over_a_pad(node: Node, _: Wiring) -> bool:
+    """Vela moves the PAD into the convolution, and only then finds that it cannot run that."""
+    x = node.inputs[0]
+    if max(node.option("stride_h"), node.option("stride_w")) <= 3 or not x.is_quantized:
+        return False
+    while view := x.made_by(*VIEWS):
+        x = view.inputs[0]
+    return x.made_by("PAD", "PADV2") is not None and len(x.users) <= 1
+
+
 @SMALL.add(_RESIZES, "on a batch of images")
 @SMALL_FATAL.add(_RESIZES, "on a batch of images")
 def _resizes_a_batch(node: Node, _: Wiring) -> bool:
     return _image(node.inputs[0])[0] > 1 and node.inputs[0].is_quantized
 
 
-@SMALL_FATAL.add(["*"], "on the model's own bool input or output")
-def _has_outer_bool(node: Node, _: Wiring) -> bool:
-    values = (*node.inputs, *node.outputs)
-    return any(each.dtype is DType.BOOL and (each.is_input or each.is_output) for each in values)
+@SMALL_FATAL.add(["*"], "on a bool input or output of the model")
+def _has_outer_bool(node: Node, wiring: Wiring) -> bool:
+    flags = (each for each in (*node.inputs, *node.outputs) if each.dtype is DType.BOOL)
+    return any(each.is_input or wiring.is_output(each) for each in flags)
 
 
 @SMALL.add(["ARG_MAX"], "except over at most 127 channels")
