@@ -9,9 +9,11 @@ import numpy as np
 from circlepass.analysis.attention import only_rebatches, unbatched
 from circlepass.analysis.axes import permutation
 from circlepass.ir import DType, Shape
+from circlepass.ir.constants import is_stored
 from circlepass.ops import VIEWS
+from circlepass.ops.codes import coding_of
 from circlepass.patterns import Expr, Node, Patch, Pattern, Value, constant, ops
-from circlepass.rewrite import Pass, Rule, Stage
+from circlepass.rewrite import Numbers, Pass, Rule, Stage
 from circlepass.rewrite.views import reshaped
 
 MAX_RANK = 4
@@ -29,8 +31,14 @@ def _swapped(order: Shape) -> Shape:
 
 
 def _is_activation(value: Value) -> bool:
-    """Products with weights are left to the rules for layers, and quantized ones alone."""
-    return value.dtype is DType.FLOAT32 and bool(value.rank) and not value.is_const
+    """Products with weights are left to the rules for layers."""
+    is_real = value.dtype is DType.FLOAT32 or coding_of(value)
+    return bool(is_real and value.rank) and not is_stored(value)
+
+
+def _mean_alike(first: Value, second: Value) -> bool:
+    """Whether the moves between them leave the meaning of codes alone."""
+    return not first.is_quantized or first.quantization == second.quantization
 
 
 def matmul(a: Expr, b: Expr) -> Expr:
@@ -44,11 +52,14 @@ def _transposed(x: Expr) -> Expr:
 class TransposedOperand(Pattern):
     """A swap of the matrix axes becomes an option."""
 
+    numbers = Numbers.QUANTIZED
+
     def pattern(self, a: Expr, b: Expr) -> Expr:
         return matmul(_transposed(a), b) | matmul(a, _transposed(b))
 
     def replacement(self, op: Patch, product: Node, a: Value, b: Value) -> Value | None:
-        if product.inputs[0] is product.inputs[1]:
+        left, right = product.inputs
+        if left is right or not (_mean_alike(a, left) and _mean_alike(b, right)):
             return None
         adjoint = "adj_y" if a is product.inputs[0] else "adj_x"
         return op.clone(product, [a, b], product.output, **{adjoint: not product.option(adjoint)})
@@ -94,6 +105,7 @@ class RebatchedOperands(Rule):
 
     roots = ("BATCH_MATMUL",)
     stage = Stage.RECOGNISE  # Before the layout rules merge these copies with their neighbours.
+    numbers = Numbers.QUANTIZED
 
     def rewrite(self, op: Patch, node: Node) -> None:
         shape = node.output.static_shape
@@ -105,6 +117,8 @@ class RebatchedOperands(Rule):
         user = node.output.sole_user
         last = user.output if user and user.op in VIEWS and user.output.size else node.output
         if not all(source.size for source in sources) or node.inputs[0] is node.inputs[1]:
+            return
+        if not all(map(_mean_alike, (*sources, last), (*node.inputs, node.output))):
             return
 
         def views_needed(batch: Shape) -> float:
@@ -145,14 +159,19 @@ class BroadcastBack(Pattern):
 class RebatchedSoftmax(Pattern):
     """What is left between two products once both have their batch dimensions back."""
 
+    numbers = Numbers.QUANTIZED
+
     def pattern(self, scores: Expr) -> Expr:
-        return _VIEW(ops.SOFTMAX(_VIEW(scores.where(dtype="float32"), ...)).named("softmax"), ...)
+        return _VIEW(ops.SOFTMAX(_VIEW(scores.where(_is_activation), ...)).named("softmax"), ...)
 
     def replacement(self, op: Patch, softmax: Node, scores: Value) -> Value | None:
         shape = op.root.output.static_shape
         if not shape or scores.shape != shape or (softmax.output.shape or ())[-1:] != shape[-1:]:
             return None
-        return op.clone(softmax, [scores])
+        is_kept = _mean_alike(scores, softmax.inputs[0]) and _mean_alike(
+            softmax.output, op.root.output
+        )
+        return op.clone(softmax, [scores]) if is_kept else None
 
 
 PASSES = [

@@ -2,7 +2,10 @@ import numpy as np
 import pytest
 
 from circlepass.formats import load
-from tests.support import SILENT, assert_fires, assert_stays, build, ops_of, weights
+from circlepass.ir import DType
+from tests.support import SILENT, assert_fires, assert_stays, build, ops_of, tensor, weights
+from tests.support.parity import random_inputs
+from tests.support.runtimes import run_all
 
 PASS, GROUPED = "simplify_batch_matmul", "remove_repeated_kv_heads"
 SQUARE, SWAP = (2, 3, 4, 4), [0, 1, 3, 2]
@@ -137,4 +140,38 @@ def test_heads_of_dynamic_length_keep_their_copies():
 
 def test_a_large_left_operand_does_not_become_the_one_that_is_packed():
     data = build(lambda op, a, b: op.TRANSPOSE(op.BATCH_MATMUL(a, b), [1, 0]), (32, 32), (32, 2))
+    assert_stays(data, PASS, SILENT)
+
+
+def codes(shape, scale=0.03, zero_point=-9):
+    return tensor(shape, DType.INT8, scale, zero_point)
+
+
+@pytest.mark.parametrize("runtime", ["micro", "2.14"])
+def test_swaps_of_integer_matrices_become_options(runtime):
+    def body(op, a, b):
+        swapped = (op.TRANSPOSE(each, SWAP) for each in (a, b))
+        return op.BATCH_MATMUL(*swapped, like=codes((2, 3, 5, 6), 0.2, 4))
+
+    data = build(body, codes((2, 3, 4, 5)), codes((2, 3, 6, 4), 0.02, 30))
+    after = assert_fires(data, PASS, {"BATCH_MATMUL": 1})
+    old, new = run_all(runtime, [(each, random_inputs(data)) for each in (data, after)])
+    np.testing.assert_array_equal(new[0], old[0])
+
+
+def flattened_attention(op, a, b, relabels=False):
+    flat, left = (6, 4, 4), codes((6, 4, 4), 0.06 if relabels else 0.03)
+    scores = op.BATCH_MATMUL(
+        op.RESHAPE(a, flat, like=left), op.RESHAPE(b, flat), like=codes(flat, 0.2)
+    )
+    return op.RESHAPE(op.SOFTMAX(scores, beta=1.0, like=codes(flat, 2**-8, -128)), SQUARE)
+
+
+def test_integer_attention_keeps_its_batch_axes():
+    data = build(flattened_attention, codes(SQUARE), codes(SQUARE))
+    assert_fires(data, PASS, {"BATCH_MATMUL": 1, "SOFTMAX": 1})
+
+
+def test_a_view_that_gives_codes_another_scale_stays():
+    data = build(lambda op, a, b: flattened_attention(op, a, b, True), codes(SQUARE), codes(SQUARE))
     assert_stays(data, PASS, SILENT)
