@@ -11,6 +11,7 @@ import numpy as np
 from circlepass.analysis.failure import require
 from circlepass.analysis.precision import RAW_UNIT, is_raw, require_precision
 from circlepass.ir import Array, DType, Node, Value
+from circlepass.ir.constants import dequantized, is_stored
 from circlepass.ops import CLAMPS
 
 SHIFTS = frozenset({"ADD", "SUB"})
@@ -30,8 +31,8 @@ class Step:
     source: Value
     constant: Value
 
-    @staticmethod
-    def of(node: Node | None) -> Step | None:
+    @classmethod
+    def of(cls, node: Node | None) -> Step | None:
         if node is None or not (node.op in SHIFTS or node.op in SCALES):
             return None
         source, constant = node.inputs
@@ -40,7 +41,7 @@ class Step:
         if not constant.is_const or source.is_const or source.dtype is not DType.FLOAT32:
             return None
         is_usual = constant.size and (not node.activation or node.activation in CLAMPS)
-        return Step(node, source, constant) if is_usual else None
+        return cls(node, source, constant) if is_usual else None
 
     @property
     def is_shift(self) -> bool:
@@ -51,9 +52,13 @@ class Step:
         return self.node.op == "SUB" and self.node.inputs[1] is self.source
 
     @property
+    def _stored(self) -> Array | None:
+        return self.constant.const
+
+    @property
     def numbers(self) -> Array:
         """The addend or the factor, in float64."""
-        numbers = np.asarray(self.constant.const, np.float64)
+        numbers = np.asarray(self._stored, np.float64)
         if self.node.op == "DIV":
             with np.errstate(all="ignore"):
                 return np.asarray(1 / numbers)
@@ -87,14 +92,44 @@ class Step:
     @property
     def previous(self) -> Step | None:
         """The step before, if it has no activation and serves only this one."""
-        step = Step.of(self.source.producer) if self.source.sole_user else None
+        step = self.of(self.source.producer) if self.source.sole_user else None
         return None if step is None or step.node.activation else step
 
 
-def chain(node: Node, length: int) -> list[Step]:
+class CodedStep(Step):
+    """The same on quantized tensors, with the numbers that the constant's codes stand for."""
+
+    @classmethod
+    def of(cls, node: Node | None) -> Step | None:
+        if node is None or node.op not in ("ADD", "MUL", "SUB"):
+            return None
+        source, constant = sorted(node.inputs, key=is_stored)
+        is_coded = all(each.is_quantized for each in (source, constant, node.output))
+        if not is_coded or is_stored(source) or not constant.size or constant.array is None:
+            return None
+        step = cls(node, source, constant)
+        is_usual = not node.activation or node.activation in CLAMPS
+        return step if is_usual and step._stored is not None else None
+
+    @property
+    def _stored(self) -> Array | None:
+        return dequantized(self.constant.array, self.constant.quantization)
+
+    @property
+    def number(self) -> float | None:
+        numbers = self.numbers
+        return float(numbers.item(0)) if (numbers == numbers.item(0)).all() else None
+
+    @property
+    def previous(self) -> Step | None:
+        """Also with an activation, since every quantized result is clamped anyway."""
+        return self.of(self.source.producer) if self.source.sole_user else None
+
+
+def chain(node: Node, length: int, kind: type[Step] = Step) -> list[Step]:
     """Up to `length` steps that end at `node`, in the order in which they run."""
     steps: list[Step] = []
-    step = Step.of(node)
+    step = kind.of(node)
     while step is not None and len(steps) < length:
         steps.insert(0, step)
         step = step.previous

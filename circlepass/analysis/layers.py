@@ -36,8 +36,11 @@ class Layer:
     channels: int
 
     @staticmethod
-    def of(node: Node | None, *ops: str) -> Layer | None:
-        if node is None or node.op not in ops or node.output.dtype is not DType.FLOAT32:
+    def of(node: Node | None, *ops: str, is_coded: bool = False) -> Layer | None:
+        """With `is_coded`, one from codes to codes instead, which has no `bias_numbers`."""
+        if node is None or node.op not in ops:
+            return None
+        if not (node.output.is_quantized if is_coded else node.output.dtype is DType.FLOAT32):
             return None
         weights, unsized = node.inputs[1], Layer(node, 0)
         if not is_fixed(weights) or not weights.size or node.option("weights_format"):
@@ -45,9 +48,11 @@ class Layer:
         if weights.rank != (2 if node.op == "FULLY_CONNECTED" else 4):
             return None
         channels, bias = (weights.shape or ())[unsized.channel_axis], unsized.bias
-        if bias and not (bias.is_const and bias.size == channels):
+        if bias and not (
+            (bias.array is not None if is_coded else bias.is_const) and bias.size == channels
+        ):
             return None
-        return Layer(node, channels) if unsized.source.dtype is DType.FLOAT32 else None
+        return Layer(node, channels) if unsized.source.dtype is node.output.dtype else None
 
     @property
     def source(self) -> Value:

@@ -43,8 +43,11 @@ class Route:
         return axis
 
     def followed(self, op: Patch, new: Value) -> Value:
-        """The same operators, on `new` in place of `start`."""
+        """The same operators, on `new` in place of `start`. They keep its quantization."""
         for old, node in zip(self.values, self.moves, strict=False):
             inputs = [new if each is old else each for each in node.inputs]
-            new = op.clone(node, inputs, like=node.output)
+            result = op.clone(node, inputs, like=node.output)
+            if old.quantization == result.quantization:
+                result.quantization = new.quantization
+            new = result
         return new

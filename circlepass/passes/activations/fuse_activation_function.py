@@ -1,11 +1,18 @@
 """A clamp becomes the fused activation of the operator before it."""
 
+import math
+
+from circlepass.analysis.ranges import real_bounds
 from circlepass.ir import Activation, DType, Node, Value
 from circlepass.ops import CLAMPING, CLAMPS, names
-from circlepass.rewrite import Numbers, Patch, Rule, Stage, require
+from circlepass.ops.codes import coding_of
+from circlepass.rewrite import Numbers, Pass, Patch, Rule, Stage, require
 from circlepass.rewrite.route import Route
 
 _QUANTIZED_HOSTS = CLAMPING - names("BCQ_FULLY_CONNECTED DIV INSTANCE_NORM L2_POOL_2D")
+_RESCALING_HOSTS = names("ADD CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED MUL SUB")
+_MAX_RESCALING = 64
+"""Kernels take only some ratios of scales."""
 _BY_RANGE = {limits: activation for activation, limits in CLAMPS.items()}
 
 
@@ -33,9 +40,6 @@ def _clamps_same_codes(values: list[Value], activation: Activation) -> bool:
 
 
 class FuseClamp(Rule):
-    """Make a RELU, RELU6 or RELU_N1_TO_1 the fused activation of the operator before it."""
-
-    name = "fuse_activation_function"
     roots = tuple(activation.name for activation in CLAMPS)
     stage = Stage.POLISH
     numbers = Numbers.QUANTIZED
@@ -61,3 +65,41 @@ class FuseClamp(Rule):
         if node.op == "SVDF":  # The new one may run later, so nothing else may see its state.
             return node.input(4).sole_user is node
         return node.op in CLAMPING and not node.option("weights_format")
+
+
+class FuseRescalingClamp(Rule):
+    """The operator before it writes in the clamp's own scale, and so rounds only once."""
+
+    roots = FuseClamp.roots
+    stage = Stage.POLISH
+    numbers = Numbers.ROUNDED
+
+    def rewrite(self, op: Patch, node: Node) -> Value | None:
+        route, new = Route.of_moves(node.inputs[0]), coding_of(node.output)
+        host, codings = route.start.made_by(*_RESCALING_HOSTS), {*map(coding_of, route.values)}
+        if new is None or host is None or len(codings) > 1 or (old := codings.pop()) is None:
+            return None
+        activation = _combined(host, node)
+        if activation is None or old.dtype is not new.dtype or old == new:
+            return None
+        (low, high), (first, last) = real_bounds(new, activation), old.range
+        is_covered = first - old.scale <= low and high <= last + old.scale
+        require(is_covered, "the range before the clamp is narrower", route.start)
+        is_near = 1 / _MAX_RESCALING < old.scale / new.scale < _MAX_RESCALING
+        # The int16 kernels for powers of two shift only one operand.
+        is_shifted = new.is_wide and host.op in ("ADD", "SUB") and math.log2(new.scale) % 1 == 0
+        require(is_near and not is_shifted, "the kernel may not take the clamp's scale")
+        op.take_activation(host)
+        like = Value(new.dtype, host.output.shape, None, node.output.quantization)
+        return route.followed(
+            op, op.clone(host, like=like, fused_activation_function=int(activation))
+        )
+
+
+PASSES = [
+    Pass(
+        "fuse_activation_function",
+        "Make a RELU, RELU6 or RELU_N1_TO_1 the fused activation of the operator before it.",
+        *(FuseRescalingClamp, FuseClamp),
+    )
+]

@@ -9,7 +9,7 @@ from circlepass.analysis.downstream import is_recentred_later
 from circlepass.analysis.layers import Layer, is_fixed
 from circlepass.analysis.precision import MAX_LOSS
 from circlepass.ir import DYNAMIC, Node, Value
-from circlepass.passes.layers.int16_bias import FuseInt16Shift
+from circlepass.passes.layers.integer_affine import FuseOnIntegers, Int16Shift
 from circlepass.rewrite import MatchFailure, Pass, Patch, Rule, require
 from circlepass.rewrite.guards import require_plain, require_unshared
 from circlepass.rewrite.patch import Context
@@ -84,26 +84,32 @@ class FuseAffine(Rule):
         return op.RESHAPE(result, shape, like=node.output) if gains_rank else result
 
 
+def _rules(layer: str, *kinds: frozenset[str]) -> list[Rule]:
+    return [FuseAffine(layer, *kinds), FuseOnIntegers([layer], *kinds)]
+
+
 def _shift(name: str, layer: str, *more: Rule) -> Pass:
     summary = f"Fold an ADD or SUB of one constant per channel into the {layer} before it."
-    return Pass(name, summary, FuseAffine(layer, SHIFTS), *more)
+    return Pass(name, summary, *more, *_rules(layer, SHIFTS))
 
 
 def _scale(name: str, layer: str) -> Pass:
     summary = f"Fold a MUL or DIV by one constant per channel into the {layer} before it."
-    return Pass(name, summary, FuseAffine(layer, SCALES))
+    return Pass(name, summary, *_rules(layer, SCALES))
 
 
 def _batchnorm(name: str, layer: str) -> Pass:
     summary = f"Fold a scale and a shift of each channel into the {layer} before them."
-    return Pass(name, summary, FuseAffine(layer, SCALES, SHIFTS))
+    return Pass(name, summary, *_rules(layer, SCALES, SHIFTS))
 
 
 PASSES = [
     _shift("fuse_add_with_conv", "CONV_2D"),
     _shift("fuse_add_with_dwconv", "DEPTHWISE_CONV_2D"),
     _shift("fuse_add_with_tconv", "TRANSPOSE_CONV"),
-    _shift("fuse_add_with_fully_connected", "FULLY_CONNECTED", FuseInt16Shift()),
+    _shift(
+        "fuse_add_with_fully_connected", "FULLY_CONNECTED", Int16Shift(["FULLY_CONNECTED"], SHIFTS)
+    ),
     _scale("fuse_mul_with_conv", "CONV_2D"),
     _scale("fuse_mul_with_dwconv", "DEPTHWISE_CONV_2D"),
     _scale("fuse_mul_with_tconv", "TRANSPOSE_CONV"),

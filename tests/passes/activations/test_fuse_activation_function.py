@@ -104,7 +104,18 @@ def quantized(host, clamp, dtype, scale=0.07, final_scale=None):
 @pytest.mark.parametrize("host", ["ADD", "SUB"])
 def test_quantized_clamps_fuse_where_the_codes_stay_the_same(host, clamp, dtype):
     assert_fires(quantized(host, clamp, dtype), PASS, {host: 1})
-    assert_stays(quantized(host, clamp, dtype, final_scale=0.02), PASS, "other integers")
+    assert_stays(quantized(host, clamp, dtype, final_scale=0.02), None, "integers anew")
+
+
+@pytest.mark.parametrize("dtype", [DType.INT8, DType.UINT8, DType.INT16])
+@pytest.mark.parametrize(("host", "clamp"), [("ADD", "RELU"), ("SUB", "RELU"), ("MUL", "RELU6")])
+def test_a_clamp_that_rescales_fuses_when_named(host, clamp, dtype):
+    assert_fires(quantized(host, clamp, dtype, final_scale=0.02), PASS, {host: 1})
+
+
+def test_a_clamp_that_rescales_stays_behind_a_narrower_range():
+    assert_stays(quantized("ADD", "RELU", DType.INT8, final_scale=0.1), PASS, "narrower")
+    assert_stays(quantized("ADD", "RELU", DType.INT8, final_scale=1e-4), PASS, "may not take")
 
 
 def test_a_limit_halfway_between_two_codes_stays():

@@ -232,7 +232,7 @@ def test_int16_folds_to_within_one_code_and_only_when_named(scale, bias):
     (old,), (new,) = run(data, x), run(after, x)
     assert old.any()
     assert np.abs(new - old).max() <= 1
-    assert_stays(data, None, SILENT)
+    assert not run_passes(data)[1].rewrites
 
 
 def test_int16_with_a_scale_for_each_element_of_the_addend():
