@@ -1,6 +1,7 @@
 """Every operator that the file format can hold, as luci assumes."""
 
 from circlepass.ir import Node
+from circlepass.ir.wiring import Wiring
 from circlepass.ops import ERF, data
 from circlepass.targets import litert
 from circlepass.targets.target import Costs, Target
@@ -13,7 +14,7 @@ class _AnyTarget(Target):
     def has(self, op: str) -> bool:
         return True
 
-    def refusal(self, node: Node) -> str | None:
+    def refusal(self, node: Node, wiring: Wiring | None = None) -> str | None:
         refusal = None if data(node).quantization else super().refusal(node)
         return refusal and refusal.replace("any cannot", "no kernel can", 1)
 
