@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
+from typing import NamedTuple
 
 from circlepass.analysis.algebra import Polynomial
 from circlepass.analysis.axes import Layout, flat, lies_within, moved, own_layout
@@ -76,19 +77,33 @@ def is_centred(value: Value) -> bool:
     return False
 
 
+class Spread(NamedTuple):
+    """A variance or a power, plus an epsilon."""
+
+    moments: Moments
+    is_centred: bool
+    epsilon: float
+
+
 def read_norms(root: Node) -> list[Norm]:
     """The values that are norms through the square root `root`, the most complete first."""
+    found = read_spread(root)
+    return list(_results(root, *found))[::-1] if found else []
+
+
+def read_spread(root: Node) -> Spread | None:
+    """What the square root `root` is taken of."""
     exponent = root.inputs[1].scalar if root.op == "POW" else 0.5 if root.op == "SQRT" else -0.5
     radicand = root.inputs[0]
     if exponent not in (0.5, -0.5) or radicand.dtype not in WIDE:
-        return []
+        return None
     for x in _candidates(radicand):
         moments = Moments(_source(x))
         term = moments.term(radicand) if 0 not in moments.sizes else None
         if term and (kind := spread(term.formula)) and root.output.shape == radicand.shape:
             moments.terms[root.output] = Term(DEVIATION if exponent > 0 else INVERSE, term.layout)
-            return list(_results(moments, root, *kind))[::-1]
-    return []
+            return Spread(moments, *kind)
+    return None
 
 
 def _above(value: Value) -> Iterator[Node]:
@@ -141,7 +156,7 @@ def _source(value: Value) -> Value:
     return source
 
 
-def _results(moments: Moments, root: Node, centred: bool, epsilon: float) -> Iterator[Norm]:
+def _results(root: Node, moments: Moments, centred: bool, epsilon: float) -> Iterator[Norm]:
     unit = (CENTRED if centred else X) * INVERSE
     reached = list(islice(root.output.users, _MAX_TAIL))
     for node in islice(reached, _MAX_TAIL):

@@ -14,6 +14,7 @@ PIPELINE = (
     # once.
     "fuse_mul_with_div", "merge_constants", "remove_unnecessary_add", "remove_unnecessary_mul",
     "remove_unnecessary_div", "transform_sqrt_div_to_rsqrt_mul",
+    "remove_unnecessary_abs", "merge_into_gate",
     # Attention, while its copies still stand beside its products.
     "fuse_scaled_masked_softmax", "remove_repeated_kv_heads", "fuse_attention_heads",
     "remove_broadcast_before_arithmetic", "keep_transformer_in_xnnpack", "simplify_batch_matmul",
@@ -34,6 +35,7 @@ PIPELINE = (
     "fuse_mul_with_dwconv", "fuse_mul_with_tconv", "fuse_mul_with_fullyconnected",
     "fuse_batchnorm_with_conv", "fuse_batchnorm_with_dwconv", "fuse_batchnorm_with_tconv",
     "fuse_preactivation_batchnorm", "fuse_slice_with_tconv", "fuse_dilation", "fuse_pad_with_conv",
+    "fuse_add_to_conv_bias", "fuse_mul_to_conv_weights", "share_fully_connected",
     # Copies cancel or go before what is left of them is respelt as a RESHAPE.
     "cancel_transposes", "fuse_mean_with_mean", "fuse_transpose_with_mean",
     "fuse_reshape_with_fully_connected", "substitute_padv2_to_pad", "remove_redundant_reshape",
@@ -42,9 +44,10 @@ PIPELINE = (
     "substitute_expand_dims_to_reshape", "substitute_pack_to_reshape",
     "substitute_squeeze_to_reshape", "substitute_strided_slice_to_reshape",
     "substitute_transpose_to_reshape", "substitute_unpack_to_reshape", "substitute_splitv_to_split",
+    "fuse_channel_order",
     # Their stages put norms early. Of two rules for 1 / SQRT(x), the general one above goes first.
     "fuse_layernorm", "fuse_rmsnorm", "fuse_mul_with_rmsnorm", "fuse_rope", "fuse_rsqrt",
-    "remove_redundant_quantize",
+    "keep_group_norm_channels_last", "remove_redundant_quantize",
     # Work that no output needs.
     "compute_only_what_is_read",
     # They wait until the rules above have settled.

@@ -89,6 +89,26 @@ def _rescaled(weights: Value, quantization: Quantization, factors: Array, axis: 
     return Value(weights.dtype, weights.shape, None, quantization, buffer, weights.sparsity)
 
 
+def can_reorder(constant: Value, axis: int, length: int) -> bool:
+    """Whether it is stored element by element, with `length` slices along `axis`."""
+    stored = unpacking.inputs[0] if (unpacking := constant.made_by("DEQUANTIZE")) else constant
+    is_plain = not (stored.quantization and stored.quantization.details)
+    return is_plain and stored.array is not None and (stored.shape or (0,))[axis] == length
+
+
+def reordered(op: Patch, constant: Value, places: Array, axis: int) -> Value:
+    """Its slices along `axis` in the order of `places`, each with its scale."""
+    if unpacking := constant.made_by("DEQUANTIZE"):
+        return op.DEQUANTIZE(reordered(op, unpacking.inputs[0], places, axis))
+    numbers, scheme = np.asarray(constant.array), constant.quantization
+    # Old converters give a bias the axis of its weights.
+    is_along = scheme and (numbers.ndim == 1 or scheme.axis == axis % numbers.ndim)
+    if scheme and scheme.scale.size > 1 and is_along:
+        zero_points = np.broadcast_to(scheme.zero_point, scheme.scale.shape)
+        scheme = Quantization(scheme.scale[places], zero_points[places], scheme.axis)
+    return op.constant(numbers.take(places, axis), quantization=scheme)
+
+
 def rebuilt(
     op: Patch,
     layer: Layer,

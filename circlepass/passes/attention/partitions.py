@@ -6,14 +6,16 @@ from circlepass.analysis.slices import read_block
 from circlepass.ir import DType
 from circlepass.match.expressions import anything
 from circlepass.ops import BINARY, broadcast
-from circlepass.patterns import Expr, Node, Patch, Pattern, Value, ops, require, shared
-from circlepass.rewrite import Pass, Rule, Stage
+from circlepass.passes.attention.sharing import built_once
+from circlepass.patterns import Expr, Node, Patch, Pattern, Value, constant, ops, require, shared
+from circlepass.rewrite import Numbers, Pass, Rule, Stage
 from circlepass.rewrite.patch import Context
 from circlepass.rewrite.views import reshaped
 
 _MAX_RANK = 4
 """Up to which every kernel broadcasts and slices."""
 _MAX_PIECES = 4
+_ALL_TRUE = anything.where(lambda value: value.scalar == 1)
 
 
 class BroadcastOperand(Pattern):
@@ -35,6 +37,33 @@ class BroadcastOperand(Pattern):
         limit = _MAX_RANK + (node.op in ("ADD", "DIV", "MUL", "SUB"))
         require(len(shape) <= limit, f"{node.op} broadcasts only up to rank {limit}")
         return op.clone(node, [narrow if each is copy.output else each for each in node.inputs])
+
+
+class BroadcastMask(Pattern):
+    """A mask is chosen at the size of its condition, and the arithmetic broadcasts it."""
+
+    stage = Stage.SIMPLIFY
+    numbers = Numbers.EXACT
+
+    def pattern(self, keep: Expr, on: Expr, off: Expr, other: Expr) -> Expr:
+        spread = ops.BROADCAST_TO(keep, anything) | ops.LOGICAL_AND(keep, _ALL_TRUE)
+        select = ops.SELECT_V2(shared(spread), _number(on), _number(off)).named("select")
+        return ops("ADD", "MUL")(other.where(dtype="float32"), shared(select))
+
+    def replacement(
+        self, op: Patch, select: Node, keep: Value, on: Value, off: Value, other: Value
+    ) -> Value | None:
+        node, narrow, whole = op.root, keep.static_shape, other.static_shape
+        if narrow is None or whole is None or other is select.output or len(whole) > _MAX_RANK:
+            return None
+        if len(narrow) > len(whole) or whole != node.output.shape:
+            return None
+        mask = built_once(op, "SELECT_V2", keep, on, off)
+        return op.clone(node, [mask if each is select.output else each for each in node.inputs])
+
+
+def _number(value: Expr) -> Expr:
+    return constant(value).where(size=1, dtype="float32")
 
 
 def _has_attention(context: Context) -> bool:
@@ -95,7 +124,7 @@ PASSES = [
     Pass(
         "remove_broadcast_before_arithmetic",
         "Drop a BROADCAST_TO whose user broadcasts to the same shape anyway.",
-        BroadcastOperand,
+        *(BroadcastOperand, BroadcastMask),
     ),
     Pass(
         "keep_transformer_in_xnnpack",

@@ -1,11 +1,11 @@
-"""A scale or a shift of each input feature moves into the FULLY_CONNECTED layers that read it."""
+"""A scale or a shift of each input feature moves into the layers that read it."""
 
 import numpy as np
 
 from circlepass.analysis.affine import IMMODERATE, SCALES, SHIFTS, Step, is_moderate
 from circlepass.analysis.layers import Layer
 from circlepass.analysis.precision import RAW_UNIT, is_raw, require_precision
-from circlepass.ir import Array, Node, Value
+from circlepass.ir import Array, Node, Padding, Value
 from circlepass.rewrite import Pass, Patch, Rule, require
 from circlepass.rewrite.weights import rebuilt, scaled
 
@@ -25,14 +25,14 @@ def reader(node: Node, value: Value, *ops: str) -> Layer | None:
 
 
 class FuseIntoReaders(Rule):
-    def __init__(self, only_when_named: bool = False) -> None:
-        self.only_when_named = only_when_named
+    def __init__(self, kind: str = "FULLY_CONNECTED", only_when_named: bool = False) -> None:
+        self.kind, self.only_when_named = kind, only_when_named
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
         result = node.output
         if result.is_visible or node.activation or not 0 < len(result.users) <= MAX_READERS:
             return None
-        layers = [each for n in result.users if (each := reader(n, result, "FULLY_CONNECTED"))]
+        layers = [each for n in result.users if (each := reader(n, result, self.kind))]
         step = Step.of(node) if len(layers) == len(result.users) else None
         if step is None or step.negates or not result.shape:
             return None
@@ -42,7 +42,8 @@ class FuseIntoReaders(Rule):
         if (numbers := step.along_channels(-1, result.shape[-1])) is None:
             return None
         for layer in layers:
-            keeps_rank = step.source.shape == result.shape or not layer.node.option("keep_num_dims")
+            flattens = self.kind == "FULLY_CONNECTED" and not layer.node.option("keep_num_dims")
+            keeps_rank = flattens or step.source.shape == result.shape
             require(keeps_rank, "the constant raises the rank of the layer's result", step.constant)
             op.replace(layer.node.output, self.fused(op, layer, step.source, numbers))
         return None
@@ -66,6 +67,14 @@ class ShiftIntoBias(FuseIntoReaders):
 
     def fused(self, op: Patch, layer: Layer, x: Value, numbers: Array) -> Value:
         result, weights = layer.node.output, require(layer.weights.const, _OTHER_CODES)
+        if weights.ndim == 4:
+            is_padded = layer.node.option("padding") == Padding.SAME and weights.shape[1:3] != (
+                1,
+                1,
+            )
+            require(not is_padded, "the convolution's padding would have to be shifted too")
+            numbers = np.tile(numbers, weights.shape[1] * weights.shape[2])
+            weights = weights.reshape(layer.channels, -1)
         # Small weights are no excuse: a norm or another layer may scale the result up.
         require_precision(numbers, result)
         products = weights * numbers.astype(np.float32)
@@ -95,5 +104,16 @@ PASSES = [
         "Fold a scale of each input feature into the weights of the FULLY_CONNECTED after it.",
         ScaleIntoWeights(only_when_named=True),
         ScaleIntoWeights(),
+    ),
+    Pass(
+        "fuse_add_to_conv_bias",
+        "Fold a shift of each input channel into the bias of the CONV_2D after it, unless that "
+        "pads or the sum would lose digits.",
+        ShiftIntoBias("CONV_2D"),
+    ),
+    Pass(
+        "fuse_mul_to_conv_weights",
+        "Fold a scale of each input channel into the weights of the CONV_2D after it.",
+        ScaleIntoWeights("CONV_2D"),
     ),
 ]

@@ -1,8 +1,8 @@
 """A mean can take over the mean or the TRANSPOSE before it."""
 
 from circlepass.analysis.axes import keeps_order, permutation
-from circlepass.ir import Shape
-from circlepass.ops import REDUCTIONS, Builder
+from circlepass.ir import DType, Shape
+from circlepass.ops import REDUCTIONS, UNARY, Builder
 from circlepass.passes.layout.rebuilding import is_axis_blind, keeps_numbers
 from circlepass.patterns import Expr, Node, Patch, Pattern, Value, ops, require
 from circlepass.rewrite import Numbers, Stage
@@ -53,9 +53,15 @@ class MeanOfTranspose(Pattern):
     numbers = Numbers.QUANTIZED
 
     def pattern(self, x: Expr) -> Expr:
-        return ops(*REDUCTIONS)(ops.TRANSPOSE(x, ...).named("move").where(keeps_numbers), ...)
+        moved = ops.TRANSPOSE(x, ...).named("move").where(keeps_numbers)
+        mapped = ops(*UNARY)(moved, ...).named("function").where(dtype="float32")
+        return ops(*REDUCTIONS)(moved | mapped, ...)
 
-    def replacement(self, op: Patch, x: Value, move: Node) -> Value | None:
+    def replacement(self, op: Patch, x: Value, move: Node, function: Node | None) -> Value | None:
+        if function is not None:
+            if function.is_custom or x.dtype is not DType.FLOAT32:
+                return None
+            x = op.clone(function, [x])
         axes = require(permutation(move), _NO_AXES)
         require(reduced_axes(op.root), _NO_AXES)
         result, due = reduced_first(op, op.root, x, axes)

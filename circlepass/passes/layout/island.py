@@ -6,6 +6,7 @@ import math
 from typing import NamedTuple
 
 from circlepass.analysis.axes import MOVERS, inverse, permutation
+from circlepass.analysis.views import is_spellable
 from circlepass.ir import Node, Value
 from circlepass.ir.model import execution_order
 from circlepass.ops import ShapeError, data_inputs
@@ -101,8 +102,14 @@ class Island:
         return self._layout.is_twin(value, other, link)
 
     def _link_above(self, value: Value) -> Node | None:
-        node = value.producer
-        return node if node is not None and self._is_link(value, node) else None
+        node, layout = value.producer, self._layout
+        if node is None or self._is_link(value, node):
+            return node
+        # A RESHAPE can as well give another shape, where only axes of size 1 move.
+        is_view = node.op == "RESHAPE" and node.inputs[0].quantization == value.quantization
+        stays = is_view and layout.can_move(value) and not layout.copied(value)
+        is_needed = stays and isinstance(layout, Transposed) and not layout.is_unchanged(value)
+        return node if is_needed and is_spellable(layout.shape_of(value)) else None
 
     def _links_below(self, value: Value) -> list[Node]:
         users = value.users if self._absorbs and len(value.users) <= MANY_USERS else ()

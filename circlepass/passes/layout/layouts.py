@@ -93,6 +93,8 @@ class Transposed:
         """`value` in this layout, from the input of the `mover` that computes it, if given."""
         if mover and (first := permutation(mover)):
             return op.TRANSPOSE(mover.inputs[0], permuted(first, self.axes))
+        if mover:
+            return op.RESHAPE(mover.inputs[0], self.shape_of(value))
         return op.TRANSPOSE(value, self.axes)
 
     def leave(self, op: Builder, twin: Value, value: Value, mover: Node | None = None) -> Value:

@@ -35,18 +35,24 @@ class ShortenChain(Rule):
     may_slow = True
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
-        chain = [node]
-        while len(chain) < _LONGEST_CHAIN:
-            value = chain[0].inputs[0]
-            if not value.sole_user or not (above := value.made_by(*MOVERS)):
-                break
-            chain.insert(0, above)
+        chain = chain_to(node)
         while len({each.op for each in chain}) == 2:
             if result := _shortened(op, chain):
                 op.stop_at(*(value for each in chain for value in each.inputs[1:]))
                 return result
             del chain[0]
         return None
+
+
+def chain_to(last: Node) -> list[Node]:
+    """`last`, and before it the movers that serve only it."""
+    chain = [last]
+    while len(chain) < _LONGEST_CHAIN:
+        value = chain[0].inputs[0]
+        if not value.sole_user or not (above := value.made_by(*MOVERS)):
+            break
+        chain.insert(0, above)
+    return chain
 
 
 def _shortened(op: Patch, chain: list[Node]) -> Value | None:
@@ -81,11 +87,11 @@ def _single_transposes(order: Order, first: Shape, last: Shape) -> Iterator[tupl
         yield first, axes
     groups = by_axis(order, last)
     if groups is not None and all(len(group) <= 1 for group in groups):
-        yield _gathering([group[0] if group else Loop(1, 0) for group in groups])
-    yield _gathering(order)
+        yield gathering([group[0] if group else Loop(1, 0) for group in groups])
+    yield gathering(order)
 
 
-def _gathering(loops: Order) -> tuple[Shape, Shape]:
+def gathering(loops: Order) -> tuple[Shape, Shape]:
     """The shape and permutation whose result has one axis for each of `loops`."""
     stored = sorted(range(len(loops)), key=lambda i: (loops[i].size > 1, -loops[i].stride))
     return tuple(loops[i].size for i in stored), tuple(map(stored.index, range(len(loops))))

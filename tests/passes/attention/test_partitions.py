@@ -132,3 +132,20 @@ def test_the_exporters_models_keep_their_values_and_end_as_one_partition(path):
     assert_same_values(data, after, tolerance=2e-3 if "fp16" in path.stem else 1e-4)
     if not any(word in path.stem for word in NOT_IN_ONE):
         assert partitions(after) == 1
+
+
+@pytest.mark.parametrize(
+    "spread",
+    [
+        lambda op, keep: op.BROADCAST_TO(keep, [1, 2, 3, 4]),
+        lambda op, keep: op.LOGICAL_AND(np.ones((1, 1, 3, 1), bool), keep),
+    ],
+)
+def test_a_mask_is_chosen_before_it_is_broadcast(spread):
+    def body(op, keep, first, second):
+        mask = op.SELECT_V2(spread(op, keep), np.float32(0), np.float32(-9))
+        return op.ADD(first, mask), op.ADD(mask, second)
+
+    keep, name = tensor((1, 1, 1, 4), DType.BOOL), "remove_broadcast_before_arithmetic"
+    assert_fires(build(body, keep, (1, 2, 3, 4), (1, 2, 3, 4)), name, {"ADD": 2, "SELECT_V2": 1})
+    assert_stays(build(body, keep, (1, 2, 1, 4), (1, 2, 1, 4)), name, SILENT)

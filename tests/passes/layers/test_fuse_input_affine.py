@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from circlepass.ir import Padding
 from tests.support import SILENT, assert_fires, assert_stays, build, ops_of, run_passes, weights
 from tests.support.layers import RELU, C, fc, half, int8
 
@@ -92,3 +93,18 @@ def test_a_huge_constant_stays(step, because):
 
 def test_a_shift_that_centres_large_inputs_stays():
     assert_stays(build(lambda op, x: fc(op, op.SUB(x, 1000)), ROWS), ADD, "lose digits")
+
+
+def convolved(side, padding):
+    def body(op, x):
+        x = op.ADD(op.MUL(x, weights(4)), weights(4, seed=1))
+        options = {"padding": padding, "stride_h": 2, "stride_w": 1}
+        return op.CONV_2D(x, weights(3, side, side, 4), weights(3), **options)
+
+    return build(body, (2, 5, 5, 4))
+
+
+def test_a_convolution_takes_a_scale_and_unless_it_pads_a_shift():
+    for side, padding in ((1, Padding.SAME), (3, Padding.VALID)):
+        assert_fires(convolved(side, padding), None, {"CONV_2D": 1})
+    assert_stays(convolved(3, Padding.SAME), "fuse_add_to_conv_bias", "padding")
