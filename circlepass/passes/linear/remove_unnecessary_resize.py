@@ -1,0 +1,23 @@
+from circlepass.analysis.symbols import Symbols
+from circlepass.ir import Node, Value
+from circlepass.passes.linear.paths import RESIZES
+from circlepass.rewrite import Numbers, Patch, Rule
+from circlepass.rewrite.views import passed_on
+
+
+class SameSize(Rule):
+    """Remove a resize to the size that its input has."""
+
+    name = "remove_unnecessary_resize"
+    roots = RESIZES
+    numbers = Numbers.QUANTIZED
+
+    def rewrite(self, op: Patch, node: Node) -> Value | None:
+        source, symbols = node.inputs[0], Symbols()
+        # With both options, the nearest neighbour is the next one.
+        if source.rank != 4 or (node.option("align_corners") and node.option("half_pixel_centers")):
+            return None
+        if symbols.shape(source) != symbols.shape(node.output):
+            return None
+        op.stop_at(node.inputs[1])
+        return passed_on(op, source, node.output)
