@@ -1,12 +1,15 @@
 """tflite-micro."""
 
+from circlepass.ir import Node
+from circlepass.ir.wiring import Wiring
 from circlepass.targets.target import Faults, Target, Types
 from circlepass.targets.unlisted.planner import PLANNER
 
 TYPES = Types("""
 CEIL COS EXP FLOOR FLOOR_DIV FLOOR_MOD L2_POOL_2D LOG NEG ROUND SIN SQRT SQUARE: float32
-ADD_N ARG_MAX ARG_MIN DEPTH_TO_SPACE ELU GATHER HARD_SWISH L2_NORMALIZATION LOG_SOFTMAX MIRROR_PAD
-    PRELU REDUCE_MAX REDUCE_MIN RESIZE_BILINEAR SPACE_TO_DEPTH: float32 int8
+ADD_N ARG_MAX ARG_MIN BATCH_TO_SPACE_ND DEPTH_TO_SPACE ELU GATHER HARD_SWISH L2_NORMALIZATION
+    LOG_SOFTMAX MIRROR_PAD PRELU REDUCE_MAX REDUCE_MIN RESIZE_BILINEAR SPACE_TO_BATCH_ND
+    SPACE_TO_DEPTH: float32 int8
 ABS AVERAGE_POOL_2D BATCH_MATMUL CONV_2D DEPTHWISE_CONV_2D EXPAND_DIMS FULLY_CONNECTED LEAKY_RELU
     LOGISTIC MAX_POOL_2D MEAN RELU RELU6 RESIZE_NEAREST_NEIGHBOR RSQRT SELECT_V2 SOFTMAX SUM TANH
     TRANSPOSE TRANSPOSE_CONV: float32 int8 int16
@@ -21,8 +24,8 @@ QUANTIZE: float32 int8 uint8 int16 int32
 REVERSE_V2: float32 int8 uint8 int16 int32 int64 bool
 DEQUANTIZE: int8 uint8 int16
 LOGICAL_AND LOGICAL_NOT LOGICAL_OR REDUCE_ALL: bool
-ASSIGN_VARIABLE BATCH_TO_SPACE_ND BROADCAST_ARGS BROADCAST_TO CALL_ONCE CUMSUM DYNAMIC_UPDATE_SLICE
-    EMBEDDING_LOOKUP GATHER_ND IF READ_VARIABLE RESHAPE SHAPE SPACE_TO_BATCH_ND SQUEEZE SVDF
+ASSIGN_VARIABLE BROADCAST_ARGS BROADCAST_TO CALL_ONCE CUMSUM DYNAMIC_UPDATE_SLICE
+    EMBEDDING_LOOKUP GATHER_ND IF READ_VARIABLE RESHAPE SHAPE SQUEEZE SVDF
     UNIDIRECTIONAL_SEQUENCE_LSTM VAR_HANDLE WHILE CUSTOM:CIRCULAR_BUFFER CUSTOM:SignalDelay
     CUSTOM:SignalEnergy CUSTOM:SignalFftAutoScale CUSTOM:SignalFilterBank CUSTOM:SignalFilterBankLog
     CUSTOM:SignalFilterBankSpectralSubtraction CUSTOM:SignalFilterBankSquareRoot CUSTOM:SignalFramer
@@ -52,10 +55,28 @@ CAST: out:float16|out:float64|out:int64|out:uint8 -> to this type
 STRIDED_SLICE: ellipsis_mask|new_axis_mask -> with an ellipsis or a new axis
 """)
 
+HAZARDS = Faults()
+
+
+@HAZARDS.add(["SPACE_TO_BATCH_ND"], "that pads with a zero point other than 0")
+def _pads_with_another_code(node: Node, _: Wiring) -> bool:
+    """The kernel fills in the code 0."""
+    scheme, margins = node.output.quantization, node.input(2).ints
+    is_shifted = node.output.is_quantized and scheme and scheme.zero_point.any()
+    return bool(is_shifted and (margins is None or any(margins)))
+
+
+@HAZARDS.add(["RELU6"], "into another scale")
+def _rescales(node: Node, _: Wiring) -> bool:
+    """The kernel only clamps the codes."""
+    return node.output.is_quantized and node.output.quantization != node.inputs[0].quantization
+
+
 TARGET = Target(
     "micro",
     TYPES,
     limits=LIMITS,
+    hazards=HAZARDS,
     resizes_inputs=False,
     runtime="micro",
     verified_in=(PLANNER,),

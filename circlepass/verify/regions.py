@@ -111,9 +111,12 @@ class Judge:
             finding = self._judged(old, new, partial(_draws, kinds), counts)
             if finding.doubt == UNREACHED and kinds != USUAL:
                 finding = self._judged(old, new, partial(_draws, _FAR_KINDS), counts)
-            if finding.is_right and (trials := every_code(old, new)):
+            # A result that no code changes is unreached, and yet proved.
+            if (finding.is_right or finding.doubt == UNREACHED) and (
+                trials := every_code(old, new)
+            ):
                 counts = len(trials), len(trials) * bool(counts[1])
-                proof = self._judged(old, new, lambda _: trials, counts, needs_all=True)
+                proof = self._judged(old, new, lambda _: trials, counts, False, needs_all=True)
                 finding = finding if proof.doubt else replace(proof, is_proof=proof.is_right)
             self._known[key] = finding
         return self._known[key]

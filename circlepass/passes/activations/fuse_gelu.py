@@ -3,6 +3,7 @@
 from circlepass.ops import GELU_BEND, GELU_SLOPE
 from circlepass.patterns import Expr, Patch, Pattern, Value, erf, sqrt, tanh
 from circlepass.rewrite import Pass
+from circlepass.rewrite.function_rule import RoundedInto
 from circlepass.rewrite.weights import scale_next_layer
 
 
@@ -67,6 +68,7 @@ PASSES = [
         "fuse_gelu",
         "Turn each chain that computes GELU, in any spelling, into one GELU.",
         *(EXACT, TANH, *DOUBLED, QuadraticLookalike),
+        RoundedInto("GELU"),
     ),
     Pass(
         "replace_with_fc_gelu_fc",

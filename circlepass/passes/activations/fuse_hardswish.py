@@ -1,12 +1,11 @@
 """Hard swish, however it is spelt."""
 
 from circlepass.patterns import Expr, Patch, Pattern, Value, relu6
+from circlepass.rewrite import Pass
+from circlepass.rewrite.function_rule import RoundedInto
 
 
 class HardSwish(Pattern):
-    """Turn each chain that computes x * relu6(x + 3) / 6, in any spelling, into HARD_SWISH."""
-
-    name = "fuse_hardswish"
     label = "hard swish"
 
     def pattern(self, x: Expr) -> Expr:
@@ -14,3 +13,12 @@ class HardSwish(Pattern):
 
     def replacement(self, op: Patch, x: Value) -> Value:
         return op.HARD_SWISH(x)
+
+
+PASSES = [
+    Pass(
+        "fuse_hardswish",
+        "Turn each chain that computes x * relu6(x + 3) / 6, in any spelling, into HARD_SWISH.",
+        *(HardSwish, RoundedInto("HARD_SWISH")),
+    )
+]

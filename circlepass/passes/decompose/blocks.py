@@ -1,10 +1,13 @@
 """SPACE_TO_BATCH_ND and BATCH_TO_SPACE_ND as the moves that they are."""
 
+import numpy as np
+
 from circlepass.analysis.axes import flat
 from circlepass.ir import Node, Shape, Value
 from circlepass.ops import product
 from circlepass.passes.decompose.rank import AtRankFour
-from circlepass.rewrite import Patch, require
+from circlepass.patterns import Expr, ops
+from circlepass.rewrite import Decomposition, Numbers, Patch, require
 from circlepass.rewrite.low_rank import sliced, transposed, viewed
 
 
@@ -13,9 +16,11 @@ class Blocks(AtRankFour):
 
     name = "decompose_space_to_batch"
     roots = ("BATCH_TO_SPACE_ND", "SPACE_TO_BATCH_ND")
+    numbers = Numbers.QUANTIZED
 
     def results(self, op: Patch, node: Node, x: Value, shape: Shape) -> list[Value]:
         blocks, margins = (require(v.ints, "its blocks are computed") for v in node.inputs[1:])
+        require(x.quantization == node.output.quantization, "it changes the scale", x)
         require(x.size, "the shape is dynamic", x)
         count, rest = len(blocks), product(shape[len(blocks) + 1 :])
         pairs = list(zip(margins[::2], margins[1::2], strict=True))
@@ -32,3 +37,20 @@ class Blocks(AtRankFour):
         whole = (batch, *map(product, zip(outer, blocks, strict=True)), rest)
         cuts = {n: range(a, whole[n] - b) for n, (a, b) in enumerate(pairs, 1)}
         return [sliced(op, viewed(op, x, whole), whole, cuts)]
+
+
+class SeparatePadding(Decomposition):
+    """Move the padding of a SPACE_TO_BATCH_ND, which the target fills wrongly, into a PAD."""
+
+    name = "decompose_space_to_batch_padding"
+    numbers = Numbers.QUANTIZED
+
+    def pattern(self, x: Expr, blocks: Expr, margins: Expr) -> Expr:
+        return ops.SPACE_TO_BATCH_ND(x, blocks, margins)
+
+    def replacement(self, op: Patch, x: Value, blocks: Value, margins: Value) -> Value | None:
+        pairs = np.reshape(require(margins.ints, "its padding is computed", margins), (-1, 2))
+        if not pairs.any() or x.rank is None or x.quantization != op.root.output.quantization:
+            return None
+        padded = op.PAD(x, [[0, 0], *pairs.tolist(), *[[0, 0]] * (x.rank - len(pairs) - 1)])
+        return op.clone(op.root, [padded, blocks, (0 * pairs).tolist()], like=op.root.output)

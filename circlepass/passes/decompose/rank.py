@@ -52,12 +52,16 @@ class Elementwise(AtRankFour):
 
     def results(self, op: Patch, node: Node, x: Value, shape: Shape) -> list[Value] | None:
         whole, scheme = node.output.shape or (), node.output.quantization
-        is_by_row = node.op == "SELECT" and node.input(0).shape not in ((), whole)
-        if is_by_row or (scheme and not scheme.per_tensor):
+        if scheme and not scheme.per_tensor:
+            return None
+        given = list(node.inputs)
+        if node.op == "SELECT" and given[0].rank == 1 < len(whole):  # It chooses whole rows.
+            given[0] = viewed(op, given[0], (*(given[0].shape or ()), *[1] * (len(whole) - 1)))
+        elif node.op == "SELECT" and given[0].shape not in ((), whole):
             return None
         is_select = node.op in _SELECTS
         full = [place for place in (1, 2) if is_select and node.inputs[place].size != 1]
-        operands = aligned(op, node.inputs, whole, full=full)
+        operands = aligned(op, given, whole, full=full)
         batches = {padded(each.shape)[0] for each in operands}
         if len(batches) > 1 and any(is_unpacked(v) and padded(v.shape)[0] != 1 for v in operands):
             # GPUs take the batch from the computed operand.

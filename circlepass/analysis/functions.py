@@ -1,0 +1,166 @@
+"""Stretches of operators that compute each element from one element of one quantized tensor."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from circlepass.analysis import simulation
+from circlepass.analysis.accuracy import Accuracy, likelihoods
+from circlepass.analysis.simulation import CONVERSIONS, POINTWISE, SELECTS, sole_number
+from circlepass.ir import Array, DType, Node, Value
+from circlepass.ir.constants import is_stored
+from circlepass.ops import CLAMPS, COMPARISONS
+from circlepass.ops.codes import Coding, coding_of
+from circlepass.ops.evaluation import Undefined
+
+_CHANGE_TYPE = COMPARISONS.union(CONVERSIONS, SELECTS)
+_MAX_NODES = 48
+_MAX_PARTS = 64
+_SAMPLES = 1024
+
+
+@dataclass(frozen=True)
+class Curve:
+    """A function of the codes of `source` into those of `result`, by samples without rounding."""
+
+    source: Coding
+    result: Coding
+    x: Array
+    y: Array
+
+    @cached_property
+    def weights(self) -> Array:
+        return likelihoods(self.source, self.x)
+
+
+def samples(coding: Coding) -> Array:
+    """The numbers of all 8-bit codes, and of some 16-bit ones, among them 0 and both ends."""
+    codes = coding.codes()
+    return coding.numbers(
+        np.append(codes[:: 2**16 // _SAMPLES], codes[-1]) if coding.is_wide else codes
+    )
+
+
+@dataclass(frozen=True)
+class Function:
+    source: Value
+    result: Value
+    nodes: tuple[Node, ...]
+    """In the order in which they run."""
+
+    @cached_property
+    def codings(self) -> tuple[Coding, Coding]:
+        source, result = coding_of(self.source), coding_of(self.result)
+        assert source is not None and result is not None
+        return source, result
+
+    @property
+    def domain(self) -> Array:
+        """The number of each code."""
+        return self.codings[0].numbers(self.codings[0].codes())
+
+    def twin(self, x: Array) -> Array:
+        return simulation.unrounded(self.nodes, {self.source: x})[self.result]
+
+    def curve(self, x: Array | None = None) -> Curve:
+        """Without the places where the result is no number."""
+        x = samples(self.codings[0]) if x is None else x
+        y = np.clip(
+            simulation.intended(self.nodes, {self.source: x})[self.result], *self.codings[1].range
+        )
+        return Curve(*self.codings, x[~np.isnan(y)], y[~np.isnan(y)])
+
+    def table(self, x: Array) -> Array | None:
+        """What the kernels give, if that is certain."""
+        with suppress(Undefined):
+            return simulation.certain(self.nodes, {self.source: x}, self.result)
+        return None
+
+    def accuracy(self, curve: Curve) -> Accuracy:
+        try:
+            original = simulation.as_kernels(self.nodes, {self.source: curve.x})
+        except Undefined:
+            original = simulation.rounded_once(self.nodes, {self.source: curve.x})
+        return Accuracy(curve.y, self.twin(curve.x), original[self.result], curve.weights)
+
+
+def functions_ending_at(result: Value) -> list[Function]:
+    """From the shortest to the longest."""
+    if result.shape is None or not coding_of(result):
+        return []
+    found: list[Function] = []
+    waiting, taken = {result}, []
+    for node in reversed(_upstream(result)):
+        waiting.discard(node.output)
+        waiting.update(each for each in node.inputs if not is_stored(each))
+        taken.append(node)
+        source = next(iter(waiting)) if len(waiting) == 1 else None
+        if source and source.shape == result.shape and coding_of(source):
+            found.append(Function(source, result, tuple(reversed(taken))))
+    return found
+
+
+def _upstream(result: Value) -> list[Node]:
+    """The pointwise operators above `result`, each after those that it reads."""
+    seen: dict[Node, None] = {}
+    pending = [result]
+    for value in pending:
+        node = value.producer
+        if node and node not in seen and len(seen) < _MAX_NODES and _is_pointwise(node):
+            seen[node] = None
+            pending += [each for each in node.inputs if not is_stored(each)]
+    order: dict[Node, None] = {}
+
+    def visit(node: Node | None) -> None:
+        if node in seen and node is not None and node not in order:
+            # What unpacks a constant goes last, and so is never taken for a second source.
+            for value in sorted(node.inputs, key=_is_dequantized_constant):
+                visit(value.producer)
+            order[node] = None
+
+    visit(result.producer)
+    return list(order)
+
+
+def _is_dequantized_constant(value: Value) -> bool:
+    node = value.made_by("DEQUANTIZE")
+    return node is not None and is_stored(node.inputs[0])
+
+
+def _is_pointwise(node: Node) -> bool:
+    if node.op not in POINTWISE or (node.activation and node.activation not in CLAMPS):
+        return False
+    if node.op not in _CHANGE_TYPE and any(v.dtype is not node.output.dtype for v in node.inputs):
+        return False
+    for value in (*node.inputs, node.output):
+        if value.dtype not in (DType.FLOAT32, DType.BOOL) and not coding_of(value):
+            return False
+        if is_stored(value) and sole_number(value) is None:
+            return False
+    return True
+
+
+def goes_on(result: Value) -> bool:
+    """Whether the operator that computes `result` is part of a function that ends further down."""
+    pending = [result]
+    seen: set[Node] = set()
+    for value in pending:
+        for user in value.users:
+            if user.op in POINTWISE and user not in seen and len(seen) < _MAX_NODES:
+                seen.add(user)
+                if not user.output.is_quantized:
+                    pending.append(user.output)
+                elif any(result.producer in f.nodes for f in functions_ending_at(user.output)[-1:]):
+                    return True
+    return False
+
+
+def parts_of(result: Value) -> list[Function]:
+    """Each function within the longest that ends at `result`, the longer ones first."""
+    nodes = [node for whole in functions_ending_at(result)[-1:] for node in whole.nodes]
+    found = [each for node in nodes for each in functions_ending_at(node.output)]
+    return sorted(found, key=lambda each: -len(each.nodes))[:_MAX_PARTS]

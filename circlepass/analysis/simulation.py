@@ -1,0 +1,145 @@
+"""Runs a stretch of quantized and float operators in NumPy, with their rounding or without it.
+
+Each tensor holds the numbers that its codes stand for. All raise Undefined where in doubt.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import TypeAlias
+
+import numpy as np
+
+from circlepass.ir import Array, Node, Value
+from circlepass.ir.constants import dequantized
+from circlepass.ops import ELEMENTWISE, compute, entry_of
+from circlepass.ops.codes import coding_of
+from circlepass.ops.evaluation import expect
+from circlepass.ops.integer_kernels import is_bit_exact, run_kernel
+
+CONVERSIONS = ("DEQUANTIZE", "QUANTIZE")
+SELECTS = ("SELECT", "SELECT_V2")
+POINTWISE = frozenset(op for op in ELEMENTWISE if ":" not in op).union(CONVERSIONS, SELECTS)
+
+Numbers: TypeAlias = Mapping[Value, Array]
+
+_GATES = ("LOGISTIC", "TANH")
+_LAST_BITS = 2.5e-7
+"""Two units in the last place of a float32."""
+
+
+def stored_numbers(value: Value) -> Array | None:
+    """Those of a dense constant, quantized or not."""
+    return dequantized(value.array, value.quantization) if value.is_quantized else value.const
+
+
+def sole_number(value: Value) -> float | None:
+    """Like `Value.scalar`, but also for codes under one scale."""
+    coding, codes = coding_of(value), value.array
+    if coding is None:
+        return value.scalar
+    if (
+        codes is None
+        or not codes.size
+        or codes.flat[0] != codes.flat[-1]
+        or codes.min() != codes.max()
+    ):
+        return None
+    return float(coding.numbers(codes.flat[0]))
+
+
+def unrounded(nodes: Sequence[Node], given: Numbers) -> Numbers:
+    """The float twin: each result is clamped to the range of its codes, and not rounded."""
+    return _run(nodes, given, _clamped)
+
+
+def intended(nodes: Sequence[Node], given: Numbers) -> Numbers:
+    """The same, but a LOGISTIC or a TANH reaches 1, of which its codes stop a step short."""
+    return _run(nodes, given, lambda n, a: (_real if n.op in _GATES else _clamped)(n, a))
+
+
+def as_kernels(nodes: Sequence[Node], given: Numbers) -> Numbers:
+    return _run(nodes, given, partial(_by_kernel, 0))
+
+
+def certain(nodes: Sequence[Node], given: Numbers, result: Value) -> Array:
+    """What LiteRT's own kernels give, bit for bit and in any build."""
+    expect(all(is_bit_exact(node) for node in nodes if _is_on_codes(node)))
+    low, high = (
+        _run(nodes, given, partial(_by_kernel, n))[result] for n in (-_LAST_BITS, _LAST_BITS)
+    )
+    expect(np.array_equal(low, high))
+    return low
+
+
+def rounded_once(nodes: Sequence[Node], given: Numbers) -> Numbers:
+    """Each result goes to the nearest code, as in XNNPACK. LiteRT's own kernels round twice."""
+    return _run(nodes, given, _nearest)
+
+
+def _run(
+    nodes: Sequence[Node], given: Numbers, step: Callable[[Node, list[Array]], Array]
+) -> Numbers:
+    known = dict(given)
+    with np.errstate(all="ignore"):
+        for node in nodes:
+            for value in node.inputs:
+                if value not in known:
+                    known[value] = _constant(node, value)
+            known[node.output] = step(node, [known[each] for each in node.inputs])
+    return known
+
+
+def _constant(node: Node, value: Value) -> Array:
+    if node.op in POINTWISE and (number := sole_number(value)) is not None:
+        return np.asarray(number)
+    numbers = stored_numbers(value)
+    expect(numbers is not None)
+    return np.asarray(numbers)
+
+
+def _is_on_codes(node: Node) -> bool:
+    """Whether it computes in integers. A select only moves them."""
+    return node.op != "DEQUANTIZE" and node.inputs[0].is_quantized
+
+
+def _real(node: Node, operands: list[Array]) -> Array:
+    if node.op in CONVERSIONS:
+        return operands[0]
+    if node.op in SELECTS:
+        return np.where(*operands)
+    if node.op == "LOG" and _is_on_codes(node):
+        return np.asarray(np.log(np.maximum(operands[0], 0)))
+    if node.op in ELEMENTWISE:
+        return compute(node.op, node.options, *operands)
+    kernel = entry_of(node.op).evaluate
+    assert kernel is not None
+    return np.asarray(
+        kernel(node, *(a.astype("f") if a.dtype.kind == "f" else a for a in operands))
+    )
+
+
+def _clamped(node: Node, operands: list[Array]) -> Array:
+    numbers, coding = _real(node, operands), coding_of(node.output)
+    return np.asarray(np.clip(numbers, *coding.range)) if coding else numbers
+
+
+def _nearest(node: Node, operands: list[Array]) -> Array:
+    numbers, coding = _real(node, operands), coding_of(node.output)
+    return coding.numbers(coding.nearest(numbers)) if coding else numbers
+
+
+def _by_kernel(nudge: float, node: Node, operands: list[Array]) -> Array:
+    coding = coding_of(node.output)
+    if _is_on_codes(node) and (node.op in ELEMENTWISE or node.op == "QUANTIZE"):
+        pairs = zip(map(coding_of, node.inputs), operands, strict=True)
+        result = run_kernel(node, [each.nearest(a) if each else a for each, a in pairs], nudge)
+        return coding.numbers(result) if coding else result
+    if node.op in SELECTS:
+        expect(all(coding_of(each) == coding for each in node.inputs[1:]))
+    elif coding and nudge:
+        expect((np.abs(operands[0]) < coding.scale * 2**31).all())  # Else processors differ.
+    result = _nearest(node, operands)
+    is_float = result.dtype.kind == "f" and not coding
+    return np.asarray(result * (1 + nudge), np.float32).astype(np.float64) if is_float else result

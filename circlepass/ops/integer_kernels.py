@@ -1,0 +1,170 @@
+"""What LiteRT's own kernels make of codes, element by element.
+
+tests/ops/test_integer_kernels.py holds each against LiteRT on every code. XNNPACK and tflite-micro
+may be a step away.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from circlepass.ir import Activation, Array, DType, Node
+from circlepass.ops.codes import Coding, coding_of, halved, multiplier
+from circlepass.ops.entry import names
+from circlepass.ops.evaluation import CLAMPS, compute, expect
+
+_RECTIFIERS = {
+    "RELU": (0, np.inf),
+    "RELU6": (0, 6),
+    "RELU_0_TO_1": (0, 1),
+    "RELU_N1_TO_1": (-1, 1),
+}
+_TABLES = names("ELU EXP GELU LOG LOGISTIC TANH")
+"""On 8 bits, each looks up the code that is nearest to a result in float32."""
+_INTERPOLATED = names("EXP GELU LOG RSQRT")
+"""On 16 bits, each interpolates in a table of 513."""
+_SELECTING = names("MAXIMUM MINIMUM")
+_ORDERS = names("EQUAL GREATER GREATER_EQUAL LESS LESS_EQUAL NOT_EQUAL")
+
+
+def fixed_coding(op: str, dtype: DType) -> Coding | None:
+    """The one that the result of `op` must have."""
+    if op not in ("LOGISTIC", "TANH"):
+        return None
+    if dtype is DType.INT16:
+        return Coding(dtype, 2.0**-15)
+    lowest = -128 if dtype is DType.INT8 else 0
+    return (
+        Coding(dtype, 2.0**-8, lowest) if op == "LOGISTIC" else Coding(dtype, 2.0**-7, lowest + 128)
+    )
+
+
+def is_bit_exact(node: Node) -> bool:
+    """Whether `run_kernel` gives the very codes. Otherwise it only has errors of their size."""
+    x, result = coding_of(node.inputs[0]), coding_of(node.output)
+    if x and x.is_wide and node.op in _TABLES:
+        return False
+    if node.op == "QUANTIZE" and x and result and not (x.is_wide or result.is_wide):
+        return 2 * x.scale >= result.scale  # Below that, its vector loop and the rest differ.
+    return node.op in _KERNELS or node.op in _TABLES or node.op in _ORDERS
+
+
+def run_kernel(node: Node, operands: Sequence[Array], nudge: float = 0) -> Array:
+    """The result for these codes. It raises Undefined where the kernel would refuse or overflow.
+
+    Builds differ in the last bits of what they work out in floats. To see whether those matter,
+    `nudge` changes the result's scale by that part.
+    """
+    found = [coding_of(each) for each in node.inputs]
+    codings = [each for each in found if each is not None]
+    expect(len(codings) == len(found) and len({each.dtype for each in codings}) == 1)
+    steps = [codes - coding.zero for codes, coding in zip(operands, codings, strict=True)]
+    if node.op in _ORDERS:
+        expect(not codings[0].is_wide and max(each.scale for each in codings) < 1)
+        pairs = zip(steps, codings, strict=True)
+        return compute(node.op, {}, *(_times(each << 8, coding.scale) for each, coding in pairs))
+    result = coding_of(node.output)
+    assert result is not None
+    expect(node.op == "QUANTIZE" or result.dtype is codings[0].dtype)
+    expect(fixed_coding(node.op, result.dtype) in (None, result))
+    if node.op not in _SELECTING:
+        result = result._replace(scale=result.scale * (1 + nudge))
+    if kernel := _KERNELS.get(node.op):
+        bounds = CLAMPS.get(Activation(node.activation)) or _RECTIFIERS.get(node.op)
+        low, high = result.nearest(bounds) if bounds else result.limits
+        return np.asarray(np.clip(kernel(node, result, *codings, *steps) + result.zero, low, high))
+    if result.is_wide and node.op in _INTERPOLATED:
+        return _interpolated(node, result, codings[0], operands[0])
+    expect(node.op != "RSQRT" or (steps[0] >= 0).all())
+    numbers = [each * coding.scale for each, coding in zip(steps, codings, strict=True)]
+    real = compute(node.op, node.options, *numbers)
+    # Past int32, what the conversion gives depends on the processor.
+    expect(node.op != "EXP" or (real < result.scale * 2**31).all())
+    return result.nearest(real)
+
+
+def _times(whole: Array, factor: float) -> Array:
+    """It rounds twice: after the fraction, and after the power of two."""
+    fraction, shift = multiplier(factor)
+    expect(shift < 31 and (np.abs(whole) < 2**31 >> max(shift, 0)).all())
+    return halved(((whole << max(shift, 0)) * fraction + 2**30) >> 31, max(-shift, 0))
+
+
+def _add(node: Node, result: Coding, a: Coding, b: Coding, first: Array, second: Array) -> Array:
+    if result.is_wide:  # With powers of two throughout, the kernel only shifts.
+        expect(any(abs(np.log2(c.scale) - np.log2(c.scale).round()) > 2e-3 for c in (a, b, result)))
+    room, common = 15 if result.is_wide else 20, 2 * max(a.scale, b.scale)
+    factor = common / (2**room * result.scale)
+    expect(factor < 0.999)
+    first, second = (
+        _times(first << room, a.scale / common),
+        _times(second << room, b.scale / common),
+    )
+    return _times(first + second if node.op == "ADD" else first - second, factor)
+
+
+def _multiply(_: Node, result: Coding, a: Coding, b: Coding, first: Array, second: Array) -> Array:
+    return _times(first * second, a.scale * b.scale / result.scale)
+
+
+def _choose(node: Node, result: Coding, a: Coding, b: Coding, first: Array, second: Array) -> Array:
+    expect(a == b == result)
+    return compute(node.op, {}, first, second)
+
+
+def _requantize(_: Node, result: Coding, x: Coding, steps: Array) -> Array:
+    return _times(steps, x.scale / result.scale)
+
+
+def _absolute(node: Node, result: Coding, x: Coding, steps: Array) -> Array:
+    return _requantize(node, result, x, np.abs(steps))
+
+
+def _leak(node: Node, result: Coding, x: Coding, steps: Array) -> Array:
+    slope = x.scale * float(np.float32(node.option("alpha"))) / result.scale
+    return np.where(steps < 0, _times(steps, slope), _requantize(node, result, x, steps))
+
+
+def _hard_swish(_: Node, result: Coding, x: Coding, steps: Array) -> Array:
+    """All in 16 bits."""
+    expect(not x.is_wide)
+
+    def product(factor: float, whole: Array) -> Array:
+        fraction = min((multiplier(factor)[0] + 2**15) >> 16, 2**15 - 1)
+        return np.asarray((whole * fraction + 2**14) >> 15)
+
+    def doubled(whole: Array, times: int) -> Array:
+        return np.asarray(np.clip(whole << min(times, 16), -(2**15), 2**15 - 1))
+
+    fine = steps << 7
+    to_result, to_gate = x.scale / 128 / result.scale, x.scale / 128 * 2**15 / 3
+    shift, gate_shift = multiplier(to_result)[1], multiplier(to_gate)[1]
+    expect(-15 < shift <= 0 and gate_shift > -15)
+    if gate_shift > 0:
+        gate = doubled(product(to_gate, doubled(fine, gate_shift - 1)), 1)
+    else:
+        gate = halved(product(to_gate, fine), -gate_shift)
+    whole = ((gate + 2**15) >> 1) * product(to_result, fine)
+    return halved(np.sign(whole) * (np.abs(whole) >> 15), -shift)
+
+
+def _interpolated(node: Node, result: Coding, x: Coding, codes: Array) -> Array:
+    """Each entry is moved by half the error in the middle of its stretch."""
+    places = np.linspace(*x.range, 1025)
+    places = np.maximum(places, 0) if node.op == "RSQRT" else places
+    real = result.nearest(compute(node.op, node.options, places))
+    entries = real[::2] - np.append((real[:-1:2] + real[2::2]) / 4 - real[1::2] / 2, 0)
+    return result.nearest(np.interp(codes / 128 + 256, np.arange(513), entries) * result.scale)
+
+
+_KERNELS: dict[str, Callable[..., Array]] = {
+    **dict.fromkeys(("QUANTIZE", *_RECTIFIERS), _requantize),
+    **dict.fromkeys(("ADD", "SUB"), _add),
+    **dict.fromkeys(_SELECTING, _choose),
+    "ABS": _absolute,
+    "HARD_SWISH": _hard_swish,
+    "LEAKY_RELU": _leak,
+    "MUL": _multiply,
+}

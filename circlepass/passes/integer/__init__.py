@@ -1,0 +1,1 @@
+"""Functions of quantized tensors, and floats between integer operators."""

@@ -1,0 +1,221 @@
+"""Rules that give a function of one quantized tensor the cheapest form that the target has."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from math import inf
+from typing import NamedTuple
+
+import numpy as np
+
+from circlepass.analysis import simulation
+from circlepass.analysis.accuracy import ALLOWED, CLOSE, NO_WORSE, Bound
+from circlepass.analysis.failure import MatchFailure
+from circlepass.analysis.formulas import formulas
+from circlepass.analysis.functions import Curve, Function, functions_ending_at, goes_on, parts_of
+from circlepass.ir import Array, DType, Node, Value
+from circlepass.ops import names
+from circlepass.ops.evaluation import Undefined
+from circlepass.rewrite.integer_forms import POSITIONS, coded_constant, look_up, spell
+from circlepass.rewrite.patch import Context, Patch
+from circlepass.rewrite.region import Region
+from circlepass.rewrite.rule import Numbers, Rule, Stage
+from circlepass.rewrite.views import passed_on
+from circlepass.targets.target import Target
+
+_DECOMPOSED = names("EXP GELU LOG")
+"""Alone and on 8 bits, these are left to decompositions of their own."""
+_LARGEST_CONSTANT = 4096
+_LOOK_UP_TIME = 0.5
+"""A look-up's int32 positions take memory, so it has to gain that much."""
+
+
+def has_fault(target: Target, nodes: Iterable[Node]) -> bool:
+    return any(target.refusal(node) or target.hazards.of(node) for node in nodes)
+
+
+class _Offer(NamedTuple):
+    patch: Patch
+    time: float
+    nodes: list[Node]
+    result: Value
+
+
+class _Search:
+    """The forms of one function that the target runs, and that it needs or gains by."""
+
+    def __init__(self, context: Context, function: Function, insists: bool) -> None:
+        self.context, self.function = context, function
+        self.must_go = insists or has_fault(context.target, function.nodes)
+
+    def offer(self, build: Callable[[Patch], Value | None], part: float = 1) -> _Offer | None:
+        """A gain is fewer operators, in less than `part` of the time."""
+        function, old = self.function, self.function.result
+        assert old.producer is not None
+        op = Patch(self.context, old.producer)
+        new = build(op)
+        if new is None or has_fault(self.context.target, nodes := [*op.nodes]):
+            return None
+        op.honoured.update(function.nodes)
+        op.stop_at(function.source)
+        op.replace(old, passed_on(op, new, old) if new is function.source else new)
+        region = Region(op)
+        before, after = region.times()
+        is_gain = after < part * before and len(nodes) < len(region.nodes) - len(region.surviving)
+        return _Offer(op, after, nodes, new) if is_gain or self.must_go else None
+
+    def spellings(
+        self, curve: Curve, fits: Callable[[Array], bool], widens: bool = False, part: float = 1
+    ) -> list[_Offer]:
+        """Of the formulas that would fit without rounding, from the cheapest."""
+        dtypes = dict.fromkeys([curve.source.dtype, *[DType.INT16] * widens])
+        builds = [
+            partial(spell, formula=formula, x=self.function.source, curve=curve, dtype=dtype)
+            for formula in formulas(curve, inf if self.must_go else len(self.function.nodes) - 1)
+            if fits(np.clip(formula.at(curve.x), *curve.result.range))
+            for dtype in dtypes
+        ]
+        offers = filter(None, (self.offer(build, part) for build in builds))
+        return sorted(offers, key=lambda each: each.time)
+
+    @property
+    def may_look_up(self) -> bool:
+        """LiteRT's delegates and NPUs are far slower at that than at a chain."""
+        target = self.context.target
+        is_possible = not self.function.codings[0].is_wide and not target.is_npu
+        return is_possible and (self.must_go or not target.is_litert)
+
+    def look_ups(self, numbers: Array) -> Iterator[Patch]:
+        x, like = self.function.source, self.function.result
+        table = self.function.codings[1].nearest(numbers)
+        for positions in POSITIONS:
+            build = partial(look_up, x=x, table=table, like=like, positions=positions)
+            if offer := self.offer(build, _LOOK_UP_TIME):
+                yield offer.patch
+
+
+class _FunctionRule(Rule):
+    roots = simulation.POINTWISE
+    stage = Stage.POLISH
+    numbers = Numbers.QUANTIZED
+    shares = True
+
+    def __init__(self, *, islands: bool = False, named: bool = False) -> None:
+        """With `islands`, it takes only what lies between a DEQUANTIZE and a QUANTIZE. With
+        `named`, it is the rule for when the user asks for its pass."""
+        self._islands, self.only_when_named = islands, named
+        if islands:
+            self.roots = names("QUANTIZE")
+
+    def _offers(self, search: _Search) -> Iterator[Patch | MatchFailure]:
+        raise NotImplementedError
+
+    def patches(self, context: Context, node: Node) -> Iterator[Patch | MatchFailure]:
+        if not node.output.is_quantized:
+            return
+        if self._islands:
+            found = [] if node.inputs[0].is_quantized else functions_ending_at(node.output)[:1]
+        else:
+            if parts_of not in context.scratch:  # A part that went first could hide the whole.
+                context.scratch[parts_of] = [] if goes_on(node.output) else parts_of(node.output)
+            found = context.scratch[parts_of]
+        for function in found:
+            is_lone = len(function.nodes) == 1 and function.nodes[0].op in _DECOMPOSED
+            if not is_lone or function.codings[0].is_wide:
+                insists = self._islands and self.only_when_named
+                yield from self._offers(_Search(context, function, insists))
+
+
+class SameIntegers(_FunctionRule):
+    """Each code gives what it gave, whether kernels round once or twice."""
+
+    def _offers(self, search: _Search) -> Iterator[Patch]:
+        function, result = search.function, search.function.result
+        curve = function.curve()
+        if not curve.x.size or (sample := function.table(curve.x)) is None:
+            return
+        reach = 1.5 * curve.result.scale
+        offers = search.spellings(curve, lambda y: bool((np.abs(y - sample) <= reach).all()))
+        if sample.min() == sample.max() and 0 < (result.size or 0) <= _LARGEST_CONSTANT:
+            filled = np.full(result.shape or (), sample[0])
+            offer = search.offer(partial(coded_constant, numbers=filled, coding=curve.result))
+            offers[:0] = filter(None, [offer])
+        for offer in offers:
+            if all(_is_same(function, offer, x) for x in (curve.x, function.domain)):
+                yield offer.patch
+        if search.may_look_up and (table := function.table(function.domain)) is not None:
+            yield from search.look_ups(table)
+
+
+def _is_same(function: Function, offer: _Offer, x: Array) -> bool:
+    given = {function.source: x}
+    if offer.result.buffer:
+        given[offer.result] = np.asarray(simulation.sole_number(offer.result))
+    sides = (function.nodes, function.result), (offer.nodes, offer.result)
+    with suppress(Undefined):
+        old, new = (simulation.certain(nodes, given, result) for nodes, result in sides)
+        once, again = (simulation.rounded_once(nodes, given)[result] for nodes, result in sides)
+        return bool((old == new).all() and (once == again).all())
+    return False
+
+
+class RoundedAnew(_FunctionRule):
+    """Over all codes, the form is about as close to the float twin as the function was."""
+
+    numbers = Numbers.ROUNDED
+
+    def _offers(self, search: _Search) -> Iterator[Patch | MatchFailure]:
+        function, context = search.function, search.context
+        is_wanted = self.only_when_named or context.target.is_npu or context.explain
+        if not search.must_go:
+            if is_wanted and len(function.nodes) > 1:
+                bound = CLOSE if self.only_when_named else NO_WORSE
+                yield from (each.patch for each in _within(search, bound))
+            return
+        if search.may_look_up:  # Nothing is closer, and only one or two operators are cheaper.
+            yield from (each.patch for each in _within(search, CLOSE) if len(each.nodes) < 3)
+            yield from search.look_ups(function.twin(function.domain))
+        yield from (each.patch for each in _within(search, CLOSE))
+        yield from (each.patch for each in _within(search, ALLOWED, by_time=False))
+        yield MatchFailure("no integer form is close enough to this function", function.result)
+
+
+class RoundedInto(_FunctionRule):
+    """For a pass that names one builtin. No other form of the function may be closer."""
+
+    numbers = Numbers.ROUNDED
+
+    def __init__(self, builtin: str) -> None:
+        super().__init__(named=True)
+        self._builtin = builtin
+
+    def _offers(self, search: _Search) -> Iterator[Patch]:
+        if len(search.function.nodes) > 1:
+            found = _within(search, CLOSE, by_time=False, part=inf)
+            for best in [each for each in found if len(each.nodes) < 2][:1]:
+                if best.result.made_by(self._builtin) and best.nodes:
+                    yield best.patch
+
+
+def _within(search: _Search, bound: Bound, by_time: bool = True, part: float = 1) -> list[_Offer]:
+    """The forms within `bound`, from the closest. `by_time` keeps only the cheapest of them."""
+    function, curve = search.function, search.function.curve()
+    if not curve.x.size:
+        return []
+    rough = function.accuracy(curve)
+    offers = search.spellings(curve, lambda y: rough.used(y, bound) <= 1, search.must_go, part)
+    if not offers:
+        return []
+    whole = function.curve(function.domain)
+    accuracy = function.accuracy(whole)
+    passed: list[tuple[float, _Offer]] = []
+    for offer in offers:
+        if by_time and passed and offer.time > passed[0][1].time:
+            break
+        with suppress(Undefined):
+            numbers = simulation.as_kernels(offer.nodes, {function.source: whole.x})[offer.result]
+            if (used := accuracy.used(numbers, bound)) <= 1:
+                passed.append((round(used, 3), offer))
+    return [offer for _, offer in sorted(passed, key=lambda each: each[0])]

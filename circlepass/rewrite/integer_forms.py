@@ -1,0 +1,96 @@
+"""Writes a function of one quantized tensor in integer operators: a formula, or a look-up."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from circlepass.analysis.formulas import Formula, X
+from circlepass.analysis.functions import Curve
+from circlepass.ir import Array, DType, Quantization, Value
+from circlepass.ops import Builder
+from circlepass.ops.codes import Coding, coding_of
+from circlepass.ops.integer_kernels import fixed_coding
+
+_KEEP_CODING = ("MAXIMUM", "MINIMUM")
+_SATURATED = {DType.INT8: 6.5, DType.UINT8: 6.5, DType.INT16: 11.5}
+"""Past this argument, LOGISTIC and TANH give their last code."""
+
+
+def coded(coding: Coding) -> Value:
+    """For `like=`."""
+    return Value(coding.dtype, None, None, coding.quantization)
+
+
+def recoded(op: Builder, value: Value, coding: Coding) -> Value:
+    return value if coding_of(value) == coding else op.QUANTIZE(value, like=coded(coding))
+
+
+def coded_constant(op: Builder, numbers: ArrayLike, coding: Coding | DType) -> Value:
+    """Given only a type, in the finest coding."""
+    numbers = np.asarray(numbers)
+    if isinstance(coding, DType):
+        coding = Coding.spanning(float(numbers.min()), float(numbers.max()), coding)
+    return op.constant(coding.nearest(numbers), coding.dtype, coding.quantization)
+
+
+def spell(op: Builder, formula: Formula, x: Value, curve: Curve, dtype: DType) -> Value:
+    """`formula` of `x`, computed in `dtype`. Each inner tensor spans just what it can hold."""
+    made: dict[Formula, Value] = {X: x}
+
+    def own_coding(part: Formula, reach: float) -> Coding:
+        if part is X and curve.source.dtype is dtype:
+            return curve.source
+        numbers = part.at(curve.x)
+        numbers = np.clip(numbers[np.isfinite(numbers)], -reach, reach)
+        return Coding.spanning(numbers.min(initial=0), numbers.max(initial=0), dtype)
+
+    def emit(part: Formula | float, wanted: Coding | None = None, reach: float = 1e25) -> Value:
+        if not isinstance(part, Formula):
+            return coded_constant(op, part, wanted or dtype)
+        if part not in made:
+            coding = wanted if wanted and wanted.dtype is dtype else own_coding(part, reach)
+            fixed = fixed_coding(part.op, dtype)
+            shared = coding if part.op in _KEEP_CODING else None
+            operands = [
+                emit(e, shared, _SATURATED[dtype] if fixed else 1e25) for e in part.operands
+            ]
+            made[part] = op.call(part.op, *operands, like=coded(fixed or coding), **part.options)
+        return recoded(op, made[part], wanted) if wanted else made[part]
+
+    if formula is not X:
+        made[X] = recoded(op, x, own_coding(X, np.inf))
+    return emit(formula, curve.result)
+
+
+def _by_cast(op: Builder, x: Value, dtype: DType = DType.INT32) -> Value | None:
+    codes = op.CAST(x, like=Value(dtype, x.shape))
+    return op.ADD(codes, 128) if x.dtype is DType.INT8 else codes
+
+
+def _by_wide_cast(op: Builder, x: Value) -> Value | None:
+    """For where a CAST to int32 would take a code for the number that it stands for."""
+    return _by_cast(op, x, DType.INT64)
+
+
+def _by_unsigned(op: Builder, x: Value) -> Value | None:
+    """For where CAST takes no int8."""
+    if x.dtype is not DType.INT8 or x.quantization is None:
+        return None
+    shifted = Quantization.of(x.quantization.scale, x.quantization.zero_point[0] + 128)
+    return _by_cast(op, op.QUANTIZE(x, like=Value(DType.UINT8, x.shape, None, shifted)))
+
+
+Positions = Callable[[Builder, Value], Value | None]
+POSITIONS: tuple[Positions, ...] = (_by_cast, _by_wide_cast, _by_unsigned)
+"""The ways from 8-bit codes to places in a table."""
+
+
+def look_up(op: Builder, x: Value, table: Array, like: Value, positions: Positions) -> Value | None:
+    """`table` has the result's code for each code of `x`, from the lowest."""
+    places = positions(op, x)
+    return places and op.GATHER(
+        op.constant(table, like.dtype, like.quantization), places, like=like
+    )

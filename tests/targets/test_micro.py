@@ -1,0 +1,55 @@
+"""What tflite-micro refuses or gets wrong, and that `--target micro` mends it."""
+
+import numpy as np
+import pytest
+
+from circlepass.formats import load
+from circlepass.ir import DType
+from circlepass.targets import named_target
+from tests.support import build, run, run_passes, tensor
+from tests.support.codes import codes
+from tests.support.parity import random_inputs
+from tests.support.runtimes import Refused, run_all
+
+
+def cases(dtype):
+    """Each with the steps that its result may be off."""
+
+    def given(*shape):
+        return tensor(shape) if dtype is DType.FLOAT32 else codes(-2, 8, dtype, shape)
+
+    def select(*shape):
+        condition, branch = tensor(shape, DType.BOOL), given(4, 3, 4)
+        return build(lambda op, c, a, b: op.SELECT(c, a, b, like=a), condition, branch, branch)
+
+    def spread(op, x):
+        return op.SPACE_TO_BATCH_ND(x, [2, 2], [[1, 1], [0, 2]], like=given(4, 3, 3, 3))
+
+    def unary(name):
+        return build(lambda op, x: op.call(name, x, like=codes(-3, 9, dtype)), given(4, 64))
+
+    yield "select", select(4, 3, 4), 0
+    yield "select of rows", select(4), 0
+    yield "select of all", select(), 0
+    for axes in ([0, 1, 3, 2, 4, 5], [5, 3, 1, 4, 2, 0]):
+        yield axes, build(lambda op, x: op.TRANSPOSE(x, axes), given(2, 2, 3, 2, 3, 4)), 0  # noqa: B023
+    if dtype is not DType.FLOAT32:
+        yield "padded blocks", build(spread, given(1, 4, 4, 3)), 0
+        yield "RELU6", unary("RELU6"), 1
+        yield "EXP", unary("EXP"), 0 if dtype is DType.INT8 else 100  # LiteRT interpolates.
+    if dtype is DType.INT8:
+        yield from ((name, unary(name), 1) for name in ("LOG", "RELU_0_TO_1", "RELU_N1_TO_1"))
+
+
+@pytest.mark.parametrize("dtype", [DType.FLOAT32, DType.INT8, DType.INT16], ids=repr)
+def test_each_fault_is_real_and_is_mended(dtype):
+    found = [(*case, random_inputs(case[1])) for case in cases(dtype)]
+    mended = [run_passes(data, None, "micro")[0] for _, data, _, _ in found]
+    before = run_all("micro", [(data, inputs) for _, data, _, inputs in found])
+    after = run_all("micro", [(data, case[3]) for data, case in zip(mended, found, strict=True)])
+    for (name, data, steps, inputs), old, new in zip(found, before, after, strict=True):
+        expected = run(data, inputs, xnnpack=False)[0].astype(float)
+        assert any(map(named_target("micro").fault, load(data).nodes())), name
+        assert isinstance(old, Refused) or np.abs(old[0] - expected).max() > steps, name
+        assert not isinstance(new, Refused), name
+        assert np.abs(new[0] - expected).max() <= steps, name
