@@ -25,6 +25,7 @@ _BY_HAND = {
 }
 """What an expert's edit gains on the samples that compute more than their outputs need."""
 TARGETS = {name: 0.95 * gain for name, gain in _BY_HAND.items()} | {
+    "lt_whisper_encoder_int8": 2,
     "tf213_minilm": 1.5,
     "tf222_minilm": 1.05,
     "torch_distilbert_sst2": 1.15,
@@ -40,10 +41,11 @@ def change(values, spec=""):
     return " → ".join("-" if each is None else format(each, spec) for each in values)
 
 
-def measure(path, seconds):
+def measure(path, seconds, also):
     """For each signature: its row of the table, its speed-up, and the targets that it misses."""
     # A .circle is timed in LiteRT too, so it is optimized for that.
-    result = circlepass.optimize(path, target="litert" if path.suffix == ".circle" else None)
+    target = "litert" if path.suffix == ".circle" else None
+    result = circlepass.optimize(path, target=target, also=also)
     models = circlepass.load(path), circlepass.load(result.data)
     main, least = benchmark(models, seconds=seconds, profiles=False), TARGETS.get(path.stem)
     status, least = result.report.verification.status, least or NEVER_SLOWER
@@ -71,7 +73,8 @@ def print_row(cells):
 @click.argument("paths", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
 @click.option("--seconds", default=10.0, show_default=True, help="Of timing for each model.")
 @click.option("--without", multiple=True, metavar="WORD", help="Skip files whose name has it.")
-def main(paths, seconds, without):
+@click.option("--also", multiple=True, metavar="PASS", help="Add it to the default pipeline.")
+def main(paths, seconds, without, also):
     files = [file for path in paths for file in sorted(path.glob("*")) or [path]]
     files = [file for file in files if file.suffix in (".tflite", ".circle")]
     print(f"LiteRT {version('ai-edge-litert')} with XNNPACK, one thread, medians.\n")
@@ -80,7 +83,7 @@ def main(paths, seconds, without):
     speedups, is_missed = [], False
     for file in (each for each in files if not any(word in each.name for word in without)):
         try:
-            rows = list(measure(file, seconds))
+            rows = list(measure(file, seconds, also))
         except circlepass.CirclepassError as error:
             rows = [([file.stem, *["-"] * (len(COLUMNS) - 2)], None, [str(error)])]
         for cells, speedup, missed in rows:
