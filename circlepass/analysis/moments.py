@@ -7,7 +7,7 @@ a centred value as 0.
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from typing import NamedTuple, TypeAlias
 
 from circlepass.analysis.algebra import ARITHMETIC, Polynomial, TooComplex, combine
@@ -49,25 +49,34 @@ class Parameter(NamedTuple):
     layout: Layout
 
 
-def spread(formula: Formula) -> tuple[bool, float] | None:
-    """For a variance or a power plus an epsilon: whether it is centred, and the epsilon."""
-    epsilon = formula.coefficient()
-    rest = formula - Polynomial.number(epsilon)
-    return (rest == VARIANCE, epsilon) if epsilon >= 0 and rest in (VARIANCE, POWER) else None
+def spread(formula: Formula) -> tuple[bool, float, float] | None:
+    """For a multiple of a variance or a power, plus an epsilon: whether it is centred, the factor,
+    and the epsilon."""
+    epsilon, factor = formula.coefficient(), formula.coefficient("power")
+    if not (epsilon >= 0 and factor > 0):
+        return None
+    rest = _snapped((formula - Polynomial.number(epsilon)) * Polynomial.number(1 / factor))
+    return (rest == VARIANCE, factor, epsilon) if rest in (VARIANCE, POWER) else None
 
 
 class Moments:
     """The terms of the values that are computed from `source`, which is x."""
 
-    def __init__(self, source: Value) -> None:
+    def __init__(self, source: Value, counted: Collection[int] = ()) -> None:
+        """The axes `counted` are followed even if their size is 1."""
         self.source, self.sizes = source, source.shape or ()
-        self.usual = own_layout(self.sizes)
+        self.usual = tuple(
+            (axis,) if axis in counted else group
+            for axis, group in enumerate(own_layout(self.sizes))
+        )
         """The layout in which the statistics are taken."""
         self.terms: dict[Value, Term | None] = {source: Term(X, self.usual)}
         self.axes: frozenset[int] = frozenset()
         """The axes of the source that every mean runs over."""
         self.outer_epsilon: float | None = None
         """What is added to the deviation before it divides."""
+        self.correction = 1.0
+        """The factor on the variance under the root: n / (n - 1) where that is unbiased."""
         self.idle_clamps: list[Node] = []
         """The nodes whose fused RELU acts on a variance."""
 

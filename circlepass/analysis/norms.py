@@ -8,7 +8,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from circlepass.analysis.algebra import Polynomial
-from circlepass.analysis.axes import Layout, flat, lies_within, moved, own_layout
+from circlepass.analysis.axes import Layout, extent, flat, lies_within, moved, own_layout
 from circlepass.analysis.moments import (
     AVERAGES,
     CENTRED,
@@ -28,7 +28,10 @@ from circlepass.ir import DType, Node, Value
 from circlepass.ops import CLAMPS, names
 
 ROOTS = names("POW RSQRT SQRT")
+IMAGE_AXES: dict[int | None, tuple[int, ...]] = {3: (2,), 4: (1, 2)}
+"""What an instance norm runs over, by rank."""
 
+_ROUNDING = 2e-7
 _STEPS = ELEMENTWISE | MOVES
 _MAX_STEPS = 12
 _MAX_MOVES = 4
@@ -85,24 +88,32 @@ class Spread(NamedTuple):
     epsilon: float
 
 
-def read_norms(root: Node) -> list[Norm]:
-    """The values that are norms through the square root `root`, the most complete first."""
-    found = read_spread(root)
+def read_norms(root: Node, of_one_place: bool = False) -> list[Norm]:
+    """The values that are norms through the square root `root`, the most complete first.
+
+    `of_one_place` looks for those over an image of a single place, which give just their bias.
+    """
+    found = read_spread(root, of_one_place)
     return list(_results(root, *found))[::-1] if found else []
 
 
-def read_spread(root: Node) -> Spread | None:
+def read_spread(root: Node, of_one_place: bool = False) -> Spread | None:
     """What the square root `root` is taken of."""
     exponent = root.inputs[1].scalar if root.op == "POW" else 0.5 if root.op == "SQRT" else -0.5
     radicand = root.inputs[0]
     if exponent not in (0.5, -0.5) or radicand.dtype not in WIDE:
         return None
     for x in _candidates(radicand):
-        moments = Moments(_source(x))
+        moments = Moments(x, IMAGE_AXES.get(x.rank, ())) if of_one_place else Moments(_source(x))
         term = moments.term(radicand) if 0 not in moments.sizes else None
         if term and (kind := spread(term.formula)) and root.output.shape == radicand.shape:
+            centred, factor, epsilon = kind
+            count = extent(tuple(moments.axes), moments.sizes)
+            if factor != 1 and not (centred and abs(factor * (count - 1) / count - 1) < _ROUNDING):
+                continue
+            moments.correction = factor
             moments.terms[root.output] = Term(DEVIATION if exponent > 0 else INVERSE, term.layout)
-            return Spread(moments, *kind)
+            return Spread(moments, centred, epsilon / factor)
     return None
 
 
@@ -167,11 +178,25 @@ def _results(root: Node, moments: Moments, centred: bool, epsilon: float) -> Ite
         if term is None:
             continue
         if affine := _affine(term.formula, unit):
-            if spelling := _spelling_of_x(moments, term.layout):
-                yield Norm(moments, centred, epsilon, *spelling, *affine, result)
+            spelling, scale = _spelling_of_x(moments, term.layout), _corrected(moments, affine[0])
+            if spelling and scale is not None:
+                yield Norm(moments, centred, epsilon, *spelling, scale, affine[1], result)
             is_last = is_last or result.sole_user is None
         if not is_last:
             reached += [user for user in islice(result.users, _MAX_TAIL) if user not in reached]
+
+
+def _corrected(moments: Moments, scale: Parameter | float) -> Parameter | float | None:
+    """The scale that gives the same result with the plain variance."""
+    if moments.correction == 1:
+        return scale
+    if moments.outer_epsilon:
+        return None
+    gain: float = moments.correction**-0.5
+    if not isinstance(scale, Parameter):
+        return scale * gain
+    numbers = scale.value.const
+    return None if numbers is None else scale._replace(value=Value.constant(numbers * gain))
 
 
 def _affine(formula: Formula, unit: Formula) -> tuple[Parameter | float, Parameter | float] | None:

@@ -98,7 +98,7 @@ class Traced:
     def _operand(self, node: Node, value: Value) -> int | tuple[float]:
         if not value.is_const:
             return self._visit(value)
-        self.half_precision |= value.producer is not None
+        self.half_precision |= value.producer is not None or value.dtype is DType.FLOAT16
         number = value.scalar
         if number is None:
             self.uneven, number = node, float(np.median(np.asarray(value.const)))
@@ -117,7 +117,7 @@ def _same_elements(values: list[Value], same_view: bool) -> bool:
 def _variables(value: Value, lenient: bool) -> list[Value] | None:
     """What `value` is an elementwise function of, if it is one."""
     node = value.producer
-    if node is None or value.dtype not in (DType.FLOAT32, DType.BOOL):
+    if node is None or value.dtype not in (DType.FLOAT32, DType.FLOAT16, DType.BOOL):
         return None
     if node.op in VIEWS:
         return None if node.inputs[0].is_const else node.inputs[:1]

@@ -40,7 +40,7 @@ class Statistics:
         self.inverse = op.RSQRT(radicand)
         spread = VARIANCE if norm.is_centred else POWER
         self.parts += [(spread, variance), (spread + Polynomial.number(norm.epsilon), radicand)]
-        if not norm.moments.outer_epsilon:
+        if not norm.moments.outer_epsilon and norm.moments.correction == 1:
             self.parts.append((INVERSE, self.inverse))
 
     def normalised(self, op: Builder, scale: Factor, bias: Factor) -> Value:

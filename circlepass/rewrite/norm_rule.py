@@ -32,6 +32,7 @@ class NormRule(Rule):
     numbers = Numbers.QUANTIZED  # A norm is recognised only in floats, but float64 is one of them.
     shares = True
     counts_sites = False
+    of_one_place = False
 
     def accepts(self, norm: Norm) -> bool:
         raise NotImplementedError
@@ -47,9 +48,9 @@ class NormRule(Rule):
         return saved >= 0 and after < before * (1.001 if saved else 0.98)
 
     def patches(self, context: Context, node: Node) -> Iterator[Patch | MatchFailure]:
-        if read_norms not in context.scratch:
-            context.scratch[read_norms] = read_norms(node)
-        norms: list[Norm] = [*filter(self.accepts, context.scratch[read_norms])]
+        if (key := (read_norms, self.of_one_place)) not in context.scratch:
+            context.scratch[key] = read_norms(node, self.of_one_place)
+        norms: list[Norm] = [*filter(self.accepts, context.scratch[key])]
         site = next((norm.site for norm in norms if norm.site and self.counts_sites), None)
         if site:
             marker = Patch(context, node)

@@ -1,8 +1,9 @@
 """GELU, however it is spelt. A formula of one value matches any chain that computes it."""
 
+from circlepass.ir import DType
 from circlepass.ops import GELU_BEND, GELU_SLOPE
 from circlepass.patterns import Expr, Patch, Pattern, Value, erf, sqrt, tanh
-from circlepass.rewrite import Pass
+from circlepass.rewrite import Numbers, Pass
 from circlepass.rewrite.function_rule import RoundedInto
 from circlepass.rewrite.weights import scale_next_layer
 
@@ -46,6 +47,21 @@ class DoubledGelu(Pattern):
         return None if scale_next_layer(op, doubled, gelu, 2) else op.MUL(gelu, 2)
 
 
+class HalfGelu(Pattern):
+    label = "GELU"
+    numbers = Numbers.EXACT
+    lossy = "in float16, XNNPACK's GELU is off by 0.05% of a large input, even where it should be 0"
+
+    def __init__(self, gelu: ExactGelu | TanhGelu) -> None:
+        self.gelu = gelu
+
+    def pattern(self, x: Expr) -> Expr:
+        return self.gelu.pattern(x)
+
+    def replacement(self, op: Patch, x: Value) -> Value | None:
+        return self.gelu.replacement(op, x) if x.dtype is DType.FLOAT16 else None
+
+
 class QuadraticLookalike(Pattern):
     """With x² for x³ it is no GELU, but 0.5 * (1 + tanh(u)) is still sigmoid(2u)."""
 
@@ -67,7 +83,7 @@ PASSES = [
     Pass(
         "fuse_gelu",
         "Turn each chain that computes GELU, in any spelling, into one GELU.",
-        *(EXACT, TANH, *DOUBLED, QuadraticLookalike),
+        *(EXACT, TANH, *DOUBLED, QuadraticLookalike, HalfGelu(EXACT), HalfGelu(TANH)),
         RoundedInto("GELU"),
     ),
     Pass(

@@ -45,6 +45,14 @@ class InstanceNormWithOuterEpsilon(InstanceNorm):
     lossy = "an epsilon that is added to the deviation moves under the square root"
 
 
+class OnePlace(InstanceNorm):
+    of_one_place = True
+
+
+class OnePlaceWithOuterEpsilon(InstanceNormWithOuterEpsilon):
+    of_one_place = True
+
+
 class RepeatSingleParameters(Rule):
     """The kernel reads one gamma and one beta for each channel."""
 
@@ -65,6 +73,7 @@ PASSES = [
     Pass(
         "fuse_instnorm",
         "Turn each chain that normalises every channel of an image into one INSTANCE_NORM.",
-        *(InstanceNorm, InstanceNormWithOuterEpsilon, RepeatSingleParameters),
+        *(InstanceNorm, InstanceNormWithOuterEpsilon, OnePlace, OnePlaceWithOuterEpsilon),
+        RepeatSingleParameters,
     )
 ]

@@ -8,6 +8,7 @@ import numpy as np
 
 from circlepass.analysis.slices import read_cut
 from circlepass.match.expressions import anything
+from circlepass.passes.norms.interleaved_rope import RotatedPairs, SwappedPairs
 from circlepass.patterns import Expr, Node, Patch, Pattern, Value, constant, factor, ops, require
 from circlepass.rewrite import Pass
 from circlepass.rewrite.norm_forms import has_kernel
@@ -154,8 +155,8 @@ def _one_row(op: Patch, table: Value, width: int) -> Value:
 PASSES = [
     Pass(
         "fuse_rope",
-        "Turn a rotary embedding of one position into ROPE, and any other into its shortest chain.",
-        Rope,
-        RopeBySlices,
+        "Turn a rotary embedding of one position into ROPE, and any other, also an interleaved "
+        "one, into its shortest chain.",
+        *(RotatedPairs, SwappedPairs, Rope, RopeBySlices),
     )
 ]

@@ -15,6 +15,7 @@ from tests.support import (
     build,
     ops_of,
     raw,
+    run,
     run_passes,
     tensor,
     weights,
@@ -318,3 +319,21 @@ def test_every_near_miss_keeps_its_values(form, random, error, in_half):
     constants = {"half": 0.5 * wrong} if in_half else {"r": R * wrong, "k": K * wrong}
     data = build(lambda op, x: Speller(op, random).gelu(x, form, **constants), SHAPE)
     assert_same_values(data, run_passes(data, "fuse_gelu")[0])
+
+
+def test_a_chain_that_is_typed_float16():
+    def chain(bend):
+        def body(op, x):
+            cubic = op.ADD(x, op.MUL(op.MUL(op.MUL(x, x), x), bend))
+            return op.MUL(op.MUL(x, 0.5), op.ADD(op.TANH(op.MUL(cubic, K)), 1))
+
+        return build(body, tensor(SHAPE, DType.FLOAT16))
+
+    data = chain(C)
+    assert_stays(data, None, "float16, not float32")
+    after = assert_fires(data, "fuse_gelu", {"GELU": 1}, tolerance=2**-10)
+    assert_stays(chain(0.05), "fuse_gelu", "needs 0.0447")
+    # The chain reaches 0, and the kernel may not.
+    far = [np.full(SHAPE, -1000, np.float16)]
+    assert not run(data, far)[0].any() and np.abs(run(after, far)[0]).max() < 0.6
+    assert "float16" in run_passes(data, "fuse_gelu")[1].rewrites[0].lossy

@@ -84,3 +84,19 @@ def test_a_single_gamma_is_repeated():
 
 def test_tflite_is_told_why_not():
     assert_stays(build(lambda op, x: layernorm(op, x, axes=[1, 2]), IMAGE), PASS, "only in Circle")
+
+
+@pytest.mark.parametrize("tail", TAILS)
+@pytest.mark.parametrize("shape", [(1, 1, 1, 8), (2, 1, 3, 8), (2, 3, 3, 1)])
+def test_axes_of_size_1(tail, shape):
+    g, b = weights(shape[3]), weights(shape[3], seed=1)
+    data = circle(lambda op, x: layernorm(op, x, "square", tail, [1, 2], g, b), shape)
+    # Small values: over one place, a one-pass tail cancels terms of x / sqrt(epsilon).
+    assert_fires(data, PASS, FUSED, inputs=[weights(*shape) / 64])
+
+
+def test_one_place_at_rank_3_and_with_an_outer_epsilon():
+    data = circle(lambda op, x: layernorm(op, x, g=1, b=weights(1, 4, 1)), (2, 4, 1))
+    assert_fires(data, PASS, FUSED)
+    assert_fires(circle(outer_epsilon, (1, 1, 1, 8)), PASS, FUSED)
+    assert_stays(circle(lambda op, x: layernorm(op, x, axes=[3]), (1, 1, 1, 8)), PASS, SILENT)

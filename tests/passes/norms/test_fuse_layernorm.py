@@ -223,7 +223,7 @@ def not_norms():
         "epsilon outside": lambda op, x: spelt(op, x, root=lambda op, v: op.ADD(op.SQRT(v), 0.1)),
         "cube root": lambda op, x: spelt(op, x, root=lambda op, v: op.POW(v, 0.33)),
         "uncentred variance": lambda op, x: spelt(op, x, v=mean(op, op.POW(x, 2))),
-        "unbiased": lambda op, x: spelt(op, x, root=lambda op, v: op.SQRT(op.MUL(v, 4 / 3))),
+        "a multiple": lambda op, x: spelt(op, x, root=lambda op, v: op.SQRT(op.MUL(v, 1.4))),
         "unlike axes": lambda op, x: spelt(
             op, x, v=mean(op, op.SQUARED_DIFFERENCE(x, mean(op, x)), [1])
         ),
@@ -318,3 +318,17 @@ def test_the_default_pipeline_counts_each_float_norm_of_the_exporters_once(path)
         states = [state for each, state in found if each == kind]
         assert len(states) == (0 if path.stem.endswith("int8") else entry[f"{kind}_sites"])
         assert "left" not in states
+
+
+@pytest.mark.parametrize("format", ["tflite", "circle"])
+@pytest.mark.parametrize("is_computed", [False, True])
+def test_an_unbiased_variance_changes_only_gamma_and_epsilon(format, is_computed):
+    def body(op, x, gamma):
+        centred = op.SUB(x, mean(op, x))
+        variance = op.DIV(op.SUM(op.POW(centred, 2), [2], keep_dims=True), 7)
+        scaled = op.DIV(centred, op.SQRT(op.ADD(variance, 0.5)))
+        return op.ADD(op.MUL(scaled, gamma if is_computed else weights(8)), weights(8, seed=1))
+
+    after = assert_fires(build(body, (2, 3, 8), (8,), format=format), "fuse_layernorm")
+    assert not {"DIV", "POW", "SUM"} & ops_of(after).keys()
+    assert ops_of(after)["RMS_NORM"] == (format == "circle")

@@ -110,3 +110,53 @@ def test_other_slices_stay(halves, because):
 def test_tables_that_enlarge_the_result_stay():
     data = build(lambda op, x: rope(op, x, ROWS), (1, 2, 1, 8), format="circle")
     assert_stays(data, PASS, "larger shape")
+
+
+def pairs(op, x):
+    return op.RESHAPE(x, [*x.shape[:3], 4, 2])
+
+
+ALTERNATES = {
+    "strided": lambda op, x: [strided(op, x, n, 99, 2) for n in (0, 1)],
+    "unpacked": lambda op, x: op.node("UNPACK", [pairs(op, x)], {"num": 2, "axis": 4}).outputs,
+    "split": lambda op, x: op.node("SPLIT", [4, pairs(op, x)], {"num_splits": 2}).outputs,
+}
+
+
+def interleaved(op, x, parts, is_apart=False):
+    even, odd = parts(op, x)
+
+    def joined(first, second):
+        if first.rank == 5:
+            return op.RESHAPE(op.CONCATENATION(first, second, axis=4), x.shape)
+        return op.RESHAPE(op.PACK(first, second, axis=-1, values_count=2), x.shape)
+
+    if not is_apart:
+        turned = joined(op.NEG(odd), even)
+        return op.ADD(op.MUL(x, weights(*ROWS)), op.MUL(turned, weights(*ROWS, seed=1)))
+    cos, sin = (op.constant(weights(*even.shape[2:], seed=n)) for n in (0, 1))
+    first = op.SUB(op.MUL(even, cos), op.MUL(odd, sin))
+    return joined(first, op.ADD(op.MUL(even, sin), op.MUL(odd, cos)))
+
+
+@pytest.mark.parametrize("is_apart", [False, True])
+@pytest.mark.parametrize("parts", ALTERNATES)
+def test_interleaved_pairs_are_swapped_at_once(parts, is_apart):
+    def body(op, x):
+        return interleaved(op, x, ALTERNATES[parts], is_apart)
+
+    left = {"ADD": 1, "MUL": 2, "RESHAPE": 2, "REVERSE_V2": 1}
+    assert_fires(build(body, SHAPE), None, left)
+    assert_fires(build(body, (-1, *SHAPE[1:])), PASS)
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        lambda op, x: ALTERNATES["strided"](op, x)[::-1],
+        lambda op, x: [strided(op, x, 0, 8, 2), strided(op, op.SIN(x), 1, 8, 2)],
+        HALVES["slice"],
+    ],
+)
+def test_other_parts_are_not_interleaved(parts):
+    assert_stays(build(lambda op, x: interleaved(op, x, parts), SHAPE), PASS, SILENT)
