@@ -44,7 +44,7 @@ PIPELINE = (
     "substitute_expand_dims_to_reshape", "substitute_pack_to_reshape",
     "substitute_squeeze_to_reshape", "substitute_strided_slice_to_reshape",
     "substitute_transpose_to_reshape", "substitute_unpack_to_reshape", "substitute_splitv_to_split",
-    "fuse_channel_order",
+    "fuse_channel_order", "forward_pad_to_conv",
     # Their stages put norms early. Of two rules for 1 / SQRT(x), the general one above goes first.
     "fuse_layernorm", "fuse_rmsnorm", "fuse_mul_with_rmsnorm", "fuse_rope", "fuse_rsqrt",
     "keep_group_norm_channels_last", "remove_redundant_quantize",

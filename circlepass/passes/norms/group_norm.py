@@ -10,6 +10,7 @@ from circlepass.analysis.views import is_spellable
 from circlepass.analysis.work import elements
 from circlepass.ir import DYNAMIC, DType, Node, Value
 from circlepass.rewrite import Pass, Patch, Rule, Stage
+from circlepass.rewrite.patch import Context
 from circlepass.rewrite.views import reshaped
 
 _CHANNELS_FIRST = ((0, 2, 1), (0, 3, 1, 2))
@@ -47,7 +48,7 @@ class GroupNorm(Rule):
     stage = Stage.POLISH
 
     def rewrite(self, op: Patch, node: Node) -> None:
-        spread = read_spread(node)
+        spread = read_spread(node) if op.context.remembered(_has_channels_first) else None
         if spread is None or not spread.is_centred or not (move := _transpose(spread.moments)):
             return
         moments, x = spread.moments, move.inputs[0]
@@ -69,6 +70,10 @@ class GroupNorm(Rule):
                     op.replace(old, reshaped(op, new, old.shape))
                     break
         op.honoured.update(moments.idle_clamps)
+
+
+def _has_channels_first(context: Context) -> bool:
+    return any(permutation(node) in _CHANNELS_FIRST for node in context.graph.nodes)
 
 
 def _transpose(moments: Moments) -> Node | None:
