@@ -9,7 +9,7 @@ Decompositions need no place here: the legalizer chooses among them all.
 PIPELINE = (
     # One operator for a whole chain, before the rules below take the chain apart.
     "fuse_activation_function", "fuse_gelu", "fuse_hardswish", "fuse_prelu",
-    "transform_min_max_to_relu6", "transform_min_relu_to_relu6",
+    "transform_min_max_to_relu6", "transform_min_relu_to_relu6", "remove_exp_from_activations",
     # Constants merge with each other before they move into weights, which are then rounded only
     # once.
     "fuse_mul_with_div", "merge_constants", "remove_unnecessary_add", "remove_unnecessary_mul",

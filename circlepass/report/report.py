@@ -16,6 +16,7 @@ from circlepass.formats import dropped_metadata, write_file
 from circlepass.ir import Graph, Model
 from circlepass.report.oldest_runtime import OldestRuntime, RuntimeChange
 from circlepass.report.placement import Stretch, stretches
+from circlepass.report.quantizing import advice
 from circlepass.rewrite import Pass, Rule
 from circlepass.rewrite.engine import Settings
 from circlepass.rewrite.legalizer import obstacles
@@ -185,6 +186,7 @@ def make_report(
         f"Metadata {name} no longer fits, and was dropped." for name in dropped_metadata(model)
     ]
     notes += _growth(passes, {each.pass_name for each in outcome.rewrites}, *summaries)
+    notes += advice(model, settings.target)
     left = obstacles(model, settings.target, outcome.misses) if passes else []
     return Report(
         model.format,

@@ -28,14 +28,17 @@ _TYPICAL_SIZE = 16
 class Statistics:
     """The shortest two-pass chain to the inverse deviation. A patch drops what is not used."""
 
-    def __init__(self, op: Builder, x: Value, norm: Norm, dimensions: list[int]) -> None:
+    def __init__(
+        self, op: Builder, x: Value, norm: Norm, dimensions: list[int], has_square: bool = True
+    ) -> None:
         self.parts: list[tuple[Formula, Value]] = []
         self.centred = x
         if norm.is_centred:
             mean = op.MEAN(x, dimensions, keep_dims=True)
             self.centred = op.SUB(x, mean)
             self.parts = [(MEAN, mean), (CENTRED, self.centred)]
-        variance = op.MEAN(op.SQUARE(self.centred), dimensions, keep_dims=True)
+        squares = op.SQUARE(self.centred) if has_square else op.MUL(self.centred, self.centred)
+        variance = op.MEAN(squares, dimensions, keep_dims=True)
         radicand = op.ADD(variance, norm.epsilon) if norm.epsilon else variance
         self.inverse = op.RSQRT(radicand)
         spread = VARIANCE if norm.is_centred else POWER

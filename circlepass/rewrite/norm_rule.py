@@ -80,7 +80,7 @@ class NormRule(Rule):
 def _rebuilt(op: Patch, norm: Norm, form: Form) -> Region:
     moments, last = norm.moments, require(norm.result.producer, "the norm has no operator")
     require(norm.result.dtype is DType.FLOAT32, "this norm is not float32", norm.result)
-    statistics = Statistics(op, norm.x, norm, norm.dimensions)
+    statistics = Statistics(op, norm.x, norm, norm.dimensions, op.context.has("SQUARE"))
     result = op.activated(form(op, norm, statistics), last)
     op.replace(norm.result, reshaped(op, result, norm.result.shape))
     op.honoured.update(moments.idle_clamps)

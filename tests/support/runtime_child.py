@@ -1,4 +1,4 @@
-"""The other side of runtimes.py: `runtime_child.py RUNTIME FOLDER SECONDS`, with a fork for each job."""
+"""The other side of runtimes.py: `runtime_child.py RUNTIME FOLDER SECONDS`. Each job forks."""
 
 import importlib
 import math

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from circlepass.ir import DType, Node
 from circlepass.targets import micro
 from circlepass.targets.target import Faults, Target, Types
-from circlepass.targets.unlisted import ethos_limits
+from circlepass.targets.unlisted import ethos_limits, quantizer
 from circlepass.targets.unlisted.ethos_cycles import Chip, cpu_cycles, npu_cycles
 from circlepass.targets.unlisted.planner import PLANNER
 
@@ -61,9 +61,10 @@ def ethos(name: str, family: Family, chip: Chip) -> Target:
     limits = ethos_limits.SHARED.joined(family.limits)
     cpu_limits = micro.TARGET.limits.joined(family.fatal, " behind Vela, which gives up the file")
     cpu = replace(micro.TARGET, limits=cpu_limits)
+    floats = Target(name, _with_floats(family.types), limits=limits.joined(quantizer.LIMITS))
     return replace(
         _npu(Target(name, family.types, limits=limits.joined(ethos_limits.CODES)), chip, cpu),
-        before_quantizing=_npu(Target(name, _with_floats(family.types), limits=limits), chip, cpu),
+        before_quantizing=_npu(floats, chip, cpu),
         vela_configuration=f"{name}-{chip.macs}",
     )
 
