@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from operator import gt
@@ -66,7 +67,9 @@ def _check_gain(region: Region, rule: Rule) -> None:
     """For a rule with a drawback, which the user has not accepted by naming it."""
     target = region.patch.context.target
     gone = region.nodes.keys() - region.surviving
-    if any(target.refusal(node) or target.hazards.of(node) for node in gone):
+    # An edge that is merely built anew, as an NPU's first QUANTIZE, is no need.
+    faults, kept = (Counter(map(target.fault, nodes)) for nodes in (gone, region.new_nodes))
+    if any(faults - kept):
         return
     before, after = region.times()
     if rule.numbers is Numbers.ROUNDED and not (target.is_npu and after <= CLEAR_GAIN * before):

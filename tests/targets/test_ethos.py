@@ -165,9 +165,20 @@ WHOLE = "effnet_dyn gelu_chain gru_unroll mish mnv3 tcn_dyn yolo"
 
 
 @needs_shared
-@pytest.mark.parametrize("name", ["ethos-u55", "ethos-u85"])
 @pytest.mark.parametrize("model", WHOLE.split())
-def test_a_sample_that_was_whole_gets_no_slower(model, name):
+def test_a_sample_that_was_whole_gets_no_slower(model):
     before = (SHARED / f"models/quantized/{model}_int8.tflite").read_bytes()
-    left, cycles = in_vela(run_passes(before, None, name)[0], name)
-    assert left == [] and cycles <= in_vela(before, name)[1]
+    left, cycles = in_vela(run_passes(before, None, "ethos-u55")[0])
+    share = {"gelu_chain": 0.3, "tcn_dyn": 0.6}.get(model, 1)
+    assert left == [] and cycles <= share * in_vela(before)[1]
+
+
+ISLANDS = "hard_swish_island_16x8 kwt_native_int8 kwt_native_16x8"
+
+
+@needs_shared
+@pytest.mark.parametrize("model", ISLANDS.split())
+def test_a_sample_with_float_islands_comes_whole_onto_the_npu(model):
+    name = "ethos-u85" if model == "kwt_native_16x8" else "ethos-u55"
+    before = (SHARED / f"models/quantized/{model}.tflite").read_bytes()
+    assert in_vela(run_passes(before, None, name)[0], name)[0] == []

@@ -132,7 +132,7 @@ class Blocks(Workaround):
 
     def form(self, op: Patch, node: Node) -> Value | None:
         x, side = node.inputs[0], node.option("block_size")
-        if x.rank != 4 or side < 1:
+        if x.rank != 4 or side < 1 or x.quantization != node.output.quantization:
             return None
         deep = x if node.op == "DEPTH_TO_SPACE" else node.output
         batch, height, width, depth = deep.shape or ()

@@ -128,6 +128,12 @@ def test_the_rows_of_a_large_softmax_become_a_batch():
     assert softmax.output.shape == (260, 1, 260, 2)
 
 
+@pytest.mark.parametrize(("side", "options"), [(48, {}), (33, {"align_corners": True})])
+def test_a_long_stretch_takes_two_steps(side, options):
+    data = coded(resize("RESIZE_BILINEAR", (side, side), **options), (1, 3, 3, 8))
+    assert in_vela(assert_fires(data, None, {"RESIZE_BILINEAR": 2}, target="ethos-u55"))[0] == []
+
+
 def test_the_u85_gathers_along_the_first_axis():
     data = coded(lambda op, x, i: op.GATHER(x, i, axis=1), (3, 10, 8), tensor((2, 4), DType.INT32))
     assert in_vela(rewritten(data, "move_refused_axes", "ethos-u85"), "ethos-u85")[0] == []
@@ -155,6 +161,7 @@ LOPSIDED = Value.constant(np.ones((8, 5), np.int8), quantization=Quantization.of
         ((product(LOPSIDED), WIDE), "not symmetric"),
         ((product(filters(12, 8, 5)), WIDE), SILENT),
         ((resize(NEAREST, (24, 24), align_corners=True), IMAGE), "aligns corners"),
+        ((resize("RESIZE_BILINEAR", (48, 48), half_pixel_centers=True), (1, 3, 3, 8)), "no common"),
         ((resize(NEAREST, (1, 82)), (1, 1, 2, 8)), "round this ratio apart"),
         ((lambda op, x: op.REVERSE_V2(x, [1]), (1, 100, 8)), "too many slices"),
         ((gather([0, 12], 1), IMAGE), "out of range"),
