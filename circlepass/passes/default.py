@@ -55,7 +55,7 @@ PIPELINE = (
     # Layers move before they merge: a kernel that has taken in a pool cannot move any more.
     "remove_unnecessary_resize", "move_layers_to_small_tensors", "split_layers_over_concatenation",
     "move_functions_to_small_tensors", "merge_parallel_layers", "merge_consecutive_layers",
-    "order_matrix_products",
+    "convolve_before_upsampling", "order_matrix_products",
     # They wait until the rules above have settled.
     "keep_norms_in_float16", "keep_sums_in_float16", "keep_masks_in_float16",
     # What only the file says, for the runtimes that go by it.

@@ -199,7 +199,8 @@ def as_layer(
     options = {"fused_activation_function": activation}
     if image is None and not (x.rank == 4 and any("CONV" in each.node.op for each in links)):
         given = bias if bias.any() else None
-        return op.FULLY_CONNECTED(x, weights[:, 0, 0], given, keep_num_dims=x.rank != 2, **options)
+        keeps = x.rank != 2 and any(each.end.rank != 2 for each in branches)
+        return op.FULLY_CONNECTED(x, weights[:, 0, 0], given, keep_num_dims=keeps, **options)
     image = image or (x.shape or ())[:3]
     x, options["padding"] = _padded(op, reshaped(op, x, (*image, form.inputs)), form, image[1:])
     for axis, window in zip("hw", form.windows, strict=True):

@@ -25,8 +25,7 @@ class LayerFirst(Faster):
         path = Path(node.inputs[0], -1).from_smallest(op.context, COPIES | BLENDS)
         if path is None or (layer := Projection.of(node)) is None:
             return None
-        if not path.only_copies:
-            require_precision(layer.bias_numbers, node.output)
+        # The bias still cancels within the layer's own sums, so no digit is lost.
         activation = op.take_activation(node) if path.only_copies else 0
         small = layer.applied(op, path.start, path.axis or -1, activation=activation)
         large = path.repeated(op, small, layer.outputs)

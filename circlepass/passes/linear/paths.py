@@ -37,6 +37,9 @@ def source_of(context: Context, node: Node) -> Value | None:
         return None
     if node.op in RESIZES:
         is_known = before[1:3] == (1, 1) or DYNAMIC not in (*before[1:3], *after[1:3])
+    elif node.op == "AVERAGE_POOL_2D":
+        strides = node.option("stride_h"), node.option("stride_w")
+        is_known = strides == (1, 1) or DYNAMIC not in before[1:3]
     elif node.op == "GATHER":
         is_listed = node.inputs[1].is_const and not node.option("batch_dims")
         is_known = is_listed and before[node.option("axis")] != DYNAMIC

@@ -13,11 +13,12 @@ class SameSize(Rule):
     numbers = Numbers.QUANTIZED
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
-        source, symbols = node.inputs[0], Symbols()
+        source = node.inputs[0]
         # With both options, the nearest neighbour is the next one.
         if source.rank != 4 or (node.option("align_corners") and node.option("half_pixel_centers")):
             return None
-        if symbols.shape(source) != symbols.shape(node.output):
+        symbols = Symbols()
+        if (symbols.shape(source) or ())[1:3] != symbols.elements(node.inputs[1]):
             return None
         op.stop_at(node.inputs[1])
         return passed_on(op, source, node.output)

@@ -18,8 +18,8 @@ _PER_RESULT = {
     op: float(text)
     for ops, text in rows("""
     COS EXP GELU LOG LOGISTIC SIN TANH: 8
-    RESIZE_NEAREST_NEIGHBOR: 8
-    RESIZE_BILINEAR SELECT SELECT_V2 SOFTMAX: 24
+    RESIZE_BILINEAR: 15
+    SELECT SELECT_V2 SOFTMAX: 24
     BROADCAST_TO MIRROR_PAD: 400
     """)
     for op in ops
@@ -27,7 +27,8 @@ _PER_RESULT = {
 """For each element of the result, beyond the reading and writing."""
 
 _ROW, _SLOW_ROW = 150, 650
-"""To start on a run of neighbouring elements: in most kernels, and in PAD and SOFTMAX."""
+"""To start on a run of neighbouring elements: in most kernels, and in those below."""
+_SLOW_TO_START = ("PAD", "RESIZE_NEAREST_NEIGHBOR", "SOFTMAX")
 _LANES = 16
 """A product computes so many channels at once."""
 _TILE, _PER_TILED = 8, 7
@@ -55,7 +56,7 @@ def xnnpack_time(node: Node) -> float:
         return CALL + _multiplying(node, written) + ELEMENT * written
     if node.op == "TRANSPOSE":
         return CALL + _transposing(node, written)
-    row = _SLOW_ROW if node.op in ("PAD", "SOFTMAX") else _ROW
+    row = _SLOW_ROW if node.op in _SLOW_TO_START else _ROW
     per_result = _PER_RESULT.get(node.op, 0)
     if node.op.endswith("POOL_2D"):
         per_result = 3 * node.option("filter_height") * node.option("filter_width")
@@ -64,11 +65,13 @@ def xnnpack_time(node: Node) -> float:
 
 def _multiplying(node: Node, written: int) -> float:
     count, weights = products(node), node.inputs[1]
+    channels = max((1, *usual_shape(node.output)[-1:]))
     if node.op == "DEPTHWISE_CONV_2D":
-        return count * (_ONE_CHANNEL if count > FAST_TAPS * written else _DEPTHWISE)
+        if count > FAST_TAPS * written:
+            return count * _ONE_CHANNEL
+        return (count * max(channels, _LANES) * _DEPTHWISE + written * _ROW) // channels
     if node.op == "TRANSPOSE_CONV":
         return count * _TRANSPOSED
-    channels = max((1, *usual_shape(node.output)[-1:]))
     count = count // channels * max(channels, _LANES)
     is_packed = weights.is_const or weights.buffer is not None
     return max(count, _FEWEST_ROWS * elements(weights)) + (not is_packed) * _PACKING * elements(
@@ -92,7 +95,7 @@ def _transposing(node: Node, written: int) -> float:
 def _rows(node: Node) -> int:
     """How many runs of neighbouring elements its kernel goes through."""
     result = usual_shape(node.output)
-    if node.op == "SOFTMAX":
+    if node.op in ("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "SOFTMAX"):
         return prod(result[:-1])
     if node.op in PADS:  # Only axes that have no padding join into one run.
         return prod(result[: -max(1, _equal_tail(usual_shape(node.inputs[0]), result))])

@@ -124,6 +124,14 @@ def test_an_adapter_goes_into_the_weights(adapter):
     assert_fires(data, PARALLEL, FC)
 
 
+def test_layers_that_flatten_a_dynamic_batch_merge():
+    def body(op, x):
+        base, down = (fc(op, x, n, keep_num_dims=False) for n in (64, 4))
+        return op.ADD(base, fc(op, down, 64))
+
+    assert_fires(build(body, (-1, 32, 64)), None, FC)
+
+
 @pytest.mark.parametrize("first", ["ADD", "SUB"])
 @pytest.mark.parametrize("second", ["ADD", "SUB"])
 def test_other_terms_stay_in_the_sum(first, second):

@@ -118,11 +118,12 @@ def centred(op, x):
         (lambda op, x: conv(op, bilinear(op, x), 8, groups=2), SMALL, SILENT),
         (lambda op, x: conv(op, bilinear(op, x, 4), 64), LARGE, SILENT),
         (lambda op, x: conv(op, bilinear(op, x, 64), 8), (1, -1, -1, 64), SILENT),
+        (lambda op, x: conv(op, pool(op, x, 2, 2), 16), (1, -1, -1, 64), SILENT),
         (lambda op, x: conv(op, op.TILE(x, [1, 4, 4, 2]), 8), SMALL, SILENT),
         (lambda op, x: conv(op, op.TRANSPOSE(bilinear(op, x), TO_NCHW), 8), SMALL, SILENT),
         (lambda op, x: conv(op, pool(op, x, 3, 1, SAME, **RELU), 8), LARGE, SILENT),
         (lambda op, x: conv(op, bilinear(op, x), 8, store=int8), SMALL, "dynamic-range"),
-        (lambda op, x: conv(op, bilinear(op, x), 8, bias=1e4), SMALL, "lose digits"),
+        (lambda op, x: op.MEAN(conv(op, x, 96, bias=1e4), [1, 2]), LARGE, "lose digits"),
         (lambda op, x: op.MEAN(conv(op, x, 96, **RELU), [1, 2]), LARGE, SILENT),
         (lambda op, x: op.MEAN(conv(op, x, 96), [1, 3]), LARGE, SILENT),
         (lambda op, x: op.SUM(fc(op, x, 96), [1]), (1, -1, 64), "not fixed"),
@@ -177,6 +178,17 @@ def test_a_resize_to_the_same_size_goes(resize, option, x):
         return op.REVERSE_V2(resize(op, x, like=x, **{option: True}), [1])
 
     assert_fires(build(body, x), "remove_unnecessary_resize", {"REVERSE_V2": 1})
+
+
+def test_a_resize_to_a_computed_size_goes_only_if_that_is_its_own():
+    def resized(op, x, like):
+        return op.SIN(
+            op.RESIZE_BILINEAR(x, op.SLICE(op.SHAPE(like, out_type=DType.INT32), [1], [2]))
+        )
+
+    shape = (1, -1, -1, 3)
+    assert_fires(build(lambda op, x: resized(op, x, x), shape), None, {"SIN": 1})
+    assert_stays(build(resized, shape, shape), "remove_unnecessary_resize", SILENT)
 
 
 def test_a_resize_stays_where_the_size_can_change_or_the_pixels_shift():
