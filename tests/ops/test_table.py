@@ -24,6 +24,8 @@ NOT_EVALUATED = [
     case("L2_NORMALIZATION", X),
     case("CONV_2D", IMAGES, weights(6, 2, 2, 2), weights(6), **WINDOW),
     case("DEPTHWISE_CONV_2D", IMAGES, weights(1, 2, 2, 4), weights(4), **WINDOW),
+    case("CONV_2D", IMAGES, weights(6, 1, 1, 4), weights(6), **WINDOW),
+    case("SELECT", X > 0, X, -X),
     case("TOPK_V2", X, np.int32(2)),
 ]
 
@@ -61,7 +63,7 @@ def test_rolling_the_sources_of_an_axis_rolls_the_results(op, operands, options)
             "CONV_2D",
             [IMAGE, weights(3, 1, 1, 2), weights(3)],
             WINDOW,
-            [{0: 0}, None, None, {1: 0, 2: 0}],
+            [{0: 0}, None, {0: 2}, {1: 0, 2: 0}],
         ),
         ("SUM", [X, tensor((1,), DType.INT32)], {"keep_dims": True}, None),
     ],

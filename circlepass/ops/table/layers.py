@@ -179,6 +179,9 @@ class Convolution2D(Convolution):
             found[-1] = None  # Its channels come in groups.
         elif found and node.op == "DEPTHWISE_CONV_2D":
             found[-1] = {0: 3} | (found[-1] or {})
+        for axis, name in enumerate(("stride_h", "stride_w"), 1):
+            if found and weights[axis] == node.option(name) == 1:
+                found[axis] = {0: axis}
         return found
 
 

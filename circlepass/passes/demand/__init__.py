@@ -1,1 +1,1 @@
-"""Computes only what the outputs need."""
+"""Work that no output needs. Each pass applies only where the target expects to save time."""

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from circlepass.ir import DYNAMIC, Buffer, Node, Value
 from circlepass.ir.constants import is_unpacked
-from circlepass.ops import ShapeError, data
-from circlepass.passes.demand.parts import Part, sizes_of, together
+from circlepass.ops import LAYERS, ShapeError, completed, data
+from circlepass.passes.demand.parts import Part, is_dynamic, sizes_of, together
 from circlepass.passes.demand.plan import Narrowed, Planned, plan
 from circlepass.passes.demand.selections import SELECTORS, Selection, finished, read_selections
 from circlepass.rewrite import MatchFailure, Numbers, Patch, Rule, Stage, require
@@ -16,6 +17,16 @@ from circlepass.rewrite.guards import FREE_BYTES
 from circlepass.rewrite.patch import Context
 from circlepass.rewrite.rule import as_miss
 from circlepass.rewrite.views import passed_on
+
+_MAX_PIECES = 4
+
+
+class _Share(NamedTuple):
+    """Readers of one tensor, and the operators that compute their part of it."""
+
+    readers: list[Selection]
+    part: Part
+    planned: list[Planned]
 
 
 class ComputeOnlyWhatIsRead(Rule):
@@ -38,11 +49,10 @@ class ComputeOnlyWhatIsRead(Rule):
             planned = plan(context, source, part)
             # Where the guards refuse a plan, they may accept its lower half.
             while planned:
-                try:
-                    yield _narrowed(Patch(context, node), readers, part, planned)
-                except (MatchFailure, ShapeError) as error:
-                    yield as_miss(error)
+                yield _patch(Patch(context, node), [_Share(readers, part, planned)])
                 planned = planned[: len(planned) // 2]
+        if shares := _pieces(context, readers):
+            yield _patch(Patch(context, node), shares)
 
 
 def _readers(source: Value) -> list[Selection]:
@@ -69,7 +79,44 @@ def _parts(context: Context, readers: list[Selection]) -> list[Part]:
     return sorted(found, key=lambda part: len(part.picks) / part.length)
 
 
-def _narrowed(op: Patch, readers: list[Selection], part: Part, planned: Sequence[Planned]) -> Patch:
+def _pieces(context: Context, readers: list[Selection]) -> list[_Share]:
+    """A layer for each reader, as for queries, keys and values, if one of them then needs less."""
+    if not 1 < len(readers) <= _MAX_PIECES or not any(_is_cut_again(context, r) for r in readers):
+        return []
+    source = readers[0].source
+    for axis, size in enumerate(sizes_of(context, source)):
+        listed = [picks for each in readers if isinstance(picks := each.picks.get(axis), tuple)]
+        are_apart = len(set().union(*listed)) == sum(map(len, listed))
+        if len(listed) == len(readers) and are_apart and not is_dynamic(size):
+            parts = [Part(axis, size, tuple(sorted(picks))) for picks in listed]
+            pairs = zip(readers, parts, strict=True)
+            shares = [_Share([each], part, plan(context, source, part)) for each, part in pairs]
+            if all(any(map(_cuts_weights, each.planned)) for each in shares):
+                return shares
+    return []
+
+
+def _is_cut_again(context: Context, piece: Selection) -> bool:
+    readers = [] if piece.result.is_visible else _readers(piece.result)
+    return len(_parts(context, [piece])) > 1 or bool(readers and _parts(context, readers))
+
+
+def _cuts_weights(planned: Planned) -> bool:
+    node, _, step = planned
+    return node.op in LAYERS and step is not None and isinstance(step.needs[1], Part)
+
+
+def _patch(op: Patch, shares: list[_Share]) -> Patch | MatchFailure:
+    try:
+        for share in shares:
+            _replace(op, *share)
+        _require_own_weights(op.context, [each for share in shares for each in share.planned])
+    except (MatchFailure, ShapeError) as error:
+        return as_miss(error)
+    return op
+
+
+def _replace(op: Patch, readers: list[Selection], part: Part, planned: list[Planned]) -> None:
     narrowed = Narrowed(op, planned, most_slices=len(readers))
     for each in readers:
         old, node = each.result, each.result.producer
@@ -77,16 +124,14 @@ def _narrowed(op: Patch, readers: list[Selection], part: Part, planned: Sequence
         op.stop_at(*(value for value in node.inputs if value is not each.source))
         picked = narrowed.part_of(each.source, Part(part.axis, part.length, each.picks[part.axis]))
         new = finished(op, node, picked, part.axis, old)
-        if each.clamps(part.axis) and new.producer in op.nodes:
-            new.shape = old.shape  # That left the size open.
+        if new.producer in op.nodes and completed(old.shape, new.shape) == new.shape:
+            new.shape = old.shape  # A slice that clamps its bounds left a size open.
         op.replace(old, passed_on(op, new, old))
-    _require_own_weights(op, planned)
-    return op
 
 
-def _require_own_weights(op: Patch, planned: Sequence[Planned]) -> None:
+def _require_own_weights(context: Context, planned: Sequence[Planned]) -> None:
     """The guards count what a graph lets go of as freed. Another signature may still hold it."""
-    context, copied = op.context, 0
+    copied = 0
     for node, _, step in planned:
         for value, need in zip(node.inputs, step.needs if step else (), strict=False):
             codes = value.producer.inputs[0] if value.producer and is_unpacked(value) else value

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from math import prod
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from circlepass.analysis.sizes import Sizes
 from circlepass.analysis.symbols import plain_shape
-from circlepass.ir import DYNAMIC, Shape, Value
+from circlepass.ir import DYNAMIC, Node, Shape, Value
 from circlepass.ops import FIRST_SYMBOL
-from circlepass.rewrite.patch import Context
+from circlepass.rewrite.patch import Context, Patch
 
 FIRST, LAST = (0,), (-1,)
 """Only a dynamic length is counted from its end."""
@@ -81,6 +81,18 @@ class Extent(Enum):
 
 
 Need: TypeAlias = Part | Extent
+
+
+class Step(NamedTuple):
+    needs: Sequence[Need]
+    """One for each input."""
+    build: Callable[[Patch, list[Value], list[Value]], list[Value]]
+    """From the parts of the inputs that it needs, and the types of the results: the results."""
+
+
+def only(node: Node, place: int, need: Need, others: Extent = Extent.ALL) -> list[Need]:
+    """The needs of a node that reads a part of one input."""
+    return [need if each == place else others for each in range(len(node.inputs))]
 
 
 def together(needs: Iterable[Need]) -> Need:

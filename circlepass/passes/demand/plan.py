@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from circlepass.ir import Node, Value
 from circlepass.ir.constants import is_unpacked
-from circlepass.passes.demand.parts import Extent, Need, Part, sizes_of, together
-from circlepass.passes.demand.steps import Step, step_through
+from circlepass.passes.demand.parts import Extent, Need, Part, Step, sizes_of, together
+from circlepass.passes.demand.selections import CUTS
+from circlepass.passes.demand.steps import step_through
 from circlepass.passes.demand.taking import taken
 from circlepass.rewrite import Patch
 from circlepass.rewrite.patch import Context
@@ -50,7 +51,12 @@ def plan(context: Context, source: Value, part: Part) -> list[Planned]:
             heard[value] += 1
             if value.producer and all(heard[v] == len(v.users) for v in value.producer.outputs):
                 pending.append(value)
-    return found
+    # A slice that nothing above makes use of is no better with another slice before it.
+    nodes = {each.node for each in found}
+    for node, _, step in reversed(found):
+        if step and node.op in CUTS and not any(v.producer in nodes for v in node.inputs):
+            nodes.discard(node)
+    return [each for each in found if each.node in nodes]
 
 
 class Narrowed:

@@ -14,7 +14,8 @@ from circlepass.rewrite import Patch
 from circlepass.rewrite.views import UNSPELLABLE
 
 SLICES = ("SLICE", "STRIDED_SLICE")
-SELECTORS = (*SLICES, "GATHER", "GATHER_ND", "SPLIT", "SPLIT_V", "UNPACK")
+CUTS = (*SLICES, "SPLIT", "SPLIT_V", "UNPACK")
+SELECTORS = (*CUTS, "GATHER", "GATHER_ND")
 
 _LONGEST = 1 << 20
 """Places are listed one by one, so a longer cut stays where it is."""

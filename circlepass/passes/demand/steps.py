@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 
 from circlepass.analysis.dynamic_range import weight_codes
 from circlepass.analysis.views import is_spellable
@@ -20,24 +19,20 @@ from circlepass.passes.demand.parts import (
     Lookup,
     Need,
     Part,
+    Step,
     is_dynamic,
+    only,
     regrouped,
     sizes_of,
 )
 from circlepass.passes.demand.selections import SLICES, finished, read_selections
 from circlepass.passes.demand.taking import can_cut_constant
+from circlepass.passes.demand.windows import WINDOWED, through_padding, through_window
 from circlepass.rewrite import Patch
 from circlepass.rewrite.patch import Context
 
 _VECTOR = 16
 """Rows of a multiple of this lie wholly in a kernel's vector loop, wherever they are."""
-
-
-class Step(NamedTuple):
-    needs: Sequence[Need]
-    """One for each input."""
-    build: Callable[[Patch, list[Value], list[Value]], list[Value]]
-    """From the parts of the inputs that it needs, and the types of the results: the results."""
 
 
 def step_through(context: Context, node: Node, part: Part) -> Step | None:
@@ -48,6 +43,10 @@ def step_through(context: Context, node: Node, part: Part) -> Step | None:
     if any(v.quantization and not v.quantization.per_tensor for v in tensors if not v.buffer):
         return None
     step = _KINDS.get(node.op, _by_table)(context, node, part)
+    if step is None and node.op in WINDOWED:
+        step = through_window(node, part)
+    if step is None and node.op in ("PAD", "PADV2"):
+        step = through_padding(node, part)
     if step is None:
         return None
     for place, (value, need) in enumerate(zip(node.inputs, step.needs, strict=True)):
@@ -67,11 +66,7 @@ def _may_cut(node: Node, place: int, need: Part, sizes: Shape) -> bool:
     return need.axis == 0 or "CONV" not in node.op or not weight_codes(node)
 
 
-def _only(node: Node, place: int, need: Need, others: Extent = Extent.ALL) -> list[Need]:
-    return [need if each == place else others for each in range(len(node.inputs))]
-
-
-def again(node: Node, op: Patch, inputs: list[Value], like: list[Value]) -> list[Value]:
+def _again(node: Node, op: Patch, inputs: list[Value], like: list[Value]) -> list[Value]:
     twin = op.node(node.op, inputs, node.options, like)
     twin.custom_options = node.custom_options
     return twin.outputs
@@ -91,7 +86,7 @@ def _by_table(context: Context, node: Node, part: Part) -> Step | None:
             needs[place] = replace(need, axis=axis)
         else:
             return None
-    return Step(needs, partial(again, node))
+    return Step(needs, partial(_again, node))
 
 
 def _at_other_size(part: Part, size: int, own: int, is_alone: bool) -> Part | None:
@@ -117,11 +112,11 @@ def _view(context: Context, node: Node, part: Part) -> Step | None:
         return None
     if is_spellable(shape := part.shape_in(sizes)):
         return Step(
-            _only(node, 0, need, Extent.NOTHING),
+            only(node, 0, need, Extent.NOTHING),
             lambda op, inputs, like: [op.RESHAPE(inputs[0], shape, like=like[0])],
         )
     names_axes = node.op == "EXPAND_DIMS" or node.option("squeeze_dims")
-    return Step(_only(node, 0, need), partial(again, node)) if names_axes else None
+    return Step(only(node, 0, need), partial(_again, node)) if names_axes else None
 
 
 def _layer(context: Context, node: Node, part: Part) -> Step | None:
@@ -131,7 +126,7 @@ def _layer(context: Context, node: Node, part: Part) -> Step | None:
         return _by_table(context, node, part)
     depth, sizes = sizes_of(context, node.inputs[1])[-1], sizes_of(context, node.inputs[0])
     need = regrouped(part, part.inner * depth, sizes)
-    return Step(_only(node, 0, need), partial(again, node)) if need else None
+    return Step(only(node, 0, need), partial(_again, node)) if need else None
 
 
 def _slice(context: Context, node: Node, part: Part) -> Step | None:
@@ -153,7 +148,7 @@ def _slice(context: Context, node: Node, part: Part) -> Step | None:
     elif own != size:
         return None
     return Step(
-        _only(node, 0, need, Extent.NOTHING),
+        only(node, 0, need, Extent.NOTHING),
         lambda op, inputs, like: [finished(op, node, inputs[0], axis, like[0])],
     )
 

@@ -44,7 +44,7 @@ def _picked(op: Patch, value: Value, axis: int, picks: Picks, most_slices: int) 
         return _strided(op, value, axis, range(-1, 0))
     starts = [0, *(n for n in range(1, len(picks)) if picks[n] != picks[n - 1] + 1), len(picks)]
     if len(starts) - 1 <= most_slices:
-        runs = [_sliced(op, value, axis, picks[a], b - a) for a, b in pairwise(starts)]
+        runs = [sliced(op, value, axis, picks[a], b - a) for a, b in pairwise(starts)]
         return runs[0] if len(runs) == 1 else op.CONCATENATION(*runs, axis=axis)
     steps = range(picks[0], picks[-1] + 1, max(1, picks[1] - picks[0]))
     if tuple(steps) == picks and (value.shape or ())[axis] != DYNAMIC:
@@ -52,7 +52,7 @@ def _picked(op: Patch, value: Value, axis: int, picks: Picks, most_slices: int) 
     return op.GATHER(value, picks, axis=axis)
 
 
-def _sliced(op: Patch, value: Value, axis: int, start: int, count: int) -> Value:
+def sliced(op: Patch, value: Value, axis: int, start: int, count: int) -> Value:
     sizes = with_size(value.shape or (), axis, count)
     # LiteRT's SLICE keeps a fixed size that the file declares, even after an input is resized.
     if DYNAMIC in sizes and op.context.declared:
@@ -79,7 +79,7 @@ def _listed(op: Patch, lookup: Lookup) -> Value:
     """At rank 1, which keeps the rank of what they index."""
     indices, rank = lookup.indices, lookup.indices.rank or 0
     if lookup.column is not None and indices.size != len(lookup):
-        indices = _sliced(op, indices, rank - 1, lookup.column, 1)
+        indices = sliced(op, indices, rank - 1, lookup.column, 1)
     return indices if rank == 1 else op.RESHAPE(indices, [len(lookup)])
 
 

@@ -6,8 +6,14 @@ from circlepass.analysis.work import products
 from circlepass.formats import load
 from tests.support import weights
 
+NAME = "compute_only_what_is_read"
 TOKENS, WIDTH, HEADS = 24, 32, 4
 SHAPE = (1, TOKENS, WIDTH)
+
+
+def shapes_of(data, op, place=None):
+    nodes = [node for node in load(data).nodes() if node.op == op]
+    return [(node.output if place is None else node.inputs[place]).shape for node in nodes]
 
 
 def work(data):

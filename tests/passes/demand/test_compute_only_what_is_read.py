@@ -2,10 +2,22 @@ import numpy as np
 import pytest
 
 import circlepass
-from circlepass.formats import load, pack
+from circlepass.formats import pack
 from circlepass.ir import Activation, Buffer, DType, Padding, Quantization, Value
 from circlepass.ir.copying import model_of
-from tests.passes.demand.blocks import SHAPE, TOKENS, WIDTH, block, dense, last, norm, token, work
+from tests.passes.demand.blocks import (
+    NAME,
+    SHAPE,
+    TOKENS,
+    WIDTH,
+    block,
+    dense,
+    last,
+    norm,
+    shapes_of,
+    token,
+    work,
+)
 from tests.support import (
     SILENT,
     assert_fires,
@@ -20,14 +32,8 @@ from tests.support import (
 from tests.support.models import graph_of
 from tests.support.resizing import outcomes_when_resized
 
-NAME = "compute_only_what_is_read"
 CAUSAL = np.triu(np.full((TOKENS, TOKENS), -1e4, np.float32), 1)[None, None]
 WINDOW = {"padding": Padding.SAME, "stride_h": 1, "stride_w": 1}
-
-
-def shapes_of(data, op, place=None):
-    nodes = [node for node in load(data).nodes() if node.op == op]
-    return [(node.output if place is None else node.inputs[place]).shape for node in nodes]
 
 
 @pytest.mark.parametrize("flattens", [False, True])
@@ -94,6 +100,18 @@ def test_the_same_channels_of_each_head_go_into_the_weights():
 
     after = assert_fires(build(body, SHAPE), NAME, {"FULLY_CONNECTED": 1, "RESHAPE": 1})
     assert shapes_of(after, "FULLY_CONNECTED", 1) == [(16, 32)]
+
+
+def three_in_one(op, x, count):
+    queries, keys, values = op.node("SPLIT", [2, dense(op, x, 96)], {"num_splits": 3}).outputs
+    scores = op.BATCH_MATMUL(queries, keys, adj_y=True)
+    return token(op, op.BATCH_MATMUL(op.TANH(scores), values), 0, count)
+
+
+def test_one_layer_for_queries_keys_and_values_is_split_if_fewer_queries_are_read():
+    after = assert_fires(build(lambda op, x: three_in_one(op, x, 1), (1, 200, 32)), NAME)
+    assert sorted(shapes_of(after, "FULLY_CONNECTED")) == [(1, 1, 32), *[(1, 200, 32)] * 2]
+    assert_stays(build(lambda op, x: three_in_one(op, x, 200), (1, 200, 32)), NAME, SILENT)
 
 
 def stored(op, form, *shape, axis=0):
