@@ -28,9 +28,11 @@ class Stage(IntEnum):
     SIMPLIFY = 2
     POLISH = 3
     """Would hide a chance from the rules above, as a fused activation does."""
-    LOWER = 4
+    NARROW = 4
+    """Carries what readers need upwards, and so is tried on the last operators first."""
+    LOWER = 5
     """Trades a form for one that the rules above would not know. It waits until all has settled."""
-    LEGALIZE = 5
+    LEGALIZE = 6
     """Decompositions, among which the legalizer chooses. They wait too."""
 
 

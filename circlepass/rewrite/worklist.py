@@ -42,7 +42,7 @@ class Worklist:
         while True:
             for stage, queue in self._queues.items():
                 if queue:
-                    node, _ = queue.popitem(last=False)
+                    node, _ = queue.popitem(last=stage is Stage.NARROW)
                     if node.graph is not None:
                         yield node, stage
                     break

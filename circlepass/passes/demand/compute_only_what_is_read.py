@@ -34,7 +34,7 @@ class ComputeOnlyWhatIsRead(Rule):
 
     name = "compute_only_what_is_read"
     roots = SELECTORS
-    stage = Stage.POLISH  # The other rules should see both sides of an attention whole.
+    stage = Stage.NARROW
     numbers = Numbers.QUANTIZED
     saves_time = shares = True
 

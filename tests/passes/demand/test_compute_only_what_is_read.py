@@ -334,6 +334,17 @@ def test_a_chain_longer_than_one_plan_is_done_in_several():
     assert set(shapes_of(assert_fires(build(body, SHAPE), NAME), "SIN")) == {(1, 1, 32)}
 
 
+def test_slices_in_a_row_move_up_as_one():
+    def body(op, x):
+        for _ in range(20):
+            x = token(op, dense(op, x), 1, x.shape[1] - 1)
+        return x
+
+    data = build(body, SHAPE)
+    assert shapes_of(assert_fires(data, NAME), "SLICE") == [(1, 4, 32)]
+    assert len(run_passes(data, NAME)[1].rewrites) == 1
+
+
 def test_by_default_it_is_verified_and_leaves_whole_norms():
     data = build(lambda op, x: token(op, norm(op, block(op, block(op, x), CAUSAL)), 23), SHAPE)
     result = circlepass.optimize(data, strict=True)

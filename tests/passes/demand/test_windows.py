@@ -3,6 +3,7 @@ import pytest
 from circlepass.ir import Padding
 from tests.passes.demand.blocks import NAME, shapes_of
 from tests.support import SILENT, assert_fires, assert_stays, build, weights
+from tests.support.resizing import outcomes_when_resized
 
 IMAGE = (1, 64, 24, 16)
 
@@ -60,3 +61,10 @@ def test_one_step_of_a_causal_network_needs_only_its_past(step, lengths):
 def test_padding_stays_where_it_would_shift_or_little_is_cut(stride, count):
     data = build(lambda op, x: rows(op, conv(op, x, 3, Padding.SAME, stride), 1, count), IMAGE)
     assert_stays(data, NAME, SILENT)
+
+
+def test_a_crop_of_an_image_that_can_be_resized():
+    data = build(lambda op, x: op.SLICE(conv(op, x, 1), [0, 8, 4, 0], [1, 6, 5, 16]), IMAGE)
+    after = assert_fires(data, None)
+    assert shapes_of(after, "CONV_2D") == [(1, 6, 5, 16)]
+    assert outcomes_when_resized(data, after).keys() == {"right"}
