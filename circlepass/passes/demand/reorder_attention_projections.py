@@ -16,7 +16,7 @@ from circlepass.analysis.symbols import Symbols, plain_shape
 from circlepass.analysis.views import is_spellable
 from circlepass.ir import DYNAMIC, Node, Shape, Value
 from circlepass.ops import VIEWS
-from circlepass.rewrite import Patch, Rule, Stage, require
+from circlepass.rewrite import Pass, Patch, Rule, Stage, require
 from circlepass.rewrite.views import UNSPELLABLE, reshaped
 
 
@@ -42,10 +42,7 @@ class _Heads:
         return self.layer.channels // self.count
 
 
-class ReorderAttentionProjections(Rule):
-    """Where attention has few queries, project those instead of all keys and values."""
-
-    name = "reorder_attention_projections"
+class ProjectQueries(Rule):
     roots = ("BATCH_MATMUL",)
     stage = Stage.POLISH
     saves_time = True
@@ -149,3 +146,14 @@ def _in_shape(op: Patch, constant: Value, shape: Shape) -> Value:
     stored = constant.storage or constant
     twin = Value(stored.dtype, shape, buffer=stored.buffer)
     return twin if stored is constant else op.DEQUANTIZE(twin)
+
+
+PASSES = [
+    Pass(
+        "reorder_attention_projections",
+        "Where attention has few queries, project those instead of all keys and values.",
+        ProjectQueries,
+        # Elsewhere BATCH_MATMUL is a plain kernel, which may copy its weights into RAM.
+        suits=lambda target: target.is_litert,
+    )
+]
