@@ -13,6 +13,9 @@ from circlepass.analysis.functions import Curve
 from circlepass.ir import ACTIVATION, Activation, Array
 from circlepass.ops import CLAMPS, compute
 
+HUGE = 1e25
+"""Stands for infinity, as a last code does: x * RSQRT(x) is 0 at 0."""
+
 
 @dataclass(frozen=True, eq=False)
 class Formula:
@@ -24,7 +27,7 @@ class Formula:
         if self is X:
             return x
         numbers = (e.at(x) if isinstance(e, Formula) else np.asarray(e) for e in self.operands)
-        return compute(self.op, self.options, *numbers)
+        return np.asarray(np.clip(compute(self.op, self.options, *numbers), -HUGE, HUGE))
 
     @cached_property
     def steps(self) -> set[Formula]:
@@ -76,7 +79,7 @@ def _inside(curve: Curve) -> Array:
 
 
 def _line(x: Array, y: Array) -> tuple[float, float] | None:
-    x, y = x[np.isfinite(x)], y[np.isfinite(x)]
+    x, y = x[np.abs(x) < HUGE], y[np.abs(x) < HUGE]
     if x.size < 2 or not x.var() > 0:
         return None
     slope = ((x - x.mean()) * y).mean() / x.var()
@@ -90,7 +93,8 @@ def _lines(curve: Curve) -> Iterator[Formula]:
         alpha = float(f"{(x * y)[x < 0].sum() / (x * x)[x < 0].sum():.6g}")
         yield _f("LEAKY_RELU", X, alpha=alpha)
         yield _f("MAXIMUM", X, _f("MUL", X, alpha))
-    slope, shift = _line(x, y) or (0, float(curve.y[0]))
+    is_flat = np.ptp(curve.y) < curve.result.scale / 8
+    slope, shift = (not is_flat and _line(x, y)) or (0, float(curve.y.mean()))
     product = _f("MUL", X, slope)
     lines = (product, _f("ADD", X, shift), _f("SUB", shift, X), _f("ADD", product, shift))
     for line in lines:

@@ -25,20 +25,25 @@ _TABLES = names("ELU EXP GELU LOG LOGISTIC TANH")
 """On 8 bits, each looks up the code that is nearest to a result in float32."""
 _INTERPOLATED = names("EXP GELU LOG RSQRT")
 """On 16 bits, each interpolates in a table of 513."""
+_LACKING = {
+    DType.INT8: names(""),
+    DType.UINT8: names("ABS ELU EXP LOG RSQRT"),
+    DType.INT16: names("ELU HARD_SWISH RELU_0_TO_1 RELU_N1_TO_1"),
+}
 _SELECTING = names("MAXIMUM MINIMUM")
 _ORDERS = names("EQUAL GREATER GREATER_EQUAL LESS LESS_EQUAL NOT_EQUAL")
 
 
 def fixed_coding(op: str, dtype: DType) -> Coding | None:
     """The one that the result of `op` must have."""
-    if op not in ("LOGISTIC", "TANH"):
+    if op not in ("LOGISTIC", "SOFTMAX", "TANH"):
         return None
     if dtype is DType.INT16:
         return Coding(dtype, 2.0**-15)
     lowest = -128 if dtype is DType.INT8 else 0
-    return (
-        Coding(dtype, 2.0**-8, lowest) if op == "LOGISTIC" else Coding(dtype, 2.0**-7, lowest + 128)
-    )
+    if op == "TANH":
+        return Coding(dtype, 2.0**-7, lowest + 128)
+    return Coding(dtype, 2.0**-8, lowest)
 
 
 def is_bit_exact(node: Node) -> bool:
@@ -68,6 +73,8 @@ def run_kernel(node: Node, operands: Sequence[Array], nudge: float = 0) -> Array
     result = coding_of(node.output)
     assert result is not None
     expect(node.op == "QUANTIZE" or result.dtype is codings[0].dtype)
+    expect(node.op not in _LACKING[result.dtype])
+    expect(not codings[0].is_wide or result.dtype is not DType.UINT8)
     expect(fixed_coding(node.op, result.dtype) in (None, result))
     if node.op not in _SELECTING:
         result = result._replace(scale=result.scale * (1 + nudge))
@@ -129,7 +136,6 @@ def _leak(node: Node, result: Coding, x: Coding, steps: Array) -> Array:
 
 def _hard_swish(_: Node, result: Coding, x: Coding, steps: Array) -> Array:
     """All in 16 bits."""
-    expect(not x.is_wide)
 
     def product(factor: float, whole: Array) -> Array:
         fraction = min((multiplier(factor)[0] + 2**15) >> 16, 2**15 - 1)

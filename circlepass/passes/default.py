@@ -49,7 +49,7 @@ PIPELINE = (
     "fuse_layernorm", "fuse_rmsnorm", "fuse_mul_with_rmsnorm", "fuse_rope", "fuse_rsqrt",
     "keep_group_norm_channels_last", "remove_redundant_quantize",
     # What gives the same integers goes before what rounds anew.
-    "remove_float_islands", "fuse_integer_functions",
+    "simplify_integer_operands", "remove_float_islands", "fuse_integer_functions",
     # Work that no output needs.
     "compute_only_what_is_read", "reorder_attention_projections",
     # Layers move before they merge: a kernel that has taken in a pool cannot move any more.

@@ -33,7 +33,7 @@ _LOOK_UP_TIME = 0.5
 
 
 def has_fault(target: Target, nodes: Iterable[Node]) -> bool:
-    return any(target.refusal(node) or target.hazards.of(node) for node in nodes)
+    return any(map(target.fault, nodes))
 
 
 class _Offer(NamedTuple):
@@ -178,8 +178,9 @@ class RoundedAnew(_FunctionRule):
             yield from (each.patch for each in _within(search, CLOSE) if len(each.nodes) < 3)
             yield from search.look_ups(function.twin(function.domain))
         yield from (each.patch for each in _within(search, CLOSE))
-        yield from (each.patch for each in _within(search, ALLOWED, by_time=False))
-        yield MatchFailure("no integer form is close enough to this function", function.result)
+        if not self._islands:  # Those may yet be spelt closely, operator by operator.
+            yield from (each.patch for each in _within(search, ALLOWED, by_time=False))
+            yield MatchFailure("no integer form is close enough to this function", function.result)
 
 
 class RoundedInto(_FunctionRule):

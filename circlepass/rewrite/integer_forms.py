@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from circlepass.analysis.formulas import Formula, X
+from circlepass.analysis.formulas import HUGE, Formula, X
 from circlepass.analysis.functions import Curve
 from circlepass.ir import Array, DType, Quantization, Value
 from circlepass.ops import Builder
@@ -19,13 +19,28 @@ _SATURATED = {DType.INT8: 6.5, DType.UINT8: 6.5, DType.INT16: 11.5}
 """Past this argument, LOGISTIC and TANH give their last code."""
 
 
+def roomy(low: float, high: float, dtype: DType) -> Coding:
+    """For a new tensor. A 16-bit kernel that interpolates needs entries just past both ends."""
+    room = 1.125 if dtype is DType.INT16 else 1
+    return Coding.spanning(room * low, room * high, dtype)
+
+
 def coded(coding: Coding) -> Value:
     """For `like=`."""
     return Value(coding.dtype, None, None, coding.quantization)
 
 
 def recoded(op: Builder, value: Value, coding: Coding) -> Value:
-    return value if coding_of(value) == coding else op.QUANTIZE(value, like=coded(coding))
+    given = coding_of(value)
+    if given == coding:
+        return value
+    if given and {given.dtype, coding.dtype} == {DType.UINT8, DType.INT16}:  # It has no kernel.
+        value = op.QUANTIZE(value, like=coded(_signed(coding if given.is_wide else given)))
+    return op.QUANTIZE(value, like=coded(coding))
+
+
+def _signed(unsigned: Coding) -> Coding:
+    return Coding(DType.INT8, unsigned.scale, unsigned.zero - 128)
 
 
 def coded_constant(op: Builder, numbers: ArrayLike, coding: Coding | DType) -> Value:
@@ -44,10 +59,10 @@ def spell(op: Builder, formula: Formula, x: Value, curve: Curve, dtype: DType) -
         if part is X and curve.source.dtype is dtype:
             return curve.source
         numbers = part.at(curve.x)
-        numbers = np.clip(numbers[np.isfinite(numbers)], -reach, reach)
-        return Coding.spanning(numbers.min(initial=0), numbers.max(initial=0), dtype)
+        numbers = np.clip(numbers[np.abs(numbers) < HUGE], -reach, reach)
+        return roomy(numbers.min(initial=0), numbers.max(initial=0), dtype)
 
-    def emit(part: Formula | float, wanted: Coding | None = None, reach: float = 1e25) -> Value:
+    def emit(part: Formula | float, wanted: Coding | None = None, reach: float = HUGE) -> Value:
         if not isinstance(part, Formula):
             return coded_constant(op, part, wanted or dtype)
         if part not in made:
@@ -55,7 +70,7 @@ def spell(op: Builder, formula: Formula, x: Value, curve: Curve, dtype: DType) -
             fixed = fixed_coding(part.op, dtype)
             shared = coding if part.op in _KEEP_CODING else None
             operands = [
-                emit(e, shared, _SATURATED[dtype] if fixed else 1e25) for e in part.operands
+                emit(e, shared, _SATURATED[dtype] if fixed else HUGE) for e in part.operands
             ]
             made[part] = op.call(part.op, *operands, like=coded(fixed or coding), **part.options)
         return recoded(op, made[part], wanted) if wanted else made[part]

@@ -1,0 +1,78 @@
+"""A select that takes the larger or the smaller of two quantized tensors."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+import numpy as np
+
+from circlepass.analysis.simulation import CONVERSIONS, SELECTS
+from circlepass.ir import Node, Value
+from circlepass.ops.codes import coding_of
+from circlepass.ops.evaluation import Undefined
+from circlepass.ops.integer_kernels import run_kernel
+from circlepass.rewrite import Numbers, Patch, Rule, Stage
+
+_GREATER = ("GREATER", "GREATER_EQUAL")
+
+
+def extreme_of(select: Node, origin: Callable[[Value], Value] = lambda value: value) -> str | None:
+    """MAXIMUM or MINIMUM, if its condition orders the origins of its branches."""
+    condition, *branches = select.inputs
+    order = condition.made_by(*_GREATER, "LESS", "LESS_EQUAL")
+    if order is None or condition.shape != select.output.shape:
+        return None
+    compared, branches = [*map(origin, order.inputs)], [*map(origin, branches)]
+    if compared not in (branches, branches[::-1]):
+        return None
+    return "MAXIMUM" if (compared == branches) == (order.op in _GREATER) else "MINIMUM"
+
+
+def _above(*ops: str) -> Callable[[Value], Value]:
+    def origin(value: Value) -> Value:
+        node = value.made_by(*ops)
+        return origin(node.inputs[0]) if node else value
+
+    return origin
+
+
+class SameExtreme(Rule):
+    roots = SELECTS
+    stage = Stage.POLISH
+    numbers = Numbers.QUANTIZED
+    shares = True
+
+    def extreme(self, node: Node) -> str | None:
+        name, order = extreme_of(node, _above("DEQUANTIZE")), node.inputs[0].producer
+        return name if name and order and _tells_codes_apart(order) else None
+
+    def rewrite(self, op: Patch, node: Node) -> Value | None:
+        coding, branches = coding_of(node.output), node.inputs[1:]
+        if coding is None or any(coding_of(each) != coding for each in branches):
+            return None
+        op.stop_at(*map(_above(*CONVERSIONS), branches))
+        name = self.extreme(node)
+        return op.call(name, *branches, like=node.output) if name else None
+
+
+def _tells_codes_apart(order: Node) -> bool:
+    """On codes, the kernel compares in steps of 1/256."""
+    coding = coding_of(order.inputs[0])
+    if coding is None:
+        return not order.inputs[0].is_quantized
+    low, high = coding.codes()[:-1], coding.codes()[1:]
+    with suppress(Undefined):
+        return bool(np.all(run_kernel(order, [low, high]) != run_kernel(order, [high, low])))
+    return False
+
+
+class RoundedExtreme(SameExtreme):
+    """The comparison is coarse, or sees the branches at other scales."""
+
+    numbers = Numbers.ROUNDED
+
+    def extreme(self, node: Node) -> str | None:
+        order = node.inputs[0].producer
+        is_direct = order and all(
+            _above("DEQUANTIZE")(v) is _above(*CONVERSIONS)(v) for v in order.inputs
+        )
+        return extreme_of(node, _above(*CONVERSIONS)) if is_direct or extreme_of(node) else None

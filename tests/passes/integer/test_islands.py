@@ -1,0 +1,173 @@
+import pytest
+
+from circlepass.formats import load
+from circlepass.ir import DType
+from tests.support import (
+    SILENT,
+    assert_fires,
+    assert_stays,
+    build,
+    ops_of,
+    run_passes,
+    tensor,
+    weights,
+)
+from tests.support.codes import codes, island
+
+NAME = "remove_float_islands"
+NPU = "ethos-u55"
+X, Y, POSITIVE = codes(-4.1372, 5.2913), codes(-3.07, 2.1), codes(0, 6)
+
+
+def wide(low, high, shape=(4, 64)):
+    return codes(low, high, DType.INT16, shape)
+
+
+def has_floats(data):
+    return any(value.dtype.is_float for value in load(data).main.values)
+
+
+@pytest.mark.parametrize(
+    ("body", "result", "leaves"),
+    [
+        (lambda op, x: op.ELU(x), codes(-1, 5), {"ELU": 1}),
+        (lambda op, x: op.EXP(x), codes(0, 40), {"EXP": 1}),
+        (lambda op, x: op.SELECT_V2(op.GREATER(x, 0), x, 0.0), X, {"RELU": 1}),
+        (lambda op, x: op.NEG(x), tensor((), DType.INT8, X.quantization.scale, 3), {"MUL": 1}),
+        (
+            lambda op, x: op.MAX_POOL_2D(
+                op.RESHAPE(x, [1, 4, 8, 8]),
+                padding=1,
+                stride_h=2,
+                stride_w=2,
+                filter_height=2,
+                filter_width=2,
+            ),
+            X,
+            {"RESHAPE": 1, "MAX_POOL_2D": 1},
+        ),
+        (lambda op, x: op.ELU(op.TRANSPOSE(x, [1, 0])), codes(-1, 5), {"ELU": 1, "TRANSPOSE": 1}),
+    ],
+)
+def test_an_island_that_integers_give_exactly_goes_by_default(body, result, leaves):
+    data = island(body, result, X)
+    assert not any(each.rounds_anew for each in run_passes(data, None, "litert")[1].rewrites)
+    assert_fires(data, None, leaves, target="litert")
+
+
+def test_a_square_that_is_always_0_becomes_a_constant():
+    def body(op, x, y):
+        square = op.QUANTIZE(op.SQUARE(op.DEQUANTIZE(y)), like=y)
+        return op.ABS(op.SUB(x, square, like=x), like=x)
+
+    assert_fires(build(body, X, tensor((4, 1), DType.INT8, 8e-9)), None, {"ABS": 1}, target="micro")
+
+
+def smaller(op, x, y):
+    return op.SELECT_V2(op.GREATER_EQUAL(x, y), y, x)
+
+
+def mish(op, x):
+    return op.MUL(x, op.TANH(op.LOG(op.ADD(op.EXP(x), 1))))
+
+
+def centred(op, x):
+    return op.MUL(op.SUB(x, op.MEAN(x, [1], keep_dims=True)), weights(64))
+
+
+ISLANDS = {
+    "square": (lambda op, x: op.SQUARE(x), wide(0, 25), wide(-5, 5)),
+    "hard swish": (lambda op, x: op.HARD_SWISH(x), wide(0, 7), wide(-7, 7, (-1, 4, 64))),
+    "wide elu": (lambda op, x: op.ELU(x), wide(0, 5), wide(-5, 5)),
+    "quotient": (lambda op, x: op.DIV(x, 3.1), codes(-1, 2), X),
+    "root": (lambda op, x: op.SQRT(x), codes(0, 2.5), POSITIVE),
+    "rsqrt": (lambda op, x: op.RSQRT(op.ADD(x, 0.5)), codes(0, 1.5), POSITIVE),
+    "softplus": (lambda op, x: op.LOG(op.ADD(op.EXP(x), 1)), codes(0, 3), codes(-3, 3)),
+    "unsigned": (
+        lambda op, x: op.SQUARE(op.ELU(x)),
+        codes(0, 9, DType.UINT8),
+        codes(-3, 3, DType.UINT8),
+    ),
+    "wider result": (lambda op, x: op.ELU(x), wide(0, 5), X),
+    "sum": (lambda op, x, y: op.ADD(x, y, fused_activation_function=1), POSITIVE, X, Y),
+    "gate": (lambda op, x, y: op.MUL(op.ELU(x), op.TANH(y)), X, X, codes(-3, 2, shape=(4, 1))),
+    "distance": (
+        lambda op, x, y: op.SQUARED_DIFFERENCE(x, y),
+        wide(0, 60),
+        wide(-4, 4),
+        wide(-3, 3),
+    ),
+    "ratio": (lambda op, x, y: op.DIV(x, op.ADD(y, 2)), codes(-2, 2), X, POSITIVE),
+    "channels": (lambda op, x: op.DIV(op.SQUARE(x), 1 + weights(64) ** 2), codes(0, 20), X),
+    "minimum": (smaller, Y, X, Y),
+    "mean": (centred, codes(-8, 8), X),
+    "pieces": (lambda op, x, y: op.CONCATENATION(op.ELU(x), y, axis=1), X, X, Y),
+    "view": (
+        lambda op, x, y: op.ADD(op.RESHAPE(op.SQUARE(x), [4, 64]), y),
+        codes(-3, 18),
+        codes(-4, 4, shape=(256,)),
+        Y,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ISLANDS)
+def test_an_npu_gets_no_floats(name):
+    after = assert_fires(island(*ISLANDS[name]), None, target=NPU)
+    assert not has_floats(after), ops_of(after)
+
+
+@pytest.mark.parametrize("name", ["hard swish", "gate", "pieces"])
+def test_a_cpu_keeps_its_floats_unless_the_pass_is_named(name):
+    data = island(*ISLANDS[name])
+    assert not run_passes(data, None, "litert")[1].rewrites
+    assert not has_floats(assert_fires(data, NAME))
+
+
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [
+        (lambda op, x, y: op.MUL(op.SIN(x), y), "SIN has no integer form"),
+        (lambda op, x, y: op.SELECT_V2(op.LESS(x, 1), x, y), "no minimum or maximum"),
+        (lambda op, x, y: op.MUL(op.LOG(op.EXP(op.MUL(x, 8))), op.DIV(y, 16)), "close enough"),
+    ],
+)
+def test_an_island_without_a_close_form_stays(body, reason):
+    assert_stays(island(body, X, X, Y), NAME, reason, target=NPU)
+
+
+def test_floats_from_outside_are_no_island():
+    assert_stays(island(lambda op, x, y: op.ADD(x, y), X, X, tensor((4, 64))), NAME, SILENT)
+
+
+def test_an_npu_moves_codes_at_the_edges_too():
+    def body(op, x):
+        inner = op.ABS(op.QUANTIZE(op.PAD(x, [[0, 0], [1, 3]]), like=codes(shape=(4, 64))), like=X)
+        return op.REDUCE_MAX(op.DEQUANTIZE(inner), [1])
+
+    data = build(body, (4, 60))
+    assert_stays(data, None, SILENT, target="litert")
+    after = load(assert_fires(data, None, target=NPU)).main.nodes
+    assert [each.op for each in after] == ["QUANTIZE", "PAD", "ABS", "REDUCE_MAX", "DEQUANTIZE"]
+
+
+@pytest.mark.parametrize(("order", "extreme"), [("GREATER", "MAXIMUM"), ("LESS_EQUAL", "MINIMUM")])
+@pytest.mark.parametrize("in_floats", [False, True])
+def test_a_select_of_codes_becomes_an_extreme(order, extreme, in_floats):
+    def body(op, x, y):
+        compared = map(op.DEQUANTIZE, (x, y)) if in_floats else (x, y)
+        return op.SELECT_V2(op.call(order, *compared), x, y, like=x)
+
+    assert_fires(build(body, X, X), None, {extreme: 1})
+
+
+def test_a_comparison_that_is_coarser_than_the_codes_rounds():
+    fine = codes(-0.1, 0.1)
+    data = build(lambda op, x, y: op.SELECT_V2(op.GREATER(x, y), x, y, like=x), fine, fine)
+    assert_stays(data, None, "round the integers anew")
+    assert_fires(data, None, {"MAXIMUM": 1}, target=NPU)
+
+
+def test_a_select_of_other_tensors_stays():
+    data = build(lambda op, x, y, z: op.SELECT_V2(op.GREATER(x, y), x, z, like=x), X, X, X)
+    assert_stays(data, NAME, SILENT)
