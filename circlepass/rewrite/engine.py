@@ -52,7 +52,7 @@ def rewrite(model: Model, passes: Sequence[Pass], settings: Settings) -> Outcome
         return Outcome()
     if model.frozen:
         return Outcome(notes=[f"The model was left as it is: {model.frozen}."])
-    return _Engine(model, passes, replace(settings, target=settings.target.for_model(model))).run()
+    return _Engine(model, passes, settings).run()
 
 
 class _Engine:
@@ -77,10 +77,15 @@ class _Engine:
 
     def run(self) -> Outcome:
         early = [each for each in self._rules if each[1].stage < Stage.LOWER]
+        target, served = self._settings.target, list[Target]()
         with suppress(_Stopped):
-            self._settle(RuleIndex(early))
-            if any(map(self._has_late_work, self._model.graphs)):
-                self._settle(self._index)
+            # A model that loses its last quantized tensor is then meant for a quantizer.
+            while (meant := target.for_model(self._model)) not in served:
+                served.append(meant)
+                self._settings = replace(self._settings, target=meant)
+                self._settle(RuleIndex(early))
+                if any(map(self._has_late_work, self._model.graphs)):
+                    self._settle(self._index)
         self._update_graphs()
         if self._outcome.rewrites:
             self._model.drop_spare()

@@ -11,7 +11,7 @@ from circlepass.targets.unlisted.quantizer import LIMITS
 from tests.support import SILENT, assert_fires, assert_stays, build, ops_of, run_passes, weights
 from tests.support.command import ROOT
 from tests.support.models import SHARED, needs_shared
-from tests.support.npu import in_vela
+from tests.support.npu import codes, in_vela
 from tests.support.quantizer import quantized, quantizer_python
 
 TARGET = "ethos-u55"
@@ -130,6 +130,13 @@ def test_what_has_no_such_form_stays(body, reason):
 )
 def test_other_uses_of_exp_stay(body, reason):
     assert_stays(build(body, IMAGE), "remove_exp_from_activations", reason, target=TARGET)
+
+
+def test_a_model_that_loses_its_quantized_tensors_is_prepared_in_the_same_run():
+    def body(op, x):
+        return op.SQUARE(op.DEQUANTIZE(op.QUANTIZE(x, like=codes(IMAGE))))
+
+    assert_fires(build(body, codes(IMAGE)), None, {"DEQUANTIZE": 1, "MUL": 1}, target=TARGET)
 
 
 @cache

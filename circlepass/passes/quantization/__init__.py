@@ -1,1 +1,1 @@
-"""Passes on the operators that quantize and dequantize."""
+"""Passes on the operators that quantize and dequantize, and forms that quantize well."""
