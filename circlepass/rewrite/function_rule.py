@@ -43,7 +43,7 @@ class _Offer(NamedTuple):
     result: Value
 
 
-class _Search:
+class Search:
     """The forms of one function that the target runs, and that it needs or gains by."""
 
     def __init__(self, context: Context, function: Function, insists: bool) -> None:
@@ -96,7 +96,7 @@ class _Search:
                 yield offer.patch
 
 
-class _FunctionRule(Rule):
+class FunctionRule(Rule):
     roots = simulation.POINTWISE
     stage = Stage.POLISH
     numbers = Numbers.QUANTIZED
@@ -109,7 +109,7 @@ class _FunctionRule(Rule):
         if islands:
             self.roots = names("QUANTIZE")
 
-    def _offers(self, search: _Search) -> Iterator[Patch | MatchFailure]:
+    def offers(self, search: Search) -> Iterator[Patch | MatchFailure]:
         raise NotImplementedError
 
     def patches(self, context: Context, node: Node) -> Iterator[Patch | MatchFailure]:
@@ -125,13 +125,13 @@ class _FunctionRule(Rule):
             is_lone = len(function.nodes) == 1 and function.nodes[0].op in _DECOMPOSED
             if not is_lone or function.codings[0].is_wide:
                 insists = self._islands and self.only_when_named
-                yield from self._offers(_Search(context, function, insists))
+                yield from self.offers(Search(context, function, insists))
 
 
-class SameIntegers(_FunctionRule):
+class SameIntegers(FunctionRule):
     """Each code gives what it gave, whether kernels round once or twice."""
 
-    def _offers(self, search: _Search) -> Iterator[Patch]:
+    def offers(self, search: Search) -> Iterator[Patch]:
         function, result = search.function, search.function.result
         curve = function.curve()
         if not curve.x.size or (sample := function.table(curve.x)) is None:
@@ -161,12 +161,12 @@ def _is_same(function: Function, offer: _Offer, x: Array) -> bool:
     return False
 
 
-class RoundedAnew(_FunctionRule):
+class RoundedAnew(FunctionRule):
     """Over all codes, the form is about as close to the float twin as the function was."""
 
     numbers = Numbers.ROUNDED
 
-    def _offers(self, search: _Search) -> Iterator[Patch | MatchFailure]:
+    def offers(self, search: Search) -> Iterator[Patch | MatchFailure]:
         function, context = search.function, search.context
         is_wanted = self.only_when_named or context.target.is_npu or context.explain
         if not search.must_go:
@@ -183,7 +183,7 @@ class RoundedAnew(_FunctionRule):
             yield MatchFailure("no integer form is close enough to this function", function.result)
 
 
-class RoundedInto(_FunctionRule):
+class RoundedInto(FunctionRule):
     """For a pass that names one builtin. No other form of the function may be closer."""
 
     numbers = Numbers.ROUNDED
@@ -192,7 +192,7 @@ class RoundedInto(_FunctionRule):
         super().__init__(named=True)
         self._builtin = builtin
 
-    def _offers(self, search: _Search) -> Iterator[Patch]:
+    def offers(self, search: Search) -> Iterator[Patch]:
         if len(search.function.nodes) > 1:
             found = _within(search, CLOSE, by_time=False, part=inf)
             for best in [each for each in found if len(each.nodes) < 2][:1]:
@@ -200,7 +200,7 @@ class RoundedInto(_FunctionRule):
                     yield best.patch
 
 
-def _within(search: _Search, bound: Bound, by_time: bool = True, part: float = 1) -> list[_Offer]:
+def _within(search: Search, bound: Bound, by_time: bool = True, part: float = 1) -> list[_Offer]:
     """The forms within `bound`, from the closest. `by_time` keeps only the cheapest of them."""
     function, curve = search.function, search.function.curve()
     if not curve.x.size:

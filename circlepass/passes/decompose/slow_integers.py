@@ -62,7 +62,7 @@ class InFloat(Rule):
     def rewrite(self, op: Patch, node: Node) -> Value | None:
         if not all(map(_has_one_scale, (*node.inputs, node.output))):
             return None
-        if op.context.target.cost(node) == PLAIN_COST:
+        if op.context.target.is_npu or op.context.target.cost(node) == PLAIN_COST:
             return None
         floats, options = [op.DEQUANTIZE(each) for each in node.inputs], node.options
         if options.get("beta", 1) != 1:  # The fast kernel has none.

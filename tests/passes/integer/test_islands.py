@@ -88,6 +88,8 @@ ISLANDS = {
         codes(0, 9, DType.UINT8),
         codes(-3, 3, DType.UINT8),
     ),
+    "sine": (lambda op, x: op.SIN(x), codes(-1, 1), codes(-3, 3, shape=(-1, 5, 64))),
+    "power": (lambda op, x: op.POW(x, 1.7), codes(0, 21), POSITIVE),
     "wider result": (lambda op, x: op.ELU(x), wide(0, 5), X),
     "sum": (lambda op, x, y: op.ADD(x, y, fused_activation_function=1), POSITIVE, X, Y),
     "gate": (lambda op, x, y: op.MUL(op.ELU(x), op.TANH(y)), X, X, codes(-3, 2, shape=(4, 1))),
@@ -134,6 +136,10 @@ def test_a_cpu_keeps_its_floats_unless_the_pass_is_named(name):
 )
 def test_an_island_without_a_close_form_stays(body, reason):
     assert_stays(island(body, X, X, Y), NAME, reason, target=NPU)
+
+
+def test_a_function_that_jumps_stays_on_the_cpu():
+    assert_stays(island(lambda op, x: op.FLOOR(x), X, X), None, "close enough", target=NPU)
 
 
 def test_floats_from_outside_are_no_island():
