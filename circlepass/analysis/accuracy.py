@@ -38,22 +38,20 @@ class Accuracy:
     """A bound holds against what the operators are meant to give, and ALLOWED against the twin."""
 
     def __init__(self, intended: Array, twin: Array, original: Array, weights: Array) -> None:
-        self._intended, self._twin, self._original, self._weights = (
-            intended,
-            twin,
-            original,
-            weights,
-        )
+        self._weights = weights
+        self._ideals = [
+            (each, self._rms(original - each), self._rms(each - (weights @ each)[:, None]))
+            for each in (intended, twin)
+        ]
 
     def used(self, numbers: Array, bound: Bound) -> float:
-        """The part of `bound` that these results take up, in the worst case."""
-        part = self._used(numbers, self._intended, bound)
-        return part if self._used(numbers, self._twin, ALLOWED) <= 1 else np.inf
+        """The part of `bound` that these results take up, in the worst case, or infinity."""
+        part = self._used(numbers, bound, *self._ideals[0])
+        return part if part <= 1 and self._used(numbers, ALLOWED, *self._ideals[1]) <= 1 else np.inf
 
-    def _used(self, numbers: Array, ideal: Array, bound: Bound) -> float:
-        def rms(errors: Array) -> Array:
-            return np.asarray(np.sqrt((self._weights * errors**2).sum(1)))
+    def _used(self, numbers: Array, bound: Bound, ideal: Array, old: Array, spread: Array) -> float:
+        room = bound.factor * old + bound.slack * spread
+        return float((self._rms(numbers - ideal) / (room + 1e-300)).max())
 
-        deviations = rms(ideal - (self._weights @ ideal)[:, None])
-        room = bound.factor * rms(self._original - ideal) + bound.slack * deviations
-        return float((rms(numbers - ideal) / (room + 1e-300)).max())
+    def _rms(self, errors: Array) -> Array:
+        return np.asarray(np.sqrt((self._weights * errors**2).sum(1)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,7 +21,7 @@ from circlepass.ops.evaluation import Undefined
 _CHANGE_TYPE = COMPARISONS.union(CONVERSIONS, SELECTS)
 _MAX_NODES = 48
 _MAX_PARTS = 64
-_SAMPLES = 1024
+_SAMPLES = 512
 
 
 @dataclass(frozen=True)
@@ -59,16 +60,26 @@ class Function:
         return source, result
 
     @property
+    def state(self) -> Hashable:
+        """Changes with whatever bears on its best form: operators, operands, sizes and readers."""
+        values = (self.source, *(node.output for node in self.nodes))
+        wiring = tuple((v.producer, v.shape, len(v.users), v.is_visible) for v in values)
+        return wiring, *(tuple(node.inputs) for node in self.nodes)
+
+    @property
     def domain(self) -> Array:
         """The number of each code."""
         return self.codings[0].numbers(self.codings[0].codes())
 
+    @cached_property
+    def sampled(self) -> Curve:
+        return self.curve(samples(self.codings[0]))
+
     def twin(self, x: Array) -> Array:
         return simulation.unrounded(self.nodes, {self.source: x})[self.result]
 
-    def curve(self, x: Array | None = None) -> Curve:
+    def curve(self, x: Array) -> Curve:
         """Without the places where the result is no number."""
-        x = samples(self.codings[0]) if x is None else x
         y = np.clip(
             simulation.intended(self.nodes, {self.source: x})[self.result], *self.codings[1].range
         )
@@ -93,42 +104,29 @@ def functions_ending_at(result: Value) -> list[Function]:
     if result.shape is None or not coding_of(result):
         return []
     found: list[Function] = []
-    waiting, taken = {result}, []
-    for node in reversed(_upstream(result)):
-        waiting.discard(node.output)
-        waiting.update(each for each in node.inputs if not is_stored(each))
+    waiting = {result: None}
+    taken: list[Node] = []
+    unpacking: dict[Node, None] = {}
+    # Upwards, always through the operator that runs last, until one tensor is all that is read.
+    while waiting and len(taken) < _MAX_NODES:
+        node = max(waiting, key=lambda v: v.producer.position if v.producer else -1).producer
+        if node is None or not _is_pointwise(node):
+            break
+        del waiting[node.output]
         taken.append(node)
+        for value in node.inputs:
+            above = value.made_by("DEQUANTIZE")
+            if above and above.inputs[0].is_quantized and is_stored(above.inputs[0]):
+                unpacking[above] = None
+            elif not is_stored(value):
+                waiting[value] = None
+        # New operators share a position until the next sweep, and may have come in a wrong order.
+        if any(v.producer in taken for v in node.inputs) or not all(map(_is_pointwise, unpacking)):
+            break
         source = next(iter(waiting)) if len(waiting) == 1 else None
         if source and source.shape == result.shape and coding_of(source):
-            found.append(Function(source, result, tuple(reversed(taken))))
+            found.append(Function(source, result, (*unpacking, *reversed(taken))))
     return found
-
-
-def _upstream(result: Value) -> list[Node]:
-    """The pointwise operators above `result`, each after those that it reads."""
-    seen: dict[Node, None] = {}
-    pending = [result]
-    for value in pending:
-        node = value.producer
-        if node and node not in seen and len(seen) < _MAX_NODES and _is_pointwise(node):
-            seen[node] = None
-            pending += [each for each in node.inputs if not is_stored(each)]
-    order: dict[Node, None] = {}
-
-    def visit(node: Node | None) -> None:
-        if node in seen and node is not None and node not in order:
-            # What unpacks a constant goes last, and so is never taken for a second source.
-            for value in sorted(node.inputs, key=_is_dequantized_constant):
-                visit(value.producer)
-            order[node] = None
-
-    visit(result.producer)
-    return list(order)
-
-
-def _is_dequantized_constant(value: Value) -> bool:
-    node = value.made_by("DEQUANTIZE")
-    return node is not None and is_stored(node.inputs[0])
 
 
 def _is_pointwise(node: Node) -> bool:
@@ -161,6 +159,7 @@ def goes_on(result: Value) -> bool:
 
 def parts_of(result: Value) -> list[Function]:
     """Each function within the longest that ends at `result`, the longer ones first."""
-    nodes = [node for whole in functions_ending_at(result)[-1:] for node in whole.nodes]
-    found = [each for node in nodes for each in functions_ending_at(node.output)]
+    found = functions_ending_at(result)
+    inner = found[-1].nodes[:-1] if found else ()
+    found += [each for node in inner for each in functions_ending_at(node.output)]
     return sorted(found, key=lambda each: -len(each.nodes))[:_MAX_PARTS]

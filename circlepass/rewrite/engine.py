@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -69,6 +69,7 @@ class _Engine:
         self._usable: dict[Graph, bool] = {}
         self._misses: dict[Graph, list[NearMiss]] = {}
         self._sites = SiteLog(self._outcome.sites)
+        self._fruitless: set[Hashable] = set()
         self._replaced: Counter[Value] = Counter()
         self._resizing, self._probed_at = Resizing(), -1
         called = set(reachable_graphs(model.entry_graphs))
@@ -165,7 +166,7 @@ class _Engine:
 
     def _sweep(self, graph: Graph, index: RuleIndex) -> None:
         self._context = Context(self._model, graph, self._settings.target, self._settings.explain)
-        self._context.declared = self._resizing.declared
+        self._context.declared, self._context.fruitless = self._resizing.declared, self._fruitless
         self._legalizer = Legalizer(self._index, self._context)
         self._number = self._numbers[graph]
         self._namer: surgery.Namer | None = None

@@ -14,7 +14,7 @@ from circlepass.analysis import simulation
 from circlepass.analysis.accuracy import ALLOWED, CLOSE, NO_WORSE, Bound
 from circlepass.analysis.failure import MatchFailure
 from circlepass.analysis.formulas import formulas
-from circlepass.analysis.functions import Curve, Function, functions_ending_at, goes_on, parts_of
+from circlepass.analysis.functions import Function, functions_ending_at, goes_on, parts_of
 from circlepass.ir import Array, DType, Node, Value
 from circlepass.ops import names
 from circlepass.ops.evaluation import Undefined
@@ -67,13 +67,20 @@ class Search:
         return _Offer(op, after, nodes, new) if is_gain or self.must_go else None
 
     def spellings(
-        self, curve: Curve, fits: Callable[[Array], bool], widens: bool = False, part: float = 1
+        self,
+        fits: Callable[[Array], bool],
+        most: float = inf,
+        widens: bool = False,
+        part: float = 1,
     ) -> list[_Offer]:
         """Of the formulas that would fit without rounding, from the cheapest."""
+        curve = self.function.sampled
+        if not self.must_go:
+            most = min(most, len(self.function.nodes) - 1)
         dtypes = dict.fromkeys([curve.source.dtype, *[DType.INT16] * widens])
         builds = [
             partial(spell, formula=formula, x=self.function.source, curve=curve, dtype=dtype)
-            for formula in formulas(curve, inf if self.must_go else len(self.function.nodes) - 1)
+            for formula in formulas(curve, most)
             if fits(np.clip(formula.at(curve.x), *curve.result.range))
             for dtype in dtypes
         ]
@@ -123,9 +130,13 @@ class FunctionRule(Rule):
             found = context.scratch[parts_of]
         for function in found:
             is_lone = len(function.nodes) == 1 and function.nodes[0].op in _DECOMPOSED
-            if not is_lone or function.codings[0].is_wide:
-                insists = self._islands and self.only_when_named
-                yield from self.offers(Search(context, function, insists))
+            key = self, function.state
+            if key not in context.fruitless and (not is_lone or function.codings[0].is_wide):
+                search = Search(context, function, self._islands and self.only_when_named)
+                context.fruitless.add(key)
+                for offer in self.offers(search):
+                    context.fruitless.discard(key)
+                    yield offer
 
 
 class SameIntegers(FunctionRule):
@@ -133,11 +144,14 @@ class SameIntegers(FunctionRule):
 
     def offers(self, search: Search) -> Iterator[Patch]:
         function, result = search.function, search.function.result
-        curve = function.curve()
+        curve = function.sampled
         if not curve.x.size or (sample := function.table(curve.x)) is None:
             return
         reach = 1.5 * curve.result.scale
-        offers = search.spellings(curve, lambda y: bool((np.abs(y - sample) <= reach).all()))
+        # Two steps that round are next to never the same as others.
+        offers = search.spellings(
+            lambda y: bool((np.abs(y - sample) <= reach).all()), 2 if search.must_go else 1
+        )
         if sample.min() == sample.max() and 0 < (result.size or 0) <= _LARGEST_CONSTANT:
             filled = np.full(result.shape or (), sample[0])
             offer = search.offer(partial(coded_constant, numbers=filled, coding=curve.result))
@@ -202,11 +216,13 @@ class RoundedInto(FunctionRule):
 
 def _within(search: Search, bound: Bound, by_time: bool = True, part: float = 1) -> list[_Offer]:
     """The forms within `bound`, from the closest. `by_time` keeps only the cheapest of them."""
-    function, curve = search.function, search.function.curve()
+    function, curve = search.function, search.function.sampled
     if not curve.x.size:
         return []
+    # What only saves time has to save a good part of it.
+    most = inf if search.must_go else max(1, len(function.nodes) // 2)
     rough = function.accuracy(curve)
-    offers = search.spellings(curve, lambda y: rough.used(y, bound) <= 1, search.must_go, part)
+    offers = search.spellings(lambda y: rough.used(y, bound) <= 1, most, search.must_go, part)
     if not offers:
         return []
     whole = function.curve(function.domain)

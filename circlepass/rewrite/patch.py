@@ -25,6 +25,9 @@ class Context:
     """For rules' own indexes. It lasts for one sweep of the graph, so entries can be stale."""
     scratch: dict[Hashable, Any] = field(default_factory=dict)
     """For work that several rules share. It is emptied before the next node."""
+    fruitless: set[Hashable] = field(default_factory=set)
+    """Costly searches that found nothing. It lasts for the whole run, so a key has to hold all that
+    its search depends on."""
     declared: dict[Value, Shape | None] = field(default_factory=dict)
     """The fixed shapes of values that look dynamic because an input can be resized."""
 

@@ -35,7 +35,7 @@ class Ramps(FunctionRule):
         x, is_int8 = function.source, {each.dtype for each in function.codings} == {DType.INT8}
         if not (search.must_go and search.context.target.is_npu and is_int8):
             return
-        curve = function.curve()
+        curve = function.sampled
         if not x.shape or DYNAMIC in x.shape[1:] or not curve.x.size:
             return
         accuracy = function.accuracy(curve)
@@ -45,7 +45,9 @@ class Ramps(FunctionRule):
             unit = max(np.abs(np.diff(heights)).max() / _LARGEST_WEIGHT, curve.result.scale / 64)
             unit = float(f"{unit:.6g}")
             levels = np.rint(heights / unit)
-            numbers = curve.result.numbers(curve.result.nearest(np.interp(curve.x, knots, unit * levels)))
+            numbers = curve.result.numbers(
+                curve.result.nearest(np.interp(curve.x, knots, unit * levels))
+            )
             if accuracy.used(numbers, bound) <= _SURE:
                 offer = search.offer(partial(_by_ramps, x=x, curve=curve, levels=levels, unit=unit))
                 # The CPU may well be faster than so many ramps.
@@ -71,5 +73,9 @@ def _by_ramps(op: Patch, x: Value, curve: Curve, levels: Array, unit: float) -> 
 def _layer(op: Patch, x: Value, weights: Array, scale: float, bias: Array, result: Coding) -> Value:
     assert x.quantization is not None
     kernel = op.constant(weights[:, None, None], DType.INT8, Quantization.of(scale))
-    offsets = op.constant(bias, DType.INT32, Quantization.of(x.quantization.scale * np.float32(scale)))
-    return op.CONV_2D(x, kernel, offsets, like=coded(result), padding=Padding.VALID, stride_h=1, stride_w=1)
+    offsets = op.constant(
+        bias, DType.INT32, Quantization.of(x.quantization.scale * np.float32(scale))
+    )
+    return op.CONV_2D(
+        x, kernel, offsets, like=coded(result), padding=Padding.VALID, stride_h=1, stride_w=1
+    )
