@@ -2,6 +2,7 @@
 
     python tools/fuzz_passes.py 20000              seeds 0 to 19999
     python tools/fuzz_passes.py 500 --first 7000   seeds 7000 to 7499
+    python tools/fuzz_passes.py 500 --quantized    integer graphs
     python tools/fuzz_passes.py --show 7123        one seed's graph, before and after
 
 Each graph meets the default pipeline and a random set of the passes that are not lossy. The exit
@@ -18,9 +19,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from circlepass.formats import load
 from circlepass.rewrite.engine import rewrite
-from tests.support.random_graphs import random_model
+from tests.support.random_graphs import integer_trial, random_model, trial
+from tests.support.random_graphs.quantized import random_quantized
 from tests.support.random_graphs.supervisor import verdicts
-from tests.support.random_graphs.trial import pipelines, sound_passes
+from tests.support.random_graphs.trial import sound_passes
 
 
 def print_graph(title, model):
@@ -28,21 +30,22 @@ def print_graph(title, model):
     for node in model.nodes():
         small = [v.array.tolist() for v in node.inputs if v.array is not None and v.size <= 8]
         options = {name: item for name, item in node.options.items() if item}
-        print(" ", node, *small, options or "")
+        coded = [v.quantization for v in (*node.inputs, *node.outputs) if v.is_quantized]
+        schemes = [f"{each.scale[0]:.4g}/{each.zero_point[0]}" for each in coded]
+        print(" ", node, *small, options or "", *schemes)
 
 
-def show(seed):
-    data = random_model(seed).data
+def show(kind, data, seed):
     print_graph(load(data).format, load(data))
-    for label, passes, settings in pipelines(seed, load(data).format):
+    for label, passes, settings in kind.pipelines(seed, load(data).format):
         model = load(data)
         rewrites = rewrite(model, passes, settings).rewrites
         print_graph(f"{label} {[each.rule for each in rewrites]}", model)
 
 
-def fuzz(seeds):
+def fuzz(kind, seeds):
     start, rewrites, failed, compared = time.monotonic(), Counter(), [], 0
-    for verdict in verdicts(seeds):
+    for verdict in verdicts(kind.judge, seeds):
         rewrites += verdict.rewrites
         compared += verdict.is_compared
         failed += [verdict.seed] * bool(verdict.faults)
@@ -64,8 +67,10 @@ if __name__ == "__main__":
     parser.add_argument("count", type=int, nargs="?", default=1000)
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--show", type=int, metavar="SEED")
+    parser.add_argument("--quantized", action="store_true")
     arguments = parser.parse_args()
+    kind, draw = (integer_trial, random_quantized) if arguments.quantized else (trial, random_model)
     if arguments.show is not None:
-        show(arguments.show)
+        show(kind, draw(arguments.show).data, arguments.show)
     else:
-        sys.exit(fuzz(range(arguments.first, arguments.first + arguments.count)))
+        sys.exit(fuzz(kind, range(arguments.first, arguments.first + arguments.count)))

@@ -5,7 +5,8 @@ from collections import Counter
 import pytest
 
 from circlepass.rewrite.registry import families
-from tests.support.random_graphs import random_model
+from tests.support.random_graphs import integer_trial, random_model, trial
+from tests.support.random_graphs.quantized import random_quantized
 from tests.support.random_graphs.supervisor import verdicts
 from tests.support.random_graphs.trial import sound_passes
 
@@ -14,7 +15,7 @@ SEEDS = range(250)
 
 @pytest.fixture(scope="module")
 def results():
-    return list(verdicts(SEEDS))
+    return list(verdicts(trial.judge, SEEDS))
 
 
 def test_values_and_interface_are_kept_and_a_second_run_changes_nothing(results):
@@ -34,5 +35,12 @@ def test_each_family_fired(results):
     assert min(counts.values()) >= 3, counts
 
 
+def test_integer_graphs_keep_their_integers_or_stay_near_their_twins():
+    results = list(verdicts(integer_trial.judge, range(150)))
+    assert {each.seed: each.faults for each in results if each.faults} == {}
+    assert sum(each.is_compared and bool(each.rewrites) for each in results) >= 50
+
+
 def test_a_seed_always_gives_the_same_model():
     assert random_model(7) == random_model(7) != random_model(8)
+    assert random_quantized(7) == random_quantized(7) != random_quantized(8)

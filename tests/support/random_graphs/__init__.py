@@ -9,15 +9,29 @@ from typing import NamedTuple
 from flatbuffers import flexbuffers
 
 from circlepass.formats import pack
-from circlepass.ir import CUSTOM, DYNAMIC, DType, Graph
+from circlepass.ir import CUSTOM, DYNAMIC, Graph
 from circlepass.ir.copying import model_of
-from circlepass.ops import ShapeError
-from tests.support.random_graphs import arithmetic, layers, movement, transformers, typed
-from tests.support.random_graphs.draft import MOTIFS, Draft, Unfit, need
+from tests.support.random_graphs import (
+    arithmetic,
+    embedded,
+    layers,
+    movement,
+    transformers,
+    typed,
+    waste,
+)
+from tests.support.random_graphs.draft import Draft, needed, planted
 
-__all__ = ["arithmetic", "layers", "movement", "random_model", "transformers", "typed"]
-
-_MAX_ELEMENTS = 2000
+__all__ = [
+    "arithmetic",
+    "embedded",
+    "layers",
+    "movement",
+    "random_model",
+    "transformers",
+    "typed",
+    "waste",
+]
 
 
 class RandomModel(NamedTuple):
@@ -40,14 +54,14 @@ def random_model(seed):
             g.outputs.append(x)
             x = g.pick(*g.tame)
         if g.chance(0.08):
-            folded = _planted(g, g.floats(*[g.pick(2, 4) for _ in range(g.pick(2, 3, 4))]))
+            folded = planted(g, g.floats(*[g.pick(2, 4) for _ in range(g.pick(2, 3, 4))]))
             g.outputs.append(g.ADD(folded, g.input(folded.shape)) if g.chance(0.8) else folded)
-        x = _planted(g, x)
+        x = planted(g, x)
     g.outputs.append(x)
     inner = [node.output for node in g.nodes if node.op != "DEQUANTIZE"]
     g.outputs += [g.pick(x, *inner) for _ in range(g.pick(0, 0, 0, 1, 2))]
     outputs = [each for each in dict.fromkeys(g.outputs) if each.producer] or [g.TANH(x)]
-    graph = Graph(g.inputs, outputs, _needed(g.nodes, outputs) if g.chance(0.9) else g.nodes)
+    graph = Graph(g.inputs, outputs, needed(g.nodes, outputs) if g.chance(0.9) else g.nodes)
     for number, value in enumerate(graph.values):
         value.name = f"t{number}"
     model = model_of(graph, g.pick("tflite", "tflite", "circle"))
@@ -56,35 +70,3 @@ def random_model(seed):
         node.op, node.options = CUSTOM + name, {}
         node.custom_options = bytes(flexbuffers.Dumps(attributes))
     return RandomModel(pack(model).to_bytes() if g.disguises else reference, reference)
-
-
-def _planted(g, x):
-    while True:
-        marks = [(each, len(each)) for each in (g.nodes, g.inputs, g.outputs)]
-        try:
-            y = g.pick(*MOTIFS)(g, x)
-            results = [value for node in g.nodes[marks[0][1] :] for value in node.outputs]
-            need(results and y.dtype is DType.FLOAT32 and y.shape)
-            need(all(map(_is_runnable, results)))
-        except (Unfit, ShapeError):
-            for each, length in marks:
-                del each[length:]
-        else:
-            g.tame.append(y)
-            return y
-
-
-def _is_runnable(value):
-    count = 1
-    for size in value.shape or ():
-        count *= 3 if size == DYNAMIC else size
-    return value.shape is not None and value.rank <= 5 and 0 < count <= _MAX_ELEMENTS
-
-
-def _needed(nodes, outputs):
-    wanted, needed = set(outputs), []
-    for node in reversed(nodes):
-        if not wanted.isdisjoint(node.outputs):
-            needed.append(node)
-            wanted.update(node.inputs)
-    return needed[::-1]

@@ -6,11 +6,13 @@ from contextlib import contextmanager
 import numpy as np
 
 from circlepass.ir import ACTIVATION, DYNAMIC, DType, Quantization, Value
-from circlepass.ops import CLAMPS, COMMUTATIVE, Builder, names
+from circlepass.ops import CLAMPS, COMMUTATIVE, Builder, ShapeError, names
 
 _HOSTS = names(
     "ADD AVERAGE_POOL_2D CONV_2D DEPTHWISE_CONV_2D DIV FULLY_CONNECTED MAX_POOL_2D MUL SUB"
 )
+
+_MAX_ELEMENTS = 2000
 
 MOTIFS = []
 
@@ -39,10 +41,14 @@ class Draft(Builder):
         super().__init__()
         self.random, self.rng = random.Random(seed), np.random.default_rng(seed)
         self.storage = self.pick(*["float32"] * 6, "float16", "int8")
-        self.inputs, self.outputs, self.disguises = [], [], {}
+        self._spoils = self.pick(0, 0.03, 0.1)
+        self.restart()
+
+    def restart(self):
+        self.nodes, self.inputs, self.outputs, self.disguises = [], [], [], {}
         self.tame = []
         """The motifs' results: values of moderate size, on which any motif can be built."""
-        self._shared, self._spoils = {}, self.pick(0, 0.03, 0.1)
+        self._shared = {}
 
     def pick(self, *choices):
         return self.random.choice(choices)
@@ -157,3 +163,35 @@ class Draft(Builder):
     def static(self, x, rank):
         need(x.static_shape)
         return self.with_rank(x, rank)
+
+
+def planted(g, x, motifs=MOTIFS):
+    while True:
+        marks = [(each, len(each)) for each in (g.nodes, g.inputs, g.outputs)]
+        try:
+            y = g.pick(*motifs)(g, x)
+            results = [value for node in g.nodes[marks[0][1] :] for value in node.outputs]
+            need(results and y.dtype is DType.FLOAT32 and y.shape)
+            need(all(map(_is_runnable, results)))
+        except (Unfit, ShapeError):
+            for each, length in marks:
+                del each[length:]
+        else:
+            g.tame.append(y)
+            return y
+
+
+def _is_runnable(value):
+    count = 1
+    for size in value.shape or ():
+        count *= 3 if size == DYNAMIC else size
+    return value.shape is not None and value.rank <= 5 and 0 < count <= _MAX_ELEMENTS
+
+
+def needed(nodes, outputs):
+    wanted, needed = set(outputs), []
+    for node in reversed(nodes):
+        if not wanted.isdisjoint(node.outputs):
+            needed.append(node)
+            wanted.update(node.inputs)
+    return needed[::-1]

@@ -4,17 +4,17 @@ import gc
 import multiprocessing
 import os
 
-from tests.support.random_graphs.trial import Verdict, judge, sound_passes
+from tests.support.random_graphs.trial import Verdict, sound_passes
 
 _PATIENCE_SECONDS = 120
 
 
-def verdicts(seeds):
-    """One Verdict for each seed, in order."""
+def verdicts(judge, seeds):
+    """One Verdict of `judge` for each seed, in order."""
     pending, context = list(seeds)[::-1], multiprocessing.get_context("spawn")
     while pending:
         receiver, sender = context.Pipe(duplex=False)
-        child = context.Process(target=_work, args=(pending[::-1], sender), daemon=True)
+        child = context.Process(target=_work, args=(judge, pending[::-1], sender), daemon=True)
         child.start()
         sender.close()
         reference_ran = False
@@ -39,7 +39,7 @@ def _next(receiver):
         return None
 
 
-def _work(seeds, sender):
+def _work(judge, seeds, sender):
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # LiteRT logs there.
     sound_passes()
     gc.freeze()

@@ -49,20 +49,25 @@ def sound_passes():
 
 def pipelines(seed, format):
     """The default pipeline and a random set of passes, each as (label, passes, settings)."""
-    rng, known = random.Random(seed), sound_passes()
-    target = find_target(rng.choice([None, None, None, "litert", "micro"]), format)
-    yield f"the default for {target.name}", _default(target), Settings(target)
+    rng = random.Random(seed)
+    target = find_target(rng.choice([None, None, None, "litert", "micro", "gpu"]), format)
+    yield f"the default for {target.name}", default_passes(target), Settings(target)
+    yield named_pipeline(rng, format)
+
+
+def named_pipeline(rng, format):
+    known = sound_passes()
     share = rng.choice([0.05, 0.2, 0.5, 1])
     names = [name for name in known if rng.random() < share or name.startswith("resolve_")]
     if "outline_composites" in names and "inline_composites" in names:
         names.remove(rng.choice(["outline_composites", "inline_composites"]))
     explain = rng.random() < 0.2
     settings = Settings(find_target(None, format), True, explain=explain)
-    yield f"{len(names)} named passes", [known[name] for name in names], settings
+    return f"{len(names)} named passes", [known[name] for name in names], settings
 
 
 @cache
-def _default(target):
+def default_passes(target):
     return select(None, target)
 
 
@@ -81,17 +86,19 @@ def judge(seed, on_reference_run=lambda: None):
             verdict.rewrites.update(names)
             if names:
                 judged = original.widened() if "dequantize_weights" in names else original
-                _check(before, pack(model).to_bytes(), judged, passes, settings, names)
+                content = pack(model).to_bytes()
+                after = load(content)
+                judged.compare(_content(after, content))
+                check_form(before, after, passes, settings, names)
         except Exception as error:
             fired = ", ".join(dict.fromkeys(names))
             verdict.faults.append(f"{label} ({fired}): {type(error).__name__}: {error}")
     return verdict
 
 
-def _check(before, data, original, passes, settings, fired):
-    after = load(data)
+def check_form(before, after, passes, settings, fired):
+    """The interface is kept, and a second run changes nothing. It uses `after` up."""
     assert _interface(after) == _interface(before), "the interface changed"
-    original.compare(_content(after, data))
     are_named = any(each.is_named for each in passes)
     if not are_named and settings.target.name == "litert":
         is_larger = sum(map(len, after.graphs)) > sum(map(len, before.graphs))
