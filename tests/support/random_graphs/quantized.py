@@ -68,7 +68,7 @@ def _calibrated(g, graph):
     if not graph.outputs or any(node.is_custom for node in graph.nodes):
         return None
     numbers = tensor_numbers(graph)
-    seen = {v: [] for v in numbers if v.dtype.is_float and v.buffer is None}
+    seen = {v: [] for v in graph.values if v.dtype.is_float and v.buffer is None}
     try:
         interpreter = Interpreter(
             model_content=pack(model_of(graph)).to_bytes(),
