@@ -17,6 +17,7 @@ from circlepass.ops.lowering import is_circle_only
 from circlepass.rewrite.hazards import check_hazards
 from circlepass.rewrite.region import Region
 from circlepass.rewrite.rule import Numbers, Rule
+from circlepass.targets import litert
 from circlepass.targets.unlisted.luci import ANY_TARGET
 
 FREE_BYTES = 32 << 10
@@ -196,6 +197,13 @@ def _spans(whole: Shape, part: Shape) -> bool:
     return len(part) <= len(whole) and all(size in (1, full) for full, size in pairs)
 
 
+def _check_it_can_be_verified(region: Region, node: Node) -> None:
+    """An NPU has integer kernels that LiteRT lacks, where the result has to run first."""
+    refusal = litert.TARGET.refusal(node)
+    if refusal and refusal not in map(litert.TARGET.refusal, region.nodes):
+        raise MatchFailure(f"LiteRT could not run this {node.kind} to check it", is_unsupported=True)
+
+
 def _check_support(region: Region, node: Node, permits: Permits) -> None:
     context = region.patch.context
     is_circle, target = context.model.format == "circle", context.target
@@ -205,6 +213,8 @@ def _check_support(region: Region, node: Node, permits: Permits) -> None:
         raise MatchFailure(reason, is_unsupported=True)
     if is_circle and permits.beyond_target and (is_circle_only(node) or not target.has(node.op)):
         target = ANY_TARGET
+    if target.is_npu and any(value.is_quantized for value in node.outputs):
+        _check_it_can_be_verified(region, node)
     refusal = target.refusal(node)
     if refusal is None or permits.is_interim(node):
         return

@@ -58,6 +58,8 @@ BATCH_MATMUL PAD PADV2: rank>5 -> above rank 5
 BATCH_MATMUL: 0:rank<2|1:rank<2 -> below rank 2
 CONCATENATION L2_NORMALIZATION: fused_activation_function -> with a fused activation
 CONV_2D: !has:2 -> without a bias
+QUANTIZE: out:int32 !int16 -> to int32 from any type but int16
+QUANTIZE: out:uint8 int16|int32 -> to uint8 from a wider integer
 DEPTHWISE_CONV_2D: !has:2 inputs>2 -> without a bias
 """)
 

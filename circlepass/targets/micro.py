@@ -46,6 +46,9 @@ CONCATENATION: inputs>10 -> with more than 10 inputs
 DEPTHWISE_CONV_2D: !has:2 inputs>2 -> without a bias
 FULLY_CONNECTED: weights_format -> with shuffled weights
 BATCH_MATMUL: int16 1:int8 -> on int16 with int8 weights
+QUANTIZE: out:uint8 !int8 -> to uint8 from any type but int8
+QUANTIZE: uint8 !out:int8 -> from uint8 to any type but int8
+QUANTIZE: out:int32 float32|int32 -> to int32 from this type
 FILL: computed:0 -> without a constant shape
 GATHER: 1:int64 -> with int64 indices
 UNIDIRECTIONAL_SEQUENCE_LSTM: !has:1|has:10|has:16|has:21|!fused_activation_function=4

@@ -13,6 +13,7 @@ from circlepass.rewrite import MatchFailure, Pass, Rule, Stage
 from circlepass.rewrite.weights import stored_like
 
 _ROUNDING_ON_PURPOSE = 16
+_LARGEST_HALF = float(np.finfo(np.float16).max)
 
 
 def _stored(op: Patch, numbers: Array, constants: Sequence[Value]) -> Value:
@@ -44,6 +45,9 @@ class MergeSteps(Rule):
         x, constants = steps[0].source, [step.constant for step in steps]
         _require_mergeable(node, constants)
         merged = Affine.of(steps)
+        was_half = all(np.abs(step.numbers).max() <= _LARGEST_HALF for step in steps)
+        is_half = np.abs(merged.scale).max() <= _LARGEST_HALF
+        require(is_half or not was_half, "the merged factor would be infinite in float16")
         options = {"fused_activation_function": op.take_activation(node)}
         if not any(step.is_shift for step in steps):
             return op.MUL(x, _stored(op, merged.scale, constants), **options)

@@ -84,6 +84,7 @@ class DenseAsConvolution(Decomposition):
     """An integer CONV_2D has always taken a scale for each channel."""
 
     numbers = Numbers.QUANTIZED
+    dtype = DType.INT8
 
     def pattern(self) -> Expr:
         return ops.FULLY_CONNECTED.named("layer")
@@ -91,7 +92,7 @@ class DenseAsConvolution(Decomposition):
     def replacement(self, op: Patch, layer: Node) -> Value | None:
         (x, weights, bias), result = map(layer.input, range(3)), layer.output
         given, scheme = x.quantization, weights.quantization
-        if x.dtype not in (DType.INT8, DType.INT16) or not given or not scheme or scheme.per_tensor:
+        if x.dtype is not self.dtype or not given or not scheme or scheme.per_tensor:
             return None
         is_plain = weights.buffer and not (weights.sparsity or scheme.details or scheme.axis)
         require(is_plain and result.dtype is x.dtype, "the weights are no plain constant", weights)
@@ -119,6 +120,13 @@ class DenseAsConvolution(Decomposition):
             raise MatchFailure("the result's shape is not known", result)
         sums = convolved(op.RESHAPE(x, [1, 1, -1, depth]), kernel, bias)
         return op.RESHAPE(sums, shape, like=result)
+
+
+class WideDenseAsConvolution(DenseAsConvolution):
+    """On 16 bits the two kernels scale their sums with different precision."""
+
+    numbers = Numbers.ROUNDED
+    dtype = DType.INT16
 
 
 class SlopeForEachChannel(Decomposition):
@@ -207,7 +215,8 @@ PASSES = [
         "Respell what runtimes learnt late: grouped CONV_2D, integer FULLY_CONNECTED by channel, a "
         "TRANSPOSE_CONV's activation, a stated bias type, PRELU with one slope, GATHER_ND and PAD "
         "on bool, int64 paddings, ABS on int32 and SIGN.",
-        *(UnstatedBiasType, SeparateActivation, SeparateGroups, DenseAsConvolution),
+        *(UnstatedBiasType, SeparateActivation, SeparateGroups),
+        *(DenseAsConvolution, WideDenseAsConvolution),
         *(SlopeForEachChannel, BoolsAsIntegers, NarrowPaddings, IntegerAbs, Sign),
         suits=lambda target: target.is_chosen,
     ),

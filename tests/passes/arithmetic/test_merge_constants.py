@@ -44,6 +44,7 @@ STAYING = {
     "a mask from a flag": (lambda op, x: op.ADD(op.MUL(op.SUB(1, x), -3.4e38), 1), "round anew"),
     "centring": (lambda op, x: op.ADD(op.MUL(op.SUB(x, 1000), 50), 1), "round anew"),
     "overflow": (lambda op, x: op.MUL(op.MUL(x, 1e30), 1e30), "round anew"),
+    "beyond float16": (lambda op, x: op.MUL(op.MUL(x, 3e4), 3e4), "infinite in float16"),
     "overflow and back": (lambda op, x: op.DIV(op.MUL(x, 1e38), 1e38), "round anew"),
     "an underflowing quotient": (lambda op, x: op.DIV(1e-30, op.MUL(x, 1e30)), "round anew"),
     "division by zero": (lambda op, x: op.DIV(op.MUL(x, 2), [1, 0, 1, 1]), "round anew"),

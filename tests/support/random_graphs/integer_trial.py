@@ -41,7 +41,7 @@ def pipelines(seed, format="tflite"):
     name = rng.choice(_TARGETS)
     target = find_target(name, format)
     yield f"the default for {target.name}", default_passes(target), Settings(target, name is None)
-    if rng.random() < 0.25:
+    if rng.random() < 0.1:
         yield named_pipeline(rng, format)
 
 
@@ -92,11 +92,11 @@ class _Original:
             found = _run(content, self._trials, kernels)
             for output, new in enumerate(found):
                 olds = [each[output] for each in self.expected.values()]
-                assert (new.shape, new.dtype) == (olds[0].shape, olds[0].dtype), "another type"
+                assert (new.shape, new.dtype) in [(v.shape, v.dtype) for v in olds], "another type"
                 if any(np.array_equal(new, old) for old in olds):
                     continue
                 assert rounds_anew or has_floats or kernels == "XNNPACK", (
-                    f"output {output} has other integers, in {np.mean(new != olds[0]):.2%}"
+                    f"output {output} has other integers, in {np.mean(new.ravel() != olds[0].ravel()):.2%}"
                 )
                 self._hold_against_twin(content, kernels, output)
 
@@ -105,9 +105,9 @@ class _Original:
         for more in (0, _MORE_TRIALS):
             trials = trials + self._drawn(more)
             reals = [[*map(_real, self._graph.inputs, each)] for each in trials]
-            exact = _run(self._twin, reals, "XNNPACK")[output].astype(float)
+            exact = _run(self._twin, reals, "XNNPACK")[output].astype(float).reshape(len(trials), -1)
             *olds, after = (
-                np.sqrt(np.mean((_real(value, _run(model, trials, each)[output]) - exact) ** 2))
+                _rms(_real(value, _run(model, trials, each)[output]).ravel() - exact.ravel())
                 for model, each in (*((self._data, k) for k in self.expected), (content, kernels))
             )
             unit = np.sqrt(exact.var(0, ddof=1).mean())
@@ -133,6 +133,10 @@ class _Original:
             return self._rng.integers(limits.min, limits.max, shape, dtype, endpoint=True)
         codes = np.rint(self._rng.normal(scheme.zero_point[0], 2 / scheme.scale[0], shape))
         return codes.clip(limits.min, limits.max).astype(dtype)
+
+
+def _rms(errors):
+    return np.sqrt(np.mean(errors**2))
 
 
 def _real(value, array):

@@ -1,0 +1,35 @@
+"""Types and scales that converters seldom write."""
+
+import pytest
+
+from circlepass.ir import DType, Quantization
+from tests.support import assert_fires, build, ops_of, run, run_passes, tensor, weights
+from tests.support.codes import all_codes, chain, codes, island
+
+UNSIGNED = codes(dtype=DType.UINT8)
+
+
+@pytest.mark.parametrize("target", ["micro", "ethos-u55"])
+@pytest.mark.parametrize(
+    "data",
+    [
+        chain(lambda op, x: op.MUL(x, 2.0), UNSIGNED),
+        island(lambda op, x: op.ABS(x), codes(0, 6, DType.UINT8), UNSIGNED),
+    ],
+    ids=["no QUANTIZE from int16", "no ABS"],
+)
+def test_what_is_made_of_uint8_runs_in_litert(data, target):
+    inputs = [all_codes(UNSIGNED)]
+    old, new = (run(each, inputs)[0] for each in (data, run_passes(data, None, target)[0]))
+    assert abs(old.astype(int) - new).max() <= 1
+
+
+def test_a_wide_layer_as_a_convolution_says_that_it_rounds_anew():
+    def body(op, x):
+        scheme = Quantization.of([0.011, 0.007, 0.013])
+        kernel = op.constant((40 * weights(3, 64)).clip(-127, 127), DType.INT8, scheme)
+        return op.FULLY_CONNECTED(x, kernel, None, like=tensor((4, 3), DType.INT16, 0.003))
+
+    data = build(body, codes(dtype=DType.INT16))
+    assert run_passes(data, "use_older_forms")[1].rewrites[0].rounds_anew
+    assert "CONV_2D" in ops_of(assert_fires(data, "use_older_forms"))
