@@ -201,7 +201,9 @@ def _check_it_can_be_verified(region: Region, node: Node) -> None:
     """An NPU has integer kernels that LiteRT lacks, where the result has to run first."""
     refusal = litert.TARGET.refusal(node)
     if refusal and refusal not in map(litert.TARGET.refusal, region.nodes):
-        raise MatchFailure(f"LiteRT could not run this {node.kind} to check it", is_unsupported=True)
+        raise MatchFailure(
+            f"LiteRT could not run this {node.kind} to check it", is_unsupported=True
+        )
 
 
 def _check_support(region: Region, node: Node, permits: Permits) -> None:

@@ -96,7 +96,7 @@ class _Original:
                 if any(np.array_equal(new, old) for old in olds):
                     continue
                 assert rounds_anew or has_floats or kernels == "XNNPACK", (
-                    f"output {output} has other integers, in {np.mean(new.ravel() != olds[0].ravel()):.2%}"
+                    f"output {output} has other integers"
                 )
                 self._hold_against_twin(content, kernels, output)
 
@@ -105,7 +105,9 @@ class _Original:
         for more in (0, _MORE_TRIALS):
             trials = trials + self._drawn(more)
             reals = [[*map(_real, self._graph.inputs, each)] for each in trials]
-            exact = _run(self._twin, reals, "XNNPACK")[output].astype(float).reshape(len(trials), -1)
+            exact = (
+                _run(self._twin, reals, "XNNPACK")[output].astype(float).reshape(len(trials), -1)
+            )
             *olds, after = (
                 _rms(_real(value, _run(model, trials, each)[output]).ravel() - exact.ravel())
                 for model, each in (*((self._data, k) for k in self.expected), (content, kernels))

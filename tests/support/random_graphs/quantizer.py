@@ -147,10 +147,8 @@ class Quantizer:
                 return Quantization.of(2**-15)
             return Quantization.of((high - low) / 256, np.iinfo(self._dtype.numpy).min - 128 * low)
         is_alone = len(computed) == 1 and node.op != "PADV2" and not node.op.startswith("SELECT")
-        if (
-            (node.op in _KEEP_SCALE
-            and is_alone)
-            or (node.op.startswith("RELU") and self._g.chance(0.3))
+        if (node.op in _KEEP_SCALE and is_alone) or (
+            node.op.startswith("RELU") and self._g.chance(0.3)
         ):
             return self._codes(computed[0]).value.quantization
         return self._scheme(*self._ranges[node.output])
