@@ -56,7 +56,7 @@ def pair(before, after, place):
 
 def accuracy(check):
     if check.method == "float_twin":
-        return f"{check.twin_distance_before:.3f} → {check.twin_distance_after:.3f}"
+        return f"{check.twin_distance_before:.2g} → {check.twin_distance_after:.2g}"
     return check.status.replace("_", " ")
 
 
