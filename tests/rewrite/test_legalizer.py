@@ -79,7 +79,8 @@ def test_one_hazard_is_not_traded_for_the_same():
 def test_the_notes_tell_of_a_refused_type_and_of_why_an_operator_stays():
     codes = tensor(SHAPE, DType.INT16, 0.001)
     data = build(lambda op, x: op.GELU(op.SQRT(op.SQRT(x, like=x), like=x), like=x), codes)
-    assert circlepass.optimize(data, target="micro").report.notes == [
+    skipped = ["decompose_into_floats", "fuse_integer_functions"]
+    assert circlepass.optimize(data, target="micro", skip=skipped).report.notes == [
         "micro cannot run SQRT on int16 (2 operators left).",
         "micro has no GELU (1 operator left: no plainer operators give GELU's results on int16).",
     ]

@@ -12,7 +12,8 @@ from tests.support import (
     tensor,
     weights,
 )
-from tests.support.codes import codes, island
+from tests.support.codes import all_codes, codes, island
+from tests.support.runtimes import Refused, run_in
 
 NAME = "remove_float_islands"
 NPU = "ethos-u55"
@@ -53,6 +54,14 @@ def test_an_island_that_integers_give_exactly_goes_by_default(body, result, leav
     data = island(body, result, X)
     assert not any(each.rounds_anew for each in run_passes(data, None, "litert")[1].rewrites)
     assert_fires(data, None, leaves, target="litert")
+
+
+def test_an_old_runtime_keeps_the_floats_between_8_bits_and_16():
+    data = island(lambda op, x: x, tensor((), DType.INT16, X.quantization.scale / 64), X)
+    assert_fires(data, None, {"QUANTIZE": 1}, target="litert")
+    assert_stays(data, None, "from 8 bits to 16")
+    with pytest.raises(Refused):
+        run_in("2.14", run_passes(data, None, "litert")[0], [all_codes(X)])
 
 
 def test_a_square_that_is_always_0_becomes_a_constant():
