@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from circlepass.analysis.failure import require
 from circlepass.analysis.views import is_spellable
-from circlepass.ir import Node, Shape, Value
+from circlepass.ir import DYNAMIC, Node, Shape, Value
 from circlepass.ops import VIEWS, Builder
 from circlepass.rewrite.patch import Patch
 
@@ -62,3 +62,12 @@ def cropped(op: Builder, value: Value, bounds: Mapping[int, tuple[int, int]]) ->
         return value
     begin, end = (sum(1 << n for n, at in enumerate(each) if not at) for each in (starts, stops))
     return op.STRIDED_SLICE(value, starts, stops, [1] * len(starts), begin_mask=begin, end_mask=end)
+
+
+def sliced(op: Patch, value: Value, axis: int, start: int, count: int) -> Value:
+    """`count` rows of `value` along `axis`, from `start` on."""
+    sizes = [count if place == axis else size for place, size in enumerate(value.shape or ())]
+    # LiteRT's SLICE holds to the shape that the file declares, even after an input is resized.
+    if DYNAMIC in sizes and op.context.declared:
+        return cropped(op, value, {axis: (start, start + count)})
+    return op.SLICE(value, [start * (place == axis) for place in range(len(sizes))], sizes)

@@ -16,7 +16,7 @@ from circlepass.ir.constants import is_unpacked
 from circlepass.ops.shapes import with_size
 from circlepass.passes.demand.parts import LAST, Lookup, Part, Picks
 from circlepass.rewrite import Patch
-from circlepass.rewrite.views import UNSPELLABLE
+from circlepass.rewrite.views import UNSPELLABLE, sliced
 
 
 def taken(op: Patch, value: Value, sizes: Shape, part: Part, most_slices: int) -> Value:
@@ -50,14 +50,6 @@ def _picked(op: Patch, value: Value, axis: int, picks: Picks, most_slices: int) 
     if tuple(steps) == picks and (value.shape or ())[axis] != DYNAMIC:
         return _strided(op, value, axis, steps)
     return op.GATHER(value, picks, axis=axis)
-
-
-def sliced(op: Patch, value: Value, axis: int, start: int, count: int) -> Value:
-    sizes = with_size(value.shape or (), axis, count)
-    # LiteRT's SLICE keeps a fixed size that the file declares, even after an input is resized.
-    if DYNAMIC in sizes and op.context.declared:
-        return _strided(op, value, axis, range(start, start + count))
-    return op.SLICE(value, with_size((0,) * len(sizes), axis, start), sizes)
 
 
 def _strided(op: Patch, value: Value, axis: int, steps: range) -> Value:

@@ -6,8 +6,8 @@ from circlepass.analysis.windows import Window, margins
 from circlepass.ir import DYNAMIC, Node, Value
 from circlepass.ops import names
 from circlepass.passes.demand.parts import Part, Step, only
-from circlepass.passes.demand.taking import sliced
 from circlepass.rewrite import Patch
+from circlepass.rewrite.views import sliced
 
 WINDOWED = names("AVERAGE_POOL_2D CONV_2D DEPTHWISE_CONV_2D MAX_POOL_2D")
 

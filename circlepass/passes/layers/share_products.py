@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from circlepass.analysis.layers import Layer
-from circlepass.analysis.slices import Cut, read_cut
+from circlepass.analysis.slices import read_cut
 from circlepass.analysis.views import is_spellable
 from circlepass.ir import Node, Value
 from circlepass.ops import VIEWS
 from circlepass.rewrite import Pass, Patch, Rule, Stage
-from circlepass.rewrite.views import reshaped
+from circlepass.rewrite.views import reshaped, sliced
 
 _OPTIONS = ("fused_activation_function", "asymmetric_quantize_inputs")
 _MAX_USERS = 16
@@ -87,13 +87,8 @@ class OnSteps(Rule):
         for piece, each in steps:
             op.take_activation(each.node)
             old = each.node.output
-            op.replace(old, reshaped(op, _taken(op, products, piece), old.shape))
-
-
-def _taken(op: Patch, value: Value, cut: Cut) -> Value:
-    begin, size = [0] * (value.rank or 0), list(value.shape or ())
-    begin[cut.axis], size[cut.axis] = cut.start, cut.stop - cut.start
-    return op.SLICE(value, begin, size)
+            rows = sliced(op, products, piece.axis, piece.start, piece.stop - piece.start)
+            op.replace(old, reshaped(op, rows, old.shape))
 
 
 PASSES = [

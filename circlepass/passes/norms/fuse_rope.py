@@ -12,7 +12,7 @@ from circlepass.passes.norms.interleaved_rope import RotatedPairs, SwappedPairs
 from circlepass.patterns import Expr, Node, Patch, Pattern, Value, constant, factor, ops, require
 from circlepass.rewrite import Pass
 from circlepass.rewrite.norm_forms import has_kernel
-from circlepass.rewrite.views import reshaped
+from circlepass.rewrite.views import reshaped, sliced
 from circlepass.rewrite.weights import stored_like
 
 _SMALL_TABLE = 1 << 16
@@ -132,7 +132,7 @@ class RopeBySlices(Rope):
     """One operator more, for where the pieces of a SPLIT may not be joined again."""
 
     def halves(self, op: Patch, x: Value, axis: int, size: int) -> list[Value]:
-        return [op.SLICE(x, [0] * axis + [start], [-1] * axis + [size]) for start in (0, size)]
+        return [sliced(op, x, axis, start, size) for start in (0, size)]
 
 
 def _as_rope(op: Patch, x: Value, cos: Table, sin: Table, width: int) -> Value | None:

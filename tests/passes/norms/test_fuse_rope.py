@@ -3,7 +3,8 @@ import pytest
 
 from circlepass.formats import load
 from tests.passes.norms.spellings import RELU
-from tests.support import SILENT, assert_fires, assert_stays, build, ops_of, weights
+from tests.support import SILENT, assert_fires, assert_stays, build, ops_of, run_passes, weights
+from tests.support.resizing import outcomes_when_resized
 
 PASS, SHAPE, ROW, ROWS = "fuse_rope", (2, 2, 4, 8), (1, 1, 1, 8), (1, 1, 4, 8)
 CHAIN = {"SPLIT": 1, "CONCATENATION": 1, "MUL": 2, "ADD": 1}
@@ -160,3 +161,10 @@ def test_interleaved_pairs_are_swapped_at_once(parts, is_apart):
 )
 def test_other_parts_are_not_interleaved(parts):
     assert_stays(build(lambda op, x: interleaved(op, x, parts), SHAPE), PASS, SILENT)
+
+
+def test_the_halves_follow_an_input_that_is_resized():
+    data = build(rope, SHAPE)
+    after, outcome = run_passes(data)
+    assert PASS in {each.pass_name for each in outcome.rewrites}
+    assert outcomes_when_resized(data, after).keys() == {"right"}
