@@ -1,5 +1,6 @@
 """Operators that only move or pick elements do so on codes as well as on floats."""
 
+from circlepass.analysis.islands import island_above
 from circlepass.analysis.simulation import POINTWISE
 from circlepass.analysis.work import elements
 from circlepass.ir import DType, Node, Value
@@ -7,13 +8,10 @@ from circlepass.ir.constants import is_stored
 from circlepass.ops import MOVEMENT, names
 from circlepass.ops.codes import coding_of
 from circlepass.rewrite import Numbers, Patch, Rule, Stage, require
-from circlepass.rewrite.function_rule import has_fault
 from circlepass.rewrite.integer_forms import coded_constant
 
-_PICKING = MOVEMENT | names(
-    """BATCH_TO_SPACE_ND MAX_POOL_2D REDUCE_MAX REDUCE_MIN RESIZE_NEAREST_NEIGHBOR
-    SPACE_TO_BATCH_ND"""
-)
+_BLOCKS = names("BATCH_TO_SPACE_ND SPACE_TO_BATCH_ND")
+_PICKING = MOVEMENT | _BLOCKS | names("MAX_POOL_2D REDUCE_MAX REDUCE_MIN RESIZE_NEAREST_NEIGHBOR")
 _MAX_NODES = 32
 
 
@@ -24,9 +22,16 @@ def _floats(node: Node) -> list[Value]:
 def _on_codes(op: Patch, node: Node, codes: dict[Value, Value]) -> list[Value] | None:
     """None if the target has no such kernel."""
     first = next(iter(codes.values()))
+    if node.op == "RESIZE_NEAREST_NEIGHBOR" and first.dtype is DType.UINT8:
+        return None  # That kernel finds its pixels in fixed point, and so takes others.
     like = [Value(first.dtype, each.shape, None, first.quantization) for each in node.outputs]
     new = op.node(node.op, [codes.get(each, each) for each in node.inputs], node.options, like)
-    return None if has_fault(op.context.target, [new]) else new.outputs
+    target = op.context.target
+    # On a CPU beside the NPU, it still saves two conversions. Blocks are spelt anew, or folded.
+    is_no_worse = target.refusal(node) and (
+        target.falls_back(new) or (node.op in _BLOCKS and node.output.size)
+    )
+    return new.outputs if is_no_worse or not target.fault(new) else None
 
 
 def _ends_in_codes(node: Node) -> bool:
@@ -82,6 +87,9 @@ class MoveAfterQuantizing(Rule):
             return None
         if not (self.only_when_named or op.context.target.refusal(move)):
             return None
+        read = sum(elements(each) for each in _floats(move) if not each.is_const)
+        if read > 2 * elements(x) and island_above(node) is None:
+            return None  # Far more would have to be quantized.
         like = Value(coding.dtype, None, None, coding.quantization)
         codes = {
             each: op.QUANTIZE(each, like=like)

@@ -106,6 +106,8 @@ class Translation:
             return self._chosen(node)
         if node.op in ("ADD", "DIV", "MUL", "SQUARED_DIFFERENCE", "SUB"):
             return self._arithmetic(node, *map(self._term, node.inputs))
+        if node.op == "PRELU" and self._dtype is DType.INT8:
+            return self._leaked(*map(self._term, node.inputs))
         if node.op in ("MEAN", "SOFTMAX", "SUM"):
             return self._reduced(node, self._term(x))
         raise MatchFailure(f"{node.kind} has no integer form here", node.output)
@@ -189,6 +191,12 @@ class Translation:
         return _Term(
             self._op.call(name, *operands, like=like, **{ACTIVATION: activation}), low, high
         )
+
+    def _leaked(self, x: _Term, slope: _Term) -> _Term:
+        ends = [x.high, *(min(x.low, 0) * each for each in slope[1:])]
+        like = coded(self._coding(min(ends), max(ends)))
+        result = self._op.PRELU(self._codes(x), self._codes(slope), like=like)
+        return _Term(result, min(*ends, 0), max(*ends, 0))
 
     def _reduced(self, node: Node, term: _Term) -> _Term:
         x, count = node.inputs[0], 1

@@ -110,6 +110,12 @@ ISLANDS = {
     ),
     "ratio": (lambda op, x, y: op.DIV(x, op.ADD(y, 2)), codes(-2, 2), X, POSITIVE),
     "channels": (lambda op, x: op.DIV(op.SQUARE(x), 1 + weights(64) ** 2), codes(0, 20), X),
+    "slopes": (lambda op, x: op.PRELU(x, weights(64) / 5), X, X),
+    "blocks": (
+        lambda op, x: op.SPACE_TO_BATCH_ND(x, [2], [[1, 1]]),
+        X,
+        codes(-4.1372, 5.2913, shape=(1, 8, 32)),
+    ),
     "minimum": (smaller, Y, X, Y),
     "mean": (centred, codes(-8, 8), X),
     "pieces": (lambda op, x, y: op.CONCATENATION(op.ELU(x), y, axis=1), X, X, Y),
