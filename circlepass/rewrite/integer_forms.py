@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from circlepass.analysis.formulas import HUGE, Formula, X
 from circlepass.analysis.functions import Curve
-from circlepass.ir import Array, DType, Quantization, Value
+from circlepass.ir import Array, DType, Node, Quantization, Value
 from circlepass.ops import Builder
 from circlepass.ops.codes import Coding, coding_of
 from circlepass.ops.integer_kernels import fixed_coding
@@ -78,6 +78,16 @@ def spell(op: Builder, formula: Formula, x: Value, curve: Curve, dtype: DType) -
     if formula is not X:
         made[X] = recoded(op, x, own_coding(X, np.inf))
     return emit(formula, curve.result)
+
+
+def padded_first(op: Builder, spread: Node, x: Value) -> Value | None:
+    """That SPACE_TO_BATCH_ND of `x`, with a PAD for its padding. None if it has no constant one."""
+    pairs = np.reshape(spread.inputs[2].ints or (), (-1, 2))
+    if not pairs.any() or x.rank is None:
+        return None
+    padded = op.PAD(x, [[0, 0], *pairs.tolist(), *[[0, 0]] * (x.rank - len(pairs) - 1)])
+    like = Value(x.dtype, spread.output.shape, None, x.quantization)
+    return op.SPACE_TO_BATCH_ND(padded, spread.inputs[1], (0 * pairs).tolist(), like=like)
 
 
 def _by_cast(op: Builder, x: Value, dtype: DType = DType.INT32) -> Value | None:

@@ -1,13 +1,12 @@
 """SPACE_TO_BATCH_ND and BATCH_TO_SPACE_ND as the moves that they are."""
 
-import numpy as np
-
 from circlepass.analysis.axes import flat
 from circlepass.ir import Node, Shape, Value
 from circlepass.ops import product
 from circlepass.passes.decompose.rank import AtRankFour
 from circlepass.patterns import Expr, ops
 from circlepass.rewrite import Decomposition, Numbers, Patch, require
+from circlepass.rewrite.integer_forms import padded_first
 from circlepass.rewrite.low_rank import sliced, transposed, viewed
 
 
@@ -48,9 +47,7 @@ class SeparatePadding(Decomposition):
     def pattern(self, x: Expr, blocks: Expr, margins: Expr) -> Expr:
         return ops.SPACE_TO_BATCH_ND(x, blocks, margins)
 
-    def replacement(self, op: Patch, x: Value, blocks: Value, margins: Value) -> Value | None:
-        pairs = np.reshape(require(margins.ints, "its padding is computed", margins), (-1, 2))
-        if not pairs.any() or x.rank is None or x.quantization != op.root.output.quantization:
-            return None
-        padded = op.PAD(x, [[0, 0], *pairs.tolist(), *[[0, 0]] * (x.rank - len(pairs) - 1)])
-        return op.clone(op.root, [padded, blocks, (0 * pairs).tolist()], like=op.root.output)
+    def replacement(self, op: Patch, x: Value, margins: Value) -> Value | None:
+        require(margins.ints, "its padding is computed", margins)
+        is_kept = x.quantization == op.root.output.quantization
+        return padded_first(op, op.root, x) if is_kept else None

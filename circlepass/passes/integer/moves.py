@@ -8,7 +8,7 @@ from circlepass.ir.constants import is_stored
 from circlepass.ops import MOVEMENT, names
 from circlepass.ops.codes import coding_of
 from circlepass.rewrite import Numbers, Patch, Rule, Stage, require
-from circlepass.rewrite.integer_forms import coded_constant
+from circlepass.rewrite.integer_forms import coded_constant, padded_first
 
 _BLOCKS = names("BATCH_TO_SPACE_ND SPACE_TO_BATCH_ND")
 _PICKING = MOVEMENT | _BLOCKS | names("MAX_POOL_2D REDUCE_MAX REDUCE_MIN RESIZE_NEAREST_NEIGHBOR")
@@ -27,10 +27,11 @@ def _on_codes(op: Patch, node: Node, codes: dict[Value, Value]) -> list[Value] |
     like = [Value(first.dtype, each.shape, None, first.quantization) for each in node.outputs]
     new = op.node(node.op, [codes.get(each, each) for each in node.inputs], node.options, like)
     target = op.context.target
-    # On a CPU beside the NPU, it still saves two conversions. Blocks are spelt anew, or folded.
-    is_no_worse = target.refusal(node) and (
-        target.falls_back(new) or (node.op in _BLOCKS and node.output.size)
-    )
+    if node.op == "SPACE_TO_BATCH_ND" and (target.hazards.of(new) or target.stops_at(new)):
+        spread = padded_first(op, node, first)
+        new = (spread and spread.producer) or new
+    # On the CPU beside an NPU, it still saves two conversions.
+    is_no_worse = target.refusal(node) and target.falls_back(new)
     return new.outputs if is_no_worse or not target.fault(new) else None
 
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 
-from circlepass.analysis.simulation import CONVERSIONS, SELECTS
+from circlepass.analysis.simulation import SELECTS
 from circlepass.ir import Node, Value
 from circlepass.ops.codes import coding_of
 from circlepass.ops.evaluation import Undefined
@@ -27,12 +28,9 @@ def extreme_of(select: Node, origin: Callable[[Value], Value] = lambda value: va
     return "MAXIMUM" if (compared == branches) == (order.op in _GREATER) else "MINIMUM"
 
 
-def _above(*ops: str) -> Callable[[Value], Value]:
-    def origin(value: Value) -> Value:
-        node = value.made_by(*ops)
-        return origin(node.inputs[0]) if node else value
-
-    return origin
+def _before(conversion: str, value: Value) -> Value:
+    node = value.made_by(conversion)
+    return node.inputs[0] if node else value
 
 
 class SameExtreme(Rule):
@@ -41,16 +39,15 @@ class SameExtreme(Rule):
     numbers = Numbers.QUANTIZED
     shares = True
 
-    def extreme(self, node: Node) -> str | None:
-        name, order = extreme_of(node, _above("DEQUANTIZE")), node.inputs[0].producer
+    def extreme(self, op: Patch, node: Node) -> str | None:
+        name, order = extreme_of(node, partial(_before, "DEQUANTIZE")), node.inputs[0].producer
         return name if name and order and _tells_codes_apart(order) else None
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
         coding, branches = coding_of(node.output), node.inputs[1:]
         if coding is None or any(coding_of(each) != coding for each in branches):
             return None
-        op.stop_at(*map(_above(*CONVERSIONS), branches))
-        name = self.extreme(node)
+        name = self.extreme(op, node)
         return op.call(name, *branches, like=node.output) if name else None
 
 
@@ -66,13 +63,14 @@ def _tells_codes_apart(order: Node) -> bool:
 
 
 class RoundedExtreme(SameExtreme):
-    """The comparison is coarse, or sees the branches at other scales."""
+    """The comparison is coarse, or sees the branches before they get their common scale."""
 
     numbers = Numbers.ROUNDED
 
-    def extreme(self, node: Node) -> str | None:
-        order = node.inputs[0].producer
-        is_direct = order and all(
-            _above("DEQUANTIZE")(v) is _above(*CONVERSIONS)(v) for v in order.inputs
-        )
-        return extreme_of(node, _above(*CONVERSIONS)) if is_direct or extreme_of(node) else None
+    def extreme(self, op: Patch, node: Node) -> str | None:
+        def origin(value: Value) -> Value:
+            is_branch = value in node.inputs[1:]
+            return _before("DEQUANTIZE", _before("QUANTIZE", value) if is_branch else value)
+
+        op.stop_at(*map(origin, node.inputs[1:]))
+        return extreme_of(node, origin)

@@ -1,7 +1,7 @@
 import pytest
 
 from circlepass.formats import load
-from circlepass.ir import DType
+from circlepass.ir import DType, Quantization, Value
 from tests.support import (
     SILENT,
     assert_fires,
@@ -189,6 +189,31 @@ def test_a_comparison_that_is_coarser_than_the_codes_rounds():
     assert_fires(data, None, {"MAXIMUM": 1}, target=NPU)
 
 
+def test_a_select_of_branches_in_a_common_scale_becomes_an_extreme():
+    def body(op, x, y):
+        return op.SELECT_V2(op.LESS(x, y), op.QUANTIZE(y, like=x), x, like=x)
+
+    assert_fires(build(body, X, Y), None, {"QUANTIZE": 1, "MAXIMUM": 1}, target=NPU)
+
+
 def test_a_select_of_other_tensors_stays():
     data = build(lambda op, x, y, z: op.SELECT_V2(op.GREATER(x, y), x, z, like=x), X, X, X)
     assert_stays(data, NAME, SILENT)
+
+
+@pytest.mark.parametrize("target", ["litert", "micro", NPU])
+def test_blocks_that_a_quantizer_left_in_floats_become_a_dilation(target):
+    x, y = codes(-1, 5, shape=(-1, 12, 12, 4)), codes(-7, 6, shape=(-1, -1, -1, 4))
+
+    def in_floats(op, name, value, margins):
+        floats = op.call(name, op.DEQUANTIZE(value), [2, 2], margins)
+        return op.QUANTIZE(floats, like=Value(value.dtype, None, None, value.quantization))
+
+    def body(op, x):
+        spread = in_floats(op, "SPACE_TO_BATCH_ND", x, [[2, 2], [2, 2]])
+        kernel = op.constant(30 * weights(4, 3, 3, 4), DType.INT8, Quantization.of(2**-8))
+        bias = op.constant([1, 2, 3, 4], DType.INT32, Quantization.of(x.quantization.scale / 256))
+        image = op.CONV_2D(spread, kernel, bias, like=y, padding=1, stride_h=1, stride_w=1)
+        return in_floats(op, "BATCH_TO_SPACE_ND", image, [[0, 0], [0, 0]])
+
+    assert_fires(build(body, x), None, {"CONV_2D": 1}, target=target)
