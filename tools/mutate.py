@@ -23,7 +23,8 @@ from tests.support import mutants
 @click.option("--count", "wanted", default=1000, help="How many mutants must change the function.")
 @click.option("--seed", "first", default=0, help="The first mutant's seed.")
 @click.option("--max-bytes", default=1 << 20, help="Larger models are left out.")
-def main(folders, wanted, first, max_bytes):
+@click.option("--target", help="Plant among its integer rewrites, and half of the time in a rule.")
+def main(folders, wanted, first, max_bytes, target):
     found = (path for folder in folders for path in sorted(folder.rglob("*")))
     paths = [
         p for p in found if p.suffix in (".tflite", ".circle") and p.stat().st_size <= max_bytes
@@ -33,8 +34,9 @@ def main(folders, wanted, first, max_bytes):
         task = progress.add_task("Mutants", total=wanted)
         for seed in count(first):
             path = paths[seed % len(paths)]
-            plant = mutants.in_a_model if (seed + seed // len(paths)) % 5 else mutants.in_a_rule
-            mutant = plant(child, path, seed)
+            is_in_model = (seed + seed // len(paths)) % (2 if target else 5)
+            plant = mutants.in_a_model if is_in_model else mutants.in_a_rule
+            mutant = plant(child, path, seed, target)
             if mutant.answer is not None:
                 progress.advance(task)
                 planted[mutant.asked, mutant.fault] += 1

@@ -16,6 +16,7 @@ import circlepass
 from circlepass.formats import load, pack
 from circlepass.ir import ACTIVATION, Buffer, Value
 from circlepass.ops import names
+from circlepass.rewrite import Numbers
 from circlepass.rewrite.patch import Patch
 from circlepass.rewrite.registry import builtin_passes
 from circlepass.runtime.child import RunFailure
@@ -38,7 +39,7 @@ def weight(node, rng):
         if array.dtype.kind == "f":
             flat[index] += 0.1 + np.abs(np.nan_to_num(array, posinf=0, neginf=0)).mean(dtype=float)
         else:
-            flat[index] ^= 64
+            flat[index] ^= 1 << 14 if array.dtype == np.int16 else 64
         return _swap_in(node, place, buffer=Buffer.of(array))
     return False
 
@@ -61,6 +62,15 @@ def zero_point(node, rng):
             moved = points + rng.choice([1, 2, 8]) * np.where(points > 0, -1, 1)
             value.quantization = replace(value.quantization, zero_point=moved)
             return True
+    return False
+
+
+def constant_zero_point(node, rng):
+    """A patch shares its other tensors with the graph."""
+    for place in _places(node, rng, lambda v: v.buffer and v.is_quantized and v.dtype.bits == 8):
+        scheme = node.inputs[place].quantization
+        moved = scheme.zero_point + rng.choice([1, 2, 8]) * np.where(scheme.zero_point > 0, -1, 1)
+        return _swap_in(node, place, quantization=replace(scheme, zero_point=moved))
     return False
 
 
@@ -135,10 +145,14 @@ class Mutant(NamedTuple):
     """None if the fault changes no output by more than the tolerance, or leaves nothing to run."""
 
 
-def in_a_model(child, path, seed):
-    """Half the time the fault is in the optimized model, so that it lies among right rewrites."""
+def in_a_model(child, path, seed, target=None):
+    """Half the time the fault is in the optimized model, so that it lies among right rewrites.
+
+    With a target it always is.
+    """
     rng, original = random.Random(seed), load(path)
-    model = load(_optimized(path).data if rng.random() < 0.5 else path)
+    is_optimized = rng.random() < 0.5 or target
+    model = load(_optimized(path, target).data if is_optimized else path)
     nodes = [node for node in model.nodes() if node.outputs]
     for fault in rng.sample(FAULTS, len(FAULTS)):
         for node in rng.sample(nodes, len(nodes)):
@@ -149,40 +163,49 @@ def in_a_model(child, path, seed):
             if is_planted:
                 node.version = None
                 mutant = load(pack(model).to_bytes())
-                matters = _matters(child, path, mutant)
+                matters = _matters(child, _right(path, target), mutant)
                 answer = _answer(lambda m=mutant: verify_models(original, m)) if matters else None
                 return Mutant("verify", fault.__name__, place, answer)
     return Mutant("verify", "", "", None)
 
 
-def in_a_rule(child, path, seed):
-    """One of the rules that fire on the model spoils every patch that it can."""
-    rng, fired = random.Random(seed), _optimized(path).report.rewrites
+def in_a_rule(child, path, seed, target=None):
+    """One of the rules that fire on the model spoils every patch that it can.
+
+    With a target it is one that computes on integers.
+    """
+    rng, fired = random.Random(seed), _optimized(path, target).report.rewrites
     steps = [
         step
         for kind in fired
         for step in builtin_passes()[kind.pass_name].steps
         if type(step).__name__ == kind.rule and hasattr(step, "patches")
     ]
+    if target:
+        steps = [step for step in steps if step.numbers in (Numbers.QUANTIZED, Numbers.ROUNDED)]
     pairs = [(step, fault) for step in steps for fault in FAULTS]
     for step, fault in rng.sample(pairs, min(len(pairs), 8)):
-        with mock.patch.object(step, "patches", _spoilt(step.patches, fault, seed)):
+        with mock.patch.object(type(step), "patches", _spoilt(type(step).patches, fault, seed)):
             try:
-                data = circlepass.optimize(path, verify=False).data
+                data = _run(path, target, verify=False).data
             except circlepass.CirclepassError:
                 continue
-            if data != _optimized(path).data and _matters(child, path, load(data)):
-                answer = _answer(lambda: circlepass.optimize(path).report.verification)
-                return Mutant("run", fault.__name__, type(step).__name__, answer)
+            if data != _optimized(path, target).data and _matters(
+                child, _right(path, target), load(data)
+            ):
+                answer = _answer(lambda: _run(path, target).report.verification)
+                asked = "run, rounding anew" if step.numbers is Numbers.ROUNDED else "run"
+                return Mutant(asked, fault.__name__, type(step).__name__, answer)
     return Mutant("run", "", "", None)
 
 
 def _spoilt(patches, fault, seed):
-    def spoilt(context, node):
-        for patch in patches(context, node):
-            if isinstance(patch, Patch) and fault is not zero_point:
+    def spoilt(rule, context, node):
+        for patch in patches(rule, context, node):
+            if isinstance(patch, Patch):
                 rng = random.Random(seed)
-                any(fault(each, rng) for each in rng.sample(patch.nodes, len(patch.nodes)))
+                plant = constant_zero_point if fault is zero_point else fault
+                any(plant(each, rng) for each in rng.sample(patch.nodes, len(patch.nodes)))
             yield patch
 
     return spoilt
@@ -196,13 +219,22 @@ def _answer(ask):
 
 
 @cache
-def _optimized(path):
-    return circlepass.optimize(path, verify=False)
+def _optimized(path, target):
+    return _run(path, target, verify=False)
 
 
-def _matters(child, path, mutant):
+def _run(path, target, **keywords):
+    return circlepass.optimize(path, target=target, runtime="litert", **keywords)
+
+
+def _right(path, target):
+    """A target may round anew, so there a fault is what differs from the right result."""
+    return _optimized(path, target).data if target else path
+
+
+def _matters(child, right, mutant):
     try:
-        expected = _expected(child, path)
+        expected = _expected(child, right)
         model = _comparable(mutant)
         found = Runner(child, model, entries(model)).run("xnnpack", list(expected))
     except RunFailure:
@@ -218,8 +250,8 @@ def _matters(child, path, mutant):
 
 
 @cache
-def _expected(child, path):
-    model, rng = _comparable(load(path)), np.random.default_rng(1)
+def _expected(child, right):
+    model, rng = _comparable(load(right)), np.random.default_rng(1)
     ways = entries(model)
     trials = [
         Trial(number, [_redrawn(way.inputs[key], array, rng) for key, array in inputs.items()])
