@@ -29,7 +29,8 @@ def every_code(old: Graph, new: Graph) -> list[list[Array]]:
     limits = np.iinfo(source.dtype.numpy or np.int8)
     codes = np.arange(limits.min, limits.max + 1).astype(limits.dtype)
     shape = source.static_shape
-    if all(_takes_any_size(node, source) for node in nodes):
+    is_fixed = any(map(is_unpacked, (*old.outputs, *new.outputs)))
+    if not is_fixed and all(_takes_any_size(node, source) for node in nodes):
         shape = (*[1] * (len(source.shape) - 1), codes.size)
     if not shape or math.prod(shape) * _MOST_TRIALS < codes.size:
         return []

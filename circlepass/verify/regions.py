@@ -9,6 +9,7 @@ from functools import partial
 
 from circlepass.ir import Array, DType, Format, Graph, Model, Node
 from circlepass.ir.change import Change
+from circlepass.ir.constants import is_stored
 from circlepass.ir.copying import model_of
 from circlepass.ops import MEASURES, MOVEMENT
 from circlepass.runtime.child import Child, OutOfTime, RunFailure
@@ -106,7 +107,7 @@ class Judge:
             counts = len(kinds), min(len(kinds), len(_KINDS))
             if work_of(model_of(old)) > _HEAVY:
                 counts = 1, 3
-            if any(value.is_const for value in (*old.outputs, *new.outputs)):
+            if any(is_stored(value) for value in (*old.outputs, *new.outputs)):
                 counts = counts[0] if old.inputs else 1, 0  # XNNPACK cannot give one as an output.
             finding = self._judged(old, new, partial(_draws, kinds), counts)
             if finding.doubt == UNREACHED and kinds != USUAL:
