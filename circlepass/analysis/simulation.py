@@ -78,6 +78,11 @@ def rounded_once(nodes: Sequence[Node], given: Numbers) -> Numbers:
     return _run(nodes, given, _nearest)
 
 
+def as_xnnpack(nodes: Sequence[Node], given: Numbers) -> Numbers:
+    """The same, but an 8-bit QUANTIZE or LEAKY_RELU knows its factor only to 1/256."""
+    return _run(nodes, given, _by_coarse_factor)
+
+
 def _run(
     nodes: Sequence[Node], given: Numbers, step: Callable[[Node, list[Array]], Array]
 ) -> Numbers:
@@ -128,6 +133,17 @@ def _clamped(node: Node, operands: list[Array]) -> Array:
 def _nearest(node: Node, operands: list[Array]) -> Array:
     numbers, coding = _real(node, operands), coding_of(node.output)
     return coding.numbers(coding.nearest(numbers)) if coding else numbers
+
+
+def _by_coarse_factor(node: Node, operands: list[Array]) -> Array:
+    source, result = coding_of(node.inputs[0]), coding_of(node.output)
+    is_narrow = source and result and source.dtype is result.dtype and not source.is_wide
+    if not (source and result and is_narrow and node.op in ("LEAKY_RELU", "QUANTIZE")):
+        return _nearest(node, operands)
+    steps = np.rint(operands[0] / source.scale)
+    slopes = np.where(steps < 0, node.options.get("alpha", 1), 1) * source.scale / result.scale
+    rounded = np.floor(steps * np.rint(256 * slopes) / 256 + 0.5)
+    return result.numbers(result.nearest(rounded * result.scale))
 
 
 def _by_kernel(nudge: float, node: Node, operands: list[Array]) -> Array:

@@ -152,7 +152,13 @@ class SameIntegers(FunctionRule):
         offers = search.spellings(
             lambda y: bool((np.abs(y - sample) <= reach).all()), 2 if search.must_go else 1
         )
-        if sample.min() == sample.max() and 0 < (result.size or 0) <= _LARGEST_CONSTANT:
+        # XNNPACK fails on a DEQUANTIZE of a constant that nothing in it reads.
+        may_be_stored = all(user.op != "DEQUANTIZE" for user in result.users)
+        if (
+            may_be_stored
+            and sample.min() == sample.max()
+            and 0 < (result.size or 0) <= _LARGEST_CONSTANT
+        ):
             filled = np.full(result.shape or (), sample[0])
             offer = search.offer(partial(coded_constant, numbers=filled, coding=curve.result))
             offers[:0] = filter(None, [offer])
@@ -171,7 +177,9 @@ def _is_same(function: Function, offer: _Offer, x: Array) -> bool:
     with suppress(Undefined):
         old, new = (simulation.certain(nodes, given, result) for nodes, result in sides)
         once, again = (simulation.rounded_once(nodes, given)[result] for nodes, result in sides)
-        return bool((old == new).all() and (once == again).all())
+        was, coarse = (simulation.as_xnnpack(nodes, given)[result] for nodes, result in sides)
+        is_kept = (coarse == was).all() or (coarse == once).all()
+        return bool((old == new).all() and (once == again).all() and is_kept)
     return False
 
 

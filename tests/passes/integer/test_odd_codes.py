@@ -2,8 +2,18 @@
 
 import pytest
 
+import circlepass
 from circlepass.ir import DType, Quantization
-from tests.support import assert_fires, build, ops_of, run, run_passes, tensor, weights
+from tests.support import (
+    assert_fires,
+    assert_same_values,
+    build,
+    ops_of,
+    run,
+    run_passes,
+    tensor,
+    weights,
+)
 from tests.support.codes import all_codes, chain, codes, island
 
 UNSIGNED = codes(dtype=DType.UINT8)
@@ -33,3 +43,27 @@ def test_a_wide_layer_as_a_convolution_says_that_it_rounds_anew():
     data = build(body, codes(dtype=DType.INT16))
     assert run_passes(data, "use_older_forms")[1].rewrites[0].rounds_anew
     assert "CONV_2D" in ops_of(assert_fires(data, "use_older_forms"))
+
+
+def test_a_form_that_xnnpack_rounds_coarsely_does_not_count_as_the_same():
+    given, result = (tensor((4, 64), DType.UINT8, *each) for each in ((2**-7, 128), (0.00392, 0)))
+    data = island(lambda op, x: op.ABS(x), result, given)
+    assert_same_values(data, run_passes(data, None, "litert")[0], [all_codes(given)])
+
+
+def test_a_constant_function_is_verified_and_runs_in_xnnpack():
+    def body(op, x):
+        y = op.SUB(x, x, like=x)
+        return op.DEQUANTIZE(op.MUL(y, y, like=x))
+
+    def added(op, x, y):
+        return op.ADD(
+            op.TANH(op.SUB(x, x, like=x), like=tensor(x.shape, x.dtype, 2**-7)), y, like=x
+        )
+
+    data = build(body, codes())
+    assert_same_values(data, run_passes(data, None, "litert")[0])
+    result = circlepass.optimize(
+        build(added, codes(), codes()), target="ethos-u85", runtime="litert"
+    )
+    assert result.report.verification.regions_proved

@@ -87,6 +87,8 @@ def _calibrated(g, graph):
                 arrays.append(interpreter.get_tensor(numbers[value]))
     except (RuntimeError, ValueError):
         return None
+    if not all(arrays[0].size for arrays in seen.values()):
+        return None
     ranges = {value: (np.min(arrays), np.max(arrays)) for value, arrays in seen.items()}
     return ranges if np.isfinite([*ranges.values()]).all() else None
 
