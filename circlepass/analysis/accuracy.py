@@ -13,6 +13,8 @@ SPREADS = (np.inf, 1 / 8, 1 / 32)
 """A tensor's numbers may fill its range or crowd around 0, and a form has to do for each case.
 These are their deviations, as parts of the range."""
 
+_OUTLIER = 0.25
+
 
 class Bound(NamedTuple):
     """`factor` times the original's RMS distance, plus `slack` times the twin's own deviation."""
@@ -43,10 +45,17 @@ class Accuracy:
             (each, self._rms(original - each), self._rms(each - (weights @ each)[:, None]))
             for each in (intended, twin)
         ]
+        # A pole that the original rounds into would excuse any error at the other codes.
+        self._is_usual = np.abs(original - intended) <= _OUTLIER * np.ptp(intended)
+        self._usual_distance = self._rms((original - intended) * self._is_usual)
 
     def used(self, numbers: Array, bound: Bound) -> float:
         """The part of `bound` that these results take up, in the worst case, or infinity."""
         part = self._used(numbers, bound, *self._ideals[0])
+        if part <= 1 and not self._is_usual.all():
+            ideal, _, spread = self._ideals[0]
+            usual = np.where(self._is_usual, numbers, ideal)
+            part = max(part, self._used(usual, bound, ideal, self._usual_distance, spread))
         return part if part <= 1 and self._used(numbers, ALLOWED, *self._ideals[1]) <= 1 else np.inf
 
     def _used(self, numbers: Array, bound: Bound, ideal: Array, old: Array, spread: Array) -> float:

@@ -1,5 +1,6 @@
 """Types and scales that converters seldom write."""
 
+import numpy as np
 import pytest
 
 import circlepass
@@ -67,3 +68,17 @@ def test_a_constant_function_is_verified_and_runs_in_xnnpack():
         build(added, codes(), codes()), target="ethos-u85", runtime="litert"
     )
     assert result.report.verification.regions_proved
+
+
+def test_a_pole_that_the_original_rounds_into_excuses_no_other_error():
+    def body(op, x):
+        epsilon = op.constant(np.int8(-111), quantization=Quantization.of(0.0005882, -128))
+        shifted = op.ADD(x, epsilon, like=tensor(x.shape, x.dtype, 0.02223, -128))
+        wide = op.QUANTIZE(shifted, like=tensor(x.shape, DType.INT16, 0.0002))
+        return op.RSQRT(wide, like=tensor(x.shape, DType.INT16, 0.015))
+
+    given = tensor((4, 64), DType.INT8, 0.02774, -128)
+    data = build(body, given)
+    after = run_passes(data, None, "ethos-u55")[0]
+    old, new = (run(each, [all_codes(given)])[0] for each in (data, after))
+    assert np.median(np.abs(old.astype(int) - new)) <= 2

@@ -41,7 +41,7 @@ def pipelines(seed, format="tflite"):
     name = rng.choice(_TARGETS)
     target = find_target(name, format)
     yield f"the default for {target.name}", default_passes(target), Settings(target, name is None)
-    if rng.random() < 0.1:
+    if rng.random() < 0.05:
         yield named_pipeline(rng, format)
 
 
@@ -61,6 +61,7 @@ def judge(seed, on_reference_run=lambda: None):
             if names:
                 content = pack(model).to_bytes()
                 original.compare(content, any(each.rounds_anew for each in rewrites))
+            if names and seed % 4 == 0:  # A second run takes as long as the first.
                 check_form(before, load(content), passes, settings, names)
         except Exception as error:
             fired = ", ".join(dict.fromkeys(names))

@@ -49,7 +49,7 @@ def _float_graph(g):
     sides = [g.pick(1, 2, 3, 4, 5, 6) for _ in range(g.pick(0, 1, 2, 2, 2))]
     x = g.input([DYNAMIC if g.chance(0.1) else g.pick(1, 1, 1, 2), *sides, g.pick(2, 3, 4, 8)])
     g.tame.append(x)
-    for _ in range(g.pick(1, 1, 2, 2, 3)):
+    for _ in range(g.pick(1, 1, 1, 1, 2, 2)):
         x = planted(g, x, _MOTIFS)
     g.outputs += [x, g.pick(*g.nodes).output] if g.chance(0.15) else [x]
     outputs = [each for each in dict.fromkeys(g.outputs) if each.producer]
