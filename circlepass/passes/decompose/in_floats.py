@@ -23,6 +23,8 @@ class InFloats(Rule):
         floats = {each: op.DEQUANTIZE(each) for each in codes}
         operands = [floats.get(each, each) for each in node.inputs]
         result = op.clone(node, operands, like=Value(DType.FLOAT32, node.output.shape))
+        if op.context.target.stops_at(op.nodes[-1]) and node.op in MOVEMENT:
+            return None  # Its type is not what is in the way.
         return op.QUANTIZE(result, like=node.output)
 
 

@@ -8,8 +8,6 @@ from circlepass.rewrite import Decomposition, Numbers, Pass
 from circlepass.rewrite.low_rank import padded
 from circlepass.rewrite.workaround import Workaround
 
-_MOST_COPIES = 16
-
 
 class Square(Decomposition):
     def pattern(self, x: Expr) -> Expr:
@@ -73,18 +71,6 @@ class Quotient(Decomposition):
         return op.activated(op.MUL(x, op.MUL(root, root)))
 
 
-class Copies(Workaround):
-    roots = ("TILE",)
-    numbers = Numbers.FLOAT
-
-    def form(self, op: Patch, node: Node) -> Value | None:
-        x, counts = node.inputs[0], require(node.inputs[1].ints, "its counts are computed")
-        require(min(counts) > 0 and max(counts) <= _MOST_COPIES, "it makes none or many copies")
-        for axis, count in enumerate(counts):
-            x = op.CONCATENATION(*[x] * count, axis=axis) if count > 1 else x
-        return x
-
-
 def _negated(op: Patch, x: Value) -> Value:
     return op.MUL(x, -1) if (numbers := x.const) is None else op.constant(-numbers)
 
@@ -92,9 +78,9 @@ def _negated(op: Patch, x: Value) -> Value:
 PASSES = [
     Pass(
         "decompose_for_quantizers",
-        "Spell a float SQUARE, NEG, MINIMUM, REDUCE_MAX, DIV or TILE in operators that "
+        "Spell a float SQUARE, NEG, MINIMUM, REDUCE_MAX or DIV in operators that "
         "become integer ones, and give the constant of a MAXIMUM the rank that quantizers need.",
-        *(Square, Negation, Minimum, FloorAtFullRank, Largest, Quotient, Copies),
+        *(Square, Negation, Minimum, FloorAtFullRank, Largest, Quotient),
         suits=lambda target: target.before_quantizing is not None,
     )
 ]

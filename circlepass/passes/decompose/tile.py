@@ -1,0 +1,29 @@
+"""TILE as copies that are joined."""
+
+from circlepass.patterns import Node, Patch, Value, require
+from circlepass.rewrite.workaround import Workaround
+
+_AT_ONCE = 8
+"""Every runtime joins so many tensors."""
+
+
+class Copies(Workaround):
+    """Spell a TILE that the target lacks as CONCATENATION."""
+
+    name = "decompose_tile"
+    roots = ("TILE",)
+
+    def form(self, op: Patch, node: Node) -> Value | None:
+        x, counts = node.inputs[0], require(node.inputs[1].ints, "its counts are computed")
+        require(min(counts) > 0, "it makes no copy at all")
+        for axis, count in enumerate(counts):
+            x = _repeated(op, x, axis, count)
+        return x if max(counts) > 1 else None
+
+
+def _repeated(op: Patch, x: Value, axis: int, count: int) -> Value:
+    if count > _AT_ONCE:
+        parts = [_repeated(op, x, axis, count // 4)] * 4 + [x] * (count % 4)
+    else:
+        parts = [x] * count
+    return op.CONCATENATION(*parts, axis=axis) if count > 1 else x
