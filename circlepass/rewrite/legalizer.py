@@ -65,16 +65,22 @@ class Legalizer:
         return node.op in rule.seams and self._target.takes_one_partition
 
     def would_undo(self, region: Region) -> bool:
-        """Whether a named decomposition would take a fusion's result apart, with nothing gained."""
+        """Whether a decomposition would take a fusion's result apart, with nothing gained."""
         known = {node.op for node in region.nodes}
-        if not any(
-            owner.is_named and self._cost(rule, node, _LONGEST_CHAIN) < inf
-            for node in region.new_nodes
-            for owner, rule in (() if node.op in known else self._rules(node))
-        ):
+        if not any(self._gives_way(node) for node in region.new_nodes if node.op not in known):
             return False
         before, after = (sum(map(self._final_cost, n)) for n in (region.nodes, region.new_nodes))
         return after >= before
+
+    def _gives_way(self, node: Node) -> bool:
+        """To a decomposition that is named, or that the target runs faster."""
+        rules = self._rules(node)
+        own = self._to_beat(node) if rules else inf
+        return any(
+            self._cost(rule, node, _LONGEST_CHAIN) < (inf if owner.is_named else own)
+            for owner, rule in rules
+            if owner.is_named or PLAIN_COST < own < inf
+        )
 
     def _rules(self, node: Node) -> Sequence[tuple[Pass, Rule]]:
         return self._index[node.op].get(Stage.LEGALIZE, ()) if node.outputs else ()

@@ -113,7 +113,6 @@ def test_a_target_that_runs_floats_keeps_the_shorter_form(name, target):
         (lambda op, x: op.DIV(x, op.TANH(x)), "nothing proves that the divisor is positive"),
         (lambda op, x: op.DIV(x, op.RELU(x)), "nothing proves that the divisor is positive"),
         (lambda op, x: op.DIV(x, np.arange(8, dtype="f")), "has no reciprocal"),
-        (lambda op, x: op.TILE(x, [1, 1, 1, 17]), "many copies"),
     ],
 )
 def test_what_has_no_such_form_stays(body, reason):

@@ -42,7 +42,7 @@ def model(body=attend, batch=1, rows=1, tokens=TOKENS, **layer):
         {"keep_num_dims": True},
         {"store": half},
     ],
-    ids=str,
+    ids=lambda options: ", ".join(options) or "plain",
 )
 def test_keys_and_values_are_never_computed(form):
     data = model(**form)
