@@ -17,7 +17,7 @@ from circlepass.ops.codes import coding_of
 
 _MAX_NODES = 64
 _SHORT_AXIS = 8
-_ENOUGH_RESULTS, _MAX_TRIALS, _MAX_ELEMENTS = 4096, 32, 1 << 20
+_ENOUGH_RESULTS, _MAX_TRIALS, _MAX_ELEMENTS = 4096, 128, 1 << 20
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,8 @@ class Island:
     def _trial_shape(self, value: Value) -> Shape:
         shape = [1 if size == DYNAMIC else size for size in value.shape or ()]
         constants = self._shapes_of_constants()
+        if constants == []:  # Elements do not meet, so a small tensor need not mean few of them.
+            return (_ENOUGH_RESULTS,)
         for axis in range(-len(shape), 0) if constants is not None else ():
             if all(len(each) < -axis or each[axis] == 1 for each in constants or ()):
                 shape[axis] = min(shape[axis], _SHORT_AXIS)

@@ -194,7 +194,7 @@ class RoundedAnew(FunctionRule):
         if not search.must_go:
             if is_wanted and len(function.nodes) > 1:
                 bound = CLOSE if self.only_when_named else NO_WORSE
-                yield from (each.patch for each in _within(search, bound))
+                yield from (e.patch for e in _within(search, bound) if _is_meant(search, e))
             return
         if search.may_look_up:  # Nothing is closer, and only one or two operators are cheaper.
             yield from (each.patch for each in _within(search, CLOSE) if len(each.nodes) < 3)
@@ -206,7 +206,8 @@ class RoundedAnew(FunctionRule):
 
 
 class RoundedInto(FunctionRule):
-    """For a pass that names one builtin. No other form of the function may be closer."""
+    """For a pass that names one builtin. The function is meant to be that, and no other form of
+    it is closer."""
 
     numbers = Numbers.ROUNDED
 
@@ -218,8 +219,15 @@ class RoundedInto(FunctionRule):
         if len(search.function.nodes) > 1:
             found = _within(search, CLOSE, by_time=False, part=inf)
             for best in [each for each in found if len(each.nodes) < 2][:1]:
-                if best.result.made_by(self._builtin) and best.nodes:
+                if best.result.made_by(self._builtin) and best.nodes and _is_meant(search, best):
                     yield best.patch
+
+
+def _is_meant(search: Search, offer: _Offer) -> bool:
+    """The noise of a coarse Mish would cover a GELU, so the two are compared without rounding."""
+    curve = search.function.sampled
+    numbers = simulation.unrounded(offer.nodes, {search.function.source: curve.x})[offer.result]
+    return bool(np.abs(numbers - curve.y).max() <= 0.01 * np.ptp(curve.y) + curve.result.scale)
 
 
 def _within(search: Search, bound: Bound, by_time: bool = True, part: float = 1) -> list[_Offer]:

@@ -153,6 +153,14 @@ def test_an_island_without_a_close_form_stays(body, reason):
     assert_stays(island(body, X, X, Y), NAME, reason, target=NPU)
 
 
+@pytest.mark.parametrize("shape", [(2,), (4, 64)])
+def test_a_rare_error_is_found_however_small_the_tensors(shape):
+    """The 16-bit RSQRT interpolates, which is far off in its first stretch."""
+    operands = wide(-1.7, 1.7, shape), wide(0, 3, shape)
+    data = island(lambda op, x, y: op.DIV(x, op.SQRT(y)), wide(-1, 1), *operands)
+    assert_stays(data, NAME, "close enough", target=NPU)
+
+
 def test_a_function_that_jumps_stays_on_the_cpu():
     assert_stays(island(lambda op, x: op.FLOOR(x), X, X), None, "close enough", target=NPU)
 
