@@ -7,7 +7,9 @@ import pytest
 
 import circlepass
 from circlepass.formats import pack
+from circlepass.report.slowdown import estimated_times
 from circlepass.rewrite.registry import builtin_passes
+from circlepass.targets.litert import TARGET as LITERT
 from circlepass.verify.comparable import with_float_weights
 from circlepass.verify.models import verify_models
 from tests.support import assert_same_values, ops_of, raw, run, run_passes, shared_files
@@ -52,6 +54,8 @@ def test_integer_models_draw_no_false_alarm(path):
     named = ["decompose_hardswish"] if "hard_swish" in path.stem else None
     result = circlepass.optimize(path, named)
     assert result.report.verification.status in ("verified", "unchanged")
+    if result.report.obstacles:  # Neither side runs, until the target is named.
+        result = circlepass.optimize(path, target="litert")
     if result.report.changed:
         circlepass.assert_parity(path, result.data, strict=True)
 
@@ -68,8 +72,10 @@ def test_public_models_keep_interface_metadata_and_values(path):
         "min_runtime_version",
         "NPU_BYTE_CODE",
     }
-    if not any(kind.startswith("Flex") for kind in ops_of(data)):  # One may take several builtins.
-        assert sum(result.report.after.operators.values()) <= ops_of(data).total()
+    is_flex = any(kind.startswith("Flex") for kind in ops_of(data))  # Each may take many builtins.
+    if not is_flex and ops_of(result.data).total() > ops_of(data).total():
+        old, new = (estimated_times(circlepass.load(each), LITERT) for each in (data, result.data))
+        assert sum(new) < sum(old)
     assert circlepass.optimize(result.data, verify=False).data == result.data
     if path.name == "ff.tflite":
         assert result.report.after.operators["GELU"] == 1

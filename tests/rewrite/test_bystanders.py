@@ -135,9 +135,9 @@ def large_factors(op, x):
 
 def test_factors_merge_only_within_the_range_of_float16():
     data = build(large_factors, (1, 4, 8))
-    forms = [run_passes(data, target=target)[0] for target in (None, "litert")]
-    before, after, for_cpu = judged("gpu float16", data, *forms)
-    assert max(before.error, after.error) < 0.01 < for_cpu.error
+    merged = build(lambda op, x: op.MUL(op.MUL(op.MUL(x, 1e-3), op.TANH(x)), 1e6), (1, 4, 8))
+    before, after, in_one = judged("gpu float16", data, run_passes(data)[0], merged)
+    assert max(before.error, after.error) < 0.01 < in_one.error
 
 
 def test_a_norm_keeps_the_scale_that_saves_it_from_overflow_in_float16():

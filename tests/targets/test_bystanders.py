@@ -261,6 +261,11 @@ OLD_LIMITS = [
     ("with a broadcast above rank 4", lambda op, x: op.LESS(x, weights(2)), (2, 2, 3, 2, 2)),
     ("above rank 4", lambda op, x: op.L2_NORMALIZATION(x, like=x), (2, 2, 3, 2, 2)),
     (
+        "from 8 bits to 16",
+        lambda op, x: op.QUANTIZE(x, like=tensor(IMAGE, DType.INT16, 0.01)),
+        CODES,
+    ),
+    (
         "on floats with quantized weights",
         lambda op, x: op.TRANSPOSE_CONV(IMAGE, codes(op, 4, 2, 2, 4), x, like=x, **WINDOW),
         IMAGE,

@@ -30,7 +30,9 @@ class _Cell:
         self.op, self.node = op, node
         self.activation = op.take_activation(node)
         # Without weights of its own (CIFG), the input gate is 1 minus the forget gate.
-        self.gates = range(_INPUT if node.input(_INPUT_WEIGHTS[_INPUT]) else _FORGET, 4)
+        has_input_gate = bool(node.input(_INPUT_WEIGHTS[_INPUT]))
+        # The GPU merges what follows a SPLIT's first piece into it, so that is the one read last.
+        self.gates = (_OUTPUT, *[_INPUT] * has_input_gate, _FORGET, _CELL)
         self.is_normalised = bool(node.input(_NORM_WEIGHTS[_FORGET]))
         self.state_weights = self.stacked(_STATE_WEIGHTS)
         self.output = self.memory = ABSENT
