@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from operator import or_, xor
 
 from circlepass.ir import FLEX, Node, Value
 from circlepass.ir.change import Change, free_values
@@ -14,7 +15,9 @@ _MAX_NODES = 256
 
 def context_of(change: Change) -> set[Node]:
     """What makes a value a mask, a size or not negative, and what relates two values."""
-    return _with_ties(change, _guarantors(change.inputs()))
+    context = _guarantors(change.inputs())
+    # A value that both sides read may have a long way above it, so it is passed only if need be.
+    return _with_ties(change, context, xor) or _with_ties(change, context, or_) or context
 
 
 def _guarantors(inputs: Iterable[Value]) -> set[Node]:
@@ -36,8 +39,10 @@ def _guarantors(inputs: Iterable[Value]) -> set[Node]:
     return set(found)
 
 
-def _with_ties(change: Change, context: set[Node]) -> set[Node]:
-    """Go up until both sides read the same values, if that is near."""
+def _with_ties(
+    change: Change, context: set[Node], passed: Callable[[set[Value], set[Value]], set[Value]]
+) -> set[Node] | None:
+    """Go up from the values `passed`, until both sides read the same ones, if that is near."""
     ties = set(context)
     while len(ties) < len(context) + _MAX_NODES:
         old, new = (
@@ -47,12 +52,14 @@ def _with_ties(change: Change, context: set[Node]) -> set[Node]:
         )
         if old == new:
             return ties
-        producers = [v.producer for v in old | new if v.producer and _can_run_alone(v.producer)]
+        producers = [
+            v.producer for v in passed(old, new) if v.producer and _can_run_alone(v.producer)
+        ]
         if not producers:
             break
         last = max(node.position for node in producers)
         ties.update(node for node in producers if node.position == last)
-    return context
+    return None
 
 
 def _can_run_alone(node: Node) -> bool:

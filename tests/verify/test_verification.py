@@ -2,6 +2,7 @@ import math
 import os
 import re
 import tempfile
+from functools import reduce
 from pathlib import Path
 
 import numpy as np
@@ -125,6 +126,27 @@ def test_rounding_that_a_model_magnifies_is_no_mismatch():
     assert verification.max_rel_error < verification.tolerance
     assert "magnifies rounding" in verification.notes[0]
     circlepass.assert_parity(data, result.data, strict=True)
+
+
+def test_two_models_may_read_one_value_at_different_depths():
+    def layers(op, x):
+        for seed in range(2):
+            x = op.FULLY_CONNECTED(x, weights(8, 8, seed=seed), None, keep_num_dims=True)
+        return x
+
+    def long_way(op, x):
+        return reduce(lambda value, _: op.SIN(value), range(300), x)
+
+    def flat(op, x):
+        near = layers(op, x)
+        return op.ADD(long_way(op, near), near)
+
+    def stacked(op, x):
+        near = layers(op, op.RESHAPE(x, [2, 3, 8]))
+        far = long_way(op, op.RESHAPE(near, [6, 8]))
+        return op.RESHAPE(op.ADD(op.RESHAPE(far, [2, 3, 8]), near), [6, 8])
+
+    circlepass.assert_parity(build(flat, (6, 8)), build(stacked, (6, 8)), strict=True)
 
 
 def test_a_folded_float16_constant_is_checked():
