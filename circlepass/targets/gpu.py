@@ -4,8 +4,8 @@ from circlepass.ir import Node
 from circlepass.ir.wiring import Wiring
 from circlepass.ops import ELEMENTWISE
 from circlepass.targets.target import Faults, Target, Types
+from circlepass.targets.unlisted.cpu_kernels import CPU_KERNELS
 from circlepass.targets.unlisted.gpu import GPU, GPU_FLOAT16, KERNELS
-from circlepass.targets.unlisted.planner import PLANNER
 
 OLDER_DELEGATE = Faults("""
 BATCH_MATMUL: adj_x|adj_y -> with adj_x or adj_y, which the older delegate does not read
@@ -48,5 +48,5 @@ TARGET = Target(
     takes_one_partition=True,
     computes_in_float16=True,
     runtime="gpu",
-    verified_in=(PLANNER, GPU_FLOAT16),
+    verified_in=(CPU_KERNELS, GPU_FLOAT16),
 )

@@ -6,9 +6,9 @@ from circlepass.ir import DType, Node
 from circlepass.ir.wiring import Wiring
 from circlepass.ops import CIRCLE_ONLY, names
 from circlepass.targets.target import Costs, Faults, Target, Types
+from circlepass.targets.unlisted.cpu_kernels import CPU_KERNELS
 from circlepass.targets.unlisted.gpu import GPU, GPU_FLOAT16
 from circlepass.targets.unlisted.old_runtime import OLD_RUNTIME
-from circlepass.targets.unlisted.planner import PLANNER
 from circlepass.targets.unlisted.xnnpack_time import xnnpack_time
 
 MISSING = names("""
@@ -124,8 +124,8 @@ TARGET = Target(
     TYPES,
     MISSING | CIRCLE_ONLY,
     LIMITS,
-    PLANNER.hazards,
-    PLANNER.hazards_travel,
+    CPU_KERNELS.hazards,
+    CPU_KERNELS.hazards_travel,
     COSTS,
     time=xnnpack_time,
     merges=pads_a_convolution,

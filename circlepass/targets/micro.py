@@ -3,7 +3,7 @@
 from circlepass.ir import Node
 from circlepass.ir.wiring import Wiring
 from circlepass.targets.target import Faults, Target, Types
-from circlepass.targets.unlisted.planner import PLANNER
+from circlepass.targets.unlisted.cpu_kernels import CPU_KERNELS
 
 TYPES = Types("""
 CEIL COS EXP FLOOR FLOOR_DIV FLOOR_MOD L2_POOL_2D LOG NEG ROUND SIN SQRT SQUARE: float32
@@ -82,6 +82,6 @@ TARGET = Target(
     hazards=HAZARDS,
     resizes_inputs=False,
     runtime="micro",
-    verified_in=(PLANNER,),
+    verified_in=(CPU_KERNELS,),
     is_litert=False,
 )

@@ -3,7 +3,7 @@
 from circlepass.ir import DYNAMIC, Node
 from circlepass.ir.wiring import Wiring
 from circlepass.targets.target import Faults, Target, Types
-from circlepass.targets.unlisted.planner import PLANNER
+from circlepass.targets.unlisted.cpu_kernels import CPU_KERNELS
 
 # It loads SPLIT_V and then computes it wrongly, and crashes in its LSTM.
 TYPES = Types("""
@@ -84,7 +84,7 @@ TARGET = Target(
     limits=LIMITS,
     hazards=HAZARDS,
     runtime="onert",
-    verified_in=(PLANNER,),
+    verified_in=(CPU_KERNELS,),
     default_for="circle",
     is_litert=False,
 )

@@ -61,7 +61,8 @@ class MoveBeforeDequantizing(Rule):
         codings = {*map(coding_of, codes.values())}
         if len(codes) < len(floats) or len(codings) != 1 or None in codings or node.activation:
             return
-        if any(map(is_stored, codes.values())):
+        is_copy = node.op == "RESHAPE" and node.output.shape == node.inputs[0].shape
+        if is_copy or any(map(is_stored, codes.values())):
             return
         grows = sum(map(elements, node.outputs)) > sum(map(elements, floats))
         users = {user.op for value in node.outputs for user in value.users}

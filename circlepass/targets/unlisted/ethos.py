@@ -9,8 +9,8 @@ from circlepass.ir import DType, Node
 from circlepass.targets import micro
 from circlepass.targets.target import Faults, Target, Types
 from circlepass.targets.unlisted import ethos_limits, quantizer
+from circlepass.targets.unlisted.cpu_kernels import CPU_KERNELS
 from circlepass.targets.unlisted.ethos_cycles import Chip, cpu_cycles, npu_cycles
-from circlepass.targets.unlisted.planner import PLANNER
 
 _SHARED = """
 ELU: int8
@@ -79,7 +79,7 @@ def _npu(kernels: Target, chip: Chip, cpu: Target) -> Target:
         is_npu=True,
         fallback=cpu,
         resizes_inputs=False,
-        verified_in=(PLANNER,),
+        verified_in=(CPU_KERNELS,),
         is_litert=False,
     )
 

@@ -5,7 +5,7 @@ from circlepass.ir.wiring import Wiring
 from circlepass.ops import ERF, data
 from circlepass.targets import litert
 from circlepass.targets.target import Costs, Target
-from circlepass.targets.unlisted.planner import PLANNER
+from circlepass.targets.unlisted.cpu_kernels import CPU_KERNELS
 
 
 class _AnyTarget(Target):
@@ -23,5 +23,5 @@ COSTS = Costs()
 COSTS.add(ERF, 100)(lambda *_: True)  # Few runtimes have it, so any builtins are better.
 
 ANY_TARGET = _AnyTarget(
-    "any", litert.TYPES, limits=litert.LIMITS, costs=COSTS, verified_in=(PLANNER,)
+    "any", litert.TYPES, limits=litert.LIMITS, costs=COSTS, verified_in=(CPU_KERNELS,)
 )

@@ -8,6 +8,7 @@ from circlepass.ir import DType, Quantization
 from tests.support import (
     assert_fires,
     assert_same_values,
+    assert_stays,
     build,
     ops_of,
     run,
@@ -82,3 +83,16 @@ def test_a_pole_that_the_original_rounds_into_excuses_no_other_error():
     after = run_passes(data, None, "ethos-u55")[0]
     old, new = (run(each, [all_codes(given)])[0] for each in (data, after))
     assert np.median(np.abs(old.astype(int) - new)) <= 2
+
+
+def test_an_activation_stays_apart_where_xnnpack_would_drop_axes():
+    given, result = (tensor(shape, DType.INT8, 0.05) for shape in ((2, 3), (1, 1, 2, 3)))
+
+    def product(op, x, **options):
+        factor = op.constant(np.full((1, 1, 1, 1), 90, np.int8), quantization=Quantization.of(0.02))
+        return op.MUL(x, factor, like=result, **options)
+
+    fused = build(lambda op, x: product(op, x, fused_activation_function=1), given)
+    assert run(fused, [np.ones((2, 3), np.int8)], xnnpack=True)[0].shape == (2, 3)
+    apart = build(lambda op, x: op.RELU(product(op, x), like=result), given)
+    assert_stays(apart, None, "one number adds axes", target="litert")

@@ -94,12 +94,18 @@ class _Original:
             for output, new in enumerate(found):
                 olds = [each[output] for each in self.expected.values()]
                 assert (new.shape, new.dtype) in [(v.shape, v.dtype) for v in olds], "another type"
-                if any(np.array_equal(new, old) for old in olds):
+                if any(np.array_equal(*self._codes(output, new, old)) for old in olds):
                     continue
                 assert rounds_anew or has_floats or kernels == "XNNPACK", (
                     f"output {output} has other integers"
                 )
                 self._hold_against_twin(content, kernels, output)
+
+    def _codes(self, output, *arrays):
+        """The last bit of what DEQUANTIZE gives depends on where in the tensor it lies."""
+        node = self._graph.outputs[output].made_by("DEQUANTIZE")
+        scheme = node and node.inputs[0].quantization
+        return [np.rint(each / scheme.scale[0]) if scheme else each for each in arrays]
 
     def _hold_against_twin(self, content, kernels, output):
         value, trials = self._graph.outputs[output], self._trials

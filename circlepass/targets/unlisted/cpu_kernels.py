@@ -1,11 +1,6 @@
-"""A fault in the memory planner of LiteRT, which shows where XNNPACK does not take over.
+"""Faults of LiteRT on the CPU, in which the results for every target are verified."""
 
-There a RESHAPE shares its input's memory, and arithmetic overwrites an input that nothing else
-reads. The planner counts the readers of that input and of the memory's first owner, but not those
-of the tensors in between. They then read overwritten numbers.
-"""
-
-from circlepass.ir import Node, Value
+from circlepass.ir import DType, Node, Value
 from circlepass.ir.wiring import Wiring
 from circlepass.ops import VIEWS, names
 from circlepass.targets.target import Faults, Target
@@ -16,8 +11,20 @@ _LONGEST_CHAIN = 16
 HAZARDS = Faults()
 
 
+@HAZARDS.add(names("ADD MUL SUB"), "on 8 bits with an activation, where one number adds axes")
+def _drops_axes(node: Node, _: Wiring) -> bool:
+    """XNNPACK then gives the result the rank of the other operand."""
+    if not node.activation or node.output.dtype not in (DType.INT8, DType.UINT8):
+        return False
+    lower, higher = sorted(node.inputs, key=lambda each: each.rank or 0)
+    return higher.size == 1 and higher.buffer is not None and lower.rank != higher.rank
+
+
 @HAZARDS.add(_OVERWRITE, "on a view, and overwrites what others need")
 def _spoils_a_view(node: Node, wiring: Wiring) -> bool:
+    """Without XNNPACK a RESHAPE shares its input's memory, and arithmetic overwrites an input that
+    nothing else reads. The planner counts the readers of that input and of the memory's first
+    owner, but not those of the tensors in between. They then read overwritten numbers."""
     views = (value for value in node.inputs if value.made_by(*VIEWS))
     return any(_overwrites(node, each, wiring) and _is_missed(each, wiring) for each in views)
 
@@ -54,4 +61,4 @@ def _is_missed(value: Value, wiring: Wiring) -> bool:
     return is_shared and _is_read_once(value, wiring)
 
 
-PLANNER = Target("LiteRT", missing=(), hazards=HAZARDS, hazards_travel=VIEWS | _OVERWRITE)
+CPU_KERNELS = Target("LiteRT", missing=(), hazards=HAZARDS, hazards_travel=VIEWS | _OVERWRITE)
