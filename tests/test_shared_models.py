@@ -54,8 +54,6 @@ def test_integer_models_draw_no_false_alarm(path):
     named = ["decompose_hardswish"] if "hard_swish" in path.stem else None
     result = circlepass.optimize(path, named)
     assert result.report.verification.status in ("verified", "unchanged")
-    if result.report.obstacles:  # Neither side runs, until the target is named.
-        result = circlepass.optimize(path, target="litert")
     if result.report.changed:
         circlepass.assert_parity(path, result.data, strict=True)
 

@@ -13,7 +13,8 @@ SPREADS = (np.inf, 1 / 8, 1 / 32)
 """A tensor's numbers may fill its range or crowd around 0, and a form has to do for each case.
 These are their deviations, as parts of the range."""
 
-_OUTLIER = 0.25
+_OUTLIER, _SPIKE = 0.25, 8
+"""An error is unusual past this part of the result's range, or so many times the typical one."""
 
 
 class Bound(NamedTuple):
@@ -46,7 +47,9 @@ class Accuracy:
             for each in (intended, twin)
         ]
         # A pole that the original rounds into would excuse any error at the other codes.
-        self._is_usual = np.abs(original - intended) <= _OUTLIER * np.ptp(intended)
+        errors = np.abs(original - intended)
+        spike = _SPIKE * np.sqrt(np.mean(errors**2))
+        self._is_usual = errors <= min(_OUTLIER * np.ptp(intended), spike)
         self._usual_distance = self._rms((original - intended) * self._is_usual)
 
     def used(self, numbers: Array, bound: Bound) -> float:

@@ -90,7 +90,7 @@ def _lines(curve: Curve) -> Iterator[Formula]:
     """Straight, with a bend at 0, or with a clamp at either end."""
     x, y = curve.x[_inside(curve)], curve.y[_inside(curve)]
     if (x < 0).any():
-        alpha = float(f"{(x * y)[x < 0].sum() / (x * x)[x < 0].sum():.6g}")
+        alpha = float(np.float32(f"{(x * y)[x < 0].sum() / (x * x)[x < 0].sum():.6g}"))
         yield _f("LEAKY_RELU", X, alpha=alpha)
         yield _f("MAXIMUM", X, _f("MUL", X, alpha))
     is_flat = np.ptp(curve.y) < curve.result.scale / 8

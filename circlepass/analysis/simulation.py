@@ -66,11 +66,10 @@ def as_kernels(nodes: Sequence[Node], given: Numbers) -> Numbers:
 def certain(nodes: Sequence[Node], given: Numbers, result: Value) -> Array:
     """What LiteRT's own kernels give, bit for bit and in any build."""
     expect(all(is_bit_exact(node) for node in nodes if _is_on_codes(node)))
-    low, high = (
-        _run(nodes, given, partial(_by_kernel, n))[result] for n in (-_LAST_BITS, _LAST_BITS)
-    )
-    expect(np.array_equal(low, high))
-    return low
+    exact = as_kernels(nodes, given)[result]  # At a factor of just 1/2, ties go a third way.
+    for nudge in (-_LAST_BITS, _LAST_BITS):
+        expect(np.array_equal(exact, _run(nodes, given, partial(_by_kernel, nudge))[result]))
+    return exact
 
 
 def rounded_once(nodes: Sequence[Node], given: Numbers) -> Numbers:

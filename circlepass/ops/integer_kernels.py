@@ -109,7 +109,9 @@ def _add(node: Node, result: Coding, a: Coding, b: Coding, first: Array, second:
         _times(first << room, a.scale / common),
         _times(second << room, b.scale / common),
     )
-    return _times(first + second if node.op == "ADD" else first - second, factor)
+    total = _times(first + second if node.op == "ADD" else first - second, factor)
+    expect(result.is_wide or (np.abs(total) < 2**15 - 256).all())  # Its vector loop wraps there.
+    return total
 
 
 def _multiply(_: Node, result: Coding, a: Coding, b: Coding, first: Array, second: Array) -> Array:

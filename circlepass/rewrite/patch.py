@@ -67,6 +67,7 @@ class Patch(Builder):
         self.honoured: set[Node] = set()
         self.stateful: set[Node] = set()
         self.site: str | None = None
+        self.keeps_shared_views = False
 
     def replace(self, old: Value, new: Value) -> None:
         self.replacements[old] = new

@@ -18,6 +18,8 @@ def reshaped(op: Builder, value: Value, shape: Shape | None) -> Value:
     while value.shape != shape and isinstance(op, Patch) and (view := value.made_by(*VIEWS)):
         if not view.inputs[0].size or view.inputs[0].quantization != value.quantization:
             break
+        if op.keeps_shared_views and len(value.users) > 1 and (value.rank or 0) <= 4:
+            break
         op.keep(value)
         op.boundary.discard(value)  # A pattern may have ended there.
         op.stop_at(*view.inputs)

@@ -31,6 +31,8 @@ class Workaround(Rule):
         faults = _faults(target, node, Wiring())
         if not faults or any(v and v.shape is None for v in (*node.inputs, *node.outputs)):
             return
+        # A view's last reader may overwrite it. Where that is safe, the views merge afterwards.
+        op.keeps_shared_views = True
         if (made := self.form(op, node)) is None:
             return
         op.stop_at(*(each for each in node.inputs if each not in op.kept))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 
 from circlepass.errors import MismatchError
 from circlepass.ir import Model
@@ -14,7 +15,7 @@ from circlepass.verify.interfaces import compare_interfaces, narrowed
 from circlepass.verify.regions import Judge
 from circlepass.verify.rounded import judge_by_twin, rounded_places
 from circlepass.verify.shipping import check_shipped
-from circlepass.verify.verdict import Verification, count_regions
+from circlepass.verify.verdict import Verification, count_regions, rest_on_regions
 from circlepass.verify.whole import Pair, WholeRun
 
 
@@ -60,9 +61,9 @@ def _compared(
         if isinstance(failure, OutOfTime) or not is_integer:
             raise
         evidence = Differences(pair, None, judge, may_round_anew=True).explained()
-        if not evidence.rounds_anew:
+        if not evidence.findings:
             raise
-        return judge_by_twin(child, pair, given, None, evidence.findings), evidence
+        return _without_original(child, pair, given, evidence, failure), evidence
     if whole.failure:
         raise MismatchError(whole.failure)
     evidence = Differences(pair, whole, judge, may_round_anew=is_integer).explained()
@@ -70,3 +71,16 @@ def _compared(
     if evidence.rounds_anew:
         result = judge_by_twin(child, pair, given, result, evidence.findings)
     return result, evidence
+
+
+def _without_original(
+    child: Child, pair: Pair, given: Given, evidence: Evidence, failure: RunFailure
+) -> Verification:
+    """An integer model for an NPU may hold operators that no CPU runs, before and after."""
+    if evidence.rounds_anew:
+        with suppress(RunFailure):
+            return judge_by_twin(child, pair, given, None, evidence.findings)
+    note = f"The whole model does not run: {failure}"
+    result = Verification("verified", None, child.runtime, notes=[note])
+    rest_on_regions(result, evidence.findings)
+    return result

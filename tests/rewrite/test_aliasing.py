@@ -2,6 +2,7 @@
 
 import pytest
 
+from circlepass.formats import load
 from tests.support import assert_fires, assert_stays, build, weights
 
 
@@ -47,3 +48,14 @@ def test_a_reshape_keeps_the_second_reader_that_protects_it():
         return op.SUB(op.RESHAPE(view, [8]), op.MEAN(scaled, [0, 1]))
 
     assert_stays(build(body, (4, 2)), "remove_redundant_reshape", "overwrite")
+
+
+@pytest.mark.parametrize("target", ["gpu", "micro"])
+def test_a_needed_form_reads_the_view_that_it_must_protect(target):
+    def windows(op, x):
+        rows = op.RESHAPE(in_place(op, op.ABS(x)), [1, 16, 3])
+        parts = op.TRANSPOSE(op.RESHAPE(rows, [2, 2, 2, 2, 1, 3]), [0, 2, 1, 3, 4, 5])
+        return op.TANH(op.ADD(rows, op.RESHAPE(op.TANH(op.RESHAPE(parts, [16, 3])), [1, 16, 3])))
+
+    after = assert_fires(build(windows, (1, 4, 4, 3)), None, target=target)
+    assert max(value.rank for value in load(after).main.values) <= 4

@@ -165,6 +165,25 @@ def test_an_original_that_runs_nowhere_counts_as_three_hundredths():
         assert (check.status, check.twin_distance_before) == ("verified", 0.03)
 
 
+def test_models_that_no_cpu_runs_are_compared_by_their_regions():
+    def zero(op, like):
+        return op.constant(np.int16(0), quantization=like.quantization)
+
+    def model(function):
+        def body(op, x):
+            y = function(op, x)
+            return op.SQUARED_DIFFERENCE(y, x, like=codes(1e-3, dtype=DType.INT16))
+
+        return build(body, codes(1e-4, dtype=DType.INT16))
+
+    twice = model(lambda op, x: op.ABS(op.RELU(x, like=x), like=x))
+    check = verified(twice, model(lambda op, x: op.MAXIMUM(x, zero(op, x), like=x)))
+    assert (check.status, check.method) == ("verified", "regions")
+    assert verified(twice, twice).status == "not_verified"
+    with pytest.raises(MismatchError):
+        assert_parity(twice, model(lambda op, x: op.MINIMUM(x, zero(op, x), like=x)))
+
+
 def test_assert_fires_holds_such_a_rule_against_the_twin():
     data = build(two_factors, codes(0.02))
     assert_fires(data, [Pass.of(OneFactor)], {"MUL": 1})

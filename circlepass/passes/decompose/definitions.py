@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from circlepass.ir import Padding
+from circlepass.ir import DType, Padding
 from circlepass.ir.constants import is_unpacked
 from circlepass.patterns import Expr, Node, Patch, Value, ops, require
 from circlepass.rewrite import Decomposition, Numbers
@@ -106,6 +106,22 @@ class ArgMin(Workaround):
         if not x.dtype.is_float or op.context.has("ARG_MIN"):
             return None
         return op.ARG_MAX(op.NEG(x), axis, like=result, output_type=result.dtype)
+
+
+class SelectOfIntegers(Workaround):
+    """Spell a select of plain integers that the target lacks as a sum of two masked terms."""
+
+    name = "decompose_select"
+    roots = ("SELECT", "SELECT_V2")
+
+    def form(self, op: Patch, node: Node) -> Value | None:
+        (mask, first, second), result = node.inputs, node.output
+        if result.dtype is not DType.INT32 or result.is_quantized:
+            return None
+        if node.op == "SELECT" and mask.shape not in ((), result.shape):
+            return None  # It chooses whole rows.
+        ones = op.CAST(mask, like=Value(DType.INT32, mask.shape))
+        return op.ADD(op.MUL(ones, first), op.MUL(op.SUB(1, ones), second))
 
 
 class SeparateBias(Workaround):
