@@ -109,13 +109,17 @@ def _add(node: Node, result: Coding, a: Coding, b: Coding, first: Array, second:
         _times(first << room, a.scale / common),
         _times(second << room, b.scale / common),
     )
-    total = _times(first + second if node.op == "ADD" else first - second, factor)
-    expect(result.is_wide or (np.abs(total) < 2**15 - 256).all())  # Its vector loop wraps there.
-    return total
+    return _narrowed(_times(first + second if node.op == "ADD" else first - second, factor), result)
 
 
 def _multiply(_: Node, result: Coding, a: Coding, b: Coding, first: Array, second: Array) -> Array:
-    return _times(first * second, a.scale * b.scale / result.scale)
+    return _narrowed(_times(first * second, a.scale * b.scale / result.scale), result)
+
+
+def _narrowed(steps: Array, result: Coding) -> Array:
+    """On 8 bits, the vector loops wrap where the steps pass int16."""
+    expect(result.is_wide or (np.abs(steps) < 2**15 - 256).all())
+    return steps
 
 
 def _choose(node: Node, result: Coding, a: Coding, b: Coding, first: Array, second: Array) -> Array:

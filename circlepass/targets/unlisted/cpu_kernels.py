@@ -20,6 +20,14 @@ def _drops_axes(node: Node, _: Wiring) -> bool:
     return higher.size == 1 and higher.buffer is not None and lower.rank != higher.rank
 
 
+@HAZARDS.add(["DEQUANTIZE"], "of a constant, where the result is an output")
+def _is_never_written(node: Node, wiring: Wiring) -> bool:
+    """XNNPACK takes it for weights to unpack, and then fails or leaves the output as it was."""
+    stored = node.input(0)
+    is_unpacked = stored.buffer is not None and stored.dtype in (DType.INT8, DType.FLOAT16)
+    return is_unpacked and wiring.is_output(node.output)
+
+
 @HAZARDS.add(_OVERWRITE, "on a view, and overwrites what others need")
 def _spoils_a_view(node: Node, wiring: Wiring) -> bool:
     """Without XNNPACK a RESHAPE shares its input's memory, and arithmetic overwrites an input that

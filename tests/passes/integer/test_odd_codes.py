@@ -96,3 +96,24 @@ def test_an_activation_stays_apart_where_xnnpack_would_drop_axes():
     assert run(fused, [np.ones((2, 3), np.int8)], xnnpack=True)[0].shape == (2, 3)
     apart = build(lambda op, x: op.RELU(product(op, x), like=result), given)
     assert_stays(apart, None, "one number adds axes", target="litert")
+
+
+@pytest.mark.parametrize(
+    ("kind", "coding"), [("int8", Quantization.of(0.5, 3)), ("float16", None)], ids=["8", "16"]
+)
+def test_no_output_becomes_a_constant_that_xnnpack_would_unpack(kind, coding):
+    def model(between):
+        def body(op, _):
+            stored = op.constant(np.arange(6, dtype=kind).reshape(2, 3), quantization=coding)
+            return op.DEQUANTIZE(between(op, stored))
+
+        return build(body, tensor([1]))
+
+    inputs = [np.ones(1, np.float32)]
+    with pytest.raises(RuntimeError, match="XNNPACK"):
+        run(model(lambda _, stored: stored), inputs, xnnpack=True)
+    picked = model(lambda op, stored: op.GATHER(stored, [1, 0], axis=0))
+    [before], [after] = (
+        run(each, inputs, xnnpack=True) for each in (picked, run_passes(picked)[0])
+    )
+    assert np.array_equal(before, after)
