@@ -78,7 +78,7 @@ class _Engine:
 
     def run(self) -> Outcome:
         early = [each for each in self._rules if each[1].stage < Stage.LOWER]
-        target, served = self._settings.target, list[Target]()
+        target, served = self._settings.target.with_hidden_hazards(self._model), list[Target]()
         with suppress(_Stopped):
             # A model that loses its last quantized tensor is then meant for a quantizer.
             while (meant := target.for_model(self._model)) not in served:

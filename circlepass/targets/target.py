@@ -7,8 +7,8 @@ for every operator. ops/conditions.py has the words of a CONDITION.
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import partial, reduce
 from typing import Generic, TypeAlias, TypeVar
 
 from circlepass.formats.spelling import check_spelling, option_names
@@ -143,6 +143,8 @@ class Target:
     uses_xnnpack: bool = False
     takes_one_partition: bool = False
     """It runs only the largest stretch of operators that it accepts, and leaves the rest."""
+    needs_fixed_sizes: bool = False
+    """Its hazards lie in a delegate that passes over a graph in which sizes are computed."""
     computes_in_float16: bool = False
     """It may do so although the tensors are float32."""
     verified_in: tuple[Target, ...] = ()
@@ -173,6 +175,17 @@ class Target:
     def is_chosen(self) -> bool:
         """The user named it or its release, and so wants a model that runs there, at any size."""
         return self.default_for is None
+
+    def with_hazards_of(self, other: Target) -> Target:
+        return replace(self, hazards=self.hazards.joined(other.hazards, f", as {other.name} does"))
+
+    def with_hidden_hazards(self, model: Model) -> Target:
+        """Folding a SHAPE can bring a bystander's hazards to light, so they count as its own."""
+        if not any(node.op == "SHAPE" for node in model.nodes()):
+            return self
+        return reduce(
+            Target.with_hazards_of, (b for b in self.bystanders if b.needs_fixed_sizes), self
+        )
 
     def for_model(self, model: Model) -> Target:
         """Itself, unless `model` has yet to be quantized for it."""

@@ -129,6 +129,37 @@ def test_the_form_for_the_cpu_alone_is_worse_on_the_gpu(name):
     assert loss(*judged("gpu", data, run_passes(data, target="litert")[0]))
 
 
+def skipping(op, x):
+    return op.CONV_2D(x, weights(4, 1, 3, 4), weights(4), stride_h=2, stride_w=2)
+
+
+def test_a_fault_that_computed_sizes_hide_in_the_old_runtime_is_mended():
+    def flattened(op, x):
+        y = skipping(op, x)
+        batch = op.STRIDED_SLICE(
+            op.SHAPE(y, out_type=DType.INT32), [0], [1], [1], shrink_axis_mask=1
+        )
+        sizes = op.PACK(batch, np.int32(8), values_count=2, axis=0)
+        return op.RESHAPE(y, sizes, like=tensor((3, 8)))
+
+    data = build(flattened, (3, 2, 3, 4))
+    mended, exposed = (run_passes(data, target=each)[0] for each in (None, "litert"))
+    assert ops_of(mended) == {"STRIDED_SLICE": 1, "CONV_2D": 1, "RESHAPE": 1}
+    assert [each.is_right for each in judged("2.14", data, mended, exposed)] == [True, True, False]
+    assert not run_passes(build(skipping, (3, 2, 3, 4)))[1].rewrites
+
+
+def test_a_stride_past_several_taps_gets_margins_unless_the_size_is_dynamic():
+    def body(op, x):
+        return op.CONV_2D(x, weights(4, 2, 3, 4), weights(4), stride_h=4, stride_w=2)
+
+    data = build(body, (1, 8, 5, 4))
+    after = assert_fires(data, "avoid_older_faults")
+    assert ops_of(after) == {"PAD": 1, "CONV_2D": 1}
+    assert [each.is_right for each in judged("2.14", data, after)] == [False, True]
+    assert_stays(build(body, (1, -1, 5, 4)), "avoid_older_faults", "the image is dynamic")
+
+
 def large_factors(op, x):
     return op.MUL(op.MUL(op.MUL(op.MUL(x, 1e-3), op.TANH(x)), 1e3), 1e3)
 

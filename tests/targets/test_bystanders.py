@@ -9,6 +9,7 @@ from circlepass.formats import load, pack
 from circlepass.ir import DType, Quantization
 from circlepass.ir.copying import model_of
 from circlepass.ir.wiring import Wiring
+from circlepass.ops import BINARY
 from circlepass.targets import named_target
 from circlepass.targets.unlisted.gpu import GPU, GPU_FLOAT16
 from circlepass.targets.unlisted.old_runtime import OLD_RUNTIME
@@ -113,6 +114,7 @@ GPU_LIMITS = [
         IMAGE,
     ),
     ("on constants alone", lambda op, x: op.ADD(x, op.NEG(weights(4))), IMAGE),
+    ("on constants alone", lambda op, x: op.ADD(x, op.MUL(weights(*IMAGE), weights(4))), IMAGE),
     ("on a computed scalar", lambda op, x, y: op.MUL(x, y), IMAGE, ()),
     ("on one tensor twice", lambda op, x: op.SUB(x, x), IMAGE),
     *[
@@ -361,3 +363,13 @@ def test_each_operator_fares_as_the_tables_say(target, runtimes):
             is_as_said = is_whole and error < (0.01 if "hybrid" in key[0] else 1e-3)
         surprises += [] if is_as_said else [(key, error)]
     assert surprises == []
+
+
+def test_the_gpu_folds_arithmetic_on_constants_of_one_rank():
+    def body(name):
+        return lambda op, x: op.ADD(x, op.call(name, 2 + weights(*ROW) ** 2, 4 + weights(*ROW)))
+
+    found = [build(body(name), ROW) for name in sorted(BINARY)]
+    assert not any(GPU.refusal(node) for data in found for node in load(data).nodes())
+    jobs = [(data, random_inputs(data)) for data in found]
+    assert all(each.is_whole and each.is_right for each in standings("gpu", jobs))

@@ -77,6 +77,11 @@ FOR_BOTH = {
     ),
     "PAD on bool": (lambda op, x: op.PAD(x, [[1, 0], [0, 2]]), MASK),
     "one slope": (lambda op, x: op.PRELU(x, np.float32([0.3])), IMAGE),
+    "a stride beyond the kernel": (
+        lambda op, x: op.CONV_2D(x, weights(4, 3, 1, 4), weights(4), stride_h=2, stride_w=2),
+        IMAGE,
+    ),
+    "adj_x": (lambda op, x, y: op.BATCH_MATMUL(x, y, adj_x=True), (2, 3, 4), (1, 3, 5)),
 }
 FOR_THE_OLDER = {
     "GELU": (lambda op, x: op.GELU(x), IMAGE),

@@ -129,25 +129,6 @@ class WideDenseAsConvolution(DenseAsConvolution):
     dtype = DType.INT16
 
 
-class SlopeForEachChannel(Decomposition):
-    numbers = Numbers.QUANTIZED
-    trusts_sizes = True  # Its form refuses another number of channels.
-
-    def pattern(self, x: Expr, slope: Expr) -> Expr:
-        return ops.PRELU(x, slope.where(lambda value: value.size == 1))
-
-    def replacement(self, op: Patch, x: Value, slope: Value) -> Value | None:
-        channels = (x.shape or (1,))[-1]
-        if channels == 1:
-            return None
-        number = slope.const if slope.is_const else slope.array
-        if number is None or channels == DYNAMIC:
-            raise MatchFailure("the slope or the number of channels is not fixed", slope)
-        slopes = np.broadcast_to(number, (*number.shape[:-1], channels))
-        stored = op.constant(slopes, quantization=slope.quantization)
-        return op.PRELU(x, stored, like=op.root.output)
-
-
 class BoolsAsIntegers(Decomposition):
     numbers = Numbers.EXACT
 
@@ -213,11 +194,11 @@ PASSES = [
     Pass(
         "use_older_forms",
         "Respell what runtimes learnt late: grouped CONV_2D, integer FULLY_CONNECTED by channel, a "
-        "TRANSPOSE_CONV's activation, a stated bias type, PRELU with one slope, GATHER_ND and PAD "
-        "on bool, int64 paddings, ABS on int32 and SIGN.",
+        "TRANSPOSE_CONV's activation, a stated bias type, GATHER_ND and PAD on bool, "
+        "int64 paddings, ABS on int32 and SIGN.",
         *(UnstatedBiasType, SeparateActivation, SeparateGroups),
         *(DenseAsConvolution, WideDenseAsConvolution),
-        *(SlopeForEachChannel, BoolsAsIntegers, NarrowPaddings, IntegerAbs, Sign),
+        *(BoolsAsIntegers, NarrowPaddings, IntegerAbs, Sign),
         suits=lambda target: target.is_chosen,
     ),
     Pass("decompose_relu_0_to_1", "Spell a float RELU_0_TO_1 as RELU_N1_TO_1 and RELU.", UnitClamp),

@@ -119,7 +119,7 @@ def _is_by_channel(slope: Value) -> bool:
 def _has_only_constants(node: Node, _: Wiring) -> bool:
     if not reads_only_constants(node):
         return False
-    is_folded = node.op in ("ADD", "SUB") and node.input(0).rank == node.input(1).rank
+    is_folded = node.op in BINARY and node.input(0).rank == node.input(1).rank
     return not is_folded and node.op not in ("DENSIFY", "DEQUANTIZE", "PAD", "PADV2")
 
 

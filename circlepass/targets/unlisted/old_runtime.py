@@ -72,6 +72,6 @@ def too_new_for(release: tuple[int, ...]) -> Faults:
     return faults
 
 
-KERNELS = Target("tflite-runtime 2.14", TYPES, (), LIMITS, HAZARDS)
+KERNELS = Target("tflite-runtime 2.14", TYPES, (), LIMITS, HAZARDS, needs_fixed_sizes=True)
 """What no operator's version tells."""
 OLD_RUNTIME = replace(KERNELS, limits=LIMITS.joined(too_new_for(TESTED)))

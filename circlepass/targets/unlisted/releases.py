@@ -53,9 +53,8 @@ def back_to(text: str, target: Target, format: Format) -> Target:
         limits=limits.joined(too_new_for(release)),
     )
     return replace(
-        target,
+        target.with_hazards_of(KERNELS),
         older=(versions, KERNELS, *[OLDER_KERNELS] * (release < TESTED)),
-        hazards=target.hazards.joined(KERNELS.hazards, f", as {KERNELS.name} does"),
         reads_appended_weights=release >= _APPENDED_WEIGHTS,
         default_for=None,
     )
