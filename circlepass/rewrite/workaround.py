@@ -21,6 +21,9 @@ class Workaround(Rule):
     stage = Stage.LEGALIZE
     numbers = Numbers.EXACT
     shares = True
+    mends_interpreters = False
+    """An accelerator's hazards are in its kernels. Most of an interpreter's come from how it shares
+    memory, and would only move on to the next view."""
 
     def form(self, op: Patch, node: Node) -> Value | Sequence[Value] | None:
         """What replaces each result of `node`."""
@@ -28,7 +31,7 @@ class Workaround(Rule):
 
     def rewrite(self, op: Patch, node: Node) -> None:
         target = op.context.target
-        faults = _faults(target, node, Wiring())
+        faults = self._faults(target, node, Wiring())
         if not faults or any(v and v.shape is None for v in (*node.inputs, *node.outputs)):
             return
         # A view's last reader may overwrite it. Where that is safe, the views merge afterwards.
@@ -40,13 +43,11 @@ class Workaround(Rule):
             op.replace(old, new)
         region = Region(op)
         twins = (new for new in region.new_nodes if new.op == node.op and new.op not in self.seams)
-        if any(faults <= _faults(target, new, region.wiring) for new in twins):
+        if any(faults <= self._faults(target, new, region.wiring) for new in twins):
             op.replacements.clear()
 
-
-def _faults(target: Target, node: Node, wiring: Wiring) -> set[str]:
-    if refusal := target.refusal(node, wiring):
-        return {refusal, *target.limits.of(node)}
-    # An accelerator's hazards are in its kernels. Those of an interpreter come from how it shares
-    # memory, and would only move on to the next view.
-    return {*target.hazards.of(node, wiring)} if target.takes_one_partition else set()
+    def _faults(self, target: Target, node: Node, wiring: Wiring) -> set[str]:
+        if refusal := target.refusal(node, wiring):
+            return {refusal, *target.limits.of(node)}
+        is_in_kernel = target.takes_one_partition or self.mends_interpreters
+        return {*target.hazards.of(node, wiring)} if is_in_kernel else set()

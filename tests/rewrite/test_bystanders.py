@@ -154,10 +154,11 @@ def test_a_stride_past_several_taps_gets_margins_unless_the_size_is_dynamic():
         return op.CONV_2D(x, weights(4, 2, 3, 4), weights(4), stride_h=4, stride_w=2)
 
     data = build(body, (1, 8, 5, 4))
-    after = assert_fires(data, "avoid_older_faults")
+    after = circlepass.optimize(data, ["avoid_older_faults"], oldest_runtime="2.14").data
     assert ops_of(after) == {"PAD": 1, "CONV_2D": 1}
     assert [each.is_right for each in judged("2.14", data, after)] == [False, True]
-    assert_stays(build(body, (1, -1, 5, 4)), "avoid_older_faults", "the image is dynamic")
+    [left] = circlepass.optimize(data, oldest_runtime="2.14").report.obstacles  # It can be resized.
+    assert "the image is dynamic" in left
 
 
 def large_factors(op, x):

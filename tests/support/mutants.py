@@ -163,7 +163,7 @@ def in_a_model(child, path, seed, target=None):
             if is_planted:
                 node.version = None
                 mutant = load(pack(model).to_bytes())
-                matters = _matters(child, _right(path, target), mutant)
+                matters = _matters(child, _rights(path, target), mutant)
                 answer = _answer(lambda m=mutant: verify_models(original, m)) if matters else None
                 return Mutant("verify", fault.__name__, place, answer)
     return Mutant("verify", "", "", None)
@@ -191,7 +191,7 @@ def in_a_rule(child, path, seed, target=None):
             except circlepass.CirclepassError:
                 continue
             if data != _optimized(path, target).data and _matters(
-                child, _right(path, target), load(data)
+                child, _rights(path, target), load(data)
             ):
                 answer = _answer(lambda: _run(path, target).report.verification)
                 asked = "run, rounding anew" if step.numbers is Numbers.ROUNDED else "run"
@@ -227,12 +227,17 @@ def _run(path, target, **keywords):
     return circlepass.optimize(path, target=target, runtime="litert", **keywords)
 
 
-def _right(path, target):
-    """A target may round anew, so there a fault is what differs from the right result."""
-    return _optimized(path, target).data if target else path
+def _rights(path, target):
+    """Right rewrites move the outputs of a model that magnifies rounding, and a target may round
+    anew. So a fault is what differs from the right result too."""
+    return [_optimized(path, target).data, *[path] * (not target)]
 
 
-def _matters(child, right, mutant):
+def _matters(child, rights, mutant):
+    return all(_differs(child, right, mutant) for right in rights)
+
+
+def _differs(child, right, mutant):
     try:
         expected = _expected(child, right)
         model = _comparable(mutant)

@@ -6,6 +6,7 @@ from circlepass.analysis.windows import Window, margins
 from circlepass.ir import DYNAMIC, Padding
 from circlepass.patterns import Expr, Node, Patch, Value, ops, require
 from circlepass.rewrite import Decomposition, MatchFailure, Numbers, Pass
+from circlepass.rewrite.workaround import Workaround
 
 
 class SlopeForEachChannel(Decomposition):
@@ -27,39 +28,41 @@ class SlopeForEachChannel(Decomposition):
         return op.PRELU(x, stored, like=op.root.output)
 
 
-class StatedSkips(Decomposition):
+class StatedSkips(Workaround):
+    roots = ("CONV_2D", "DEPTHWISE_CONV_2D")
     numbers = Numbers.QUANTIZED
+    mends_interpreters = True
 
-    def pattern(self) -> Expr:
-        return ops("CONV_2D", "DEPTHWISE_CONV_2D").named("layer")
-
-    def replacement(self, op: Patch, layer: Node) -> Value | None:
-        windows = Window.both_of(layer)
+    def form(self, op: Patch, node: Node) -> Value | None:
+        windows = Window.both_of(node)
         skipping = [each for each in windows if each.stride > each.taps]
-        if layer.option("padding") != Padding.SAME or not skipping:
+        if node.option("padding") != Padding.SAME or not skipping:
             return None
-        x, *stored = layer.inputs
+        x, *stored = node.inputs
         if all(each.taps == 1 for each in skipping):  # One tap has no margin, at any size.
             steps = [each.stride if each in skipping else 1 for each in windows]
             down, across = (each.stride // n for each, n in zip(windows, steps, strict=True))
             read = op.STRIDED_SLICE(x, [0] * 4, [0] * 4, [1, *steps, 1], begin_mask=15, end_mask=15)
             inputs = [read, *stored]
-            return op.clone(layer, inputs, like=layer.output, stride_h=down, stride_w=across)
-        around = require(margins(layer), "the size of the image is dynamic", x)
+            return op.clone(node, inputs, like=node.output, stride_h=down, stride_w=across)
+        around = require(margins(node), "the size of the image is dynamic", x)
         padded = op.PAD(x, [(0, 0), *around, (0, 0)]) if any(map(any, around)) else x
-        return op.clone(layer, [padded, *stored], like=layer.output, padding=Padding.VALID)
+        return op.clone(node, [padded, *stored], like=node.output, padding=Padding.VALID)
 
 
-class StatedTranspose(Decomposition):
+class StatedTranspose(Workaround):
+    roots = ("BATCH_MATMUL",)
     numbers = Numbers.QUANTIZED
+    mends_interpreters = True
+    trusts_sizes = True  # They tell of the fault. The form is right at any size.
 
-    def pattern(self, left: Expr, right: Expr) -> Expr:
-        return ops.BATCH_MATMUL(left, right, adj_x=True).named("product")
-
-    def replacement(self, op: Patch, product: Node, left: Value, right: Value) -> Value:
+    def form(self, op: Patch, node: Node) -> Value | None:
+        if not node.option("adj_x"):
+            return None
+        left, right = node.inputs
         rank = require(left.rank, "the rank is not known", left)
         turned = op.TRANSPOSE(left, [*range(rank - 2), rank - 1, rank - 2])
-        return op.clone(product, [turned, right], like=product.output, adj_x=False)
+        return op.clone(node, [turned, right], like=node.output, adj_x=False)
 
 
 PASSES = [
