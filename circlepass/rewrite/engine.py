@@ -106,10 +106,12 @@ class _Engine:
         self._edit([each for each in self._edits if not each[1].waits])
         self._probe_inputs()
         while True:
+            count = len(self._outcome.rewrites)
             with self._resizing.as_dynamic():
                 self._sweep_all(index)
+            is_stale = self._resizing.has_refused and count < len(self._outcome.rewrites)
             edited = self._edit(self._edits)
-            if not self._probe_inputs() and not edited:
+            if not self._probe_inputs() and not edited and not is_stale:
                 return
 
     def _probe_inputs(self) -> bool:

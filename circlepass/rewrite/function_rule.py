@@ -62,6 +62,8 @@ class Search:
         op.stop_at(function.source)
         op.replace(old, passed_on(op, new, old) if new is function.source else new)
         region = Region(op)
+        if any(self.context.target.hazards.of(each, region.wiring) for each in nodes):
+            return None  # Some show only among the other readers.
         before, after = region.times()
         is_gain = after < part * before and len(nodes) < len(region.nodes) - len(region.surviving)
         return _Offer(op, after, nodes, new) if is_gain or self.must_go else None

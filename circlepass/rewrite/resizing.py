@@ -38,6 +38,8 @@ class Resizing:
         self._axes: dict[Graph, list[Axis]] = {}
         self.declared: Shapes = {}
         """The shapes of the values that rules now see as more dynamic than they are."""
+        self.has_refused = False
+        """A rewrite can leave the shapes below it too loose, so a fresh look may allow more."""
 
     def finds_fewer(self, graphs: Iterable[Graph]) -> bool:
         """Probe the inputs of `graphs`, and tell whether fewer axes than before can change."""
@@ -52,6 +54,7 @@ class Resizing:
     @contextmanager
     def as_dynamic(self) -> Iterator[None]:
         graphs = [graph for graph, axes in self._axes.items() if axes]
+        self.has_refused = False
         try:
             for graph in graphs:
                 self._loosen(graph)
@@ -102,6 +105,7 @@ class Resizing:
             declared = {v: v.shape for v, shape in made.items() if shape != v.shape}
         for old, new in region.patch.replacements.items():
             if old.shape != new.shape:
+                self.has_refused = True
                 raise MatchFailure("this would be wrong, or fail, once an input is resized", old)
         return self.declared.update(declared)
 

@@ -10,7 +10,8 @@ from tests.support.random_graphs.quantized import random_quantized
 from tests.support.random_graphs.supervisor import verdicts
 from tests.support.random_graphs.trial import sound_passes
 
-SEEDS = range(250)
+SEEDS = [*range(250), 506, 1361, 1425]
+"""The last few once failed."""
 
 
 @pytest.fixture(scope="module")

@@ -82,13 +82,15 @@ def judge(seed, on_reference_run=lambda: None):
         names = []
         try:
             model = copy_model(before)
-            names = [each.pass_name for each in rewrite(model, passes, settings).rewrites]
+            rewrites = rewrite(model, passes, settings).rewrites
+            names = [each.pass_name for each in rewrites]
             verdict.rewrites.update(names)
             if names:
                 judged = original.widened() if "dequantize_weights" in names else original
                 content = pack(model).to_bytes()
                 after = load(content)
-                judged.compare(_content(after, content))
+                if not any(each.rounds_anew for each in rewrites):  # integer_trial.py judges those.
+                    judged.compare(_content(after, content))
                 check_form(before, after, passes, settings, names)
         except Exception as error:
             fired = ", ".join(dict.fromkeys(names))
