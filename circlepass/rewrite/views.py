@@ -70,6 +70,7 @@ def sliced(op: Patch, value: Value, axis: int, start: int, count: int) -> Value:
     """`count` rows of `value` along `axis`, from `start` on."""
     sizes = [count if place == axis else size for place, size in enumerate(value.shape or ())]
     # LiteRT's SLICE holds to the shape that the file declares, even after an input is resized.
-    if DYNAMIC in sizes and op.context.declared:
+    # Where that is dynamic, it stops the GPU accelerator.
+    if DYNAMIC in sizes:
         return cropped(op, value, {axis: (start, start + count)})
     return op.SLICE(value, [start * (place == axis) for place in range(len(sizes))], sizes)

@@ -129,6 +129,13 @@ def test_the_form_for_the_cpu_alone_is_worse_on_the_gpu(name):
     assert loss(*judged("gpu", data, run_passes(data, target="litert")[0]))
 
 
+def test_a_token_of_a_dynamic_batch_is_still_picked_on_the_gpu():
+    data = build(lambda op, x: op.GATHER(op.TANH(op.SIN(x)), np.int32(2), axis=1), (-1, 6, 4))
+    after = assert_fires(data, None)
+    inputs = random_inputs(data, dynamic_size=1)
+    assert all(each.is_right for each in judged("gpu", data, after, inputs=inputs))
+
+
 def skipping(op, x):
     return op.CONV_2D(x, weights(4, 1, 3, 4), weights(4), stride_h=2, stride_w=2)
 

@@ -137,6 +137,7 @@ GPU_LIMITS = [
 ]
 
 GPU_HAZARDS = [
+    ("with a result of dynamic size", lambda op, x: op.SLICE(x, [0, 2], [-1, 1]), (-1, 6)),
     ("along channels that do not come in fours", lambda op, x: op.REVERSE_V2(x, [2]), (1, 5, 7)),
     (
         "on bool",

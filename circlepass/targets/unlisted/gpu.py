@@ -294,6 +294,12 @@ def _copies_output(node: Node, wiring: Wiring) -> bool:
     return x.shape == result.shape and wiring.is_output(x) and wiring.is_output(result)
 
 
+@HAZARDS.add(["SLICE"], "with a result of dynamic size")
+def _is_sized_late(node: Node, _: Wiring) -> bool:
+    """The accelerator then refuses the whole model."""
+    return DYNAMIC in (node.output.shape or ())
+
+
 def _is_passed_on(value: Value, wiring: Wiring) -> bool:
     """Whether it is safe to drop an identity on it."""
     return not (value.is_input or wiring.is_output(value)) and len(wiring.readers(value)) == 1
