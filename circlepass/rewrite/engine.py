@@ -71,6 +71,8 @@ class _Engine:
         self._sites = SiteLog(self._outcome.sites)
         self._fruitless: set[Hashable] = set()
         self._replaced: Counter[Value] = Counter()
+        self._spelt: Counter[tuple[Value, str]] = Counter()
+        """How often a decomposition took apart the operator that gave a value."""
         self._resizing, self._probed_at = Resizing(), -1
         called = set(reachable_graphs(model.entry_graphs))
         self._root_graphs = [graph for graph in model.graphs if graph not in called]
@@ -248,7 +250,12 @@ class _Engine:
             return False
         if rule.saves_time and not gt(*self._resizing.times(region)):
             return False
-        return not (Stage.PREPARE < rule.stage < Stage.LOWER and self._legalizer.would_undo(region))
+        if not Stage.PREPARE < rule.stage < Stage.LOWER:
+            return True
+        # The legalizer counts on its cheapest form, which a guard may refuse every time.
+        made = ((old, new.producer) for old, new in region.patch.replacements.items())
+        is_futile = any(node and self._spelt[old, node.op] > 1 for old, node in made)
+        return not (is_futile or self._legalizer.would_undo(region))
 
     def _apply(self, owner: Pass, rule: Rule, region: Region) -> list[Node]:
         self._check_count(max(self._replaced[old] for old in region.patch.replacements))
@@ -259,6 +266,8 @@ class _Engine:
         change = Change(region.nodes, olds, region.new_nodes, news, declared, rounds_anew)
         record.rounds_anew = rounds_anew
         self._record(record, change)
+        if rule.stage is Stage.LEGALIZE:
+            self._spelt.update((old, region.patch.root.op) for old in olds)
         self._sites.hand_on(region)
         self._calls_changed |= any(n.subgraphs for n in (*region.nodes, *region.new_nodes))
         self._namer = self._namer or surgery.Namer(self._context.graph)

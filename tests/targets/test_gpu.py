@@ -169,7 +169,7 @@ FORMS = {
     "computed weights": (lambda op, x, w: op.FULLY_CONNECTED(x, w, weights(5)), (3, 4), (5, 4)),
     "folded into a hazard": (lambda op, x: op.ADD(x, op.RELU(weights(*ROWS))), ROWS),
     "large fold": (
-        lambda op, x: op.ADD(x, op.MUL(weights(300, 1), weights(1, 300))),
+        lambda op, x: op.ADD(x, op.MUL(weights(300, 1), weights(300))),
         (1, 1, 300, 300),
     ),
     "odd upsampling": (
