@@ -1,4 +1,4 @@
-"""Writes the operators that only change a shape, or cut margins off."""
+"""Writes the operators that only change a shape, turn matrices, or cut margins off."""
 
 from __future__ import annotations
 
@@ -55,6 +55,12 @@ def can_stand_for(source: Value, old: Value) -> bool:
 def passed_on(op: Builder, source: Value, old: Value) -> Value:
     """`source` in the place of its equal `old`: by a RESHAPE where there has to be an operator."""
     return source if can_stand_for(source, old) else stand_in(op, source, old) or source
+
+
+def matrices_transposed(op: Builder, value: Value) -> Value:
+    """`value` with its last two axes swapped."""
+    rank = value.rank or 0
+    return op.TRANSPOSE(value, [*range(rank - 2), rank - 1, rank - 2])
 
 
 def cropped(op: Builder, value: Value, bounds: Mapping[int, tuple[int, int]]) -> Value:

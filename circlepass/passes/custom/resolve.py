@@ -5,6 +5,7 @@ from circlepass.ir import FLEX, DType, Node, Value
 from circlepass.ops import broadcast
 from circlepass.passes.custom.resolver import Resolver, require_real_numbers, spellings
 from circlepass.rewrite import Patch, require
+from circlepass.rewrite.views import matrices_transposed
 
 _BROADCASTS = spellings("BroadcastTo")
 
@@ -55,11 +56,6 @@ class BatchMatMul(Resolver):
         return [op.BATCH_MATMUL(*node.inputs, adj_x=adj_x, adj_y=adj_y)]
 
 
-def _transposed(op: Patch, x: Value) -> Value:
-    *batch, rows, columns = range(x.rank or 0)
-    return op.TRANSPOSE(x, [*batch, columns, rows])
-
-
 class MatMul(Resolver):
     """Turn a custom MatMul into FULLY_CONNECTED."""
 
@@ -71,8 +67,8 @@ class MatMul(Resolver):
         a, b = node.inputs
         require((a.rank or 0) >= 2 and b.rank == 2, "the operands are not matrices")
         given = attributes(node)
-        a = _transposed(op, a) if given.get(b"transpose_a") else a
-        b = b if given.get(b"transpose_b") else _transposed(op, b)
+        a = matrices_transposed(op, a) if given.get(b"transpose_a") else a
+        b = b if given.get(b"transpose_b") else matrices_transposed(op, b)
         return [op.FULLY_CONNECTED(a, b, None, keep_num_dims=a.rank != 2)]
 
 

@@ -12,6 +12,7 @@ from circlepass.passes.decompose.transpose_conv import block_margins, phases_of,
 from circlepass.patterns import Expr, Node, Patch, Value, ops, require
 from circlepass.rewrite import Decomposition, Numbers, Pass
 from circlepass.rewrite.low_rank import viewed
+from circlepass.rewrite.views import matrices_transposed
 
 
 def _scheme(weights: Value, axis: int) -> Quantization:
@@ -52,7 +53,7 @@ class ProductAsLayer(Decomposition):
         codes = np.asarray(weights.array).reshape(shape[-2:])
         codes = codes.T if is_flipped else codes
         if node.option("adj_x"):
-            x = op.TRANSPOSE(x, [*range(rank - 2), rank - 1, rank - 2])
+            x = matrices_transposed(op, x)
         result = op.FULLY_CONNECTED(
             x,
             op.constant(codes, quantization=scheme),

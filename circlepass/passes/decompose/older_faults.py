@@ -6,6 +6,7 @@ from circlepass.analysis.windows import Window, margins
 from circlepass.ir import DYNAMIC, Padding
 from circlepass.patterns import Expr, Node, Patch, Value, ops, require
 from circlepass.rewrite import Decomposition, MatchFailure, Numbers, Pass
+from circlepass.rewrite.views import matrices_transposed
 from circlepass.rewrite.workaround import Workaround
 
 
@@ -60,8 +61,8 @@ class StatedTranspose(Workaround):
         if not node.option("adj_x"):
             return None
         left, right = node.inputs
-        rank = require(left.rank, "the rank is not known", left)
-        turned = op.TRANSPOSE(left, [*range(rank - 2), rank - 1, rank - 2])
+        require(left.rank, "the rank is not known", left)
+        turned = matrices_transposed(op, left)
         return op.clone(node, [turned, right], like=node.output, adj_x=False)
 
 

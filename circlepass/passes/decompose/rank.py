@@ -21,7 +21,7 @@ from circlepass.rewrite.low_rank import (
     transposed,
     viewed,
 )
-from circlepass.rewrite.views import passed_on
+from circlepass.rewrite.views import matrices_transposed, passed_on
 from circlepass.rewrite.workaround import Workaround
 
 _COMPUTED = "its sizes or axes are computed"
@@ -315,9 +315,7 @@ def _flipped(op: Patch, value: Value) -> Value:
         return twin if stored is value else op.DEQUANTIZE(twin)
     require(not is_stored(value), "this constant is quantized or packed", value)
     source = value if len(batch) + 2 <= RANK else viewed(op, value, _as_matrices(value))
-    rank = source.rank or 0
-    result = op.TRANSPOSE(source, [*range(rank - 2), rank - 1, rank - 2])
-    return viewed(op, result, (*batch, columns, rows))
+    return viewed(op, matrices_transposed(op, source), (*batch, columns, rows))
 
 
 PASSES = [
