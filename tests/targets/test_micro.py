@@ -3,13 +3,11 @@
 import numpy as np
 import pytest
 
-from circlepass.formats import load, pack
+from circlepass.formats import load
 from circlepass.ir import DType
-from circlepass.ir.copying import model_of
 from circlepass.targets import named_target
 from tests.support import build, run, run_passes, tensor
 from tests.support.codes import codes
-from tests.support.kernels import Probe, inputs_of
 from tests.support.parity import random_inputs
 from tests.support.runtimes import Refused, run_all
 
@@ -55,20 +53,3 @@ def test_each_fault_is_real_and_is_mended(dtype):
         assert isinstance(old, Refused) or np.abs(old[0] - expected).max() > steps, name
         assert not isinstance(new, Refused), name
         assert np.abs(new[0] - expected).max() <= steps, name
-
-
-@pytest.mark.parametrize(
-    ("op", "indices"), [("CUMSUM", 0), ("GATHER_ND", [[1], [0]]), ("DYNAMIC_UPDATE_SLICE", [0, 0])]
-)
-def test_the_table_has_the_types_that_run(op, indices):
-    graphs = []
-    for kind in ("float32", "int8", "int16", "int32", "int64", "bool"):
-        probe = Probe(kind, 2, hides_uint8=False)
-        operands = [probe.x() for _ in range(1 + op.endswith("SLICE"))]
-        shape = (2, 4) if op == "GATHER_ND" else probe.shape
-        probe.call(op, *operands, np.array(indices, np.int32), like=probe.typed(shape))
-        graphs.append(probe.finish())
-    jobs = [(pack(model_of(each, "tflite")).to_bytes(), inputs_of(each)) for each in graphs]
-    refused = [isinstance(each, Refused) for each in run_all("micro", jobs)]
-    assert refused == [bool(named_target("micro").refusal(each.nodes[0])) for each in graphs]
-    assert set(refused) == {False, True}

@@ -10,7 +10,7 @@ from circlepass.ir.copying import model_of
 from circlepass.targets import all_targets, find_target, named_target
 from circlepass.targets.unlisted.luci import ANY_TARGET
 from tests.support import tensor
-from tests.support.kernels import inputs_of, probes
+from tests.support.kernels import Probe, inputs_of, probes
 from tests.support.models import graph_of
 from tests.support.runtimes import Refused, run_all
 
@@ -52,6 +52,22 @@ def test_litert_refuses_what_draws_an_objection():
     graphs = {key: graph for key, graph in probes() if key not in accepted("litert")}
     found = results("litert", graphs)
     assert [key for key, each in found.items() if not isinstance(each, Refused)] == []
+
+
+@pytest.mark.parametrize(
+    ("op", "indices"), [("CUMSUM", 0), ("GATHER_ND", [[1], [0]]), ("DYNAMIC_UPDATE_SLICE", [0, 0])]
+)
+def test_micro_has_the_types_that_it_runs(op, indices):
+    graphs = {}
+    for kind in ("float32", "int8", "int16", "int32", "int64", "bool"):
+        probe = Probe(kind, 2, hides_uint8=False)
+        operands = [probe.x() for _ in range(1 + op.endswith("SLICE"))]
+        shape = (2, 4) if op == "GATHER_ND" else probe.shape
+        probe.call(op, *operands, np.array(indices, np.int32), like=probe.typed(shape))
+        graphs[kind] = probe.finish()
+    refused = [isinstance(each, Refused) for each in results("micro", graphs).values()]
+    assert refused == [bool(named_target("micro").refusal(g.nodes[0])) for g in graphs.values()]
+    assert set(refused) == {False, True}
 
 
 @pytest.mark.parametrize(
