@@ -8,7 +8,7 @@ from ai_edge_litert import schema_py_generated as schema
 from flatbuffers import flexbuffers
 
 from circlepass.formats import load, pack
-from circlepass.ir import DType, Quantization, Signature
+from circlepass.ir import DType, Quantization, Signature, Value
 from circlepass.ir.copying import model_of
 from tests.support import raw
 from tests.support.models import build, graph_of, tensor, weights
@@ -82,22 +82,23 @@ def with_bytecode(bytecode, start=4096):
     return build(body, SHAPE).ljust(start, b"\0") + bytecode
 
 
-def looping_model():
+def _looped(op, x):
     def condition(op, count, x):
         return op.LESS(count, 3)
 
     def step(op, count, x):
         return op.ADD(count, 1), gelu_chain(op, op.ADD(x, 1))
 
-    def body(op, x):
-        start, state = op.constant(0), (tensor([], DType.INT32), SHAPE)
-        graphs = {
-            "cond_subgraph": graph_of(condition, *state),
-            "body_subgraph": graph_of(step, *state),
-        }
-        return op.node("WHILE", [start, x], graphs, like=[start, x]).outputs[1]
+    start, state = op.constant(0), (tensor([], DType.INT32), SHAPE)
+    graphs = {
+        "cond_subgraph": graph_of(condition, *state),
+        "body_subgraph": graph_of(step, *state),
+    }
+    return op.node("WHILE", [start, x], graphs, like=[start, x]).outputs[1]
 
-    return build(body, SHAPE)
+
+def looping_model():
+    return build(_looped, SHAPE)
 
 
 def varied_models():
@@ -124,3 +125,29 @@ def varied_models():
         with_weights_outside(pack(load(gelu_model(count=1))).to_bytes(), 2048),
         with_bytecode(b"code" * 4, 2048),
     ]
+
+
+def stateful_model():
+    """A streaming model, as a wake word is: variables, a branch, a loop, and a GELU chain."""
+
+    def variable(op):
+        handle = Value(DType.RESOURCE, ())
+        return op.node("VAR_HANDLE", [], {"shared_name": "state"}, like=[handle]).output
+
+    def start(op):
+        op.node("ASSIGN_VARIABLE", [variable(op), op.constant(weights(*SHAPE))], like=[])
+        return []
+
+    def body(op, x):
+        op.node("CALL_ONCE", [], {"init_subgraph": graph_of(start)}, like=[])
+        state = variable(op)
+        y = gelu_chain(op, op.ADD(op.READ_VARIABLE(state, like=x), x))
+        op.node("ASSIGN_VARIABLE", [state, op.MUL(op.MUL(y, 0.5), 0.5)], like=[])
+        branches = {
+            "then_subgraph": graph_of(lambda op, x: blocks(op, x, 1), SHAPE),
+            "else_subgraph": graph_of(lambda op, x: op.NEG(x), SHAPE),
+        }
+        is_high = op.GREATER(op.SUM(op.RESHAPE(x, [16]), [0], keep_dims=True), 0.0)
+        return _looped(op, op.IF(is_high, y, like=y, **branches))
+
+    return build(body, SHAPE)

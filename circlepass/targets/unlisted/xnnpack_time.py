@@ -51,6 +51,8 @@ def xnnpack_time(node: Node) -> float:
         if node.option("name") == _ATTENTION:
             inner = [each for each in inner if each.op in LAYERS or each.op == "SOFTMAX"]
         return CALL + sum(xnnpack_time(each) for each in inner if not each.subgraphs)
+    if not node.outputs:
+        return CALL + ELEMENT * moved(node)
     written = sum(map(elements, node.outputs))
     if node.op in LAYERS:
         return CALL + _multiplying(node, written) + ELEMENT * written
