@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from itertools import islice
 
 from circlepass.analysis.failure import require
 from circlepass.ir import Node, Value
-from circlepass.ops import BINARY, COMPARISONS, MOVEMENT, UNARY, names
+from circlepass.ops import BINARY, COMPARISONS, MOVEMENT, REDUCTIONS, UNARY, names
 
 _HORIZON = 24
+_STEP_HORIZON = 128
 _CARRYING = BINARY | MOVEMENT | UNARY
+_KEEPING_WHOLE = _CARRYING | REDUCTIONS | names("ADD_N CUMSUM MAX_POOL_2D SELECT SELECT_V2")
+"""These can take whole numbers to whole numbers."""
 _STEPPING = COMPARISONS | names("CAST CEIL FLOOR FLOOR_DIV FLOOR_MOD ROUND SIGN")
 
 
 def require_free_rounding(value: Value) -> None:
     """In index arithmetic, FLOOR(i * 10 / 3) must land on whole numbers exactly."""
-    is_stepped = _reaches(value, lambda node, _: node.op in _STEPPING)
+    is_stepped = _reaches(
+        value, lambda node, _: node.op in _STEPPING, _KEEPING_WHOLE, _STEP_HORIZON
+    )
     require(not is_stepped, "a later operator rounds this value, and needs its last bits", value)
 
 
@@ -35,12 +40,18 @@ def shows_sign_of_zero(value: Value) -> bool:
     )
 
 
-def _reaches(value: Value, is_wanted: Callable[[Node, Value], bool]) -> bool:
-    reached = [value]
-    for operand in islice(reached, _HORIZON):
-        for user in islice(operand.users, _HORIZON):
+def _reaches(
+    value: Value,
+    is_wanted: Callable[[Node, Value], bool],
+    through: Collection[str] = _CARRYING,
+    horizon: int = _HORIZON,
+) -> bool:
+    reached, seen = [value], set[Node]()
+    for operand in islice(reached, horizon):
+        for user in islice(operand.users, horizon):
             if is_wanted(user, operand):
                 return True
-            if user.op in _CARRYING and user.output not in reached:
-                reached.append(user.output)
+            if user.op in through and user not in seen:
+                seen.add(user)
+                reached += user.outputs
     return False

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from circlepass.analysis.downstream import require_free_rounding
 from circlepass.ir import Node, Value
 from circlepass.ops import VIEWS, names, product
 from circlepass.rewrite import Pass, Patch, Rule, Stage, require
@@ -68,6 +69,7 @@ class SumAsMean(Rule):
         is_quotient = source is node.inputs[0] and node.op == "DIV" and factor == 1
         if total is None or not (is_quotient or abs(factor) < 1):
             return None
+        require_free_rounding(node.output)  # Half of a count is exact, and a mean is not.
         count, mean = _count(total), op.MEAN(*total.inputs, keep_dims=total.option("keep_dims"))
         if not is_quotient:
             return reshaped(op, _times(op, mean, factor * count), node.output.shape)
@@ -105,6 +107,8 @@ class ScaledSquares(Rule):
         x = self._base(op, squares)
         if x is None or _is_over_its_peak(x):
             return None
+        if not (shifted and epsilon):  # The length of (3, 4) is exact.
+            require_free_rounding(node.output)
         x, scale = _unscaled(x)
         x = reshaped(op, x, reduction.inputs[0].shape)
         factor *= inner * scale**2 * (_count(reduction) if reduction.op == "SUM" else 1)
@@ -188,24 +192,28 @@ class MaskedRow(Rule):
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
         scores = node.inputs[0]
-        if not _may_be_filled(scores, _MASK_DEPTH):
+        if not _may_be_filled(scores):
             return None
         is_lost = op.EQUAL(op.REDUCE_MAX(scores, [-1], keep_dims=True), -math.inf)
         return op.clone(node, [op.SELECT_V2(is_lost, 0.0, scores)], like=node.output)
 
 
-def _may_be_filled(value: Value, depth: int) -> bool:
+def _may_be_filled(scores: Value) -> bool:
     """Whether a mask may put a finite number beyond float16 into a whole row."""
-    if value.is_const:
-        sizes = np.abs(np.atleast_1d(np.asarray(value.const)))
-        return bool(((sizes > _LARGEST) & (sizes < math.inf)).all(-1).any())
-    if abs(_unscaled(value)[1]) > _LARGEST:
-        return True
-    node = value.made_by(*_MASKING)
-    if node is None or not depth or _is_rescued(node):
-        return False
-    operands = (each for each in node.inputs if each.dtype.is_float)
-    return any(_may_be_filled(each, depth - 1) for each in operands)
+    level = {scores}
+    for _ in range(_MASK_DEPTH + 1):
+        if any(map(_is_fill, level)):
+            return True
+        nodes = [node for each in level if (node := each.made_by(*_MASKING))]
+        level = {v for n in nodes if not _is_rescued(n) for v in n.inputs if v.dtype.is_float}
+    return False
+
+
+def _is_fill(value: Value) -> bool:
+    if not value.is_const:
+        return abs(_unscaled(value)[1]) > _LARGEST
+    sizes = np.abs(np.atleast_1d(np.asarray(value.const)))
+    return bool(((sizes > _LARGEST) & (sizes < math.inf)).all(-1).any())
 
 
 def _is_rescued(node: Node) -> bool:

@@ -1,5 +1,7 @@
 """Operators that have a short exact definition in plainer ones."""
 
+import math
+
 import numpy as np
 
 from circlepass.ir import DType, Padding
@@ -51,7 +53,13 @@ class SoftmaxBeta(Decomposition):
 
     def replacement(self, op: Patch, x: Value, softmax: Node) -> Value | None:
         beta = softmax.option("beta")
-        return None if beta == 1 else op.SOFTMAX(op.MUL(x, beta), beta=1.0)
+        if beta == 1:
+            return None
+        # The kernel takes the maximum off first. Without that, a mask's fill would overflow, and
+        # scores with a large offset would lose digits.
+        if not (abs(beta) < 1 and math.frexp(beta)[0] in (0, 0.5)):
+            x = op.SUB(x, op.REDUCE_MAX(x, [-1], keep_dims=True))
+        return op.SOFTMAX(op.MUL(x, beta), beta=1.0)
 
 
 class LogSoftmax(Decomposition):

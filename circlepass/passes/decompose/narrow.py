@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from circlepass.analysis.integers import COPYING, fits, span
+from circlepass.analysis.integers import COPYING, Spans
 from circlepass.ir import DType, Node, Value
-from circlepass.ops import COMPARISONS, PADS, REDUCTIONS, data_inputs, names
+from circlepass.ops import COMPARISONS, PADS, REDUCTIONS, data_inputs, data_position, names
 from circlepass.rewrite import Pass, Patch, require
 from circlepass.rewrite.low_rank import cast
 from circlepass.rewrite.workaround import Workaround
@@ -20,53 +20,59 @@ _UNPROVEN = "nothing proves that this value fits int32"
 
 
 class _Converter:
-    """Builds a wide value anew in `dtype`, from as far up as that gives the same as a CAST."""
+    """Builds wide values anew in other types, from as far up as that gives the same as a CAST."""
 
-    def __init__(self, op: Patch, dtype: DType) -> None:
-        self._op, self._dtype = op, dtype
-        self._done: dict[Value, Value] = {}
+    def __init__(self, op: Patch) -> None:
+        self._op, self.fits = op, Spans().fits_int32
+        self._done: dict[tuple[Value, DType], Value] = {}
 
-    def __call__(self, value: Value) -> Value:
+    def converted(self, value: Value, dtype: DType = DType.INT32) -> Value:
         if value.dtype is not DType.INT64:
             return value
-        if value not in self._done:
-            if (rebuilt := self.rebuilt(value)) is None:
+        if (value, dtype) not in self._done:
+            if (rebuilt := self.rebuilt(value, dtype)) is None:
                 self._op.stop_at(value)
-            self._done[value] = rebuilt or cast(self._op, value, self._dtype)
-        return self._done[value]
+            self._done[value, dtype] = rebuilt or cast(self._op, value, dtype)
+        return self._done[value, dtype]
 
-    def rebuilt(self, value: Value) -> Value | None:
-        op, dtype, node = self._op, self._dtype, value.producer
+    def rebuilt(self, value: Value, dtype: DType = DType.INT32) -> Value | None:
+        op, node = self._op, value.producer
         if value.is_const:
             return op.constant(np.asarray(value.const), dtype)
         if node is None or len(node.outputs) != 1:
             return None
         like, wide = Value(dtype, value.shape), [v for v in node.inputs if v.dtype is DType.INT64]
-        if node.op == "CAST" and not wide and fits(node.inputs[0], DType.INT32):
+        if node.op == "CAST" and not wide and self.fits(node.inputs[0]):
             result = cast(op, node.inputs[0], dtype)
-        elif node.op in COPYING and all(
-            fits(v, DType.INT32) for v in {*wide} - {*data_inputs(node)}
-        ):
+        elif node.op in COPYING and all(self.fits(v) for v in _indices(node).values() if v in wide):
             operands = [
-                self(each) if each in data_inputs(node) else _Converter(op, DType.INT32)(each)
-                for each in node.inputs
+                self.converted(each, DType.INT32 if place in _indices(node) else dtype)
+                for place, each in enumerate(node.inputs)
             ]
             result = op.clone(node, operands, like=like)
         elif dtype is not DType.INT32:
-            if node.op not in _ARITHMETIC | _ARG_EXTREMES or not fits(value, DType.INT32):
+            if node.op not in _ARITHMETIC | _ARG_EXTREMES or not self.fits(value):
                 return None
-            narrow = _Converter(op, DType.INT32).rebuilt(value)
+            narrow = self.rebuilt(value)
             return narrow and cast(op, narrow, dtype)
         elif node.op in _ARG_EXTREMES:
-            result = op.clone(node, [*map(self, node.inputs)], like=like, output_type=dtype)
-        elif node.op in _ARITHMETIC and all(fits(each, dtype) for each in (value, *wide)):
+            operands = [*map(self.converted, node.inputs)]
+            result = op.clone(node, operands, like=like, output_type=dtype)
+        elif node.op in _ARITHMETIC and all(map(self.fits, (value, *wide))):
             op.take_activation(node)
-            result = op.clone(node, [*map(self, node.inputs)], like=like)
+            result = op.clone(node, [*map(self.converted, node.inputs)], like=like)
         else:
             return None
         op.keep(value)
         op.stop_at(*(each for each in node.inputs if each.dtype is not DType.INT64))
         return result
+
+
+def _indices(node: Node) -> dict[int, Value]:
+    """The inputs that are not its data, by place, since one value may serve as both."""
+    first = data_position(node.op)
+    places = range(first, first + len(data_inputs(node)))
+    return {place: each for place, each in enumerate(node.inputs) if place not in places}
 
 
 class Narrow(Workaround):
@@ -77,24 +83,26 @@ class Narrow(Workaround):
 
     def form(self, op: Patch, node: Node) -> Value | None:
         result, wide = node.output, [each for each in node.inputs if each.dtype is DType.INT64]
+        converter = _Converter(op)
         if result.dtype is DType.INT64:
             if node.op == "CAST" or not result.is_visible:
                 return None
-            require(fits(result, DType.INT32), _UNPROVEN, result)
-            narrow = _Converter(op, DType.INT32).rebuilt(result)
+            require(converter.fits(result), _UNPROVEN, result)
+            narrow = converter.rebuilt(result)
             op.kept.discard(result)
             return narrow and cast(op, narrow, DType.INT64)
         if not wide or len(node.outputs) != 1:
             return None
         if node.op == "CAST":
             is_plain = result.dtype in (DType.FLOAT32, DType.INT32) and not wide[0].is_const
-            return _Converter(op, result.dtype).rebuilt(wide[0]) if is_plain else None
+            return converter.rebuilt(wide[0], result.dtype) if is_plain else None
         dtype = DType.INT32
-        if unproven := [each for each in wide if not fits(each, dtype)]:
+        if unproven := [each for each in wide if not converter.fits(each)]:
             # Rounding keeps the order, and takes no large number to a small one.
             require(node.op in COMPARISONS and any(map(_is_small, wide)), _UNPROVEN, unproven[0])
             dtype = DType.FLOAT32
-        return op.clone(node, [*map(_Converter(op, dtype), node.inputs)], like=result)
+        operands = [converter.converted(each, dtype) for each in node.inputs]
+        return op.clone(node, operands, like=result)
 
 
 class CountInFloats(Workaround):
@@ -106,7 +114,7 @@ class CountInFloats(Workaround):
         x, axis = node.inputs
         if x.dtype is not DType.INT32:
             return None
-        is_small = max(map(abs, span(node.output))) <= _EXACT_IN_FLOAT16
+        is_small = max(map(abs, Spans().of(node.output))) <= _EXACT_IN_FLOAT16
         require(is_small, "nothing proves that floats hold these sums", node.output)
         floats = cast(op, x, DType.FLOAT32)
         return cast(op, op.clone(node, [floats, axis], like=floats), x.dtype)
