@@ -6,7 +6,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from circlepass.errors import CirclepassError, UsageError
-from circlepass.formats import Bundle, ModelSource, Packed, load_any, pack, source_size
+from circlepass.formats import (
+    Bundle,
+    ModelSource,
+    Packed,
+    load_any,
+    pack,
+    pack_untouched,
+    source_size,
+)
 from circlepass.ir import Model
 from circlepass.ir.change import Change
 from circlepass.ir.copying import copy_model
@@ -98,8 +106,8 @@ def _run_model(loaded: Model, job: Job, is_ours: bool) -> tuple[Packed, Report]:
         )
         outcome = history.play(model, verifier)
         job.progress("Laying out the file")
-        packed = pack(model)
         is_changed = bool(outcome.rewrites or history.resized)
+        packed = pack(model) if is_changed else pack_untouched(model)
         verification = Verification("skipped" if is_changed else "unchanged")
         if is_changed and verifier is not None:
             child.remember(model, packed)

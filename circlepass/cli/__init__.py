@@ -16,10 +16,9 @@ import click
 
 from circlepass import __version__
 from circlepass.cli import bench, convert, extract, inspect, passes, run, verify
-from circlepass.cli.common import complain, status_of
+from circlepass.cli.common import complain, explained
 from circlepass.cli.luci import circle2circle, one_optimize
 from circlepass.cli.streams import guarded_streams
-from circlepass.errors import CirclepassError
 
 _ENDINGS = [each for each in signal.Signals if each.name in ("SIGHUP", "SIGQUIT", "SIGTERM")]
 
@@ -36,9 +35,10 @@ class _Commands(click.Group):
         with guarded_streams():
             try:
                 return super().main(*args, **keywords)
-            except CirclepassError as error:
-                complain(error)
-                sys.exit(status_of(error))
+            except Exception as error:
+                message, status = explained(error)
+                complain(message)
+                sys.exit(status)
 
     def invoke(self, ctx: click.Context) -> Any:
         if threading.current_thread() is threading.main_thread():
@@ -51,9 +51,6 @@ class _Commands(click.Group):
         gc.set_threshold(200_000, 50, 50)
         try:
             return super().invoke(ctx)
-        except MemoryError:
-            complain("there is not enough memory for this model")
-            ctx.exit(2)
         except KeyboardInterrupt:
             complain("interrupted")
             ctx.exit(128 + signal.SIGINT)
@@ -78,5 +75,5 @@ class _Commands(click.Group):
 def main() -> None:
     """Optimize .tflite and .circle models, and check that they still compute the same.
 
-    Exit status: 0 done, 1 the outputs differ, 2 bad input or usage.
+    Exit status: 0 done, 1 the outputs differ, 2 bad input or usage, 3 a bug in circlepass.
     """

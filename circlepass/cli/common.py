@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -105,8 +106,15 @@ def complain(error: object, prefix: str = "circlepass") -> None:
     click.echo(f"{prefix}: {printable(str(error))}", err=True)
 
 
-def status_of(error: CirclepassError) -> int:
-    return 1 if isinstance(error, MismatchError) else 2
+def explained(error: Exception) -> tuple[str, int]:
+    """The line that tells of `error`, and the exit status that goes with it."""
+    if isinstance(error, CirclepassError):
+        return str(error), 1 if isinstance(error, MismatchError) else 2
+    if isinstance(error, MemoryError):
+        return "there is not enough memory for this model", 2
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    cause = f"{type(error).__name__} at {Path(frame.filename).name}:{frame.lineno}"
+    return f"internal error, please report it: {cause}: {error}", 3
 
 
 @contextmanager

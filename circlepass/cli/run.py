@@ -13,7 +13,7 @@ import click
 
 from circlepass.cli import common
 from circlepass.cli.common import FILE, STREAM
-from circlepass.errors import CirclepassError, OutputError, UsageError
+from circlepass.errors import OutputError, UsageError
 from circlepass.targets import find_target, target_names
 from circlepass.wording import counted, printable
 
@@ -91,10 +91,11 @@ def command(
             click.secho(printable(f"{model} -> {destination}"), bold=True)
         try:
             statuses.append(_optimize(model, destination, job, report))
-        except CirclepassError as error:
-            names_itself = len(models) == 1 or model in str(error)
-            common.complain(error if names_itself else f"{model}: {error}")
-            statuses.append(common.status_of(error))
+        except Exception as error:
+            message, status = common.explained(error)
+            names_itself = len(models) == 1 or model in message
+            common.complain(message if names_itself else f"{model}: {message}")
+            statuses.append(status)
     sys.exit(max(statuses))
 
 

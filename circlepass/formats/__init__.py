@@ -10,6 +10,7 @@ from typing import TypeAlias, TypeVar
 from circlepass.errors import ModelError, UsageError
 from circlepass.formats.bundles import Bundle, as_bundle
 from circlepass.formats.dialects import DIALECTS
+from circlepass.formats.encoder import ALIGNMENT
 from circlepass.formats.files import write_file
 from circlepass.formats.packing import Packed, move_inside, pack
 from circlepass.formats.reader import declared_shape, read
@@ -36,6 +37,7 @@ __all__ = [
     "load_any",
     "move_inside",
     "pack",
+    "pack_untouched",
     "save",
     "source_size",
     "store_sizes",
@@ -86,9 +88,20 @@ def source_size(model: Model) -> int | None:
 def unchanged_source(model: Model) -> Source | None:
     """The bytes that `model` was read from, if they still hold just what it does."""
     source: Source | None = model.carried.get("source")
-    if source is None or is_changed(model):
+    if source is None or is_changed(model) or model.metadata != model.carried["metadata"]:
         return None
     return source if source.data[4:8] == DIALECTS[model.format].identifier else None
+
+
+def pack_untouched(model: Model) -> Packed:
+    """A model that no pass changed: its own bytes, unless its weights have to be aligned."""
+    source = unchanged_source(model)
+    if source is None:
+        return pack(model)
+    start = source.buffer.raw.ctypes.data
+    weights = {value.buffer for graph in model.graphs for value in graph.values if value.buffer}
+    is_aligned = all((each.raw.ctypes.data - start) % ALIGNMENT == 0 for each in weights)
+    return Packed.of(source) if is_aligned else pack(model)
 
 
 def associated_files(model: Model) -> list[str]:

@@ -10,7 +10,16 @@ from typing import Any
 import numpy as np
 
 from circlepass.errors import ModelError
-from circlepass.formats.layout import DTYPES, SIZES, Field, Kind, Layout, Record, Schema
+from circlepass.formats.layout import (
+    DTYPES,
+    SHAREABLE_BYTES,
+    SIZES,
+    Field,
+    Kind,
+    Layout,
+    Record,
+    Schema,
+)
 from circlepass.ir import Array
 
 _U32 = struct.Struct("<I").unpack_from
@@ -132,12 +141,12 @@ class Decoder:
 
     def _string(self, start: int) -> str:
         size = self._length(start, 1)
-        self._spend(size)
+        self._spend(size * (size > SHAREABLE_BYTES))
         return str(self._data[start + 4 : start + 4 + size], "utf-8", "surrogateescape")
 
     def _ints(self, start: int) -> tuple[int, ...]:
         count = self._length(start, 4)
-        self._spend(4 * count)
+        self._spend(4 * count * (4 * count > SHAREABLE_BYTES))
         return struct.unpack_from(f"<{count}i", self._data, start + 4)
 
     def _vector(self, code: str, start: int) -> Any:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from circlepass.errors import ModelError
-from circlepass.formats.layout import DTYPES, SIZES, Field, Kind, Record, Schema
+from circlepass.formats.layout import DTYPES, SHAREABLE_BYTES, SIZES, Field, Kind, Record, Schema
 from circlepass.ir import Buffer
 
 ALIGNMENT = 16
@@ -26,7 +26,10 @@ class _Plan(NamedTuple):
 
 
 class Encoder:
-    """A vector that is given as a Buffer is left out, and noted in `postponed`."""
+    """Equal vectors and strings are stored once, after the tables, since offsets point forwards.
+
+    A vector that is given as a Buffer is left out, and noted in `postponed`.
+    """
 
     def __init__(self, schema: Schema) -> None:
         self.head = bytearray(8)
@@ -36,10 +39,17 @@ class Encoder:
         self._plans: dict[tuple[str, ...], _Plan] = {}
         self._vtables: dict[bytes, int] = {}
         self._tags: dict[str, dict[str, int]] = {}
+        self._leaves: dict[tuple[int, bytes, int], list[int]] = {}
+        """Each vector or string, with its alignment, and the offsets that are to point at it."""
 
     def root(self, name: str, record: Record, identifier: bytes = bytes(4)) -> bytearray:
         self.head[4:8] = identifier
         self.point(0, self._table(name, record))
+        for (alignment, data, _), positions in self._leaves.items():
+            start = self._pad(alignment, 4)
+            self.head += data
+            for position in positions:
+                self.point(position, start)
         return self.head
 
     def point(self, position: int, target: int) -> None:
@@ -69,6 +79,10 @@ class Encoder:
             item = record[field.name]
             if isinstance(item, Buffer):
                 self.postponed.append((start + offset, item))
+            elif field.kind is Kind.VECTOR:
+                self._vector(start + offset, field.code, item)
+            elif field.kind is Kind.STRING:
+                self._string(start + offset, item)
             else:
                 _U32.pack_into(head, start + offset, self._child(field, item) - start - offset)
         return start
@@ -114,10 +128,6 @@ class Encoder:
 
     def _child(self, field: Field, item: Any) -> int:
         kind = field.kind
-        if kind is Kind.VECTOR:
-            return self._vector(field.code, item)
-        if kind is Kind.STRING:
-            return self._string(item)
         if kind is Kind.TABLE:
             return self._table(field.target, item)
         if kind is Kind.UNION:
@@ -126,21 +136,26 @@ class Encoder:
         start = self._pad(4)
         self.head += _U32.pack(len(item)) + bytes(4 * len(item))
         for place, each in enumerate(item, 1):
-            child = self._table(field.target, each) if kind is Kind.TABLES else self._string(each)
-            self.point(start + 4 * place, child)
+            if kind is Kind.TABLES:
+                self.point(start + 4 * place, self._table(field.target, each))
+            else:
+                self._string(start + 4 * place, each)
         return start
 
-    def _string(self, text: str) -> int:
+    def _string(self, position: int, text: str) -> None:
         data = text.encode("utf-8", "surrogateescape")
-        start = self._pad(4)
-        self.head += _U32.pack(len(data)) + data + b"\0"
-        return start
+        self._leaf(position, 4, _U32.pack(len(data)) + data + b"\0", is_copied=True)
 
-    def _vector(self, code: str, items: Any) -> int:
-        start = self._pad(ALIGNMENT if code == "B" else max(4, SIZES[code]), 4)
+    def _vector(self, position: int, code: str, items: Any) -> None:
         if isinstance(items, tuple | list):
-            self.head += struct.pack(f"<I{len(items)}{code}", len(items), *items)
+            data = struct.pack(f"<I{len(items)}{code}", len(items), *items)
         else:
-            data = items if isinstance(items, bytes) else np.asarray(items, DTYPES[code]).tobytes()
-            self.head += _U32.pack(len(items)) + data
-        return start
+            raw = items if isinstance(items, bytes) else np.asarray(items, DTYPES[code]).tobytes()
+            data = _U32.pack(len(items)) + raw
+        alignment = ALIGNMENT if code == "B" else max(4, SIZES[code])
+        self._leaf(position, alignment, data, is_copied=code == "i")
+
+    def _leaf(self, position: int, alignment: int, data: bytes, is_copied: bool) -> None:
+        """The decoder copies some kinds for each table, and refuses to do so without end."""
+        owner = position if is_copied and len(data) > SHAREABLE_BYTES else 0
+        self._leaves.setdefault((alignment, data, owner), []).append(position)

@@ -174,3 +174,5 @@ def _pointer_field(reader: type, accessor: str, name: str, slot: int) -> Field:
 
 SIZES = {code: struct.calcsize("<" + code) for code in _SCALARS.values()}
 DTYPES = {code: np.dtype("<" + code) for code in _SCALARS.values()}
+SHAREABLE_BYTES = 256
+"""Any number of tables may point at a string or a list of integers of up to this size."""

@@ -33,6 +33,11 @@ class Packed:
     size: int = 0
     source: Source | None = None
 
+    @staticmethod
+    def of(source: Source) -> Packed:
+        """The very bytes that were read."""
+        return Packed([source.buffer], len(source.data), source)
+
     def append(self, piece: bytes | bytearray | Buffer, alignment: int = 1, ahead: int = 0) -> int:
         """Add `piece` so that what lies `ahead` bytes into it is aligned. Return its offset."""
         padding = bytes(-(self.size + ahead) % alignment)
@@ -81,6 +86,11 @@ def move_inside(model: Model) -> bool:
 
 def _was_outside(buffer: Buffer) -> bool:
     return bool(buffer.carried and buffer.carried.outside)
+
+
+def _range_of(buffer: Buffer) -> tuple[int, int]:
+    """Two buffers can name one range of the input, and then go on sharing it."""
+    return buffer.raw.ctypes.data, len(buffer)
 
 
 class _Packer:
@@ -151,9 +161,7 @@ class _Packer:
         by_range: dict[tuple[int, int], int] = {}
         offsets = {}
         for buffer, alignment in buffers.items():
-            # Two buffers can name one range of the input, and then go on sharing it.
-            key = buffer.raw.ctypes.data, len(buffer)
-            if key not in by_range:
+            if (key := _range_of(buffer)) not in by_range:
                 by_range[key] = packed.append(buffer, alignment)
             offsets[buffer] = by_range[key]
         return offsets
@@ -164,14 +172,15 @@ class _Packer:
         root = writer.root | {"buffers": [self._buffer_table(b) for b in writer.buffers]}
         encoder, packed = Encoder(dialect.schema), Packed(source=self._model.carried.get("source"))
         packed.append(encoder.root("Model", root, dialect.identifier))
+        starts: dict[tuple[int, int], int] = {}
         for position, buffer in encoder.postponed:
-            if (
-                packed.size + len(buffer) + 2 * ALIGNMENT + _OVERREAD_BYTES
-                > limits.MAX_FLATBUFFER_BYTES
-            ):
-                return None
-            encoder.point(position, packed.append(struct.pack("<I", len(buffer)), ALIGNMENT, 4))
-            packed.append(buffer)
+            if (key := _range_of(buffer)) not in starts:
+                size = packed.size + len(buffer) + 2 * ALIGNMENT + _OVERREAD_BYTES
+                if size > limits.MAX_FLATBUFFER_BYTES:
+                    return None
+                starts[key] = packed.append(struct.pack("<I", len(buffer)), ALIGNMENT, 4)
+                packed.append(buffer)
+            encoder.point(position, starts[key])
         return packed
 
     def _buffer_table(self, buffer: Buffer) -> Record:

@@ -116,6 +116,7 @@ class _Reader:
             "sentinel": self._buffers[0],
             "codes": self._codes,
             "understated": understated_versions(model.nodes()) if model.format == "tflite" else {},
+            "metadata": list(model.metadata),
             "graph_count": len(self._graphs),
         }
         apply_metadata(model, self._tensors, self._use_buffer)

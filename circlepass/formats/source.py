@@ -39,6 +39,9 @@ class Source:
             raise damaged(f"{name} ends at byte {start + size:,} of {len(self.data):,}")
         return _Part(self, self.data[start : start + size])
 
+    def after(self, start: int) -> Source:
+        return _Part(self, self.data[start:])
+
     def will_read(self, view: Array) -> None:
         """Take note that a part of the data is about to be read."""
 

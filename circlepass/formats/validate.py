@@ -24,7 +24,18 @@ def check_graph(graph: Graph) -> str | None:
             if value.producer is not None and value.producer.position >= node.position:
                 execution_order(dict.fromkeys(nodes))
                 return f"tensor {value.name!r} is read before it is written"
+            if value.buffer is not None and not _scales_fit(value):
+                return f"the scales of tensor {value.name!r} do not fit its shape"
     return None
+
+
+def _scales_fit(value: Value) -> bool:
+    scheme, shape = value.quantization, value.shape or ()
+    if scheme is None or scheme.details or scheme.scale.size <= 1:
+        return True
+    # Old converters give a bias the axis of its weights.
+    axis = 0 if len(shape) == 1 else scheme.axis
+    return 0 <= axis < len(shape) and scheme.scale.size % max(shape[axis], 1) == 0
 
 
 def check_model(model: Model, tensors: list[list[Value]]) -> None:

@@ -31,7 +31,7 @@ def bundle_report(
         [site for each in reports for site in each.sites],
         [miss for each in reports for miss in each.near_misses],
         notes if models else ["The bundle holds no model."],
-        together({name: each.verification for name, each in models}),
+        together([(name, each.verification) for name, each in models]),
         {name: shape for each in reports for name, shape in each.input_shapes.items()},
         [example for each in reports for example in each._examples],
         list(models),

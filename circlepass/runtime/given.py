@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import zipfile
-import zlib
 from collections.abc import Mapping
 from typing import TypeAlias
 
@@ -20,6 +19,8 @@ InputSource: TypeAlias = str | os.PathLike[str] | Mapping[str, ArrayLike]
 
 Given: TypeAlias = dict[str | None, Inputs]
 """By signature. The entries that are missing get generated inputs."""
+
+_ENCRYPTED = 0x01
 
 
 def given_inputs(source: InputSource | None, model: Model) -> Given:
@@ -68,14 +69,18 @@ def input_names(model: Model, entry: Entry, place: int | str) -> list[str]:
 def _read(path: str | os.PathLike[str]) -> dict[str, Array]:
     try:
         with zipfile.ZipFile(path) as archive:
-            size = sum(member.file_size for member in archive.infolist())
-        if size > MAX_INPUT_BYTES:
+            members = archive.infolist()
+        if any(member.flag_bits & _ENCRYPTED for member in members):
+            raise UsageError(f"{path} is encrypted: save the arrays with numpy.savez")
+        if (size := sum(member.file_size for member in members)) > MAX_INPUT_BYTES:
             raise UsageError(f"{path} unpacks to {size:,} bytes; the limit is {MAX_INPUT_BYTES:,}")
         with np.load(path, allow_pickle=False) as arrays:
             return dict(arrays)
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, MemoryError) as error:
+    except UsageError:
+        raise
+    except Exception as error:  # Each decompressor and NumPy's parser fail in ways of their own.
+        if isinstance(error, OSError) and error.strerror:
+            raise UsageError(f"cannot read {path}: {error.strerror}") from None
         raise UsageError(f"{path} is not an .npz file of plain arrays: {error}") from None
 
 

@@ -26,13 +26,16 @@ def verify_files(
     ours, theirs = (sorted(each.leaves(), key=lambda m: m.name) for each in (first, second))
     if [(m.name, m.is_model) for m in ours] != [(m.name, m.is_model) for m in theirs]:
         raise MismatchError("the bundles do not have the same members")
+    if first.trailer.data != second.trailer.data:
+        raise MismatchError("the bytes after the bundles' ends differ")
     if inputs is not None and sum(each.is_model for each in ours) > 1:
         raise UsageError("inputs are for one model, and the bundle holds several")
-    results = {}
+    results = []
     for a, b in zip(ours, theirs, strict=True):
         try:
             if a.is_model:
-                results[a.name] = verify_models(a.model(), b.model(), runtime, inputs, progress)
+                result = verify_models(a.model(), b.model(), runtime, inputs, progress)
+                results.append((a.name, result))
             elif a.source.data != b.source.data:
                 raise MismatchError("its bytes differ")
         except MismatchError as error:

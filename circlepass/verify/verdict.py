@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -64,12 +64,12 @@ def _distances(result: Verification) -> Distances | None:
     return None if before is None or after is None else Distances(before, after)
 
 
-def together(results: Mapping[str, Verification]) -> Verification:
-    """For the models of a bundle, by name."""
-    changed = [each for each in results.values() if each.status != "unchanged"]
+def together(results: Sequence[tuple[str, Verification]]) -> Verification:
+    """The verdict on a bundle, from those on its models. Two of them may have one name."""
+    changed = [each for _, each in results if each.status != "unchanged"]
     statuses: set[Status] = {each.status for each in changed} or {"unchanged"}
     total = Verification("partly_verified" if len(statuses) > 1 else statuses.pop())
-    for name, each in results.items():
+    for name, each in results:
         total.notes += [f"{name}: {note}" for note in each.notes]
         total.warnings += [f"{name}: {warning}" for warning in each.warnings]
     if ran := [each for each in changed if each.method]:

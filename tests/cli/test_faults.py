@@ -7,9 +7,11 @@ import signal
 import subprocess
 import sys
 import time
+import zipfile
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from circlepass.formats import source
@@ -72,6 +74,35 @@ def test_a_full_disk(model):
     assert (result.returncode, result.stderr.count(b"\n")) == (2, 1)
     assert b"cannot write" in result.stderr
     assert [path.read_bytes() for path in model.parent.iterdir()] == [before]
+
+
+def test_a_bug_is_one_line_and_has_a_status_of_its_own(save, model, out, monkeypatch):
+    monkeypatch.setattr("circlepass.pipeline.make_report", lambda *_: [][0])
+    monkeypatch.setattr("circlepass.formats.conversion.convert", lambda *_: {}["key"])
+    assert "internal error" in refusal("run", model, "-o", out, *QUICK, status=3)
+    assert "KeyError" in refusal("convert", model, "-o", out, status=3)
+    assert not out.exists()
+    both = invoke("run", model, save(model.read_bytes(), "b"), "--check", status=3).stderr
+    assert both.count("IndexError") == 2
+
+
+@pytest.mark.parametrize(
+    ("field", "number", "cause"),
+    [(8, 1, "encrypted"), (10, 99, "not an .npz"), (10, 12, "not an .npz"), (10, 14, "not an")],
+    ids=["encrypted", "unknown method", "no bzip2", "no LZMA"],
+)
+def test_an_npz_that_cannot_be_unpacked(model, out, tmp_path, field, number, cause):
+    np.savez(path := tmp_path / "inputs.npz", x0=weights(*samples.SHAPE))
+    data = bytearray(path.read_bytes())
+    data[data.index(b"PK\1\2") + field] = number
+    path.write_bytes(data)
+    assert cause in refusal("run", model, "-o", out, "--inputs", path)
+
+
+def test_an_npz_with_a_damaged_header(model, out, tmp_path):
+    with zipfile.ZipFile(path := tmp_path / "inputs.npz", "w") as archive:
+        archive.writestr("x0.npy", b"\x93NUMPY\1\0\x08\0{'a': ((")
+    assert "not an .npz" in refusal("run", model, "-o", out, "--inputs", path)
 
 
 def test_a_read_only_folder(model, monkeypatch):

@@ -1,6 +1,7 @@
 import io
 import random
 import struct
+import warnings
 import zipfile
 
 import pytest
@@ -53,6 +54,43 @@ def test_each_model_of_a_task_is_optimized_and_all_else_stays():
     assert result.report.verification.status == "verified"
     assert circlepass.optimize(result.data).data == result.data
     circlepass.assert_parity(TASK, result.data)
+
+
+def zipped(*members):
+    stream = io.BytesIO()
+    with zipfile.ZipFile(stream, "w") as archive, warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # It warns of a name that it has already.
+        for info, content in members:
+            archive.writestr(info, content)
+    return stream.getvalue()
+
+
+@pytest.mark.parametrize("size", [40_000, 65_500, 65_531])
+def test_a_huge_extra_field_is_kept(size):
+    info = zipfile.ZipInfo("a")
+    info.extra = struct.pack("<HH", 0x7777, size) + bytes(size)
+    after = circlepass.optimize(zipped((info, MODEL)), verify=False).data
+    with zipfile.ZipFile(io.BytesIO(after)) as archive:
+        assert archive.getinfo("a").extra == info.extra
+        assert ops_of(archive.read("a"))["GELU"] == 2
+        assert after.index(archive.read("a")) % 16 == 0
+
+
+def test_two_members_of_one_name_keep_two_verdicts():
+    unrunnable = build(lambda op, x: op.call("CUSTOM:Own", x, like=x), samples.SHAPE)
+    data = zipped(("a", MODEL), ("a", PLAIN))
+    assert circlepass.optimize(data).report.verification.status == "verified"
+    with pytest.raises(MismatchError, match="could not be shown"):
+        circlepass.assert_parity(*[zipped(("a", unrunnable), ("a", PLAIN))] * 2)
+
+
+@pytest.mark.parametrize("trailer", [b"signed", bytes(7), b"x" * 60_000], ids=len)
+def test_bytes_after_a_bundle_are_kept(trailer, lm):
+    for data in (TASK, lm.read_bytes()):
+        after = circlepass.optimize(data + trailer, verify=False).data
+        assert after == circlepass.optimize(data, verify=False).data + trailer
+    with pytest.raises(MismatchError, match="bytes after"):
+        circlepass.assert_parity(TASK + trailer, TASK)
 
 
 def test_the_commands_take_a_bundle(tmp_path):

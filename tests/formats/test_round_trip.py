@@ -9,7 +9,7 @@ import circlepass
 from circlepass import limits
 from circlepass.formats import load, pack
 from circlepass.formats.conversion import convert
-from circlepass.ir import DType
+from circlepass.ir import DType, Quantization
 from tests.support import assert_same_values, build, raw, run_passes, samples, shared_files, weights
 
 
@@ -58,6 +58,46 @@ def test_every_options_table_keeps_every_number():
                 model.subgraphs[0].operators.append(operator)
     assert len(model.subgraphs[0].operators) > 140
     assert_round_trip(raw.repack(model))
+
+
+@shared_files("models/public")
+def test_a_file_that_no_pass_changes_keeps_its_bytes_unless_it_needs_aligning(path):
+    data = path.read_bytes()
+    after = circlepass.optimize(data, []).data
+    if not any(offset % 16 for offset in data_offsets(data)):
+        assert after == data
+    elif after != data:
+        assert not any(offset % 16 for offset in data_offsets(after))
+
+
+def test_an_untouched_model_is_given_back_as_it_is():
+    data = samples.gelu_model() + bytes(100)
+    assert pack(load(data)).to_bytes() != data
+    assert circlepass.optimize(data, ["fuse_prelu"]).data == data
+    unaligned = raw.repack(raw.unpack(data))
+    assert any(offset % 16 for offset in data_offsets(unaligned))
+    assert not any(offset % 16 for offset in data_offsets(circlepass.optimize(unaligned, []).data))
+
+
+def test_equal_vectors_are_stored_once():
+    scales = np.linspace(1, 2, 500, dtype=np.float32)
+
+    def body(op, x):
+        codes = [np.full((500, 8), n, np.int8) for n in range(3)]
+        kernels = [op.constant(each, quantization=Quantization.of(scales)) for each in codes]
+        return [op.FULLY_CONNECTED(x, each) for each in kernels]
+
+    assert build(body, (1, 8)).count(scales.tobytes()) == 1
+
+
+def test_buffers_that_share_their_bytes_go_on_sharing_them():
+    table = weights(2, 8)
+    data = bytearray(build(lambda op, x: op.MUL(op.ADD(x, table), -table), (2, 8)))
+    model = tflite.Model.GetRootAs(data)
+    first, second = (model.Buffers(number)._tab for number in (1, 2))
+    field = second.Pos + second.Offset(4)
+    struct.pack_into("<I", data, field, first.Vector(first.Offset(4)) - 4 - field)
+    assert pack(load(data)).to_bytes().count(table.tobytes()) == 1
 
 
 def test_constants_of_odd_sizes_are_aligned():

@@ -33,6 +33,8 @@ class Bundle(ABC):
     format: ClassVar[str]
     magic: ClassVar[bytes]
     members: list[Member]
+    trailer: Source
+    """What follows the bundle's own end, such as a signature."""
 
     def __init__(self, source: Source) -> None:
         self.source = source
@@ -49,19 +51,17 @@ class Bundle(ABC):
     def packed(self, models: Mapping[Member, Packed]) -> Packed:
         """With `models` in place of those members. Without any, the very bytes that were read."""
         if models.keys().isdisjoint(self.leaves()):
-            return _as_it_is(self.source)
-        return self._laid_out(
+            return Packed.of(self.source)
+        packed = self._laid_out(
             [
                 each.inner.packed(models)
                 if each.inner
-                else models.get(each) or _as_it_is(each.source)
+                else models.get(each) or Packed.of(each.source)
                 for each in self.members
             ]
         )
+        packed.append(self.trailer.buffer)
+        return packed
 
     @abstractmethod
     def _laid_out(self, contents: Sequence[Packed]) -> Packed: ...
-
-
-def _as_it_is(source: Source) -> Packed:
-    return Packed([source.buffer], len(source.data), source)

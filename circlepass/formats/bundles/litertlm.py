@@ -58,6 +58,11 @@ class LiteRtLm(Bundle):
             ranges.append((begin, end))
         if any(first[1] > second[0] for first, second in pairwise(sorted(ranges))):
             raise damaged("the sections of the LiteRT-LM bundle overlap")
+        last = max(end for _, end in ranges)
+        padding = bytes(self.source.data[last : last + -last % _BLOCK])
+        # The first version fills its last block with zeros.
+        self._fills_last_block = padding == bytes(-last % _BLOCK)
+        self.trailer = self.source.after(last + len(padding) * self._fills_last_block)
 
     def _laid_out(self, contents: Sequence[Packed]) -> Packed:
         header, packed = bytearray(self._header), Packed(source=self.source)
@@ -65,7 +70,7 @@ class LiteRtLm(Bundle):
         for (begin, end), content in zip(self._places, contents, strict=True):
             struct.pack_into("<Q", header, begin, packed.extend(content, _BLOCK))
             struct.pack_into("<Q", header, end, packed.size)
-        if len(self.source.data) % _BLOCK == 0:  # The first version fills its last block.
+        if self._fills_last_block:
             packed.append(b"", _BLOCK)
         return packed
 

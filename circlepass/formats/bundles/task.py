@@ -20,9 +20,12 @@ from circlepass.formats.packing import Packed
 from circlepass.formats.source import Source
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
+_END = struct.Struct("<4s18x")
 _EXTRA = struct.Struct("<HH")
 _ZIP64, _PADDING = 0x0001, 0xD935
 _SIZES_FOLLOW = 0x08
+_MAX_FIELD, _ZIP64_BYTES = 0xFFFF, 28
+"""The longest comment or extra field, and what zipfile adds to the latter for a large file."""
 _MAX_ALIGNMENT, _MAX_DEPTH, _MAX_LEAD = 16 << 10, 4, 16
 
 
@@ -49,6 +52,9 @@ class Task(Bundle):
             raise damaged("the members of the zip archive overlap")
         if any(info.compress_type != zipfile.ZIP_STORED for info in self._infos):
             raise NotABundle("a compressed zip archive is no .task bundle: unzip it first")
+        window = max(0, len(source.data) - _END.size - _MAX_FIELD - 1)
+        end = window + bytes(source.data[window:]).rfind(b"PK\5\6") + _END.size
+        self.trailer = source.after(end + len(self._comment))
         # Whatever all members were aligned to, they stay aligned to.
         common = min((start & -start for start in starts), default=0)
         self._alignment = min(max(common, ALIGNMENT), _MAX_ALIGNMENT)
@@ -79,14 +85,20 @@ class Task(Bundle):
             info.file_size = info.compress_size = content.size
             info.flag_bits &= ~_SIZES_FOLLOW
             info.extra = _without_layout(info.extra)
-            local = copy(info)
-            padding = -(packed.size + len(info.FileHeader()) + _EXTRA.size) % self._alignment
-            local.extra += _EXTRA.pack(_PADDING, padding) + bytes(padding)
-            packed.append(local.FileHeader())
+            packed.append(self._local_header(info))
             packed.extend(content)
         with zipfile.ZipFile(cast(IO[bytes], _Writer(packed)), "w") as directory:
             directory.filelist, directory.comment = infos, self._comment
         return packed
+
+    def _local_header(self, info: zipfile.ZipInfo) -> bytes:
+        """A header whose extra field pads it, so that the member after it is aligned."""
+        local = copy(info)
+        if len(info.extra) + _ZIP64_BYTES + _EXTRA.size + self._alignment > _MAX_FIELD:
+            local.extra = b""  # The padding needs the room, and the directory keeps the fields.
+        padding = -(info.header_offset + len(local.FileHeader()) + _EXTRA.size) % self._alignment
+        local.extra += _EXTRA.pack(_PADDING, padding) + bytes(padding)
+        return local.FileHeader()
 
 
 def _checksum(chunks: Iterable[bytes | bytearray | memoryview]) -> int:
