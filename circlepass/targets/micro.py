@@ -1,8 +1,9 @@
-"""tflite-micro."""
+"""tflite-micro, with its reference kernels or those of CMSIS-NN."""
 
 from circlepass.ir import Node
 from circlepass.ir.wiring import Wiring
 from circlepass.targets.target import Faults, Target, Types
+from circlepass.targets.unlisted.cmsis_nn import CMSIS_NN
 from circlepass.targets.unlisted.cpu_kernels import CPU_KERNELS
 
 TYPES = Types("""
@@ -51,6 +52,8 @@ BATCH_MATMUL: int16 1:int8 -> on int16 with int8 weights
 QUANTIZE: out:uint8 !int8 -> to uint8 from any type but int8
 QUANTIZE: uint8 !out:int8 -> from uint8 to any type but int8
 QUANTIZE: out:int32 float32|int32 -> to int32 from this type
+ARG_MAX ARG_MIN: out:int64 -> to int64
+ARG_MAX ARG_MIN: 1:int64 -> with an int64 axis
 FILL: computed:0 -> without a constant shape
 GATHER: 1:int64 -> with int64 indices
 UNIDIRECTIONAL_SEQUENCE_LSTM: !has:1|has:10|has:16|has:21|!fused_activation_function=4
@@ -77,10 +80,12 @@ def _rescales(node: Node, _: Wiring) -> bool:
     return node.output.is_quantized and node.output.quantization != node.inputs[0].quantization
 
 
+UNTESTED = " in CMSIS-NN (untested by CI)"
+
 TARGET = Target(
     "micro",
     TYPES,
-    limits=LIMITS,
+    limits=LIMITS.joined(CMSIS_NN.limits.joined(CMSIS_NN.hazards), UNTESTED),
     hazards=HAZARDS,
     resizes_inputs=False,
     runtime="micro",

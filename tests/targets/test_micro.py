@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 
+import circlepass
 from circlepass.formats import load
 from circlepass.ir import DType
+from circlepass.rewrite.low_rank import cast
 from circlepass.targets import named_target
-from tests.support import build, run, run_passes, tensor
+from tests.support import assert_fires, build, ops_of, run, run_passes, tensor, weights
 from tests.support.codes import codes
 from tests.support.parity import random_inputs
 from tests.support.runtimes import Refused, run_all
@@ -53,3 +55,42 @@ def test_each_fault_is_real_and_is_mended(dtype):
         assert isinstance(old, Refused) or np.abs(old[0] - expected).max() > steps, name
         assert not isinstance(new, Refused), name
         assert np.abs(new[0] - expected).max() <= steps, name
+
+
+def best(op, x, name="ARG_MAX"):
+    return op.call(name, x, 1, output_type=DType.INT64)
+
+
+SCORES = np.array([[0, 1, 5, 2], [7, -1, 0, 3], [0, 0, -2, 9]], np.float32)
+TABLE = weights(5, 2)
+POSITIONS = {
+    "looked up": (lambda op, x: op.GATHER(TABLE, best(op, x)), TABLE[[2, 0, 3]]),
+    "shifted": (lambda op, x: op.GATHER(TABLE, op.ADD(best(op, x), 1)), TABLE[[3, 1, 4]]),
+    "cast": (lambda op, x: cast(op, best(op, x, "ARG_MIN"), DType.INT32), [0, 1, 2]),
+    "as floats": (lambda op, x: cast(op, best(op, x), DType.FLOAT32), [2, 0, 3]),
+    "compared": (lambda op, x: op.EQUAL(best(op, x), 2), [True, False, False]),
+    "compared with another": (
+        lambda op, x: op.LESS(op.MAXIMUM(best(op, x), 0), best(op, x, "ARG_MIN")),
+        [False, True, False],
+    ),
+    "int64 axis": (lambda op, x: op.ARG_MAX(x, np.int64(1), output_type=DType.INT32), [2, 0, 3]),
+}
+
+
+def test_positions_in_int64_fail_and_are_narrowed_inside_a_model():
+    models = [build(body, SCORES.shape) for body, _ in POSITIONS.values()]
+    mended = [assert_fires(each, None, target="micro") for each in models]
+    found = run_all("micro", [(each, [SCORES]) for each in (*models, *mended)])
+    assert all(isinstance(each, Refused) for each in found[: len(models)])
+    for (name, (_, expected)), each in zip(POSITIONS.items(), found[len(models) :], strict=True):
+        assert not isinstance(each, Refused), name
+        np.testing.assert_array_equal(each[0], expected, name)
+
+
+@pytest.mark.parametrize("name", ["ARG_MAX", "ARG_MIN"])
+def test_an_output_of_int64_positions_stays_and_is_reported(name):
+    data = build(lambda op, x: best(op, x, name), SCORES.shape)
+    result = circlepass.optimize(data, target="micro", verify=False)
+    assert ops_of(result.data) == {name: 1}
+    [note] = result.report.notes
+    assert f"micro cannot run {name} to int64" in note and "export it as int32" in note

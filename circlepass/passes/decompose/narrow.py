@@ -4,9 +4,11 @@ import numpy as np
 
 from circlepass.analysis.integers import COPYING, Spans
 from circlepass.ir import DType, Node, Value
-from circlepass.ops import COMPARISONS, PADS, REDUCTIONS, data_inputs, data_position, names
-from circlepass.rewrite import Pass, Patch, require
+from circlepass.ops import COMPARISONS, PADS, REDUCTIONS, names
+from circlepass.ops.entry import entry_of
+from circlepass.rewrite import Numbers, Pass, Patch, Rule, Stage, require
 from circlepass.rewrite.low_rank import cast
+from circlepass.rewrite.region import Region
 from circlepass.rewrite.workaround import Workaround
 
 _INDEXED = PADS | REDUCTIONS | names("BROADCAST_TO GATHER GATHER_ND ONE_HOT SLICE TILE")
@@ -15,8 +17,10 @@ _ARITHMETIC = names(
     SUB SUM"""
 )
 _ARG_EXTREMES = names("ARG_MAX ARG_MIN")
+_READERS = _INDEXED | _ARITHMETIC | _ARG_EXTREMES | COMPARISONS | COPYING | {"CAST"}
 _EXACT_IN_FLOAT16 = 2048
 _UNPROVEN = "nothing proves that this value fits int32"
+_WIDE_OUTPUT = "the target cannot widen int32 for this int64 output, so export it as int32"
 
 
 class _Converter:
@@ -67,42 +71,79 @@ class _Converter:
         op.stop_at(*(each for each in node.inputs if each.dtype is not DType.INT64))
         return result
 
+    def without_int64(self, node: Node) -> Value | None:
+        """The result of `node`, which reads int64 and gives another type."""
+        result, wide = node.output, [each for each in node.inputs if each.dtype is DType.INT64]
+        if not wide or len(node.outputs) != 1:
+            return None
+        if node.op == "CAST":
+            is_plain = result.dtype in (DType.FLOAT32, DType.INT32) and not wide[0].is_const
+            return self.rebuilt(wide[0], result.dtype) if is_plain else None
+        dtype = DType.INT32
+        if unproven := [each for each in wide if not self.fits(each)]:
+            # Rounding keeps the order, and takes no large number to a small one.
+            require(node.op in COMPARISONS and any(map(_is_small, wide)), _UNPROVEN, unproven[0])
+            dtype = DType.FLOAT32
+        operands = [self.converted(each, dtype) for each in node.inputs]
+        return self._op.clone(node, operands, like=result)
+
 
 def _indices(node: Node) -> dict[int, Value]:
     """The inputs that are not its data, by place, since one value may serve as both."""
-    first = data_position(node.op)
-    places = range(first, first + len(data_inputs(node)))
+    places = entry_of(node.op).data_places(node)
     return {place: each for place, each in enumerate(node.inputs) if place not in places}
 
 
 class Narrow(Workaround):
     """It starts where int64 ends, and what only served that end then goes."""
 
-    roots = _INDEXED | _ARITHMETIC | _ARG_EXTREMES | COMPARISONS | COPYING | {"CAST"}
+    roots = _READERS
     seams = ("CAST",)
 
     def form(self, op: Patch, node: Node) -> Value | None:
-        result, wide = node.output, [each for each in node.inputs if each.dtype is DType.INT64]
-        converter = _Converter(op)
-        if result.dtype is DType.INT64:
-            if node.op == "CAST" or not result.is_visible:
-                return None
-            require(converter.fits(result), _UNPROVEN, result)
-            narrow = converter.rebuilt(result)
-            op.kept.discard(result)
-            return narrow and cast(op, narrow, DType.INT64)
-        if not wide or len(node.outputs) != 1:
+        result, converter = node.output, _Converter(op)
+        if result.dtype is not DType.INT64:
+            return converter.without_int64(node)
+        if node.op == "CAST" or not result.is_visible:
             return None
-        if node.op == "CAST":
-            is_plain = result.dtype in (DType.FLOAT32, DType.INT32) and not wide[0].is_const
-            return converter.rebuilt(wide[0], result.dtype) if is_plain else None
-        dtype = DType.INT32
-        if unproven := [each for each in wide if not converter.fits(each)]:
-            # Rounding keeps the order, and takes no large number to a small one.
-            require(node.op in COMPARISONS and any(map(_is_small, wide)), _UNPROVEN, unproven[0])
-            dtype = DType.FLOAT32
-        operands = [converter.converted(each, dtype) for each in node.inputs]
-        return op.clone(node, operands, like=result)
+        require(converter.fits(result), _UNPROVEN, result)
+        narrow = converter.rebuilt(result)
+        op.kept.discard(result)
+        if narrow is None:
+            return None
+        widened = cast(op, narrow, DType.INT64)
+        is_run = not op.context.target.stops_at(op.nodes[-1])
+        require(is_run or op.context.target.takes_one_partition, _WIDE_OUTPUT, result)
+        return widened
+
+
+class NarrowReaders(Rule):
+    """A refused operator gives int64 to operators that the target runs. They all go together."""
+
+    roots = _ARG_EXTREMES | {"CAST"}
+    stage = Stage.LEGALIZE
+    numbers = Numbers.EXACT
+    shares = True
+
+    def rewrite(self, op: Patch, node: Node) -> None:
+        target = op.context.target
+        if node.output.dtype is not DType.INT64 or not target.stops_at(node):
+            return
+        readers, wide = dict[Node, None](), [node.output]
+        for value in wide:
+            for user in (each for each in value.users if each not in readers):
+                readers[user] = None
+                wide += [each for each in user.outputs if each.dtype is DType.INT64]
+        ends = [each for each in readers if each.outputs and each.output.dtype is not DType.INT64]
+        if any(each.is_visible for each in wide) or all(map(target.stops_at, ends)):
+            return
+        converter = _Converter(op)
+        for end in ends:
+            narrow = converter.without_int64(end) if end.op in _READERS else None
+            op.replace(end.output, require(narrow, f"a {end.kind} needs it in int64", node.output))
+        region = Region(op)
+        is_gone = node in region.nodes and node not in region.surviving
+        require(is_gone, "an operator needs it in int64", node.output)
 
 
 class CountInFloats(Workaround):
@@ -130,7 +171,6 @@ PASSES = [
         "narrow_int64",
         "Compute in int32 or in floats what the target refuses in int64, where ranges prove that "
         "it fits.",
-        *(Narrow, CountInFloats),
-        suits=lambda target: target.takes_one_partition,
+        *(Narrow, NarrowReaders, CountInFloats),
     )
 ]

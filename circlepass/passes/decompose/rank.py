@@ -278,6 +278,27 @@ class FullyConnected(AtRankFour):
         return [op.clone(node, [rows, *node.inputs[1:]], keep_num_dims=True)]
 
 
+class FlatRows(AtRankFour):
+    """Without `keep_num_dims` the kernel flattens its input by itself."""
+
+    roots = ("FULLY_CONNECTED",)
+    numbers = Numbers.QUANTIZED
+
+    def results(self, op: Patch, node: Node, x: Value, shape: Shape) -> list[Value] | None:
+        return [op.clone(node, keep_num_dims=False)] if node.option("keep_num_dims") else None
+
+
+class MergedBatches(AtRankFour):
+    roots = ("BATCH_MATMUL",)
+    numbers = Numbers.QUANTIZED
+
+    def results(self, op: Patch, node: Node, x: Value, shape: Shape) -> list[Value] | None:
+        whole = node.output.shape or ()
+        if len(whole) <= RANK or min(each.rank or 0 for each in node.inputs) < 2:
+            return None
+        return [op.clone(node, aligned(op, node.inputs, whole[:-2], tail=2))]
+
+
 class Product(AtRankFour):
     """Transpose, broadcast or swap the operands of a BATCH_MATMUL where the target needs that."""
 
@@ -323,7 +344,7 @@ PASSES = [
         "decompose_to_rank_4",
         "Spell an operator at rank 4, where the target fails at its rank or its broadcast.",
         *(Elementwise, Transpose, Slice, Split, Join, AlongOneAxis, Reduce, Pad, Reverse, Tile),
-        *(FullyConnected, View),
+        *(FullyConnected, FlatRows, MergedBatches, View),
     ),
     Pass(
         "flatten_gather_indices",

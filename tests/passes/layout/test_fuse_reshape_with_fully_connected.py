@@ -50,7 +50,7 @@ def test_quantized():
         y = op.FULLY_CONNECTED(op.RESHAPE(x, [6, 8]), int8_weights(op), None, like=like)
         return op.RESHAPE(y, [2, 3, 5])
 
-    assert_fires(build(body, tensor((2, 3, 8), DType.INT8, 0.05, -3)), PASS, ALONE)
+    assert_fires(build(body, tensor((2, 3, 8), DType.INT8, 0.05, -3)), PASS, ALONE, target="litert")
 
 
 @pytest.mark.parametrize(("leading", "left"), [([0, 1], 0), ([1, 0], 1)])
