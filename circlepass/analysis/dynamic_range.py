@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+
 import numpy as np
 
 from circlepass.ir import Array, DType, Node, Value
 from circlepass.ir.constants import dequantized, stored_elements
-from circlepass.ops import LAYERS, RECURRENT, data
+from circlepass.ops import LAYERS, RECURRENT, VIEWS, data
 
 WEIGHTED = LAYERS | RECURRENT
 
@@ -16,6 +18,21 @@ def weight_codes(node: Node) -> list[Value]:
     if node.op not in WEIGHTED or data(node).dtype is not DType.FLOAT32:
         return []
     return [v for v in node.inputs if v.buffer is not None and v.quantization and not v.is_const]
+
+
+def input_rounding(layer: Node) -> Hashable:
+    """What decides how such a layer quantizes: its kernel, and the elements that share a scale."""
+    source, weights = data(layer), weight_codes(layer)[0]
+    kernel = layer.op, weights.dtype, bool(layer.option("asymmetric_quantize_inputs"))
+    if "CONV" not in layer.op:
+        return kernel, (source.shape or ())[::-1][bool(layer.option("adj_x")) :][:1]
+    # A whole image has one scale. Its range always holds 0, so padding leaves that as it is.
+    above = source
+    while node := above.made_by("PAD", *VIEWS):
+        above = node.inputs[0]
+        source = above if node.op == "PAD" else source
+    has_one_scale = weights.quantization is not None and weights.quantization.per_tensor
+    return kernel, has_one_scale, tuple(size for size in (source.shape or ())[1:] if size != 1)
 
 
 def weight_numbers(weights: Value) -> Array | None:

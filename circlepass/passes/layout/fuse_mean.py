@@ -1,7 +1,9 @@
 """A mean can take over the mean or the TRANSPOSE before it."""
 
+from math import prod
+
 from circlepass.analysis.axes import keeps_order, permutation
-from circlepass.ir import DType, Shape
+from circlepass.ir import DYNAMIC, DType, Shape
 from circlepass.ops import REDUCTIONS, UNARY, Builder
 from circlepass.passes.layout.rebuilding import is_axis_blind, keeps_numbers
 from circlepass.patterns import Expr, Node, Patch, Pattern, Value, ops, require
@@ -9,6 +11,9 @@ from circlepass.rewrite import Numbers, Stage
 from circlepass.rewrite.views import passed_on, stand_in
 
 _NO_AXES = "the axes are not listed in a constant"
+_LONGEST_SUM = 256
+"""Kernels add in a row, and terms with an offset all round the same way. Up to here the error stays
+within a few times that of two short sums. At 224 x 224 it is thousands of times that."""
 
 
 def reduced_axes(node: Node) -> set[int] | None:
@@ -26,7 +31,7 @@ def reduced_first(op: Builder, node: Node, source: Value, axes: Shape) -> tuple[
 
 
 class MeanOfMean(Pattern):
-    """Merge two MEANs in a row."""
+    """Merge two MEANs in a row, unless one long sum would lose digits."""
 
     name = "fuse_mean_with_mean"
     stage = Stage.SIMPLIFY
@@ -38,6 +43,11 @@ class MeanOfMean(Pattern):
         first, second = (require(reduced_axes(each), _NO_AXES) for each in (inner, op.root))
         left = [a for a in range(x.rank or 0) if inner.option("keep_dims") or a not in first]
         axes, old = sorted(first.union(left[axis] for axis in second)), op.root.output
+        shape = op.context.declared_shape(x) or ()
+        own, added = ([shape[a] for a in each] for each in (first, set(axes) - first))
+        is_short = DYNAMIC not in own + added and prod(own + added) <= _LONGEST_SUM
+        is_as_long = set(own) <= {1} or set(added) <= {1}
+        require(is_short or is_as_long, "one long sum would lose digits", old)
         result = op.MEAN(x, axes, keep_dims=old.rank == x.rank)
         if result.rank != old.rank:
             return stand_in(op, result, old)

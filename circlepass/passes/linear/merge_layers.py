@@ -162,6 +162,10 @@ def _merged(
     for value, _ in terms:
         if value.is_const:
             require_precision(np.asarray(value.const), root.output)
+    copies = {each.end for each in branches if not each.filters}
+    taken = {-sign for value, sign in terms if value not in ends and not value.is_const}
+    may_cancel = any(sign in taken for value, sign in terms if value in copies)
+    require(not may_cancel, "the input's difference from another term would lose digits")
     kind = "ADD" if rest[1] > 0 else "SUB"
     return op.call(kind, result, rest[0], like=root.output, fused_activation_function=activation)
 
