@@ -19,7 +19,7 @@ from circlepass.runtime.reference import has_erf, runnable
 from circlepass.targets import find_target
 from circlepass.targets.unlisted.luci import ANY_TARGET
 from circlepass.verify.comparable import with_float_weights
-from circlepass.verify.noise import jittered_model
+from tests.support.jitter import jittered_model
 from tests.support.random_graphs import random_model
 
 _TOLERANCE, _HALF_TOLERANCE = 1e-4, 1e-3
