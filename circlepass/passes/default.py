@@ -43,7 +43,7 @@ PIPELINE = (
     "remove_unnecessary_split", "remove_unnecessary_strided_slice", "remove_unnecessary_transpose",
     "substitute_expand_dims_to_reshape", "substitute_pack_to_reshape",
     "substitute_squeeze_to_reshape", "substitute_strided_slice_to_reshape",
-    "substitute_transpose_to_reshape", "substitute_unpack_to_reshape", "substitute_splitv_to_split",
+    "substitute_transpose_to_reshape", "substitute_unpack_to_reshape",
     "fuse_channel_order", "forward_pad_to_conv",
     # Their stages put norms early. Of two rules for 1 / SQRT(x), the general one above goes first.
     "fuse_layernorm", "fuse_rmsnorm", "fuse_mul_with_rmsnorm", "fuse_rope", "fuse_rsqrt",

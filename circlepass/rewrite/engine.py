@@ -13,11 +13,12 @@ from circlepass.analysis.failure import MatchFailure
 from circlepass.errors import CirclepassError, PassError
 from circlepass.ir import Graph, Model, Node, Value
 from circlepass.ir.change import Change
-from circlepass.ir.copying import reachable_graphs
+from circlepass.ir.copying import copy_model, reachable_graphs
 from circlepass.ops import ShapeError, settle_shapes
 from circlepass.rewrite import guards, surgery
+from circlepass.rewrite.gain import REQUANTIZING_GAIN, Requantizes, features
 from circlepass.rewrite.legalizer import Legalizer
-from circlepass.rewrite.outcome import NearMiss, Outcome, Rewrite, closest
+from circlepass.rewrite.outcome import NearMiss, Outcome, Place, Rewrite, closest
 from circlepass.rewrite.patch import Context, Patch
 from circlepass.rewrite.region import Region
 from circlepass.rewrite.resizing import Resizing
@@ -38,6 +39,10 @@ class Settings:
     """A named pass may give a file operators that its usual runtimes lack."""
     stop_after: int | None = None
     explain: bool = False
+    requantizing: frozenset[str] = frozenset()
+    """The passes that save the NPU enough cycles to requantize where they need not."""
+    left_out: frozenset[Place] = frozenset()
+    """Rewrites that have failed their check."""
     on_rewrite: Callable[[Rewrite, Change | None], None] = field(default=lambda *_: None)
     """Hears of a patch just before it is applied, and of an edit, which has no Change, after."""
 
@@ -58,12 +63,15 @@ def rewrite(model: Model, passes: Sequence[Pass], settings: Settings) -> Outcome
 class _Engine:
     def __init__(self, model: Model, passes: Sequence[Pass], settings: Settings) -> None:
         self._model, self._settings, self._outcome = model, settings, Outcome()
+        self._passes = passes
         owners = {step: owner for owner in reversed(passes) for step in owner.steps}
         steps = dict.fromkeys(step for owner in passes for step in owner.steps)
         self._rules = [(owners[step], step) for step in steps if isinstance(step, Rule)]
         self._edits = [(owners[step], step) for step in steps if isinstance(step, ModelRewrite)]
         self._index = RuleIndex(self._rules)
         self._permits = guards.Permits(sizes={graph: len(graph) for graph in model.graphs})
+        self._input_features = features(model.nodes())
+        self._would_requantize: set[str] = set()
         self._all_named = all(each.is_named for each in passes)
         self._budget = 1000 + _REWRITES_PER_NODE * sum(map(len, model.graphs))
         self._usable: dict[Graph, bool] = {}
@@ -79,22 +87,41 @@ class _Engine:
         self._root_graphs += model.entry_graphs
 
     def run(self) -> Outcome:
-        early = [each for each in self._rules if each[1].stage < Stage.LOWER]
-        target, served = self._settings.target.with_hidden_hazards(self._model), list[Target]()
+        target = self._settings.target.with_hidden_hazards(self._model)
         with suppress(_Stopped):
-            # A model that loses its last quantized tensor is then meant for a quantizer.
-            while (meant := target.for_model(self._model)) not in served:
-                served.append(meant)
-                self._settings = replace(self._settings, target=meant)
-                self._settle(RuleIndex(early))
-                if any(map(self._has_late_work, self._model.graphs)):
-                    self._settle(self._index)
+            self._serve(target)
+            while name := next(filter(self._repays, sorted(self._would_requantize)), None):
+                self._would_requantize.remove(name)
+                self._settings = self._requantizing(name)
+                self._serve(target)
         self._update_graphs()
         if self._outcome.rewrites:
             self._model.drop_spare()
         misses = [each for graph in self._model.graphs for each in self._misses.get(graph, ())]
         self._outcome.misses = closest([each for each in misses if each.node.graph is not None])
         return self._outcome
+
+    def _serve(self, target: Target) -> None:
+        early = [each for each in self._rules if each[1].stage < Stage.LOWER]
+        served: list[Target] = []
+        # A model that loses its last quantized tensor is then meant for a quantizer.
+        while (meant := target.for_model(self._model)) not in served:
+            served.append(meant)
+            self._settings = replace(self._settings, target=meant)
+            self._settle(RuleIndex(early))
+            if any(map(self._has_late_work, self._model.graphs)):
+                self._settle(self._index)
+
+    def _requantizing(self, name: str) -> Settings:
+        return replace(self._settings, requantizing=self._settings.requantizing | {name})
+
+    def _repays(self, name: str) -> bool:
+        """Try on a copy whether that pass saves enough of the whole model's time to requantize."""
+        trial, target = copy_model(self._model), self._settings.target
+        quiet = replace(self._requantizing(name), stop_after=None, on_rewrite=lambda *_: None)
+        _Engine(trial, self._passes, quiet)._serve(target)
+        before, after = (target.total_time(each.nodes()) for each in (self._model, trial))
+        return after <= (1 - REQUANTIZING_GAIN) * before
 
     def _has_late_work(self, graph: Graph) -> bool:
         legalizer = Legalizer(self._index, Context(self._model, graph, self._settings.target))
@@ -154,6 +181,8 @@ class _Engine:
     def _edit(self, edits: list[tuple[Pass, ModelRewrite]]) -> bool:
         changed = False
         for owner, edit in edits:
+            if self._is_left_out(owner, edit):
+                continue
             self._check_count()
             try:
                 if edit.apply(self._model):
@@ -173,6 +202,7 @@ class _Engine:
         self._context.declared, self._context.fruitless = self._resizing.declared, self._fruitless
         self._legalizer = Legalizer(self._index, self._context)
         self._number = self._numbers[graph]
+        self._features = self._input_features | features(graph.nodes)
         self._namer: surgery.Namer | None = None
         self._misses[graph] = []
         self._calls_changed = False
@@ -227,7 +257,14 @@ class _Engine:
     def _judge(self, owner: Pass, rule: Rule, patch: Patch) -> Region | MatchFailure | None:
         if not patch.replacements:
             return None
-        permits = self._permits
+        tensor = next(iter(patch.replacements))
+        if self._is_left_out(owner, rule, self._number, tensor.name):
+            return MatchFailure("the rewrite failed its check", tensor)
+        permits = replace(
+            self._permits,
+            features=self._features,
+            may_requantize=owner.name in self._settings.requantizing,
+        )
         if owner.is_named:
             beyond = self._settings.beyond_target
             permits = replace(permits, is_named=True, sizes={}, beyond_target=beyond)
@@ -241,8 +278,16 @@ class _Engine:
                 return None
             self._resizing.check(region, partial(guards.check, region, rule, permits))
         except MatchFailure as miss:
+            if isinstance(miss, Requantizes):
+                self._would_requantize.add(owner.name)
             return miss
         return region
+
+    def _is_left_out(
+        self, owner: Pass, step: Rule | ModelRewrite, subgraph: int = 0, tensor: str | None = None
+    ) -> bool:
+        rule = owner.name, type(step).__name__
+        return not self._settings.left_out.isdisjoint([rule, (*rule, subgraph, tensor)])
 
     def _is_progress(self, rule: Rule, region: Region) -> bool:
         """A patch that is no step forward is no near miss either."""

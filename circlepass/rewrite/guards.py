@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from operator import gt
@@ -14,6 +13,7 @@ from circlepass.ir.constants import is_unpacked
 from circlepass.limits import MAX_FOLDED_BYTES
 from circlepass.ops import BINARY, CIRCLE_ONLY, CLAMPS, MOVEMENT, completed
 from circlepass.ops.lowering import is_circle_only
+from circlepass.rewrite.gain import Feature, check_gain
 from circlepass.rewrite.hazards import check_hazards
 from circlepass.rewrite.region import Region
 from circlepass.rewrite.rule import Numbers, Rule
@@ -22,8 +22,6 @@ from circlepass.targets.unlisted.luci import ANY_TARGET
 
 FREE_BYTES = 32 << 10
 """What one rewrite may add to the file without saying that it grows it."""
-CLEAR_GAIN = 0.75
-"""The share of its estimated cycles that a form must stay under to be surely faster on an NPU."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +31,10 @@ class Permits:
     is_named: bool = False
     sizes: Mapping[Graph, int] = field(default_factory=dict)
     """The number of operators that a rule which `spends` them may bring each graph up to."""
+    features: set[Feature] = field(default_factory=set)
+    """The kinds of operator and the options that the model uses already."""
+    may_requantize: bool = False
+    """The pass saves the NPU enough of the whole model's cycles for that."""
     is_interim: Callable[[Node], bool] = field(default=lambda _: False)
     """Whether a node that the target refuses will be taken apart in its turn."""
     is_curable: Callable[[Node], bool] = field(default=lambda _: False)
@@ -52,8 +54,8 @@ def check(region: Region, rule: Rule, permits: Permits) -> None:
         raise MatchFailure(f"it would add {region.added_bytes():,} bytes to the file")
     if rule.spends:
         _check_size(region, permits)
-    if (rule.may_slow or rule.numbers is Numbers.ROUNDED) and not permits.is_named:
-        _check_gain(region, rule)
+    if not permits.is_named:
+        check_gain(region, rule, permits.features, permits.may_requantize)
     check_hazards(region, permits.beyond_target, permits.is_curable)
 
 
@@ -62,21 +64,6 @@ def _check_size(region: Region, permits: Permits) -> None:
     added = len(region.new_nodes) - len(region.nodes) + len(region.surviving)
     if added > 0 and graph in permits.sizes and len(graph) + added > permits.sizes[graph]:
         raise MatchFailure("the faster form has more operators: name the pass to get it")
-
-
-def _check_gain(region: Region, rule: Rule) -> None:
-    """For a rule with a drawback, which the user has not accepted by naming it."""
-    target = region.patch.context.target
-    gone = region.nodes.keys() - region.surviving
-    # An edge that is merely built anew, as an NPU's first QUANTIZE, is no need.
-    faults, kept = (Counter(map(target.fault, nodes)) for nodes in (gone, region.new_nodes))
-    if any(faults - kept):
-        return
-    before, after = region.times()
-    if rule.numbers is Numbers.ROUNDED and not (target.is_npu and after <= CLEAR_GAIN * before):
-        raise MatchFailure("it would round the integers anew: name the pass to get it")
-    if after > before:
-        raise MatchFailure(f"{target.name} runs the new form slower: name the pass to get it")
 
 
 def check_numbers(region: Region, rule: Rule) -> None:

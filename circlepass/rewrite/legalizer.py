@@ -16,6 +16,7 @@ from circlepass.analysis.failure import MatchFailure
 from circlepass.analysis.resizing import swapped
 from circlepass.ir import Model, Node
 from circlepass.rewrite import guards
+from circlepass.rewrite.gain import CLEAR_GAIN
 from circlepass.rewrite.outcome import NearMiss
 from circlepass.rewrite.patch import Context, Patch
 from circlepass.rewrite.region import Region
@@ -96,7 +97,7 @@ class Legalizer:
     def _to_beat(self, node: Node) -> float:
         """Cycles are estimates, so a form that an NPU runs gives way only to a clear gain."""
         is_estimate = self._target.is_npu and not self._target.refusal(node)
-        return self._own_cost(node) * (guards.CLEAR_GAIN if is_estimate else 1)
+        return self._own_cost(node) * (CLEAR_GAIN if is_estimate else 1)
 
     def _final_cost(self, node: Node, steps: int = _LONGEST_CHAIN) -> float:
         """Of what `node` ends as, within so many steps."""

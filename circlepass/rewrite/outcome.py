@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from circlepass.analysis.failure import MatchFailure
 from circlepass.ir import Graph, Node
+
+
+Place: TypeAlias = tuple[str, str] | tuple[str, str, int, str | None]
+"""A pass and a rule of it: everywhere, or at one tensor of one subgraph."""
 
 
 @dataclass(slots=True)

@@ -46,8 +46,8 @@ class Numbers(Enum):
     QUANTIZED = auto()
     """The rule itself answers for types and quantization."""
     ROUNDED = auto()
-    """The same, but its integers are rounded anew. It runs when named, where the target needs it,
-    or where it saves a quarter of the time on an NPU. It is judged against the float twin."""
+    """The same, but it requantizes. It runs when named, where the target needs it, or where its
+    pass saves an NPU 5% of the model's cycles. It is judged against the float reference."""
 
 
 class Rule:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from circlepass.ir import DYNAMIC, DType, Node
-from circlepass.rewrite import Numbers, Patch, Rule, require
+from circlepass.rewrite import Numbers, Patch, Rule, Stage, require
 
 
 class SplitVToSplit(Rule):
@@ -11,6 +11,7 @@ class SplitVToSplit(Rule):
 
     name = "substitute_splitv_to_split"
     roots = ("SPLIT_V",)
+    stage = Stage.LEGALIZE
     numbers = Numbers.EXACT
 
     def rewrite(self, op: Patch, node: Node) -> None:

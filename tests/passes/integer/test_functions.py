@@ -10,7 +10,7 @@ from tests.support.runtimes import run_in
 
 NAME = "fuse_integer_functions"
 LOOK_UP = {"CAST": 1, "ADD": 1, "GATHER": 1}
-ANEW = "round the integers anew"
+ANEW = "it would requantize"
 
 
 def gelu(op, x):

@@ -193,7 +193,7 @@ def test_a_select_of_codes_becomes_an_extreme(order, extreme, in_floats):
 def test_a_comparison_that_is_coarser_than_the_codes_rounds():
     fine = codes(-0.1, 0.1)
     data = build(lambda op, x, y: op.SELECT_V2(op.GREATER(x, y), x, y, like=x), fine, fine)
-    assert_stays(data, None, "round the integers anew")
+    assert_stays(data, None, "it would requantize")
     assert_fires(data, None, {"MAXIMUM": 1}, target=NPU)
 
 

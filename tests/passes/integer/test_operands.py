@@ -36,7 +36,7 @@ def requantized(name, between):
 @pytest.mark.parametrize("name", ["ADD", "MUL", "SUB"])
 def test_arithmetic_rescales_its_own_operand(name):
     data = requantized(name, codes(-7, 9))
-    assert_stays(data, None, "round the integers anew")
+    assert_stays(data, None, "it would requantize")
     assert_fires(data, None, {name: 1}, target="ethos-u55")
 
 

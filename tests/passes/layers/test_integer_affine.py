@@ -35,7 +35,7 @@ def test_a_batch_norm_goes_into_the_scales_and_the_bias(kind, dtype):
     after = assert_fires(data, f"fuse_batchnorm_with_{SUFFIXES[kind]}", {kind: 1})
     old, new = (load(each).main.nodes[0].inputs[1].array for each in (data, after))
     np.testing.assert_array_equal(np.abs(new), np.abs(old))
-    assert_stays(data, None, "round the integers anew")
+    assert_stays(data, None, "it would requantize")
 
 
 def test_weights_with_one_scale_get_one_for_each_channel():
