@@ -17,6 +17,7 @@ from circlepass.ir.copying import copy_model, reachable_graphs
 from circlepass.ops import ShapeError, settle_shapes
 from circlepass.rewrite import guards, surgery
 from circlepass.rewrite.gain import REQUANTIZING_GAIN, Requantizes, features
+from circlepass.rewrite.layer_guards import requantizes_inputs
 from circlepass.rewrite.legalizer import Legalizer
 from circlepass.rewrite.outcome import NearMiss, Outcome, Place, Rewrite, closest
 from circlepass.rewrite.patch import Context, Patch
@@ -308,6 +309,7 @@ class _Engine:
         record.subgraph, record.tensor = self._number, next(iter(region.patch.replacements)).name
         olds, news = zip(*region.patch.replacements.items(), strict=True)
         declared, rounds_anew = self._resizing.declared, rule.numbers is Numbers.ROUNDED
+        rounds_anew |= requantizes_inputs(region)
         change = Change(region.nodes, olds, region.new_nodes, news, declared, rounds_anew)
         record.rounds_anew = rounds_anew
         self._record(record, change)

@@ -15,6 +15,7 @@ from circlepass.ops import BINARY, CIRCLE_ONLY, CLAMPS, MOVEMENT, completed
 from circlepass.ops.lowering import is_circle_only
 from circlepass.rewrite.gain import Feature, check_gain
 from circlepass.rewrite.hazards import check_hazards
+from circlepass.rewrite.layer_guards import check_layers
 from circlepass.rewrite.region import Region
 from circlepass.rewrite.rule import Numbers, Rule
 from circlepass.targets import litert
@@ -56,6 +57,7 @@ def check(region: Region, rule: Rule, permits: Permits) -> None:
         _check_size(region, permits)
     if not permits.is_named:
         check_gain(region, rule, permits.features, permits.may_requantize)
+    check_layers(region, rule, permits.is_named)
     check_hazards(region, permits.beyond_target, permits.is_curable)
 
 

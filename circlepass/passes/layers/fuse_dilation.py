@@ -6,7 +6,7 @@ import numpy as np
 
 from circlepass.analysis.offsets import constant_difference, measured
 from circlepass.analysis.windows import Window
-from circlepass.ir import DType, Node, Padding, Value
+from circlepass.ir import Node, Padding, Value
 from circlepass.ops import BINARY, UNARY
 from circlepass.passes.layers.windows import (
     CONVOLUTIONS,
@@ -40,7 +40,7 @@ class FuseDilation(Rule):
         rates = block.ints or ()
         require(len(rates) == len(axes) and rates == again.ints, "the blocks differ")
         require({each.stride for each in windows} == {1}, "the convolution strides", conv.output)
-        _require_same_numbers(op, conv, [spread, node])
+        _require_same_numbers([spread, node])
         kept = constant_difference(pads, crops)
         if kept is None:
             raise MatchFailure("what is padded and not cropped depends on the input", pads)
@@ -100,10 +100,7 @@ def _way_from_convolution(value: Value) -> tuple[Node | None, list[Node]]:
     return None, []
 
 
-def _require_same_numbers(op: Patch, conv: Node, moves: list[Node]) -> None:
+def _require_same_numbers(moves: list[Node]) -> None:
     for move in moves:
         is_kept = move.inputs[0].quantization == move.output.quantization
         require(is_kept, "the quantization changes on the way", move.output)
-    is_hybrid = conv.inputs[0].dtype is DType.FLOAT32 and conv.inputs[1].is_quantized
-    is_needed = op.context.target.refusal(op.root)
-    require(is_needed or not is_hybrid, "this layer quantizes each batch by itself", conv.output)

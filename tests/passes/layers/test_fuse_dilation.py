@@ -103,10 +103,6 @@ NEAR_MISSES = {
     "mixes the axes": (scrambled, (1, 20, C)),
     "strides": (lambda op, x: around(op, x, lambda s: layer(op, s, stride_w=2)), (1, 7, 6, C)),
     "more is cropped": (lambda op, x: sequence(op, x, 1, [[0, 2]], [[1, 2]]), (1, 14, C)),
-    "each batch by itself": (
-        lambda op, x: around(op, x, lambda s: conv(op, s, int8, **VALID)),
-        (1, 7, 6, C),
-    ),
 }
 
 
