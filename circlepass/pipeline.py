@@ -29,12 +29,14 @@ from circlepass.rewrite.outcome import Outcome, Rewrite
 from circlepass.rewrite.registry import PassLike, select
 from circlepass.runtime.child import DESTINATIONS, Child, reference_runtime
 from circlepass.runtime.footprint import measure
-from circlepass.runtime.given import InputSource, given_inputs
+from circlepass.runtime.given import Given, InputSource, given_inputs
 from circlepass.targets import find_target
 from circlepass.targets.target import Target
 from circlepass.targets.unlisted.releases import back_to
+from circlepass.verify.blame import WrongRewrite
+from circlepass.verify.regions import Judge
 from circlepass.verify.rewrites import Verifier
-from circlepass.verify.shipping import check_shipped
+from circlepass.verify.shipping import Origin, check_shipped
 from circlepass.verify.verdict import Verification, require_proof
 
 _SHAPE_PASSES = ("fold_shape", "fold_constants")
@@ -95,27 +97,26 @@ def _run_bundle(bundle: Bundle, job: Job) -> tuple[Packed, Report]:
 def _run_model(loaded: Model, job: Job, is_ours: bool) -> tuple[Packed, Report]:
     before = Summary.of(loaded, source_size(loaded) or pack(loaded).size)
     history = _History(loaded, job)
+    named, target = {each.name for each in history.passes if each.is_named}, history.settings.target
     # Without a check to come, and with no caller holding the model, nothing needs the original.
     model = history.start(is_last_use=is_ours and not job.verify)
     given = given_inputs(job.inputs, model)
-    named, target = {each.name for each in history.passes if each.is_named}, history.settings.target
     times = estimated_times(model, target) if named else []
     with Child(reference_runtime(job.runtime)) as child:
-        verifier = (
-            Verifier(child, loaded, history.model_after, job.progress) if job.verify else None
-        )
-        outcome = history.play(model, verifier)
-        job.progress("Laying out the file")
-        is_changed = bool(outcome.rewrites or history.resized)
-        packed = pack(model) if is_changed else pack_untouched(model)
-        verification = Verification("skipped" if is_changed else "unchanged")
-        if is_changed and verifier is not None:
-            child.remember(model, packed)
-            verification = verifier.conclude(model, given, may_narrow=bool(history.resized))
-        if job.verify and (runtime := _destination(job, target, model)):
-            check_shipped(
-                verification, child, model, runtime, given, job.progress, job.runtime is not None
-            )
+        judge = Judge(child, loaded.format, job.progress)
+        while True:
+            try:
+                outcome, packed, verification = _attempt(history, model, given, child, judge)
+                break
+            except WrongRewrite as error:
+                if job.strict or not history.leave_out(error):
+                    raise
+                model = history.start()
+    verification.left_out = [step.pass_name for step, _ in history.failures]
+    verification.warnings[:0] = [
+        f"{step.pass_name} was left out, since it failed its check: {error}."
+        for step, error in history.failures
+    ]
     if job.strict:
         require_proof(verification)
         require_whole(model, target)
@@ -132,9 +133,30 @@ def _run_model(loaded: Model, job: Job, is_ours: bool) -> tuple[Packed, Report]:
     fired = [name for name in report.rewrites_by_pass if name in named]
     report.notes[:0] = slowdown(times, model, target, fired)
     if job.verify and job.target is not None:
-        versions = [loaded, model] if is_changed else [loaded]
+        versions = [loaded, model] if report.changed else [loaded]
         report.footprint = measure(versions, target, job.progress)
     return packed, report
+
+
+def _attempt(
+    history: _History, model: Model, given: Given, child: Child, judge: Judge
+) -> tuple[Outcome, Packed, Verification]:
+    """Rewrite `model` in place, and check it."""
+    job = history.job
+    verifier = Verifier(child, judge, history.original, history.model_after, job.progress)
+    outcome = history.play(model, verifier if job.verify else None)
+    job.progress("Laying out the file")
+    is_changed = bool(outcome.rewrites or history.resized)
+    packed = pack(model) if is_changed else pack_untouched(model)
+    result = Verification("skipped" if is_changed else "unchanged")
+    if job.verify and is_changed:
+        child.remember(model, packed)
+        result = verifier.conclude(model, given, may_narrow=bool(history.resized))
+    if job.verify and (runtime := _destination(job, history.settings.target, model)):
+        is_asked_for = job.runtime is not None
+        origin = Origin(outcome.rewrites, history.model_after)
+        check_shipped(result, child, model, runtime, given, job.progress, is_asked_for, origin)
+    return outcome, packed, result
 
 
 def _destination(job: Job, target: Target, model: Model) -> str | None:
@@ -147,8 +169,11 @@ class _History:
     """The rewrites of one job. They are repeatable, so any state between can be had again."""
 
     def __init__(self, original: Model, job: Job) -> None:
-        self._original, self._job = original, job
+        self.original, self.job = original, job
         self.resized: dict[str, list[int]] = {}
+        self.failures: list[tuple[Rewrite, str]] = []
+        """The rewrites that are left out, each with how it failed."""
+        self._steps: list[Rewrite] = []
         target = job.target
         if not isinstance(target, Target):
             target = find_target(target, original.format)
@@ -162,29 +187,45 @@ class _History:
         self.settings = Settings(target, job.target is None, job.stop_after, job.explain)
 
     def start(self, is_last_use: bool = False) -> Model:
-        model = self._original if is_last_use else copy_model(self._original)
+        model = self.original if is_last_use else copy_model(self.original)
         inputs = {value: value.shape for graph in model.entry_graphs for value in graph.inputs}
-        fix_input_shapes(model, self._job.input_shapes)
+        fix_input_shapes(model, self.job.input_shapes)
         self.resized = {str(v.name): [*(v.shape or ())] for v in inputs if v.shape != inputs[v]}
         return model
 
     def play(self, model: Model, verifier: Verifier | None) -> Outcome:
         drawn: set[tuple[str, str]] = set()
+        self._steps = []
 
         def note(step: Rewrite, change: Change | None) -> None:
+            self._steps.append(step)
             if change is not None and (step.pass_name, step.rule) not in drawn:
                 step.graphs = change.sides()
             drawn.add((step.pass_name, step.rule))
             if step.number % 100 == 0:
-                self._job.progress(f"Rewriting: {step.number:,} so far")
+                self.job.progress(f"Rewriting: {step.number:,} so far")
             if verifier is not None:
                 verifier.check(step, change)
 
-        self._job.progress("Rewriting")
+        self.job.progress("Rewriting")
         outcome = rewrite(model, self.passes, replace(self.settings, on_rewrite=note))
-        if self._job.input_shapes or self._job.declares_shapes:
+        if self.job.input_shapes or self.job.declares_shapes:
             declare_shapes(model)
         return outcome
+
+    def leave_out(self, error: WrongRewrite) -> bool:
+        """Do without the rewrite at fault from now on, unless the user named or wrote its pass."""
+        step = self._steps[error.number - 1]
+        owner = next(each for each in self.passes if each.name == step.pass_name)
+        if owner.is_named or owner.joins_default:
+            return False
+        rule = step.pass_name, step.rule
+        # Each failure costs a whole run, so a rule that fails twice goes altogether.
+        has_failed = any((each.pass_name, each.rule) == rule for each, _ in self.failures)
+        place = rule if has_failed else (*rule, step.subgraph, step.tensor)
+        self.settings = replace(self.settings, left_out=self.settings.left_out | {place})
+        self.failures.append((step, str(error)))
+        return True
 
     def model_after(self, count: int) -> Model:
         model = self.start()

@@ -76,8 +76,8 @@ def report_text(report: Report) -> Iterator[RenderableType]:
     yield from map(line, site_lines(report))
     yield from near_miss_text(report)
     yield from (line(note, "yellow") for note in report_notes(report))
-    yield from verification_text(report.verification)
     yield from obstacle_text(report)
+    yield from verification_text(report.verification)
 
 
 def _compared(name: str, old: int | None, new: int | None) -> tuple[str, int | str, Text]:
@@ -140,8 +140,9 @@ def verdict(result: Verification) -> str:
     status = result.status.replace("_", " ").capitalize()
     kernels = " and ".join(result.kernels)
     is_shipped = result.runtime in DESTINATIONS or (result.runtime == "onert" != kernels)
+    has_doubts = len(result.warnings) > len(result.left_out)
     return (
-        f"{'Equal where compared' if result.warnings else status} in "
+        f"{'Equal where compared' if has_doubts else status} in "
         f"{'litert' if is_shipped else result.runtime} ({kernels} kernels, {extent})"
         f"{f' and {result.runtime}' * is_shipped}: "
         f"{_figures(result)}"
@@ -156,9 +157,7 @@ def _figures(result: Verification) -> str:
 
 
 def verification_text(result: Verification) -> Iterator[Text]:
-    styles = {"verified": "green", "unchanged": ""}
-    yield line(
-        verdict(result), "yellow" if result.warnings else styles.get(result.status, "yellow")
-    )
-    yield from (line(f"  {note}") for note in result.notes)
+    yield from map(line, result.notes)
     yield from (line(f"Warning: {warning}", "yellow") for warning in result.warnings)
+    style = {"verified": "green", "unchanged": ""}.get(result.status, "yellow")
+    yield line(verdict(result), "yellow" if result.warnings else style)

@@ -9,7 +9,6 @@ from typing import Literal, TypeAlias
 from circlepass.analysis.failure import MatchFailure
 from circlepass.ir import Graph, Node
 
-
 Place: TypeAlias = tuple[str, str] | tuple[str, str, int, str | None]
 """A pass and a rule of it: everywhere, or at one tensor of one subgraph."""
 

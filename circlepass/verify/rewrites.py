@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
-from typing import Protocol
 
 from circlepass.errors import MismatchError
 from circlepass.ir import Model
 from circlepass.ir.change import Change
 from circlepass.runtime.child import Child, RunFailure
 from circlepass.runtime.given import Given
+from circlepass.verify.blame import Step, blame, named, traced
 from circlepass.verify.differences import Differences
 from circlepass.verify.finding import Finding
 from circlepass.verify.interfaces import compare_interfaces, narrowed
@@ -23,28 +22,20 @@ from circlepass.verify.verdict import Verification, count_regions, rest_on_regio
 from circlepass.verify.whole import Pair, WholeRun
 
 
-class Step(Protocol):
-    """What is known of a rewrite: where it is, and never how it works."""
-
-    number: int
-    pass_name: str
-    tensor: str | None
-    lossy: str | None
-
-
 class Verifier:
     """Its methods raise MismatchError, which names the first rewrite that is wrong."""
 
     def __init__(
         self,
         child: Child,
+        judge: Judge,
         before: Model,
         replay: Callable[[int], Model],
         progress: Callable[[str], None],
     ) -> None:
         """`replay` gives the model after the first so many rewrites."""
         self._child, self._before, self._replay, self._progress = child, before, replay, progress
-        self._judge = Judge(child, before.format, progress)
+        self._judge = judge
         self._steps: list[Step] = []
         self._findings: list[Finding] = []
         self._first_rounded: int | None = None
@@ -64,7 +55,7 @@ class Verifier:
         elif change is None:
             self._edits[step.number], self._doubts[step.number] = step, "it has no region"
         elif (finding := self._judge(change)).fault:
-            raise MismatchError(f"run alone, {_named(step)} is wrong: its result {finding.fault}")
+            raise blame(step, f"run alone, {named(step)} is wrong: its result {finding.fault}")
         elif finding.doubt:
             self._doubts[step.number] = finding.doubt
         else:
@@ -83,9 +74,7 @@ class Verifier:
         try:
             result, vouched = self._compare(after, given, self._first_rounded is not None)
         except MismatchError as error:
-            first = bisect_left(self._steps, True, key=partial(self._is_wrong_after, given))
-            cause = [f"the first cause is {_named(step)}" for step in self._steps[first:][:1]]
-            raise MismatchError("; ".join([str(error), *cause])) from None
+            raise traced(error, self._steps, partial(self._is_wrong_after, given)) from None
         self._doubts = {n: why for n, why in self._doubts.items() if n not in vouched}
         return self._finished(result)
 
@@ -146,7 +135,7 @@ class Verifier:
             pair = Pair(*models, self._child.runtime)
             doubts = Differences(pair, None, self._judge).explained().doubts
         except MismatchError as error:
-            raise MismatchError(f"{_named(step)} is wrong: {error}") from None
+            raise blame(step, f"{named(step)} is wrong: {error}") from None
         if doubts:
             self._doubts[step.number] = doubts[0]
         else:
@@ -169,8 +158,3 @@ class Verifier:
         if gaps:
             result.status = "partly_verified"
         return result
-
-
-def _named(step: Step) -> str:
-    where = "" if step.tensor is None else f" at tensor {step.tensor!r}"
-    return f"rewrite {step.number}, by {step.pass_name}{where}"

@@ -2,23 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 
 from circlepass.errors import MismatchError, UsageError
 from circlepass.ir import Array, Model, Shape, Value
 from circlepass.ir.copying import copy_model, model_of
-from circlepass.runtime.child import Child, RunFailure
+from circlepass.runtime.child import Child, OutOfTime, RunFailure
 from circlepass.runtime.destination import Unavailable, deploy, destination, fix_sizes
 from circlepass.runtime.given import Given
 from circlepass.runtime.inputs import Entry, entries, generated
+from circlepass.verify.blame import Step, WrongRewrite, traced
 from circlepass.verify.culprit import Bench
 from circlepass.verify.shipped_codes import shipped_distances
 from circlepass.verify.twin import on_codes
 from circlepass.verify.verdict import Verification
 
 _TRIALS = 2
+
+
+class _NotDelegated(RunFailure):
+    pass
+
+
+@dataclass(frozen=True)
+class Origin:
+    """How a model came about."""
+
+    steps: Sequence[Step]
+    replay: Callable[[int], Model]
+    """The model after the first so many steps."""
 
 
 def check_shipped(
@@ -29,21 +44,23 @@ def check_shipped(
     given: Given,
     progress: Callable[[str], None],
     is_asked_for: bool = True,
+    origin: Origin | None = None,
 ) -> None:
     """Add to `result` what `runtime` makes of `model`.
 
-    Raises MismatchError if it computes something else. Where only the target implies the runtime,
-    that is a warning: the model has been shown to be right, and may be meant for a later release.
+    Raises MismatchError if a step of its `origin` made it wrong there. A fault that the input came
+    with is that error only if the runtime `is_asked_for`, and else a warning.
     """
     progress(f"Running in {runtime}")
     try:
         with destination(runtime) as (child, device):
-            where = runtime + f" ({device})" * bool(device)
-            ways = entries(model) if runtime.startswith("gpu") else entries(model)[:1]
-            for way in ways:
-                label = where + f", signature {way.signature!r}" * (way.signature is not None)
-                bench = Bench(cpu, child, model.format)
-                result.notes.append(f"In {label}: {_checked(bench, model, way, given)}.")
+            bench, where = Bench(cpu, child, model.format), runtime + f" ({device})" * bool(device)
+            try:
+                result.notes += _findings(bench, model, given, where)
+            except (MismatchError, RunFailure) as symptom:
+                if origin is not None and not isinstance(symptom, OutOfTime | _NotDelegated):
+                    _trace(symptom, origin, partial(_is_wrong, bench, given), runtime)
+                raise
     except Unavailable as lack:
         if is_asked_for:
             raise UsageError(str(lack)) from None
@@ -53,11 +70,42 @@ def check_shipped(
         if is_asked_for:
             result.status = "partly_verified" if result.method else "not_verified"
     except MismatchError as error:
-        if is_asked_for:
+        if is_asked_for or isinstance(error, WrongRewrite):
             raise
-        result.warnings.append(f"The rewrites are right, but {error}.")
+        result.warnings.append(f"The input is not right there either: {error}.")
     else:
         result.runtime = runtime
+
+
+def _trace(
+    symptom: Exception, origin: Origin, is_wrong: Callable[[Model], bool], runtime: str
+) -> None:
+    """Raise the error that names a step, if the model was right before the steps."""
+    if origin.steps and not is_wrong(origin.replay(0)):
+        if isinstance(symptom, RunFailure):
+            symptom = MismatchError(f"only the original runs in {runtime}: {symptom}")
+        error = traced(symptom, origin.steps, lambda step: is_wrong(origin.replay(step.number)))
+        raise error from None
+
+
+def _is_wrong(bench: Bench, given: Given, model: Model) -> bool:
+    try:
+        _findings(bench, model, given, "")
+    except _NotDelegated:
+        return False
+    except (MismatchError, RunFailure):
+        return True
+    return False
+
+
+def _findings(bench: Bench, model: Model, given: Given, where: str) -> list[str]:
+    """A sentence for each signature that the runtime can call."""
+    ways = entries(model) if bench.destination.runtime.startswith("gpu") else entries(model)[:1]
+    labels = ["" if way.signature is None else f", signature {way.signature!r}" for way in ways]
+    return [
+        f"In {where}{label}: {_checked(bench, model, way, given)}."
+        for label, way in zip(labels, ways, strict=True)
+    ]
 
 
 def _checked(bench: Bench, model: Model, way: Entry, given: Given) -> str:
@@ -70,7 +118,7 @@ def _checked(bench: Bench, model: Model, way: Entry, given: Given) -> str:
         shipped = replace(shipped, format="tflite", spare=[], metadata=[])
     run = deploy(bench.destination, shipped, trials)
     if run.left_to_cpu is None:
-        raise RunFailure("the GPU takes none of its operators")
+        raise _NotDelegated("the GPU takes none of its operators")
     error, note = 0.0, None
     judged = set(shipped.main.outputs)
     coded = judged & on_codes(shipped.main) if bench.destination.runtime == "micro" else set()

@@ -33,6 +33,8 @@ class Verification:
     regions_proved: int = 0
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)
+    """The passes of the default rewrites that failed their check. Each has a warning too."""
 
 
 def rest_on_regions(result: Verification, findings: Sequence[Finding]) -> None:
@@ -71,6 +73,7 @@ def together(results: Sequence[tuple[str, Verification]]) -> Verification:
     total = Verification("partly_verified" if len(statuses) > 1 else statuses.pop())
     for name, each in results:
         total.notes += [f"{name}: {note}" for note in each.notes]
+        total.left_out += each.left_out
         total.warnings += [f"{name}: {warning}" for warning in each.warnings]
     if ran := [each for each in changed if each.method]:
         total.method = max((each.method for each in ran), key=_METHODS.index)

@@ -5,7 +5,7 @@ from circlepass.formats import load
 from circlepass.ir import DType, Padding
 from tests.passes.layers.integers import TYPES, layer, moved, ranged, step
 from tests.support import SHARED, assert_fires, assert_stays, build, needs_shared, run, weights
-from tests.support.layers import RELU, C, conv, int8
+from tests.support.layers import RELU, C
 from tests.support.parity import random_inputs, run_passes
 from tests.support.runtimes import run_in
 

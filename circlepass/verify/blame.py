@@ -1,0 +1,45 @@
+"""Names the rewrite that made a model wrong."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from circlepass.errors import MismatchError
+
+
+class Step(Protocol):
+    """What is known of a rewrite: where it is, and never how it works."""
+
+    number: int
+    pass_name: str
+    tensor: str | None
+    lossy: str | None
+
+
+class WrongRewrite(MismatchError):
+    """A mismatch whose cause is known."""
+
+    number: int
+    """The rewrite at fault, counted from 1."""
+
+
+def named(step: Step) -> str:
+    where = "" if step.tensor is None else f" at tensor {step.tensor!r}"
+    return f"rewrite {step.number}, by {step.pass_name}{where}"
+
+
+def blame(step: Step, message: str) -> WrongRewrite:
+    error = WrongRewrite(message)
+    error.number = step.number
+    return error
+
+
+def traced(
+    symptom: Exception, steps: Sequence[Step], is_wrong_after: Callable[[Step], bool]
+) -> MismatchError:
+    """The error for `symptom`, with the first of the `steps` after which the model is wrong."""
+    for step in steps[bisect_left(steps, True, key=is_wrong_after) :]:
+        return blame(step, f"{symptom}; the first cause is {named(step)}")
+    return MismatchError(str(symptom))
