@@ -134,6 +134,72 @@ def test_many_modest_results_do_not_add_up():
     assert_stays(build(body, (1,)), FOLD, "bytes")
 
 
+def resampled(op, side, count, depth, store=lambda op, table: op.constant(table)):
+    """A position table at `count` new places, each from 16 of its own, as by a bicubic resize."""
+    table, total = store(op, weights(side, side, depth)), None
+    for tap in range(16):
+        places = np.random.default_rng(tap).integers(0, side, (count, 2), np.int32)
+        term = op.MUL(op.GATHER_ND(table, places), weights(count, 1, seed=tap))
+        total = op.ADD(total, term) if total else term
+    return op.RESHAPE(total, (1, count, depth))
+
+
+@pytest.mark.parametrize("sizes", [(19, 64, 64), (37, 256, 192), (8, 100, 64)])
+def test_a_resampled_table_folds_as_a_whole(sizes):
+    after = assert_fires(plus(lambda op: resampled(op, *sizes), (1,)), FOLD, {"ADD": 1})
+    assert [value.shape for value in constants_of(after)] == [(1, *sizes[1:])]
+
+
+@pytest.mark.parametrize("sizes", [(19, 64, 64), (8, 512, 128)])
+def test_a_resampled_table_leaves_one_constant_for_the_gpu(sizes):
+    data = plus(lambda op: resampled(op, *sizes), (1, *sizes[1:]))
+    parity.assert_fires(data, FOLD, {"ADD": 1}, target="gpu")
+
+
+def test_a_resampled_table_of_float16_folds_where_that_shrinks_it():
+    def table(op):
+        return resampled(op, 19, 64, 64, lambda op, table: op.DEQUANTIZE(np.float16(table)))
+
+    assert_fires(plus(table, (1,)), FOLD, {"ADD": 1})
+
+
+def test_a_table_that_resampling_enlarges_stays():
+    assert_stays(plus(lambda op: resampled(op, 24, 2048, 128), (1,)), FOLD, "bytes")
+
+
+def test_a_region_folds_up_to_the_step_that_is_too_large():
+    data = plus(lambda op: op.BROADCAST_TO(resampled(op, 19, 64, 64), (64, 64, 64)), (1,))
+    assert_fires(data, FOLD, {"BROADCAST_TO": 1, "ADD": 1})
+
+
+def test_a_region_folds_up_to_the_step_that_is_in_doubt():
+    data = plus(lambda op: op.LOG(resampled(op, 19, 64, 64)), (1,))
+    assert_fires(data, FOLD, {"LOG": 1, "ADD": 1})
+
+
+def test_a_table_that_stays_pays_for_nothing():
+    def body(op, x):
+        table = op.constant(weights(256, 256))
+        copies = [op.GATHER(table, np.arange(256)[::-1]), op.LOG(table)]
+        return [op.ADD(x, each) for each in copies]
+
+    assert_stays(build(body, (1,)), FOLD, "bytes")
+
+
+def test_regions_that_wait_for_a_shape_share_the_allowance():
+    def body(op, x):
+        shapes = (op.SHAPE(op.MUL(x, n + 2.0), out_type=DType.INT32) for n in range(12))
+        return [op.ADD(x, op.FILL(each, n + 1.0)) for n, each in enumerate(shapes)]
+
+    data = build(body, (1, 4096))
+    assert len(run_passes(data, [FOLD, "fold_shape"])[0]) < len(data) + (128 << 10)
+
+
+def test_a_small_result_of_much_work_is_not_computed():
+    data = plus(lambda op: op.REDUCE_MAX(op.NEG(op.FILL([4096, 4096], 1.5)), [0, 1]), (1,))
+    assert_stays(data, FOLD, "bytes")
+
+
 def test_repeated_doubling_stays_small():
     def doubled(op):
         value = op.constant(weights(4))
