@@ -5,16 +5,26 @@ of its name and a NodeDef protocol buffer.
 """
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, TypeAlias
 
 from flatbuffers import flexbuffers
 
-from circlepass.analysis.failure import MatchFailure
+from circlepass.analysis.failure import MatchFailure, require
 from circlepass.ir import Node
 
 Attribute: TypeAlias = int | float | bytes | tuple[Any, ...] | None
-"""None for a kind that no pass needs. A flag is an int."""
+"""None for a kind that no pass needs. A flag is an int. Types are left out: tensors show them."""
+
+_IDLE = frozenset({"N", "num_split", "use_cudnn_on_gpu"})
+"""They count operands or results, or choose a kernel for a GPU."""
+_DEFAULTS: dict[str, Attribute] = {
+    "bad_indices_policy": b"",
+    "sorted": True,
+    "validate_indices": True,
+    **dict.fromkeys(("grad_a", "grad_b", "grad_x", "grad_y"), False),
+}
+"""Builtins do what these say only at TensorFlow's default."""
 
 _MAX_BYTES = 4096
 _MAX_ITEMS = 64
@@ -22,7 +32,7 @@ _MALFORMED = (ArithmeticError, AssertionError, LookupError, TypeError, ValueErro
 
 # Field numbers in NodeDef, and in AttrValue and its ListValue.
 _ATTR = 5
-_LIST, _TEXT, _INT, _FLOAT, _FLAG = 1, 2, 3, 4, 5
+_LIST, _TEXT, _INT, _FLOAT, _FLAG, _TYPE = 1, 2, 3, 4, 5, 6
 
 
 def attributes(node: Node) -> dict[bytes, Attribute]:
@@ -39,6 +49,16 @@ def attributes(node: Node) -> dict[bytes, Attribute]:
     except _MALFORMED:
         pass
     raise MatchFailure(f"the attributes of this {node.kind} cannot be read")
+
+
+def require_expressed(node: Node, expressed: Collection[str]) -> None:
+    """Raise unless each other attribute of a Flex operator is known to leave the results be."""
+    for key, item in attributes(node).items() if node.kind.startswith("Flex") else ():
+        name = key.decode("latin1")
+        is_default = name in _DEFAULTS and item == _DEFAULTS[name]
+        is_idle = is_default or name in _IDLE or name.startswith("_")
+        reason = f"no builtin expresses the attribute {name} of {node.kind}"
+        require(is_idle or name in expressed, reason)
 
 
 def _items(vector: Any) -> list[Any]:
@@ -65,7 +85,12 @@ def _from_item(item: Any) -> Attribute:
 
 def _from_node_def(message: bytes) -> dict[bytes, Attribute]:
     entries = [dict(_fields(entry)) for number, entry in _fields(message) if number == _ATTR]
-    return {entry[1]: _from_attr_value(dict(_fields(entry[2]))) for entry in entries}
+    values = {entry[1]: dict(_fields(entry[2])) for entry in entries}
+    return {key: _from_attr_value(each) for key, each in values.items() if not _is_type(each)}
+
+
+def _is_type(fields: dict[int, Any]) -> bool:
+    return _TYPE in fields or _TYPE in dict(_fields(fields.get(_LIST, b"")))
 
 
 def _from_attr_value(fields: dict[int, Any]) -> Attribute:
@@ -86,6 +111,8 @@ def _from_attr_value(fields: dict[int, Any]) -> Attribute:
             while position < len(item):
                 packed, position = _varint(item, position)
                 numbers.append(packed)
+        else:
+            return None
     return tuple(numbers)
 
 

@@ -86,6 +86,7 @@ class MaxPoolWithArgmax(Resolver):
     name = "resolve_customop_max_pool_with_argmax"
     roots = spellings("MaxPoolWithArgmax")
     inputs, outputs = 1, 2
+    expresses = ("include_batch_in_index", "ksize", "padding", "strides")
     grows = True
 
     def resolve(self, op: Patch, node: Node) -> list[Value]:

@@ -48,6 +48,7 @@ class BatchMatMul(Resolver):
 
     name = "resolve_customop_batchmatmul"
     roots = spellings("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
+    expresses = ("adj_x", "adj_y")
 
     def resolve(self, op: Patch, node: Node) -> list[Value]:
         require_real_numbers(node)
@@ -61,6 +62,7 @@ class MatMul(Resolver):
 
     name = "resolve_customop_matmul"
     roots = spellings("MatMul")
+    expresses = ("transpose_a", "transpose_b")
 
     def resolve(self, op: Patch, node: Node) -> list[Value]:
         require_real_numbers(node)

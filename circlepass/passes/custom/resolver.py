@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from circlepass.analysis.attributes import require_expressed
 from circlepass.ir import CUSTOM, DType, Node, Value
 from circlepass.rewrite import Numbers, Patch, Rule, Stage, require
 from circlepass.rewrite.custom import take_over
@@ -28,6 +29,8 @@ class Resolver(Rule):
     inputs = 2
     outputs: int | None = 1
     """None for any number."""
+    expresses: Sequence[str] = ()
+    """The attributes that it reads."""
 
     def resolve(self, op: Patch, node: Node) -> Sequence[Value]:
         """The new results, in the order of the old ones."""
@@ -38,4 +41,5 @@ class Resolver(Rule):
             return
         if not all(node.inputs) or not all(node.outputs):
             return
+        require_expressed(node, self.expresses)
         take_over(op, dict(zip(node.outputs, self.resolve(op, node), strict=True)))

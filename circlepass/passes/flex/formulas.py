@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from circlepass.ir import DType, Value
+from circlepass.ir import DYNAMIC, DType, Value
 from circlepass.passes.flex.sizes import cast, shape_of
 from circlepass.rewrite import Patch, require
 
@@ -38,6 +38,22 @@ def softplus(op: Patch, x: Value) -> Value:
 def selu(op: Patch, x: Value) -> Value:
     below_zero = op.MUL(op.ELU(op.MINIMUM(x, 0)), _SELU_SCALE * _SELU_ALPHA)
     return op.ADD(op.MUL(op.RELU(x), _SELU_SCALE), below_zero)
+
+
+def equality(op: Patch, x: Value, y: Value, *, incompatible_shape_error: bool = True) -> Value:
+    """Without that error, as from `==`, shapes that do not broadcast give one scalar."""
+    is_sound = incompatible_shape_error or _always_broadcast(x, y)
+    require(is_sound, "where the shapes do not broadcast it gives a scalar, and a builtin fails")
+    return op.call("NOT_EQUAL" if op.root.kind.endswith("NotEqual") else "EQUAL", x, y)
+
+
+def _always_broadcast(x: Value, y: Value) -> bool:
+    if x is y or 1 in (x.size, y.size):
+        return True
+    if x.shape is None or y.shape is None:
+        return False
+    pairs = zip(x.shape[::-1], y.shape[::-1], strict=False)
+    return all(1 in (a, b) or a == b != DYNAMIC for a, b in pairs)
 
 
 def floor_divide(op: Patch, x: Value, y: Value) -> Value:

@@ -2,27 +2,23 @@
 
 from typing import Any
 
-from circlepass.analysis.attributes import attributes
+from circlepass.analysis.attributes import attributes, require_expressed
 from circlepass.ir import FLEX, Node
 from circlepass.passes.flex.forms import Form
 from circlepass.passes.flex.sizes import as_int32
-from circlepass.passes.flex.table import FORMS, HARMLESS
+from circlepass.passes.flex.table import FORMS
 from circlepass.rewrite import Numbers, Patch, Rule, Stage, require
 from circlepass.rewrite.custom import take_over
 
 
 def _given(node: Node, form: Form) -> dict[str, Any]:
-    """The attributes that `form` takes. Those that name types show in the tensors instead."""
-    given = dict(form.attributes)
-    for key, item in attributes(node).items():
-        name = key.decode("latin1")
-        if name in given:
-            is_sound = type(item) is type(given[name])
-            require(is_sound, f"the attribute {name} of this {node.kind} is malformed")
-            given[name] = item
-        else:
-            is_idle = item in (None, (), b"") or name in HARMLESS or name.startswith("_")
-            require(is_idle, f"no builtin expresses the attribute {name} of {node.kind}")
+    """The attributes that `form` takes. Any other has to be idle."""
+    require_expressed(node, form.attributes)
+    given, stored = dict(form.attributes), attributes(node)
+    for name, default in form.attributes.items():
+        given[name] = stored.get(name.encode(), default)
+        is_sound = type(given[name]) is type(default)
+        require(is_sound, f"the attribute {name} of this {node.kind} is malformed")
     return given
 
 

@@ -38,11 +38,6 @@ _LRN = {
     "beta": Attribute(0.5),
 }
 
-HARMLESS = frozenset(
-    {"N", "incompatible_shape_error", "sorted", "use_cudnn_on_gpu", "validate_indices"}
-)
-"""Attributes that count the operands, choose a kernel, or allow what a builtin does not do."""
-
 # fmt: off
 FORMS: dict[str, Form] = {
     # Of each element
@@ -89,7 +84,7 @@ FORMS: dict[str, Form] = {
     "Add": Twin(NUMBERS, "ADD", 2),
     "BitwiseXor": Twin(INT32, "BITWISE_XOR", 2),
     "Div": Twin(NARROW, "DIV", 2),
-    "Equal": Twin(PLAIN, "EQUAL", 2),
+    "Equal": Spelt(PLAIN, formulas.equality),
     "FloorMod": Twin(NUMBERS, "FLOOR_MOD", 2),
     "Greater": Twin(NUMBERS, "GREATER", 2),
     "GreaterEqual": Twin(NUMBERS, "GREATER_EQUAL", 2),
@@ -100,7 +95,7 @@ FORMS: dict[str, Form] = {
     "Maximum": Twin(NUMBERS, "MAXIMUM", 2),
     "Minimum": Twin(NUMBERS, "MINIMUM", 2),
     "Mul": Twin(NUMBERS, "MUL", 2),
-    "NotEqual": Twin(PLAIN, "NOT_EQUAL", 2),
+    "NotEqual": Spelt(PLAIN, formulas.equality),
     "Pow": Twin(FLOAT, "POW", 2),
     "RealDiv": Twin(FLOAT, "DIV", 2),
     "SquaredDifference": Twin(NARROW, "SQUARED_DIFFERENCE", 2),

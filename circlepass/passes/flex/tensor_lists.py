@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
-from circlepass.analysis.attributes import attributes
+from circlepass.analysis.attributes import attributes, require_expressed
 from circlepass.ir import DYNAMIC, FLEX, DType, Graph, Node, Shape, Value
 from circlepass.ir.copying import Copier, reachable_graphs
 from circlepass.ir.model import execution_order
@@ -83,6 +83,7 @@ class _Translation:
             is_sound = (len(operands), len(node.outputs)) == (count, 1) and all(node.inputs)
             is_sound &= places == ([] if node.op in _MAKERS else [0])
             require(is_sound, f"this {node.kind} has the wrong operands")
+            require_expressed(node, ("num_elements", "resize_if_index_out_of_bounds"))
             results = [translate(self, node, *operands)]
         for old, new in zip(node.outputs, results, strict=True):
             require(isinstance(new, _List) == (old.dtype is DType.VARIANT), "the types differ", old)

@@ -366,6 +366,7 @@ def test_identities_leave_nothing_behind():
 
 X, KERNEL = weights(*IMAGE), weights(2, 2, 4, 4)
 SAME = {"strides": ONES, "padding": "SAME"}
+LENIENT = {"incompatible_shape_error": False}
 
 
 @pytest.mark.parametrize(
@@ -388,12 +389,47 @@ SAME = {"strides": ONES, "padding": "SAME"}
         ("Conv2DBackpropInput", [[2, 6, 6, 4], KERNEL, X], SAME | EXPLICIT, "neither SAME"),
         ("FusedBatchNormV3", [X, *[weights(4)] * 4], {}, "from the batch"),
         ("RFFT", [X, [6]], {}, "powers of 2"),
+        ("Equal", [weights(3), weights(4)], LENIENT, "gives a scalar"),
+        ("NotEqual", [weights(2, 3), weights(2)], LENIENT, "gives a scalar"),
+        ("TopKV2", [X, 2], {"sorted": False}, "the attribute sorted"),
+        ("GatherNd", [X, [[9]]], {"bad_indices_policy": "IGNORE"}, "bad_indices_policy"),
+        ("SparseToDense", [[1], [4], weights(1), 0.0], {"validate_indices": False}, "validate"),
     ],
 )
 def test_what_no_builtin_expresses_stays(name, operands, attributes, because):
     inputs = [each for each in operands if isinstance(each, np.ndarray)]
     shapes = [each.shape if isinstance(each, np.ndarray) else each for each in operands]
     assert_stays(flex_model(as_function(name, shapes, attributes), *inputs), PASS, because)
+
+
+@pytest.mark.parametrize("name", ["Equal", "NotEqual"])
+def test_a_lenient_comparison_is_resolved_only_where_the_shapes_always_broadcast(name):
+    a, b = np.float32([[1, 0, 2], [0, 0, 2]]), np.float32([1, 0, 3])
+    with_zero = as_function(name, [a.shape, 0.0], LENIENT)
+    assert_computes(run_passes(flex_model(with_zero, a, dynamic=[0, 1]))[0], [a], with_zero(a))
+    with_row = as_function(name, [a.shape, b], LENIENT)
+    after = run_passes(flex_model(with_row, a, dynamic=[0]), [PASS])[0]
+    assert_computes(after, [a], with_row(a))
+    assert with_row(a.T).shape == ()
+    assert_stays(flex_model(with_row, a, dynamic=[1]), PASS, "gives a scalar")
+    assert flex_operators(run_passes(flex_model(with_row, a.T))[0]) == {name}
+
+
+@pytest.mark.parametrize(
+    "value",
+    [{"s": b""}, {"i": 0}, {"shape": {}}, {"list": {}}, {"list": {"s": [b"a"]}}, {"func": {}}],
+)
+@pytest.mark.parametrize(
+    ("function", "name"),
+    [(tf.tanh, PASS), (lambda x: raw.AddV2(x=x, y=x), "resolve_customop_add")],
+)
+def test_an_unknown_attribute_of_any_kind_leaves_the_operator_alone(function, name, value):
+    def marked(x):
+        result = function(x)
+        result.op._set_attr("from_the_future", tf.compat.v1.AttrValue(**value))
+        return result
+
+    assert_stays(flex_model(marked, X), name, "the attribute from_the_future")
 
 
 def test_a_diagonal_stays():
