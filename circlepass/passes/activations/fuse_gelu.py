@@ -1,11 +1,15 @@
 """GELU, however it is spelt. A formula of one value matches any chain that computes it."""
 
-from circlepass.ir import DType
+from circlepass.ir import Activation, DType
 from circlepass.ops import GELU_BEND, GELU_SLOPE
 from circlepass.patterns import Expr, Patch, Pattern, Value, erf, sqrt, tanh
 from circlepass.rewrite import Numbers, Pass
 from circlepass.rewrite.function_rule import RoundedInto
 from circlepass.rewrite.weights import scale_next_layer
+
+_SATURATED = 32
+"""The sigmoid is 1 from here on. Its argument is clamped, since with AVX-512 XNNPACK gives NaN past
+4e26."""
 
 
 class ExactGelu(Pattern):
@@ -72,8 +76,10 @@ class QuadraticLookalike(Pattern):
         return 0.5 * x * (1 + tanh(GELU_SLOPE * (x + GELU_BEND * x**2)))
 
     def replacement(self, op: Patch, x: Value) -> Value:
-        gain = op.ADD(op.MUL(x, 2 * GELU_SLOPE * GELU_BEND), 2 * GELU_SLOPE)
-        return op.MUL(x, op.LOGISTIC(op.MUL(x, gain)))
+        slope = 2 * GELU_SLOPE / _SATURATED
+        gain = op.ADD(op.MUL(x, slope * GELU_BEND), slope)
+        clamped = op.MUL(x, gain, fused_activation_function=Activation.RELU_N1_TO_1)
+        return op.MUL(x, op.LOGISTIC(op.MUL(clamped, _SATURATED)))
 
 
 EXACT, TANH = ExactGelu(), TanhGelu()

@@ -180,7 +180,19 @@ def test_an_approximate_erf_is_judged_by_what_it_computes():
 
 def test_the_quadratic_variant_becomes_a_logistic_and_no_gelu():
     data = build(lambda op, x: tanh_chain(op, x, power=2), SHAPE)
-    assert_fires(data, "fuse_gelu", {"MUL": 3, "ADD": 1, "LOGISTIC": 1})
+    assert_fires(data, "fuse_gelu", {"MUL": 4, "ADD": 1, "LOGISTIC": 1})
+
+
+def test_the_quadratic_variant_keeps_its_logistic_from_huge_arguments():
+    """With AVX-512 they give NaN, so the argument itself is checked on other processors too."""
+    x = np.array([-3e38, -1e20, -1e14, 30, 1e14, 1e20, 3e38], np.float32)
+    after = assert_fires(build(lambda op, x: tanh_chain(op, x, power=2), x.shape), "fuse_gelu")
+    np.testing.assert_array_equal(run(after, [x])[0], x)
+    [gate] = (node for node in load(after).nodes() if node.op == "LOGISTIC")
+    model = raw.unpack(after)
+    graph = model.subgraphs[0]
+    graph.outputs = graph.operators[gate.position].inputs
+    assert run(raw.repack(model), [x])[0].tolist() == [32] * len(x)
 
 
 def with_inner_output(op, x):
