@@ -8,9 +8,9 @@ from circlepass.analysis.downstream import require_free_rounding
 from circlepass.ir import Node, Value
 from circlepass.ops import VIEWS, names, product
 from circlepass.rewrite import Pass, Patch, Rule, Stage, require
+from circlepass.rewrite.float16_guards import LARGEST
 from circlepass.rewrite.views import reshaped
 
-_LARGEST = float(np.finfo(np.float16).max)
 _SMALLEST = float(np.finfo(np.float16).smallest_normal)
 _STEP = 2.0**15
 _MASKING = VIEWS | names("ADD MAXIMUM MINIMUM MUL SELECT SELECT_V2 SUB TILE TRANSPOSE")
@@ -114,7 +114,7 @@ class ScaledSquares(Rule):
         factor *= inner * scale**2 * (_count(reduction) if reduction.op == "SUM" else 1)
         require(min(outer, factor) > 0 and epsilon >= 0, "a factor or the epsilon is negative")
         least, axes = math.sqrt(epsilon / factor), reduction.inputs[1]
-        require(least < _LARGEST, "the epsilon is beyond float16")
+        require(least < LARGEST, "the epsilon is beyond float16")
         peak = op.MAXIMUM(op.REDUCE_MAX(op.ABS(x), axes, keep_dims=True), max(least, _SMALLEST))
         mean = op.MEAN(op.SQUARE(op.DIV(x, peak)), axes, keep_dims=True)
         if epsilon:
@@ -177,9 +177,9 @@ class LargeFactor(Rule):
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
         x, factor = _with_number(node.output, "MUL") or (node.output, 1.0)
-        if not _LARGEST < abs(factor) < math.inf or x.is_const:
+        if not LARGEST < abs(factor) < math.inf or x.is_const:
             return None
-        while abs(factor) > _LARGEST:
+        while abs(factor) > LARGEST:
             x, factor = op.MUL(x, _STEP), factor / _STEP
         return reshaped(op, op.MUL(x, factor), node.output.shape)
 
@@ -211,9 +211,9 @@ def _may_be_filled(scores: Value) -> bool:
 
 def _is_fill(value: Value) -> bool:
     if not value.is_const:
-        return abs(_unscaled(value)[1]) > _LARGEST
+        return abs(_unscaled(value)[1]) > LARGEST
     sizes = np.abs(np.atleast_1d(np.asarray(value.const)))
-    return bool(((sizes > _LARGEST) & (sizes < math.inf)).all(-1).any())
+    return bool(((sizes > LARGEST) & (sizes < math.inf)).all(-1).any())
 
 
 def _is_rescued(node: Node) -> bool:

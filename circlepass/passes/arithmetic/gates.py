@@ -31,7 +31,8 @@ class FactorIntoGate(Pattern):
             return None
         if not _is_small(scaled := op.MUL(gate, scale), x):
             return None
-        if not np.abs(np.asarray(scale.const)).max() <= _MAX_FACTOR:
+        limit = 1 if op.context.target.computes_in_float16 else _MAX_FACTOR
+        if not np.abs(np.asarray(scale.const)).max() <= limit:
             return None
         require_free_rounding(op.root.output)
         return op.activated(op.MUL(x, scaled))

@@ -18,6 +18,7 @@ from circlepass.passes.attention.scales import scale_changes
 from circlepass.passes.attention.sharing import built_once
 from circlepass.patterns import Expr, Node, Patch, Pattern, Value, ops, require
 from circlepass.rewrite import MatchFailure, Numbers, Pass, Rule, Stage
+from circlepass.rewrite.float16_guards import LARGEST, may_run_in_float16
 from circlepass.rewrite.patch import Context
 from circlepass.rewrite.rule import as_miss
 
@@ -62,18 +63,20 @@ class ZeroedProbabilities(Pattern):
             return None
         *earlier, last = softmax.steps  # A further mask or scale may overflow.
         is_safe = last.is_mask and not any(step.is_mask for step in earlier)
-        require(is_safe and all(map(_is_finite, softmax.steps)), "it may hide a NaN", shares)
+        lowest = -LARGEST if may_run_in_float16(op.context.target) else -np.inf
+        is_safe = is_safe and all(_stays_above(step, lowest) for step in softmax.steps)
+        require(is_safe, "it may hide a NaN", shares)
         factors = (1.0, 0.0) if op.root.inputs[1] is shares else (0.0, 1.0)
         return op.MUL(shares, built_once(op, "SELECT_V2", keep, *factors))
 
 
-def _is_finite(step: Step) -> bool:
+def _stays_above(step: Step, lowest: float) -> bool:
     if step.kind is Kind.FLOOR:
         return True
     numbers = np.array(step.number) if step.kind is Kind.SELECT else levels(step.operand)
     if numbers is None:
         return not step.operand
-    return bool((numbers * (step.number if step.operand else 1) > -np.inf).all())
+    return bool((numbers * (step.number if step.operand else 1) > lowest).all())
 
 
 PASSES = [

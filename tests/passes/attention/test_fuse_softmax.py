@@ -306,9 +306,11 @@ def test_zeroing_the_probabilities_is_a_product_unless_it_hides_nan(fill, produc
         return op.SELECT_V2(keep, softmax(op, op.SELECT_V2(keep, x, fill)), 0.0)
 
     data = build(body, SCORES, tensor(CAUSAL.shape, DType.BOOL))
-    after = assert_fires(data, PASS, inputs=[weights(*SCORES), np.tril(CAUSAL, -1)])
+    after = assert_fires(
+        data, PASS, inputs=[weights(*SCORES), np.tril(CAUSAL, -1)], target="litert"
+    )
     assert ops_of(after)["MUL"] == products
-    assert_stays(after, PASS, SILENT if products else "hide a NaN")
+    assert_stays(after, PASS, SILENT if products else "hide a NaN", target="litert")
 
 
 def test_a_classifier_is_no_site_and_a_quantized_softmax_is_left_alone():
