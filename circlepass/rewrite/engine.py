@@ -27,6 +27,7 @@ from circlepass.rewrite.rule import ModelRewrite, Numbers, Pass, Rule, Stage
 from circlepass.rewrite.sites import SiteLog
 from circlepass.rewrite.worklist import RuleIndex, Worklist
 from circlepass.targets.target import Target
+from circlepass.targets.unlisted.specialised import specialised
 
 _REWRITES_PER_NODE = 200
 _REWRITES_PER_TENSOR = 1000
@@ -63,6 +64,7 @@ def rewrite(model: Model, passes: Sequence[Pass], settings: Settings) -> Outcome
 
 class _Engine:
     def __init__(self, model: Model, passes: Sequence[Pass], settings: Settings) -> None:
+        settings = replace(settings, target=specialised(settings.target, model))
         self._model, self._settings, self._outcome = model, settings, Outcome()
         self._passes = passes
         owners = {step: owner for owner in reversed(passes) for step in owner.steps}

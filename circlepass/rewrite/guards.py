@@ -13,6 +13,7 @@ from circlepass.ir.constants import is_unpacked
 from circlepass.limits import MAX_FOLDED_BYTES
 from circlepass.ops import BINARY, CIRCLE_ONLY, CLAMPS, MOVEMENT, completed
 from circlepass.ops.lowering import is_circle_only
+from circlepass.rewrite.float16_guards import check_float16
 from circlepass.rewrite.gain import Feature, check_gain
 from circlepass.rewrite.hazards import check_hazards
 from circlepass.rewrite.layer_guards import check_layers
@@ -58,6 +59,7 @@ def check(region: Region, rule: Rule, permits: Permits) -> None:
     if not permits.is_named:
         check_gain(region, rule, permits.features, permits.may_requantize)
     check_layers(region, rule, permits.is_named)
+    check_float16(region, rule, permits.is_named)
     check_hazards(region, permits.beyond_target, permits.is_curable)
 
 

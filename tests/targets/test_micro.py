@@ -94,3 +94,16 @@ def test_an_output_of_int64_positions_stays_and_is_reported(name):
     assert ops_of(result.data) == {name: 1}
     [note] = result.report.notes
     assert f"micro cannot run {name} to int64" in note and "export it as int32" in note
+
+
+def test_with_no_target_a_slice_does_not_move_onto_uint8():
+    def body(op, x):
+        return op.SLICE(op.TANH(op.DEQUANTIZE(x)), [0, 0], [1, 64])
+
+    data = build(body, codes(dtype=DType.UINT8, shape=(64, 64)))
+    inputs = random_inputs(data)
+    results = [run_passes(data, None, target)[0] for target in ("litert", None, "micro")]
+    moved, *found = run_all("micro", [(each, inputs) for each in results])
+    assert isinstance(moved, Refused)
+    for each in found:
+        np.testing.assert_allclose(each[0], run(data, inputs)[0], atol=1e-5)
