@@ -57,6 +57,26 @@ def test_each_fault_is_real_and_is_mended(dtype):
         assert np.abs(new[0] - expected).max() <= steps, name
 
 
+UNSIGNED = {
+    "slice": lambda op, x: op.SLICE(x, [1, 2], [2, 60]),
+    "two moves": lambda op, x: op.TRANSPOSE(op.SLICE(x, [1, 2], [2, 60]), [1, 0]),
+    "padding": lambda op, x: op.PAD(x, [[1, 0], [0, 2]]),
+    "pieces": lambda op, x: op.node("SPLIT", [1, x], {"num_splits": 2}).outputs,
+    "joined": lambda op, x: op.CONCATENATION(x, x, axis=0),
+}
+
+
+def test_uint8_is_moved_as_int8_with_the_same_integers():
+    x = np.arange(256, dtype=np.uint8).reshape(4, 64)
+    models = [build(body, codes(dtype=DType.UINT8)) for body in UNSIGNED.values()]
+    mended = [assert_fires(each, None, target="micro", inputs=[x]) for each in models]
+    found = run_all("micro", [(each, [x]) for each in (*models, *mended)])
+    assert all(isinstance(each, Refused) for each in found[: len(models)])
+    for name, data, each in zip(UNSIGNED, models, found[len(models) :], strict=True):
+        assert not isinstance(each, Refused), name
+        np.testing.assert_array_equal(each, run(data, [x]), name)
+
+
 def best(op, x, name="ARG_MAX"):
     return op.call(name, x, 1, output_type=DType.INT64)
 
