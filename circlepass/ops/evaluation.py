@@ -39,6 +39,9 @@ def evaluate(node: Node, operands: Sequence[Array | None]) -> list[Array] | None
         return None
     try:
         expect(_has_modest_results(node))
+        # The kernels take float64 for the exact reference. Runtimes only move and convert it.
+        is_wide = any(each is not None and each.dtype == np.float64 for each in operands)
+        expect(not is_wide or entry_of(node.op).is_movement or node.op == "CAST")
         with np.errstate(all="ignore"):
             found = kernel(node, *operands)
         results = [np.asarray(each) for each in (found if isinstance(found, list) else [found])]
@@ -91,9 +94,9 @@ def result_shape(node: Node) -> Shape:
 
 
 def is_integer(*operands: Array) -> bool:
-    """Whether they are integers rather than float32. Other types have no plain arithmetic."""
+    """Whether they are integers rather than floats. Other types have no plain arithmetic."""
     (dtype,) = {each.dtype for each in operands}
-    expect(dtype in (np.float32, np.int32, np.int64))
+    expect(dtype in (np.float32, np.float64, np.int32, np.int64))
     return bool(dtype.kind == "i")
 
 

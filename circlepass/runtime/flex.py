@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from circlepass.formats import load, pack, tensor_numbers
-from circlepass.ir import FLEX, Array, DType, Graph, Model, Node, Value
+from circlepass.ir import FLEX, DType, Graph, Model, Node, Value
 from circlepass.ir.change import Change
 from circlepass.ir.copying import model_of, reachable_graphs
 from circlepass.runtime.inputs import entries
@@ -25,13 +25,6 @@ _Step: TypeAlias = tuple[_Run, Sequence[Value], Sequence[Value]]
 
 def has_flex(model: Model) -> bool:
     return any(node.op.startswith(FLEX) for node in model.nodes())
-
-
-def with_infinities(result: Array, reference: Array) -> Array:
-    """Where TensorFlow's arithmetic gives an infinity, the plain kernels give the largest float."""
-    if result.shape != reference.shape or not result.dtype == reference.dtype == np.float32:
-        return result
-    return np.where(result == np.nan_to_num(reference, nan=np.nan), reference, result)
 
 
 def _needs_tensorflow(node: Node) -> bool:

@@ -11,11 +11,11 @@ from itertools import cycle, islice, repeat
 import numpy as np
 from numpy.random import default_rng  # Loading it can swallow a Ctrl-C, so not in mid-work.
 
-from circlepass.ir import DYNAMIC, Array, DType, Graph, Model, Node, Shape, Value
+from circlepass.ir import DYNAMIC, Array, DType, Graph, Model, Shape, Value
 from circlepass.ir.constants import dequantized
 from circlepass.limits import MAX_INPUT_BYTES
-from circlepass.ops import MOVEMENT, data_position
 from circlepass.runtime.child import RunFailure
+from circlepass.runtime.roles import SENTINEL, fixed_depth, is_mask, rows_indexed
 
 _SIZES = [(2, 7), (3, 4), (1, 5), (1, 16), (2, 2), (3, 3), (1, 32), (1, 64), (1, 1), (1, 224)]
 """For a dynamic first dimension and for the others. Later pairs serve where earlier ones fail."""
@@ -36,7 +36,7 @@ class Kind(Enum):
     WHOLE = auto()
     """Ties, zeros, and masks that are floats."""
     HUGE = auto()
-    """Past every threshold that the graph's constants set."""
+    """Past every constant of the graph that cannot be a mask's fill."""
     VAST = auto()
     """For what even those do not reach."""
     ZEROS = auto()
@@ -45,8 +45,7 @@ class Kind(Enum):
 
 USUAL = Kind.NORMAL, Kind.POSITIVE, Kind.LARGE
 
-_LEAST_REACH, _SENTINEL = 32.0, 2000.0
-"""A constant past the second stands for infinity, as a mask's fill does, and is no threshold."""
+_LEAST_REACH = 32.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,15 +131,15 @@ def _redrawn(value: Value, shape: Shape, kind: Kind, rng: np.random.Generator) -
 def _reach(graph: Graph) -> float:
     constants = [v.const for v in graph.values if v.dtype.is_float and (v.size or 0) <= 4096]
     sizes = [np.abs(each) for each in constants if each is not None]
-    return max(
-        [_LEAST_REACH, *(2 * float(each[each < _SENTINEL].max(initial=0)) for each in sizes)]
-    )
+    return max([_LEAST_REACH, *(2 * float(each[each < SENTINEL].max(initial=0)) for each in sizes)])
 
 
 def _sized(value: Value, first: int, other: int, rank: int) -> Shape:
     """`rank` serves where the file gives none, which mostly stands for a scalar."""
     sizes = enumerate((DYNAMIC,) * rank if value.shape is None else value.shape)
-    return tuple(n if n != DYNAMIC else other if axis else first for axis, n in sizes)
+    shape = tuple(n if n != DYNAMIC else other if axis else first for axis, n in sizes)
+    depth = fixed_depth(value) if value.shape and value.shape[-1] == DYNAMIC else None
+    return (*shape[:-1], depth) if depth else shape
 
 
 def _filled(
@@ -151,7 +150,7 @@ def _filled(
         return np.asarray(rng.choice(_WORDS, shape), dtype=object)
     if dtype is None:
         raise RunFailure(f"no input of type {value.dtype.name} can be given to the interpreter")
-    rows = _rows_indexed(value)
+    rows = rows_indexed(value)
     numbers: Array
     if rows is not None:
         numbers = rng.integers(0, rows, shape)
@@ -159,7 +158,7 @@ def _filled(
         numbers = np.asarray(rng.random(shape) < (0.5 if kind is Kind.HUGE else 0.1))
     elif dtype.kind == "b" and math.prod(shape) == 1:
         numbers = np.full(shape, kind is not Kind.POSITIVE)
-    elif dtype.kind == "b" or is_mask(value):
+    elif dtype.kind == "b" or (kind in USUAL and is_mask(value)):
         numbers = _mask(shape, rng)
     elif dtype.kind in "fc":
         if kind is Kind.WHOLE and any(node.op in ("DIV", "LOG", "RSQRT") for node in value.users):
@@ -171,7 +170,7 @@ def _filled(
         numbers = np.zeros(shape)
     elif kind in (Kind.LARGE, Kind.HUGE):  # A count, a size or a position.
         numbers = rng.integers(1, 4 if kind is Kind.LARGE else int(_LEAST_REACH), shape)
-    else:  # A mask under another name.
+    else:  # It may be a mask.
         numbers = _mask(shape, rng)
     return np.asarray(numbers).astype(dtype, copy=False)
 
@@ -195,49 +194,8 @@ def _codes(value: Value, shape: Shape, kind: Kind, rng: np.random.Generator) -> 
     return rng.integers(low, high, shape, limits.dtype, endpoint=True)
 
 
-def is_mask(value: Value) -> bool:
-    return "mask" in (value.name or "").lower() and value.quantization is None
-
-
 def _mask(shape: Shape, rng: np.random.Generator) -> Array:
     """Mostly ones, and always at the start of a row."""
     mask = np.asarray(rng.random(shape) < 0.75)
     mask[(..., slice(1)) if shape else ()] = True
     return mask
-
-
-def _rows_indexed(value: Value) -> int | None:
-    """The size of the smallest table that `value` is looked up in."""
-    sizes, reached = [], {value: None}
-    pending = [value]
-    for each in pending:
-        for node in each.users:
-            if (size := _table_size(node, each)) is not None:
-                sizes.append(size)
-            following = [v for v in _carried_on(node, each) if v not in reached]
-            reached.update(dict.fromkeys(following))
-            pending += following
-    return min((size for size in sizes if size > 0), default=None)
-
-
-def _table_size(node: Node, indices: Value) -> int | None:
-    places = {"GATHER": (0, 1), "GATHER_ND": (0, 1), "EMBEDDING_LOOKUP": (1, 0)}.get(node.op)
-    if places is None or node.input(places[1]) is not indices:
-        return None
-    shape, axis = node.input(places[0]).shape or (), node.option("axis")
-    if node.op == "GATHER_ND":
-        return min(shape[: (indices.shape or (1,))[-1]], default=None)
-    return shape[axis] if -len(shape) <= axis < len(shape) else None
-
-
-def _carried_on(node: Node, value: Value) -> list[Value]:
-    """The values that may still hold the ids in `value`."""
-    if node.subgraphs:
-        places = [n - (node.op == "IF") for n, each in enumerate(node.inputs) if each is value]
-        return [g.inputs[n] for g in node.subgraphs for n in places if 0 <= n < len(g.inputs)]
-    moves = node.op in MOVEMENT and (
-        node.op in ("PACK", "CONCATENATION") or node.input(data_position(node.op)) is value
-    )
-    guards = node.op in ("ADD", "FLOOR_MOD", "MAXIMUM", "MINIMUM", "SELECT", "SELECT_V2")
-    keeps = node.op == "CAST" or (guards and not value.dtype.is_float)
-    return node.outputs if moves or keeps else []

@@ -43,7 +43,7 @@ class Runner:
                 f"the limit is {MAX_TENSOR_BYTES:,}"
             )
         self._can_observe = child.runtime != "onert" and sum(map(_bytes, computed)) <= _KEPT_BYTES
-        self._ways, self._program = ways, child.program(model)
+        self.ways, self._program = ways, child.program(model)
         self.has_flex = has_flex(model)
         self._request = partial(child.request, flex=self.has_flex)
 
@@ -75,8 +75,8 @@ class Runner:
     def observe(
         self, wanted: Mapping[Trial, Collection[int]], most: int | None = None
     ) -> list[dict[int, Array]]:
-        """Inner tensors by number, for each trial: about `most` elements of each, if it can."""
-        ways = [self._ways[trial.way] for trial in wanted]
+        """Inner tensors by number, for each trial: at most `most` elements of each, if it can."""
+        ways = [self.ways[trial.way] for trial in wanted]
         calls = [
             (*self._call(trial), way.number, list(numbers))
             for way, (trial, numbers) in zip(ways, wanted.items(), strict=True)
@@ -91,7 +91,7 @@ class Runner:
         return [{} for _ in calls]
 
     def _call(self, trial: Trial) -> tuple[str | None, dict[int | str, Array]]:
-        way = self._ways[trial.way]
+        way = self.ways[trial.way]
         return way.signature, dict(zip(way.inputs, trial.inputs, strict=True))
 
     def _attempt(self, kernels: str, trials: Sequence[Trial]) -> tuple[Results, dict[int, str]]:
@@ -102,7 +102,7 @@ class Runner:
         errors: dict[int, str] = {}
         for trial, (error, outputs) in zip(trials, answers, strict=True):
             if error is None:
-                results[trial] = [outputs[key] for key in self._ways[trial.way].outputs]
+                results[trial] = [outputs[key] for key in self.ways[trial.way].outputs]
             else:
                 errors.setdefault(trial.way, error)
         return results, errors

@@ -1,6 +1,6 @@
 """The child process. Some files abort the interpreter, so it never runs in the caller's.
 
-This file is run as a script, and imports only `devices` from circlepass. It reads pickled requests
+This file is run as a script, and imports little from circlepass. It reads pickled requests
 from its parent on standard input, each followed by the bytes of its models, and answers with a
 pair: an error message or None, and a result.
 """
@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 
 from circlepass.runtime.devices import arena, compile_for_npu, deploy
+from circlepass.runtime.sampling import sample
 
 _MODULES = {"litert": "ai_edge_litert.interpreter", "tensorflow": "tensorflow", "onert": "onert"}
 
@@ -157,15 +158,8 @@ def observe(
     model, results = opened(runtime, sources[0], flex, xnnpack=False, keep_tensors=True), []
     for signature, inputs, subgraph, tensors in calls:
         model.call(signature, inputs)
-        results.append({n: thinned(each, most) for n, each in model.probe(subgraph, tensors)})
+        results.append({n: sample(each, most) for n, each in model.probe(subgraph, tensors)})
     return results
-
-
-def thinned(array: Any, most: int | None) -> Any:
-    """The array; or about `most` of its elements, if it has more."""
-    if most is None or array.size <= most:
-        return array
-    return array.reshape(-1)[:: array.size // most | 1].copy()
 
 
 def measure(

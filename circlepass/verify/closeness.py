@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from circlepass.ir import Array
+from circlepass.ir import Array, Shape
+from circlepass.runtime.sampling import sample
 
 TOLERANCE = 1e-4
 FLOAT16_TOLERANCE = 2e-3
@@ -28,6 +29,15 @@ def largest(errors: Iterable[Error]) -> Error:
     return Error(*map(max, zip(Error(), *errors, strict=True)))
 
 
+class Movement(NamedTuple):
+    """How far the outputs of one model lie from those of another, with the same kernels."""
+
+    largest: float = 0.0
+    """The largest difference in any element. That of a quantized output is in steps."""
+    share: float = 0.0
+    """The largest share of one output's elements that differ: floats, past the tolerance."""
+
+
 class Gap(NamedTuple):
     """Between two results for one tensor."""
 
@@ -41,14 +51,14 @@ class Gap(NamedTuple):
 def gap_between(
     old: Array,
     new: Array,
-    typical: float,
+    typical: float | Array,
     tolerance: float = TOLERANCE,
     *,
     is_quantized: bool = False,
     skips_nan: bool = False,
     margin: float = 1.0,
 ) -> Gap:
-    """A float is judged by its own size plus the tensor's `typical` one, and then times `margin`.
+    """A float is judged by its own size plus a `typical` one, and then times `margin`.
 
     One step of a quantized tensor counts as the tolerance. All else must be equal.
     """
@@ -60,19 +70,22 @@ def gap_between(
         is_text = True
     if is_text:
         return Gap(Error(math.inf, math.inf), 1.0, math.inf)
-    a, b = (
-        each.reshape(-1).astype(np.result_type(old, np.float32), copy=False) for each in (old, new)
-    )
+    wide = np.result_type(old, np.float32)
+    a, b = (np.atleast_1d(each).astype(wide, copy=False) for each in (old, new))
     with np.errstate(all="ignore"):
         gap, size = np.abs(a - b), np.abs(a)
         if not np.isfinite(gap.max()):
             same = (a == b) | (np.isnan(a) & (skips_nan | np.isnan(b)))
+            if old.dtype.kind == "f":  # Some kernels give the largest float for an infinity.
+                same |= np.isinf(a) & (b == np.nan_to_num(a))
             gap = np.where(same, 0, np.where(np.isnan(gap), math.inf, gap))
             size = np.where(np.isfinite(size), size, 0)
         if old.dtype.kind in "fc":
-            relative = gap / (size + (typical or 1.0))
+            relative = gap / (size + (typical if np.any(typical) else 1.0))
+        elif is_quantized:
+            relative = gap.astype(np.float64) * tolerance
         else:
-            relative = gap.astype(np.float64) * tolerance if is_quantized else 1.0 * (old != new)
+            relative = np.atleast_1d(1.0 * (old != new))
     beyond = margin * relative[relative > tolerance / margin]
     error = Error(float(relative.max()), float(gap.max()))
     return Gap(error, beyond.size / gap.size, float(np.minimum(beyond, 1).sum()))
@@ -82,31 +95,39 @@ def typical_size(result: Array) -> float:
     """The mean magnitude, where outliers such as a mask's -1e9 count for little."""
     if result.dtype.kind not in "fc":
         return 0.0
-    sizes = np.abs(sample(result)).astype(np.float64)
+    sizes = np.abs(sample(result, _SAMPLED_ELEMENTS)).astype(np.float64)
     sizes = np.sort(sizes[(sizes > 0) & (sizes < np.inf)])
     return float(np.minimum(sizes, 1000 * sizes[sizes.size // 4]).mean()) if sizes.size else 0.0
 
 
-def sample(result: Array) -> Array:
-    return result.reshape(-1)[:: result.size // _SAMPLED_ELEMENTS | 1]
+def channel_axes(shape: Shape) -> dict[Hashable, tuple[int, ...]]:
+    """Any axis may hold channels. For each, a key that other trials share, and the other axes."""
+    return {
+        (len(shape), axis, size): (*range(axis), *range(axis + 1, len(shape)))
+        for axis, size in enumerate(shape)
+        if size > 1
+    }
 
 
 def is_biased(olds: Sequence[Array], news: Sequence[Array]) -> bool:
-    """Whether codes are off in one direction, in all or in one channel, or by a factor.
+    """Whether codes are off in one direction, in all or in one channel of any axis, or by a factor.
 
     Rounding goes both ways.
     """
     if not olds or any(old.shape != new.shape for old, new in zip(olds, news, strict=True)):
         return False
-    widths = {each.shape[-1:] for each in olds}
-    width = max(math.prod(widths.pop()), 1) if len(widths) == 1 else 1
-    old, new = (np.concatenate([a.reshape(-1, width) for a in each]) for each in (olds, news))
-    limits = np.iinfo(old.dtype)
-    is_free = (old != new) | ((old > limits.min) & (old < limits.max))
+    limits = np.iinfo(olds[0].dtype)
+    tallies: dict[Hashable, Array] = {}
+    for a, b in zip(olds, news, strict=True):
+        is_free = (a != b) | ((a > limits.min) & (a < limits.max))
+        pair = np.stack([(b > a).astype(np.int8) - (b < a), is_free])
+        for key, others in [(None, tuple(range(a.ndim))), *channel_axes(a.shape).items()]:
+            tallies[key] = tallies.get(key, 0) + pair.sum(tuple(axis + 1 for axis in others))
+    for steps, counts in tallies.values():
+        if (np.abs(steps) > 0.3 * counts + 2 * np.sqrt(counts)).any():
+            return True
+    old, new = (np.concatenate([a.reshape(-1) for a in each]) for each in (olds, news))
     signs = np.subtract(new, old, dtype=np.int64).clip(-1, 1)
-    steps, counts = (np.append(each.sum(0), each.sum()) for each in (signs, is_free))
-    if (np.abs(steps) > 0.3 * counts + 2 * np.sqrt(counts)).any():
-        return True
     middle = np.add(new, old, dtype=np.float64) / 2
     middle -= middle.mean()
     pulls = signs * middle

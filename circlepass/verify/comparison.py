@@ -5,24 +5,26 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import tee
-from statistics import median
 
 from circlepass.ir import Array, Model, Value
 from circlepass.runtime.child import Child, OutOfTime, RunFailure
-from circlepass.runtime.flex import with_infinities
 from circlepass.runtime.inputs import Entry
 from circlepass.runtime.trials import Results, Runner, Trial
-from circlepass.verify.closeness import TOLERANCE, Gap, gap_between, is_biased, typical_size, varies
+from circlepass.verify.closeness import TOLERANCE, Gap, gap_between, is_biased, varies
+from circlepass.verify.magnitudes import Magnitudes
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Reading:
     """One output in one trial."""
 
     kernels: str
     trial: Trial
     output: int
+    result: Array | None
+    """The other model's, which is kept only where it is not close."""
     gap: Gap
     is_biased: bool = False
 
@@ -68,7 +70,7 @@ class Comparison:
             trial: outputs for each in self.expected.values() for trial, outputs in each.items()
         }
         """All that ran, with their results."""
-        self._typical: dict[tuple[int, int], tuple[float, dict[Trial, float]]] = {}
+        self._sizes: dict[tuple[int, int], Magnitudes] = {}
         self._by_way: dict[int, list[Trial]] = {}
         for trial in self.trials:
             self._by_way.setdefault(trial.way, []).append(trial)
@@ -95,18 +97,21 @@ class Comparison:
     def gap(self, trial: Trial, output: int, old: Array, new: Array, margin: float = 1) -> Gap:
         if old is new or (old.shape == new.shape and old.dtype == new.dtype and (old == new).all()):
             return Gap()
-        if self.runner.has_flex:
-            new = with_infinities(new, old)
-        value = self.value(trial, output)
-        return gap_between(
+        value, sizes = self.value(trial, output), self._magnitudes(trial.way, output)
+        measured = partial(
+            gap_between,
             old,
             new,
-            self._typical_size(trial, output),
-            self.tolerance(value),
+            tolerance=self.tolerance(value),
             is_quantized=value.is_quantized,
             skips_nan=self._skips_nan,
             margin=margin,
         )
+        gap = measured(sizes.of_tensor(trial))
+        # Most results would be close enough even if all their channels were the smallest.
+        may_show = margin * gap.error.relative > sizes.least_share * self.tolerance(value)
+        is_alike = old.dtype.kind in "fc" and old.shape == self.trials[trial][output].shape
+        return measured(sizes.of_channels(trial)) if may_show and is_alike else gap
 
     def value(self, trial: Trial, output: int) -> Value:
         return self._outputs[trial.way][output]
@@ -150,16 +155,16 @@ class Comparison:
             and self.value(next(iter(results)), output).is_quantized
             and is_biased(olds, list(results.values()))
         )
-        return [Reading(kernels, t, output, g, biased) for t, g in zip(results, gaps, strict=True)]
+        return [
+            Reading(kernels, trial, output, new if gap.share or biased else None, gap, biased)
+            for (trial, new), gap in zip(results.items(), gaps, strict=True)
+        ]
 
-    def _typical_size(self, trial: Trial, output: int) -> float:
-        """At least that of most trials, since in one a tensor may hold nothing but rounding."""
-        key = trial.way, output
-        if key not in self._typical:
-            sizes = {t: typical_size(self.trials[t][output]) for t in self._by_way[trial.way]}
-            self._typical[key] = median([each for each in sizes.values() if each] or [0.0]), sizes
-        usual, sizes = self._typical[key]
-        return max(usual, sizes[trial])
+    def _magnitudes(self, way: int, output: int) -> Magnitudes:
+        if (way, output) not in self._sizes:
+            results = {trial: self.trials[trial][output] for trial in self._by_way[way]}
+            self._sizes[way, output] = Magnitudes(results)
+        return self._sizes[way, output]
 
 
 def work_of(model: Model) -> int:

@@ -1,144 +1,132 @@
-"""What rounding alone does to the reference. It can excuse a difference, and is never evidence."""
+"""Tells rounding from a fault: a result may not be much further from the exact one than the
+original is. That can excuse a difference, and is never evidence."""
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import repeat
 
 import numpy as np
 
-from circlepass.ir import Array, Buffer, DType, Graph, Model
-from circlepass.ir.copying import copy_model
-from circlepass.ops import Builder
+from circlepass.ir import Array, DType
 from circlepass.runtime.child import RunFailure
-from circlepass.runtime.trials import Results, Runner, Trial
+from circlepass.runtime.exact import ExactRunner, Overflow
+from circlepass.runtime.inputs import Entry
+from circlepass.runtime.trials import Results, Trial
 from circlepass.verify.closeness import FLOAT16_TOLERANCE, TOLERANCE
 from circlepass.verify.comparison import Comparison, Reading
 
 _MARGIN = 4
-_JITTERS = 4
-_JITTERED_ELEMENTS = 1 << 16
+_LAST_BITS = 2.4e-7
+"""Two units in the last place of a float32."""
+_ATTEMPTS = 3
+_VAST = 1e30
 
 
-def past_own_rounding(comparison: Comparison, readings: Sequence[Reading]) -> list[Reading]:
-    """Those of `readings` that are further off than the reference's own rounding explains.
-
-    The inputs move a little up, and as far down. The mean of the two results is free of the
-    function's slope, and so differs from the first result only by rounding, or by a jump.
-    """
-    rng, left = np.random.default_rng(0), list(readings)
-    for _ in range(_JITTERS):
-        for kernels in dict.fromkeys(each.kernels for each in left if not each.is_biased):
-            failed = {each.trial for each in left if each.kernels == kernels}
-            trials = [trial for trial in comparison.expected[kernels] if trial in failed]
-            pairs = [[_around(array, rng) for array in trial.inputs] for trial in trials]
-            with suppress(RunFailure):
-                up, down = (
-                    _rerun(comparison.runner, kernels, trials, [[a[n] for a in p] for p in pairs])
-                    for n in (0, 1)
-                )
-                left = [
-                    each
-                    for each in left
-                    if each.kernels != kernels
-                    or each.is_biased
-                    or not each.gap.excess <= _roughness(comparison, each, up, down) < np.inf
-                ]
-    return left
-
-
-def _around(array: Array, rng: np.random.Generator) -> tuple[Array, Array]:
-    up = _nudged(array, TOLERANCE / 16, rng)
-    if up is array:
-        return array, array
-    step = np.subtract(up, array, out=np.zeros_like(array), where=np.isfinite(array))
-    return up, np.asarray(array - step)
-
-
-def _roughness(comparison: Comparison, reading: Reading, up: Results, down: Results) -> float:
-    trial, output = reading.trial, reading.output
-    old, moved = (
-        comparison.expected[reading.kernels][trial][output],
-        [up[trial][output], down[trial][output]],
-    )
-    if old.dtype.kind == "f" and all(each.shape == old.shape for each in moved):
-        with np.errstate(all="ignore"):
-            moved = [np.where(moved[0] == moved[1], moved[0], (moved[0] - old) + moved[1])]
-    return sum(comparison.gap(trial, output, old, each, _MARGIN).excess for each in moved)
+def past_own_rounding(comparison: Comparison, readings: Sequence[Reading]) -> Reading | None:
+    """The first of a region's `readings` that the original's own rounding does not explain."""
+    rounds = any(v.dtype.is_float for graph in comparison.reference.graphs for v in graph.values)
+    for trial in dict.fromkeys(each.trial for each in readings):
+        left = [each for each in readings if each.trial is trial]
+        if not rounds or any(each.is_biased for each in left):
+            return left[0]
+        with suppress(Overflow):
+            if left := _unexplained(comparison, left, _LAST_BITS, is_whole=False):
+                return left[0]
+    return None
 
 
 def past_magnified_rounding(comparison: Comparison, readings: Sequence[Reading]) -> list[Reading]:
-    """Those of `readings` that are further off than the whole reference moves when it is nudged.
+    """Those of a whole model's `readings` that regions within the tolerance cannot have caused.
 
     A model that quantizes, cancels or picks a maximum turns tiny changes into large ones.
     """
-    found: defaultdict[tuple[str, int, int], float] = defaultdict(float)
-    for each in readings:
-        found[each.kernels, each.trial.way, each.output] += each.gap.excess
-    for kernels, results in _variants(comparison, {each.kernels for each in readings}):
-        noise: defaultdict[tuple[str, int, int], float] = defaultdict(float)
-        for trial, outputs in results.items():
-            for output, old in enumerate(comparison.expected[kernels].get(trial, ())):
-                gap = comparison.gap(trial, output, old, outputs[output], _MARGIN)
-                noise[kernels, trial.way, output] += gap.excess
-        for key in [key for key, excess in found.items() if excess < noise[key]]:
-            del found[key]
-        if not found:
-            break
-    return [each for each in readings if (each.kernels, each.trial.way, each.output) in found]
+    nodes = comparison.reference.nodes()
+    has_half = any(v.dtype is DType.FLOAT16 for node in nodes for v in node.inputs)
+    spread = (FLOAT16_TOLERANCE if has_half else TOLERANCE) / 16
+    return _unexplained(comparison, list(readings), spread, is_whole=True)
 
 
-def _variants(comparison: Comparison, wanted: set[str]) -> Iterator[tuple[str, Results]]:
-    """The reference's results with the other kernels, and with its numbers rounded otherwise."""
-    for kernels in sorted(wanted):
-        yield from (
-            (kernels, each) for name, each in comparison.expected.items() if name != kernels
+def agrees_exactly(comparison: Comparison, ways: Sequence[Entry], trial: Trial) -> bool:
+    """Whether the model of `ways` equals the reference if neither rounds."""
+    try:
+        old, new = (
+            ExactRunner(comparison.child, each).run([trial])[trial]
+            for each in (comparison.ways, ways)
         )
-    rng, model = np.random.default_rng(0), comparison.reference
-    has_half = any(v.dtype is DType.FLOAT16 for node in model.nodes() for v in node.inputs)
-    for number in range(_JITTERS):
-        amount = (-1) ** number * (FLOAT16_TOLERANCE if has_half else TOLERANCE) / 8
-        with suppress(RunFailure):
-            runner = Runner(comparison.child, jittered_model(model, amount, rng), comparison.ways)
-            for kernels in sorted(wanted):
-                trials = list(comparison.expected[kernels])
-                inputs = [[_nudged(a, amount, rng) for a in trial.inputs] for trial in trials]
-                yield kernels, _rerun(runner, kernels, trials, inputs)
+    except (RunFailure, Overflow):
+        return False
+    pairs = enumerate(zip(old, new, strict=True))
+    return not any(comparison.gap(trial, output, *pair).share for output, pair in pairs)
 
 
-def _rerun(runner: Runner, kernels: str, trials: list[Trial], inputs: list[list[Array]]) -> Results:
-    moved = [Trial(trial.way, each) for trial, each in zip(trials, inputs, strict=True)]
-    return dict(zip(trials, runner.run(kernels, moved).values(), strict=True))
+def _unexplained(
+    comparison: Comparison, left: list[Reading], spread: float, is_whole: bool
+) -> list[Reading]:
+    """Each output is judged over all the trials in which it is apart."""
+    trials = list(dict.fromkeys(each.trial for each in left))
+    if any(node.is_stateful for node in comparison.reference.nodes()):
+        trials = list(comparison.expected[left[0].kernels])
+    exact: Results = {}
+    with suppress(RunFailure, *[Overflow] * is_whole):
+        exact = ExactRunner(comparison.child, comparison.ways).run(trials)
+
+    def distances(runs: Sequence[Results] | None) -> dict[tuple[str, int, int], float]:
+        """Those of `runs`, with the margin; or else those of the readings themselves."""
+        total: defaultdict[tuple[str, int, int], float] = defaultdict(float)
+        for each in left:
+            trial, output = each.trial, each.output
+            right = (exact.get(trial) or comparison.expected[each.kernels][trial])[output]
+            assert each.result is not None
+            results = [run[trial][output] for run in runs or () if trial in run]
+            for result, margin in zip(results, repeat(_MARGIN)) if runs else [(each.result, 1)]:
+                gap = comparison.gap(trial, output, right, _at_poles(result, right), margin)
+                total[_place(each)] += gap.excess
+        return total
+
+    found = distances(None)
+    for kernels, runs in _roundings(comparison, trials if exact else [], spread):
+        allowed = distances(runs)
+        left = [
+            each
+            for each in left
+            # A region's integers are held against those of the same kernels alone.
+            if not (is_whole or kernels in (None, each.kernels) or _is_float(comparison, each))
+            or not found[_place(each)] <= allowed[_place(each)] < math.inf
+            or (each.is_biased and not allowed[_place(each)])
+        ]
+        if not left:
+            break
+    return left
 
 
-def _nudged(array: Array, amount: float, rng: np.random.Generator) -> Array:
-    """Whole numbers stay, since they may be ids, masks or a mask's fill."""
-    if array.dtype.kind != "f":
-        return array
-    factors = np.where(array == np.floor(array), 1, 1 + amount * rng.uniform(-1, 1, array.shape))
-    return np.asarray(array * factors).astype(array.dtype)
+def _roundings(
+    comparison: Comparison, trials: Sequence[Trial], spread: float
+) -> Iterator[tuple[str | None, list[Results]]]:
+    """The original as each kind of kernels rounds it, and then as others might."""
+    yield from ((kernels, [results]) for kernels, results in comparison.expected.items())
+    for seed in range(_ATTEMPTS if trials else 0):
+        with suppress(RunFailure, Overflow):
+            pair = (
+                ExactRunner(comparison.child, comparison.ways, each, seed).run(trials)
+                for each in (spread, -spread)
+            )
+            yield None, list(pair)
 
 
-def jittered_model(model: Model, amount: float, rng: np.random.Generator) -> Model:
-    """With its smaller weights, and all that it quantizes, moved by a fraction `amount`."""
-    model = copy_model(model)
-    for graph in model.graphs:
-        graph.changed = True
-        for value in graph.values:
-            small = value.dtype.is_float and (value.size or 0) <= _JITTERED_ELEMENTS
-            array = value.array if small else None
-            if array is not None and np.modf(64 * np.modf(array)[0])[0].any():
-                value.buffer = Buffer.of(_nudged(array, amount, rng))
-        _scale_before_rounding(graph, 1 + amount)
-    return model
+def _is_float(comparison: Comparison, reading: Reading) -> bool:
+    return comparison.value(reading.trial, reading.output).dtype.is_float
 
 
-def _scale_before_rounding(graph: Graph, factor: float) -> None:
-    for node in graph.nodes:
-        if node.op == "QUANTIZE" and node.inputs[0].dtype is DType.FLOAT32:
-            op = Builder()
-            graph.remove(node)
-            node.inputs = [op.MUL(node.inputs[0], factor, like=node.inputs[0])]
-            for each in (*op.nodes, node):
-                graph.add(each, node.position)
+def _place(reading: Reading) -> tuple[str, int, int]:
+    return reading.kernels, reading.trial.way, reading.output
+
+
+def _at_poles(result: Array, exact: Array) -> Array:
+    """Some kernels stop at the largest float, and what follows them computes on with that."""
+    if result.shape != exact.shape or exact.dtype.kind != "f":
+        return result
+    return np.where(np.isinf(exact) & (result * np.sign(exact) > _VAST), exact, result)

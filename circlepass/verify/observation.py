@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from circlepass.ir import Array, Value
-from circlepass.verify.closeness import Gap, gap_between, has_numbers, sample, typical_size
+from circlepass.runtime.sampling import sample
+from circlepass.verify.closeness import Gap, gap_between, has_numbers, typical_size
 from circlepass.verify.identity import scheme
 
 SAMPLED_ELEMENTS = 1024
@@ -78,7 +79,5 @@ class Counterparts:
         return value.dtype, value.shape, scheme(value), array.shape
 
     def _sketch(self, value: Value) -> Array:
-        flat = sample(self._samples[value])
-        return np.nan_to_num(
-            flat[:: flat.size // _SKETCH | 1].astype(np.float64), posinf=0, neginf=0
-        )
+        flat = sample(self._samples[value], _SKETCH).reshape(-1)
+        return np.nan_to_num(flat.astype(np.float64), posinf=0, neginf=0)

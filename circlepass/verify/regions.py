@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain, islice
 
 from circlepass.ir import Array, DType, Format, Graph, Model, Node
 from circlepass.ir.change import Change
@@ -13,8 +14,8 @@ from circlepass.ir.constants import is_stored
 from circlepass.ir.copying import model_of
 from circlepass.ops import MEASURES, MOVEMENT
 from circlepass.runtime.child import Child, OutOfTime, RunFailure
-from circlepass.runtime.inputs import USUAL, Entry, Kind, entries, generated, is_mask
-from circlepass.runtime.trials import Runner
+from circlepass.runtime.inputs import USUAL, Entry, Kind, entries, generated
+from circlepass.runtime.trials import Runner, Trial
 from circlepass.verify.closeness import FLOAT16_TOLERANCE, TOLERANCE, largest, varies
 from circlepass.verify.comparable import as_stored, with_float_weights
 from circlepass.verify.comparison import Comparison, Reading, work_of
@@ -22,7 +23,8 @@ from circlepass.verify.context import context_of
 from circlepass.verify.every_code import every_code
 from circlepass.verify.finding import DROWNED, UNREACHED, Finding
 from circlepass.verify.identity import content, fingerprint, scheme
-from circlepass.verify.noise import past_magnified_rounding, past_own_rounding
+from circlepass.verify.noise import agrees_exactly, past_own_rounding
+from circlepass.verify.probes import Probes
 from circlepass.verify.rounded import near_twin
 from circlepass.verify.twin import on_codes
 
@@ -93,34 +95,73 @@ class Judge:
         return finding
 
     def on_values(self, change: Change, inputs: Sequence[Array]) -> Finding:
-        return self._judged(*_sides(change), lambda _: [inputs], (1, 1), needs_reach=False)
+        return self._on_trials(*_sides(change), [inputs])
 
     def _drawn(self, old: Graph, new: Graph) -> Finding:
-        key = fingerprint(old), fingerprint(new), *map(is_mask, old.inputs)
+        key = fingerprint(old), fingerprint(new)
         if key not in self._known:
             self._progress(f"Verifying region {len(self._known) + 1:,}")
-            kinds: Sequence[Kind] = _KINDS
-            if any(node.op == "WHILE" for node in old.nodes):
-                kinds = USUAL  # On extreme values a loop may never end.
-            elif min(value.size or 0 for value in old.outputs) < _FEW_ELEMENTS:
-                kinds = _KINDS * 3
-            counts = len(kinds), min(len(kinds), len(_KINDS))
-            if work_of(model_of(old)) > _HEAVY:
-                counts = 1, 3
-            if any(is_stored(value) for value in (*old.outputs, *new.outputs)):
-                counts = counts[0] if old.inputs else 1, 0  # XNNPACK cannot give one as an output.
-            finding = self._judged(old, new, partial(_draws, kinds), counts)
-            if finding.doubt == UNREACHED and kinds != USUAL:
-                finding = self._judged(old, new, partial(_draws, _FAR_KINDS), counts)
-            # A result that no code changes is unreached, and yet proved.
-            if (finding.is_right or finding.doubt == UNREACHED) and (
-                trials := every_code(old, new)
-            ):
-                counts = len(trials), len(trials) * bool(counts[1])
-                proof = self._judged(old, new, lambda _: trials, counts, False, needs_all=True)
-                finding = finding if proof.doubt else replace(proof, is_proof=proof.is_right)
-            self._known[key] = finding
+            self._known[key] = self._on_all_draws(old, new)
         return self._known[key]
+
+    def _on_all_draws(self, old: Graph, new: Graph) -> Finding:
+        kinds: Sequence[Kind] = _KINDS
+        has_loop = any(node.op == "WHILE" for node in old.nodes)
+        if has_loop:
+            kinds = USUAL  # On extreme values a loop may never end.
+        elif min(value.size or 0 for value in old.outputs) < _FEW_ELEMENTS:
+            kinds = _KINDS * 3
+        plain, xnnpack = len(kinds), min(len(kinds), len(_KINDS))
+        if is_heavy := work_of(model_of(old)) > _HEAVY:
+            plain, xnnpack = 1, 3
+        if any(is_stored(value) for value in (*old.outputs, *new.outputs)):
+            plain, xnnpack = plain if old.inputs else 1, 0  # XNNPACK cannot give one as an output.
+        first = None if has_loop or not old.inputs else self._first_draw(old)
+        probes = Probes(old, new, first) if first else None
+        aimed = probes.trials() if probes else []
+        counts = (
+            plain + len(aimed) * (not is_heavy or not xnnpack),
+            xnnpack and xnnpack + len(aimed),
+        )
+        finding = self._judged(old, new, partial(_draws, kinds, aimed), counts)
+        if finding.doubt == UNREACHED and not has_loop:
+            finding = self._judged(old, new, partial(_draws, _FAR_KINDS, aimed), counts)
+        for trials in probes.separate_trials() if probes and not finding.fault else ():
+            further = self._on_trials(old, new, trials, bool(xnnpack))
+            if further.fault:
+                return further
+        # A result that no code changes is unreached, and yet proved.
+        if (finding.is_right or finding.doubt == UNREACHED) and (trials := every_code(old, new)):
+            proof = self._on_trials(old, new, trials, bool(xnnpack), needs_all=True)
+            finding = finding if proof.doubt else replace(proof, is_proof=proof.is_right)
+        return finding
+
+    def _first_draw(self, graph: Graph) -> Sequence[Array] | None:
+        """Ordinary inputs, of sizes that the graph takes."""
+        (entry,) = entries(model_of(graph))
+        try:
+            if not entry.is_dynamic:
+                return next(_draws(USUAL, [], entry))
+            model = self._comparable(graph)
+            trials = (Trial(0, each) for each in _draws([Kind.NORMAL] * len(USUAL), [], entry))
+            results = Runner(self._child, model, entries(model)).search("plain", [trials], 1)[0]
+        except OutOfTime as failure:
+            self._out_of_time(failure)
+            return None
+        except RunFailure:
+            return None
+        return next(iter(results)).inputs
+
+    def _on_trials(
+        self,
+        old: Graph,
+        new: Graph,
+        trials: Sequence[Sequence[Array]],
+        with_xnnpack: bool = True,
+        needs_all: bool = False,
+    ) -> Finding:
+        counts = len(trials), len(trials) * with_xnnpack
+        return self._judged(old, new, lambda _: trials, counts, False, needs_all)
 
     def _judged(
         self,
@@ -140,7 +181,8 @@ class Judge:
             comparison = Comparison(
                 self._child, before, entries(before), draws, counts, tolerances, skips_nan=True
             )
-            readings = comparison.against(Runner(self._child, after, entries(after)))
+            runner = Runner(self._child, after, entries(after))
+            readings = comparison.against(runner)
         except OutOfTime as failure:
             return self._out_of_time(failure)
         except RunFailure as failure:
@@ -149,7 +191,7 @@ class Judge:
             return Finding(fault=f"cannot be computed ({failure})")
         if needs_all and len(comparison.trials) < counts[0]:
             return Finding(doubt="some inputs do not run")
-        finding = _weighed(comparison, readings, needs_reach)
+        finding = _weighed(comparison, runner, readings, needs_reach)
         inexact = {each.kernels for each in readings if each.gap.error.absolute}
         if (
             finding.fault is None
@@ -164,34 +206,38 @@ class Judge:
 
 
 def _sides(change: Change, context: Collection[Node] = ()) -> tuple[Graph, Graph]:
-    """Only the model's own inputs say by their names what they hold. onert needs all named."""
-    names = [None if value.producer else value.name for value in change.inputs(context)]
+    """Their tensors are numbered, since onert needs all named."""
     sides = change.sides(context)
     for graph in sides:
-        kept = dict(zip(graph.inputs, names, strict=True))
         for number, value in enumerate(graph.values):
-            value.name = kept.get(value) or f"region_{number}"
+            value.name = f"region_{number}"
     return sides
 
 
-def _draws(kinds: Sequence[Kind], entry: Entry) -> Iterator[list[Array]]:
-    return (list(inputs.values()) for inputs in generated(entry, kinds))
+def _draws(
+    kinds: Sequence[Kind], aimed: Sequence[Sequence[Array]], entry: Entry
+) -> Iterator[Sequence[Array]]:
+    """An ordinary trial comes first, since a heavy region gets only one with the plain kernels."""
+    drawn = (list(inputs.values()) for inputs in generated(entry, kinds))
+    return chain(islice(drawn, 1), aimed, drawn)
 
 
-def _weighed(comparison: Comparison, readings: list[Reading], needs_reach: bool) -> Finding:
+def _weighed(
+    comparison: Comparison, runner: Runner, readings: list[Reading], needs_reach: bool
+) -> Finding:
     graph = comparison.reference.main
-    # Without inputs to nudge, only its constants can show how much of the result is rounding.
-    past_rounding = past_own_rounding if graph.inputs else past_magnified_rounding
-    apart = [each for each in readings if not each.is_close]
-    if apart and (wrong := past_rounding(comparison, apart)):
-        return Finding(fault=comparison.describe(wrong[0]))
+    if wrong := past_own_rounding(comparison, [each for each in readings if not each.is_close]):
+        return Finding(fault=comparison.describe(wrong))
     for output in _dependent_outputs(graph) if needs_reach else ():
         own = [each for each in readings if each.output == output]
         clear = dict.fromkeys(each.trial for each in own if each.gap.share <= _EXCUSED_SHARE)
-        if not varies([comparison.trials[trial][output] for trial in clear]):
-            is_noisy = any(not each.is_close for each in own)
-            reason = DROWNED if is_noisy else UNREACHED
-            return Finding(doubt=reason)
+        noisy = [*dict.fromkeys(each.trial for each in own if each.trial not in clear)]
+        # Where rounding drowns the result, the two sides can still be compared without it.
+        exact = (trial for trial in noisy if agrees_exactly(comparison, runner.ways, trial))
+        while not varies([comparison.trials[trial][output] for trial in clear]):
+            if (trial := next(exact, None)) is None:
+                return Finding(doubt=DROWNED if noisy else UNREACHED)
+            clear[trial] = None
     return Finding(
         error=largest(each.gap.error for each in readings if each.is_close),
         tolerance=max(map(comparison.tolerance, graph.outputs)),

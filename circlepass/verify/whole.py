@@ -13,7 +13,7 @@ from circlepass.runtime.flex import has_flex
 from circlepass.runtime.given import Given
 from circlepass.runtime.inputs import USUAL, Entry, generated
 from circlepass.runtime.trials import Results, Runner
-from circlepass.verify.closeness import TOLERANCE, largest, sample
+from circlepass.verify.closeness import TOLERANCE, largest
 from circlepass.verify.comparable import Widened, as_stored, with_float_weights
 from circlepass.verify.comparison import Comparison, Reading, work_of
 from circlepass.verify.finding import Finding
@@ -164,9 +164,7 @@ class WholeRun:
 def _distance(twin: Results, results: Results) -> float:
     """The mean share by which a float output is off."""
     shares = [
-        np.nan_to_num(
-            np.abs(sample(b) - sample(a)).sum() / np.abs(sample(a)).sum(), nan=1, posinf=1
-        )
+        np.nan_to_num(np.abs(b - a).sum(dtype=float) / np.abs(a).sum(dtype=float), nan=1, posinf=1)
         for trial, outputs in twin.items()
         for a, b in zip(outputs, results[trial], strict=True)
         if a.dtype.kind == "f" and a.shape == b.shape and a.any() and np.isfinite(a).all()

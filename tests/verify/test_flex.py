@@ -14,9 +14,9 @@ from circlepass.errors import MismatchError
 from circlepass.passes.flex import tensor_lists
 from circlepass.passes.flex.table import FORMS
 from circlepass.runtime.child import Child
-from circlepass.runtime.flex import with_infinities
 from circlepass.runtime.inputs import entries
 from circlepass.runtime.trials import Runner, Trial
+from circlepass.verify.closeness import gap_between
 from circlepass.verify import models
 from tests.support import SHARED, build, needs_shared, weights
 from tests.support.flex import converted, flex_model, flex_operators
@@ -104,7 +104,8 @@ def test_the_largest_float_passes_for_an_infinity_and_nothing_else_does():
     assert circlepass.optimize(data).report.verification.status == "verified"
     largest = np.finfo(np.float32).max
     result, reference = np.float32([[largest, 3e38, -largest, largest], [np.inf] * 3 + [1]])
-    assert with_infinities(result, reference).tolist() == [np.inf, *result[1:]]
+    shares = [gap_between(a, b, 1).share for a, b in zip(reference, result, strict=True)]
+    assert shares == [0, 1, 1, 1]
 
 
 def test_an_operator_that_could_write_a_file_is_not_run(tmp_path):

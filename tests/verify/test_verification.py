@@ -236,8 +236,8 @@ def test_an_interpreter_that_aborts_or_hangs_is_reported(fault, note, tmp_path, 
 
 def test_generated_inputs_are_valid_seeded_and_of_several_sizes():
     def body(op, ids, mask):
-        mask.name = "attention_mask"
-        return op.MUL(op.GATHER(weights(11), op.RESHAPE(ids, [-1])), op.RESHAPE(mask, [-1]))
+        fill = op.MUL(op.SUB(1, op.RESHAPE(mask, [-1])), -1e9)
+        return op.ADD(op.GATHER(weights(11), op.RESHAPE(ids, [-1])), fill)
 
     (entry,) = entries(load(build(body, tensor([-1, -1], DType.INT32), (-1, -1))))
     trials = list(generated(entry))

@@ -1,4 +1,4 @@
-"""Products, convolutions and pools. They are evaluated on float32, with sums taken in float64."""
+"""Products, convolutions and pools. They are evaluated on floats, with sums taken in float64."""
 
 import itertools
 import math
@@ -21,6 +21,7 @@ SHUFFLED_FLOAT = 127
 
 _MAX_PRODUCTS = 1 << 32
 _MAX_TAPS = 1 << 12
+_FLOATS = np.float32, np.float64
 
 
 class Layer(Operator):
@@ -30,13 +31,13 @@ class Layer(Operator):
 def _wide(node: Node, depth: int, *operands: Array) -> list[Array]:
     """The operands as float64, if `depth` products for each result take seconds at most."""
     expect(depth * (node.output.size or 0) <= _MAX_PRODUCTS)
-    expect(all(each.dtype == np.float32 and each.nbytes <= MAX_FOLDED_BYTES for each in operands))
-    return [each.astype(np.float64) for each in operands]
+    expect(all(each.dtype in _FLOATS and each.nbytes <= MAX_FOLDED_BYTES for each in operands))
+    return [each.astype(np.float64, copy=False) for each in operands]
 
 
-def _biased(node: Node, sums: Array, bias: Array | None = None) -> Array:
-    expect(bias is None or (bias.dtype == np.float32 and bias.size == sums.shape[-1]))
-    return finished(node, (sums if bias is None else sums + bias.reshape(-1)).astype(np.float32))
+def _biased(node: Node, like: Array, sums: Array, bias: Array | None = None) -> Array:
+    expect(bias is None or (bias.dtype == like.dtype and bias.size == sums.shape[-1]))
+    return finished(node, (sums if bias is None else sums + bias.reshape(-1)).astype(like.dtype))
 
 
 @entry("FULLY_CONNECTED", required=2, copies_sizes=True, clamps=True)
@@ -64,9 +65,9 @@ class FullyConnected(Layer):
 
     def evaluate(self, node: Node, x: Array, weights: Array, bias: Array | None = None) -> Array:
         expect(not node.option("weights_format"))
-        x, weights = _wide(node, weights.shape[1], x, weights)
-        sums = x.reshape(-1, weights.shape[1]) @ weights.T
-        return _biased(node, sums.reshape(node.output.shape or ()), bias)
+        rows, weights = _wide(node, weights.shape[1], x, weights)
+        sums = rows.reshape(-1, weights.shape[1]) @ weights.T
+        return _biased(node, x, sums.reshape(node.output.shape or ()), bias)
 
     def sources(self, node: Node) -> Sources | None:
         x, weights = map(dims, node.inputs[:2])
@@ -99,8 +100,7 @@ class BatchMatmul(Layer):
     def evaluate(self, node: Node, left: Array, right: Array) -> Array:
         left = left.swapaxes(-1, -2) if node.option("adj_x") else left
         right = right.swapaxes(-1, -2) if node.option("adj_y") else right
-        left, right = _wide(node, left.shape[-1], left, right)
-        return _biased(node, left @ right)
+        return _biased(node, left, np.matmul(*_wide(node, left.shape[-1], left, right)))
 
     def sources(self, node: Node) -> Sources:
         left, right = map(dims, node.inputs)
@@ -161,17 +161,17 @@ class Convolution2D(Convolution):
     def evaluate(self, node: Node, x: Array, weights: Array, bias: Array | None = None) -> Array:
         is_depthwise, taps = node.op == "DEPTHWISE_CONV_2D", math.prod(weights.shape[1:3])
         expect(taps <= _MAX_TAPS and (len(weights) == 1 or not is_depthwise))
-        x, weights = _wide(node, taps * (1 if is_depthwise else x.shape[3]), x, weights)
+        image, weights = _wide(node, taps * (1 if is_depthwise else x.shape[3]), x, weights)
         sums = np.zeros(node.output.shape or ())
         rows = _overlap(node, "h", x.shape[1], sums.shape[1], weights.shape[1])
         columns = _overlap(node, "w", x.shape[2], sums.shape[2], weights.shape[2])
         for (i, (to_rows, from_rows)), (j, (to_columns, from_columns)) in itertools.product(
             enumerate(rows), enumerate(columns)
         ):
-            seen, tap = x[:, from_rows, from_columns], weights[:, i, j]
+            seen, tap = image[:, from_rows, from_columns], weights[:, i, j]
             term = seen.repeat(tap.size // x.shape[3], 3) * tap if is_depthwise else seen @ tap.T
             sums[:, to_rows, to_columns] += term
-        return _biased(node, sums, bias)
+        return _biased(node, x, sums, bias)
 
     def sources(self, node: Node) -> Sources | None:
         found, (x, weights) = super().sources(node), map(dims, node.inputs[:2])

@@ -94,19 +94,18 @@ AlongLastAxis("LOCAL_RESPONSE_NORMALIZATION", "1@1.5", keeps_layout=True)
 @entry("LOG_SOFTMAX", "2@1.14 int8; 1@1.14")
 class LogSoftmax(AlongLastAxis):
     def evaluate(self, node: Node, x: Array) -> Array:
-        expect(x.dtype == np.float32)
+        expect(not is_integer(x))
         shifted = x.astype(np.float64) - x.max(-1, keepdims=True)
         logs = shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
-        return finished(node, logs.astype(np.float32))
+        return finished(node, logs.astype(x.dtype))
 
 
 @entry("SOFTMAX", "4@2.23 float16; 3@2.3 int16; 2@1.14 int8; 1@1.5")
 class Softmax(AlongLastAxis):
     def evaluate(self, node: Node, x: Array) -> Array:
-        expect(x.dtype == np.float32)
-        x = x.astype(np.float64)
-        powers = np.exp((x - x.max(-1, keepdims=True)) * node.option("beta"))
-        return finished(node, (powers / powers.sum(-1, keepdims=True)).astype(np.float32))
+        expect(not is_integer(x))
+        powers = np.exp((x.astype(np.float64) - x.max(-1, keepdims=True)) * node.option("beta"))
+        return finished(node, (powers / powers.sum(-1, keepdims=True)).astype(x.dtype))
 
 
 @entry("TOPK_V2", "3@2.13 int16|1:int16; 2@1.14 int8; 1@1.7", axes=Axes(fixed=(-1,)))
