@@ -65,6 +65,11 @@ class Child:
         self._packed: tuple[Model, Packed] | None = None
         self._held: Sequence[Program] = ()
 
+    @property
+    def kernels(self) -> tuple[str, ...]:
+        """The kinds of kernels that its runtime has."""
+        return (self.runtime,) if self.runtime in ("micro", "onert") else ("plain", "xnnpack")
+
     def __enter__(self) -> Child:
         return self
 

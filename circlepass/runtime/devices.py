@@ -24,7 +24,7 @@ def deploy(runtime: str, sources: list[Any], trials: list[list[Any]], order: Any
 
 def arena(_: str, sources: list[Any]) -> int:
     """The bytes that tflite-micro allocates for a model."""
-    printed = _logged(lambda: _micro_interpreter(sources[0]).print_allocations())[1]
+    printed = _logged(lambda: micro_interpreter(sources[0]).print_allocations())[1]
     return int(re.findall(r"Arena allocation total (\d+) bytes", printed)[0])
 
 
@@ -89,7 +89,7 @@ def _gpu(source: str | bytes, order: Any, runtime: str) -> Callable[[list[Any]],
     return run
 
 
-def _micro_interpreter(source: str | bytes) -> Any:
+def micro_interpreter(source: str | bytes) -> Any:
     from tflite_micro.python.tflite_micro.runtime import Interpreter
 
     load = Interpreter.from_file if isinstance(source, str) else Interpreter.from_bytes
@@ -97,7 +97,7 @@ def _micro_interpreter(source: str | bytes) -> Any:
 
 
 def _micro(source: str | bytes, order: Any, _: str) -> Callable[[list[Any]], list[Any]]:
-    interpreter = _micro_interpreter(source)
+    interpreter = micro_interpreter(source)
 
     def run(arrays: list[Any]) -> list[Any]:
         for place, array in enumerate(arrays):

@@ -24,7 +24,7 @@ from circlepass.ops import (
     infer,
 )
 from circlepass.ops.evaluation import Undefined
-from circlepass.runtime.child import Child, RunFailure
+from circlepass.runtime.child import Child, OutOfTime, RunFailure
 from circlepass.runtime.inputs import Entry, entries
 from circlepass.runtime.trials import Results, Runner, Trial
 
@@ -138,7 +138,13 @@ class ExactRunner:
         trials = self._history.setdefault(node, []) if node.is_stateful else []
         trials.append(Trial(0, [*fed.values()]))
         model = model_of(graph)
-        results = Runner(self._child, model, entries(model)).run("plain", trials)
+        runner, kernels = Runner(self._child, model, entries(model)), self._child.kernels
+        try:
+            results = runner.run(kernels[0], trials)
+        except OutOfTime:
+            raise
+        except RunFailure:  # Some of MediaPipe's operators run only in XNNPACK.
+            results = runner.run(kernels[-1], trials)
         return [*map(_wide, results[trials[-1]])]
 
     def _rounded(self, node: Node, result: Array, may_be_exact: bool) -> Array:

@@ -158,7 +158,7 @@ def _filled(
         numbers = np.asarray(rng.random(shape) < (0.5 if kind is Kind.HUGE else 0.1))
     elif dtype.kind == "b" and math.prod(shape) == 1:
         numbers = np.full(shape, kind is not Kind.POSITIVE)
-    elif dtype.kind == "b" or (kind in USUAL and is_mask(value)):
+    elif dtype.kind == "b" or (kind in (*USUAL, Kind.ZEROS) and is_mask(value)):
         numbers = _mask(shape, rng)
     elif dtype.kind in "fc":
         if kind is Kind.WHOLE and any(node.op in ("DIV", "LOG", "RSQRT") for node in value.users):

@@ -42,7 +42,7 @@ class Runner:
                 f"tensor {largest.name!r} needs {_bytes(largest):,} bytes; "
                 f"the limit is {MAX_TENSOR_BYTES:,}"
             )
-        self._can_observe = child.runtime != "onert" and sum(map(_bytes, computed)) <= _KEPT_BYTES
+        self._can_observe = "plain" in child.kernels and sum(map(_bytes, computed)) <= _KEPT_BYTES
         self.ways, self._program = ways, child.program(model)
         self.has_flex = has_flex(model)
         self._request = partial(child.request, flex=self.has_flex)

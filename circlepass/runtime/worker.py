@@ -14,11 +14,12 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from circlepass.runtime.devices import arena, compile_for_npu, deploy
+from circlepass.runtime.devices import arena, compile_for_npu, deploy, micro_interpreter
 from circlepass.runtime.sampling import sample
 
 _MODULES = {"litert": "ai_edge_litert.interpreter", "tensorflow": "tensorflow", "onert": "onert"}
@@ -120,6 +121,23 @@ class Onert:
         return {place: np.array(each) for place, each in enumerate(outputs)}
 
 
+class Micro:
+    def __init__(self, source: str | bytes) -> None:
+        from ai_edge_litert.schema_py_generated import Model
+
+        self.interpreter = micro_interpreter(source)
+        content = Path(source).read_bytes() if isinstance(source, str) else source
+        self.output_count = Model.GetRootAs(content).Subgraphs(0).OutputsLength()
+
+    def call(self, signature: str | None, inputs: dict[Any, Any]) -> dict[Any, Any]:
+        if signature is not None:
+            raise ValueError("tflite-micro runs only the main graph")
+        for place, array in inputs.items():
+            self.interpreter.set_input(array, place)
+        self.interpreter.invoke()
+        return {n: self.interpreter.get_output(n).copy() for n in range(self.output_count)}
+
+
 def attempt(action: Callable[..., Any], *args: Any, **keywords: Any) -> tuple[str | None, Any]:
     try:
         return None, action(*args, **keywords)
@@ -130,6 +148,8 @@ def attempt(action: Callable[..., Any], *args: Any, **keywords: Any) -> tuple[st
 def opened(runtime: str, source: Any, flex: bool, xnnpack: bool, keep_tensors: bool = False) -> Any:
     if runtime == "onert":
         return Onert(source)
+    if runtime == "micro":
+        return Micro(source)
     if flex:
         from circlepass.runtime.flex import FlexModel
 

@@ -91,6 +91,18 @@ def gap_between(
     return Gap(error, beyond.size / gap.size, float(np.minimum(beyond, 1).sum()))
 
 
+def movement_of(old: Array, new: Array, gap: Gap) -> Movement:
+    """One step of a quantized tensor is within the tolerance, and is a movement all the same."""
+    if gap.error.absolute and old.dtype.kind in "iu" and old.shape == new.shape:
+        return Movement(gap.error.absolute, np.count_nonzero(old != new) / old.size)
+    return Movement(gap.error.absolute, gap.share)
+
+
+def furthest(movements: Iterable[Movement]) -> Movement | None:
+    found = list(movements)
+    return Movement(*map(max, zip(*found, strict=True))) if found else None
+
+
 def typical_size(result: Array) -> float:
     """The mean magnitude, where outliers such as a mask's -1e9 count for little."""
     if result.dtype.kind not in "fc":

@@ -12,7 +12,15 @@ from circlepass.ir import Array, Model, Value
 from circlepass.runtime.child import Child, OutOfTime, RunFailure
 from circlepass.runtime.inputs import Entry
 from circlepass.runtime.trials import Results, Runner, Trial
-from circlepass.verify.closeness import TOLERANCE, Gap, gap_between, is_biased, varies
+from circlepass.verify.closeness import (
+    TOLERANCE,
+    Gap,
+    Movement,
+    gap_between,
+    is_biased,
+    movement_of,
+    varies,
+)
 from circlepass.verify.magnitudes import Magnitudes
 
 
@@ -26,6 +34,8 @@ class Reading:
     result: Array | None
     """The other model's, which is kept only where it is not close."""
     gap: Gap
+    movement: Movement
+    """From the reference's result with the same kernels."""
     is_biased: bool = False
 
     @property
@@ -55,7 +65,7 @@ class Comparison:
         self.skipped: dict[str, str] = {}
         """The kernels and signatures with which the reference does not run, and why."""
         plan = {k: n for k, n in zip(("plain", "xnnpack"), counts, strict=True) if n}
-        plan = {"onert": max(counts)} if child.runtime == "onert" else plan
+        plan = plan if "plain" in child.kernels else dict.fromkeys(child.kernels, max(counts))
         candidates = [tee(_trials(n, draws(way)), len(plan)) for n, way in enumerate(ways)]
         for place, (kernels, count) in enumerate(plan.items()):
             try:
@@ -138,10 +148,11 @@ class Comparison:
             self.skipped[f"signature {self.ways[way].signature or 'main'}"] = errors[way]
 
     def _read(self, kernels: str, results: dict[Trial, Array], output: int) -> list[Reading]:
-        olds, gaps = [], []
+        olds, gaps, movements = [], [], []
         for trial, new in results.items():
             old = self.expected[kernels][trial][output]
             gap = self.gap(trial, output, old, new)
+            movements.append(movement_of(old, new, gap))
             # Either kind of kernels gets some graphs wrong or rounds in its own way, and a rewrite
             # can move an operator from one to the other.
             if gap.share or (gap.error.relative and old.dtype.kind != "f"):
@@ -156,8 +167,10 @@ class Comparison:
             and is_biased(olds, list(results.values()))
         )
         return [
-            Reading(kernels, trial, output, new if gap.share or biased else None, gap, biased)
-            for (trial, new), gap in zip(results.items(), gaps, strict=True)
+            Reading(
+                kernels, trial, output, new if gap.share or biased else None, gap, moved, biased
+            )
+            for (t, new), gap, moved in zip(results.items(), gaps, movements, strict=True)
         ]
 
     def _magnitudes(self, way: int, output: int) -> Magnitudes:

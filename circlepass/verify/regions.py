@@ -144,7 +144,8 @@ class Judge:
                 return next(_draws(USUAL, [], entry))
             model = self._comparable(graph)
             trials = (Trial(0, each) for each in _draws([Kind.NORMAL] * len(USUAL), [], entry))
-            results = Runner(self._child, model, entries(model)).search("plain", [trials], 1)[0]
+            runner = Runner(self._child, model, entries(model))
+            results = runner.search(self._child.kernels[0], [trials], 1)[0]
         except OutOfTime as failure:
             self._out_of_time(failure)
             return None

@@ -13,7 +13,7 @@ from circlepass.runtime.flex import has_flex
 from circlepass.runtime.given import Given
 from circlepass.runtime.inputs import USUAL, Entry, generated
 from circlepass.runtime.trials import Results, Runner
-from circlepass.verify.closeness import TOLERANCE, largest
+from circlepass.verify.closeness import TOLERANCE, Movement, furthest, largest, movement_of
 from circlepass.verify.comparable import Widened, as_stored, with_float_weights
 from circlepass.verify.comparison import Comparison, Reading, work_of
 from circlepass.verify.finding import Finding
@@ -64,6 +64,8 @@ class WholeRun:
             (r for r in self.readings if not r.is_close), key=lambda r: -r.gap.excess
         )
         """The outputs that are past the tolerance, from the worst."""
+        self.movement = furthest(each.movement for each in self.readings)
+        """Between the two models as they are stored, if both ran so."""
         if self.failure is None and pair.models != pair.stored:
             self.failure = self._as_stored()
 
@@ -141,18 +143,26 @@ class WholeRun:
             Runner(self._child, model, ways)
             for model, ways in zip(self._pair.stored, self._pair.ways, strict=True)
         ]
+        self.movement, movements = None, list[Movement]()
         for kernels, twin in self.comparison.expected.items():
             if self._is_heavy:
                 firsts = {trial.way: trial for trial in reversed(twin)}
                 twin = {trial: twin[trial] for trial in twin if firsts[trial.way] is trial}
             try:
-                before = _distance(twin, runners[0].run(kernels, list(twin)))
+                olds = runners[0].run(kernels, list(twin))
             except RunFailure:
                 continue
             try:
-                after = _distance(twin, runners[1].run(kernels, list(twin)))
+                news = runners[1].run(kernels, list(twin))
             except RunFailure as failure:
                 return f"only the first model runs with its weights as they are stored: {failure}"
+            movements += (
+                movement_of(old, new, self.comparison.gap(trial, output, old, new))
+                for trial in twin
+                for output, (old, new) in enumerate(zip(olds[trial], news[trial], strict=True))
+            )
+            self.movement = furthest(movements)
+            before, after = _distance(twin, olds), _distance(twin, news)
             if after > _STORED_MARGIN * before + _STORED_FLOOR:
                 return (
                     f"with its weights as they are stored, the second model is {after:.2g} away "

@@ -15,6 +15,7 @@ from circlepass.patterns import Pattern, ops
 from circlepass.runtime import child
 from circlepass.runtime.inputs import entries, generated
 from circlepass.verify.closeness import gap_between, typical_size
+from circlepass.verify.whole import Pair, WholeRun
 from tests.support import build, run, samples, tensor, weights
 from tests.support.models import graph_of
 from tests.support.samples import SHAPE, blocks, gelu_chain, gelu_model
@@ -300,3 +301,24 @@ def test_bad_inputs_are_refused_and_never_unpickled(tmp_path):
 def test_what_counts_as_close(old, new, is_close):
     old, new = np.array(old), np.array(new)
     assert (gap_between(old, new, typical_size(old)).error.relative < 1e-4) == is_close
+
+
+def test_the_outputs_movement_counts_single_steps():
+    def shifted(steps):
+        def body(op, x):
+            shift = op.constant(np.int8([steps, 0, 0, 0]), quantization=x.quantization)
+            return op.ADD(op.RELU_N1_TO_1(x, like=x), shift, like=x)
+
+        return load(build(body, tensor([8, 4], DType.INT8, 0.05)))
+
+    with child.Child() as process:
+        assert WholeRun(process, Pair(shifted(0), shifted(1), "litert"), {}).movement == (1, 0.25)
+
+
+def test_two_models_are_compared_in_tflite_micro_alone():
+    pytest.importorskip("tflite_micro")
+    first, second = (load(build(lambda op, x, n=n: op.MUL(x, n), SHAPE)) for n in (2, 3))
+    with child.Child("micro") as process:
+        same, other = (WholeRun(process, Pair(first, m, "micro"), {}) for m in (first, second))
+    assert (same.summary(()).kernels, same.apart) == (["micro"], [])
+    assert other.apart
