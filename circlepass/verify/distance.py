@@ -5,20 +5,27 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from circlepass.ir import Array, Model, Value
-from circlepass.ir.constants import dequantized
+from circlepass.ir import Array, Model
 from circlepass.runtime.child import Child, OutOfTime, RunFailure
 from circlepass.runtime.inputs import Entry, generated, redrawn
 from circlepass.runtime.trials import Results, Runner, Trial
 from circlepass.verify.comparison import work_of
+from circlepass.verify.deviation import Channels, Deviation, Reference
 from circlepass.verify.twin import float_twin
 
 _FURTHER, _SLACK = 1.25, 0.005
+_CHANNEL_FURTHER, _CHANNEL_SHARE = 2, 3
+"""One channel has few numbers, so chance plays a larger part. It may be so many times as far as it
+was, or so many times the whole tensor's limit in its own units, and a step more."""
+_CHANNEL_SAMPLES = 24
+"""Fewer numbers do not tell how much a channel varies."""
 UNRUNNABLE = 0.03
 """The distance of an original that runs nowhere."""
 
@@ -27,30 +34,69 @@ _ELEMENTS, _WORK = 1 << 13, 1 << 23
 """So many elements of each output give a steady distance. They may cost so much work."""
 SECOND_LOOK = 4
 """Two models that are equally good differ by chance. So many times the trials tell."""
-_SAMPLED = 1 << 16
 
 Place: TypeAlias = tuple[int, int]
 """An entry, and one of its outputs."""
 Draws: TypeAlias = Callable[[Entry], Iterable[Sequence[Array]]]
 
 
-class Distances(NamedTuple):
+class Stray(NamedTuple):
+    """A channel that is past its limit. The distances are in the tensor's real numbers."""
+
+    axis: int
+    position: int
+    before: float
+    after: float
+    limit: float
+    is_sure: bool
+    """So many trials show it that it is no rare event, which the original might have had too."""
+
+    def __str__(self) -> str:
+        return (
+            f"is {self.after:.2g} away from the float twin at index {self.position} of axis "
+            f"{self.axis}, where {self.before:.2g} allows {self.limit:.2g}"
+        )
+
+
+@dataclass(frozen=True)
+class Distances:
     """From the twin, as a root mean square, in units in which a constant answer scores 1."""
 
     before: float
     after: float
+    stray: Stray | None = None
+
+    @staticmethod
+    def between(before: Deviation | None, after: Deviation) -> Distances:
+        """`before` is None if the original runs nowhere."""
+        whole = Distances(before.distance if before else UNRUNNABLE, after.distance)
+        olds = before.channels if before else dict.fromkeys(after.channels)
+        strays = (
+            _stray(olds[key], new, _CHANNEL_SHARE * whole.limit)
+            for key, new in after.channels.items()
+            if key in olds
+        )
+        worst = max(filter(None, strays), key=lambda each: each.is_sure, default=None)
+        return replace(whole, stray=worst)
+
+    def __iter__(self) -> Iterator[float]:
+        return iter((self.before, self.after))
 
     @property
     def limit(self) -> float:
         return _FURTHER * self.before + _SLACK
 
     @property
-    def strain(self) -> float:
-        return self.after / self.limit
+    def strain(self) -> tuple[bool, bool, float]:
+        return self.is_too_far, self.needs_second_look, self.after / self.limit
 
     @property
     def is_too_far(self) -> bool:
-        return self.after > self.limit
+        return self.after > self.limit or (self.stray is not None and self.stray.is_sure)
+
+    @property
+    def needs_second_look(self) -> bool:
+        return self.after > self.limit or self.stray is not None
 
     @property
     def is_telling(self) -> bool:
@@ -58,10 +104,32 @@ class Distances(NamedTuple):
         return self.limit < 1
 
     def __str__(self) -> str:
+        if self.stray and self.after <= self.limit:
+            return str(self.stray)
         return (
             f"is {self.after:.2g} away from the float twin, where {self.before:.2g} "
             f"allows {self.limit:.2g}"
         )
+
+
+def _stray(old: Channels | None, new: Channels, share: float) -> Stray | None:
+    """The one furthest past its limit. `share` of its own spread is allowed to any channel."""
+    if old is None:
+        before = np.full(new.spreads.shape, UNRUNNABLE * _rms(new.spreads))
+    else:
+        before = _rms(old.errors)
+    limits = np.maximum(_CHANNEL_FURTHER * before, share * new.spreads) + new.steps
+    after = new.errors.mean(0)
+    surely = after - 2 * new.errors.std(0, ddof=1) / math.sqrt(len(new.errors))
+    excess = (surely if (surely > limits).any() else after) - limits
+    if not excess[at := int(excess.argmax())] > 0:
+        return None
+    is_sure = bool(surely[at] > limits[at]) and new.samples >= _CHANNEL_SAMPLES
+    return Stray(new.axis, at, before[at], after[at], limits[at], is_sure)
+
+
+def _rms(numbers: Array) -> Array:
+    return np.asarray(np.sqrt(np.square(numbers).mean(0)))
 
 
 def most_strained(distances: Iterable[Distances | None]) -> Distances | None:
@@ -95,16 +163,23 @@ class Yardstick:
                 return
         raise RunFailure("its float twin does not run")
 
-    def distances(self, results: Results) -> dict[Place, float]:
-        """For each output that varies with the input."""
+    @cached_property
+    def _references(self) -> dict[Place, tuple[list[Trial], Reference]]:
         found = {}
         for number, way in enumerate(self._ways):
             trials = [trial for trial in self.exact if trial.way == number]
             for output, value in enumerate(way.outputs.values()):
-                pairs = [(self.exact[t][output], results[t][output]) for t in trials]
-                if (distance := _distance(value, pairs)) is not None:
-                    found[number, output] = distance
+                exact = [self.exact[trial][output] for trial in trials]
+                found[number, output] = trials, Reference(value, exact)
         return found
+
+    def deviations(self, results: Results) -> dict[Place, Deviation]:
+        """For each output that varies with the input."""
+        return {
+            place: deviation
+            for place, (trials, reference) in self._references.items()
+            if (deviation := reference.deviation([results[each][place[1]] for each in trials]))
+        }
 
 
 class TwinRun:
@@ -125,7 +200,7 @@ class TwinRun:
         self.kernels: list[str] = []
         self.trials = 0
         self._measure(count or trial_count(models[0]))
-        if not count and any(each.is_too_far for each in self.distances.values()):
+        if not count and any(each.needs_second_look for each in self.distances.values()):
             self._measure(SECOND_LOOK * trial_count(models[0]))
 
     def _measure(self, count: int) -> None:
@@ -144,9 +219,9 @@ class TwinRun:
                 failure = error
                 continue
             self.kernels.append(kernels)
-            before = stick.distances(stick.results[kernels]) if stick.results else {}
-            for place, after in stick.distances(results).items():
-                found[place].append(Distances(before.get(place, UNRUNNABLE), after))
+            before = stick.deviations(stick.results[kernels]) if stick.results else {}
+            for place, after in stick.deviations(results).items():
+                found[place].append(Distances.between(before.get(place), after))
         if failure and not self.kernels:
             raise failure
         self.distances = {place: max(each, key=lambda d: d.strain) for place, each in found.items()}
@@ -180,34 +255,3 @@ def _searched(runner: Runner, kernels: str, trials: Sequence[Sequence[Trial]]) -
         raise
     except RunFailure:
         return {}
-
-
-def _distance(value: Value, pairs: Sequence[tuple[Array, Array]]) -> float | None:
-    """None if the twin's result does not vary. Labels and truths are right or wrong."""
-    if any(exact.shape != found.shape for exact, found in pairs):
-        return math.inf
-    groups = defaultdict(list)
-    for pair in pairs:
-        groups[pair[0].shape].append([_numbers(value, each) for each in pair])
-    error = variance = 0.0
-    for group in (each for each in groups.values() if len(each) > 1):
-        exact, found = (np.stack(each) for each in zip(*group, strict=True))
-        if exact.dtype.kind != "f":
-            error += np.count_nonzero(exact != found)
-            variance += sum(np.count_nonzero(exact != row) for row in exact) / (len(exact) - 1) / 2
-            continue
-        is_number = np.isfinite(exact)
-        counts, exact = is_number.sum(0), np.where(is_number, exact, 0)
-        squares = np.square((exact - exact.sum(0) / counts.clip(1)) * is_number).sum(0)
-        variance += float((squares * counts / (counts - 1).clip(1)).sum())
-        error += float(np.square(np.where(is_number, found, 0) - exact).sum())
-    if not variance:
-        return None
-    return math.inf if math.isnan(error) else math.sqrt(error / variance)
-
-
-def _numbers(value: Value, result: Array) -> Array:
-    real = dequantized(result, value.quantization) if result.dtype.kind in "iu" else None
-    flat = (result if real is None else real).reshape(-1)
-    flat = flat[:: (flat.size - 1) // _SAMPLED | 1]
-    return flat.astype(np.float64) if flat.dtype.kind == "f" else flat

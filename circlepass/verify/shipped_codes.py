@@ -21,7 +21,6 @@ from circlepass.verify.comparable import as_stored
 from circlepass.verify.culprit import Bench
 from circlepass.verify.distance import (
     SECOND_LOOK,
-    UNRUNNABLE,
     Distances,
     Yardstick,
     most_strained,
@@ -51,7 +50,7 @@ def shipped_distances(bench: Bench, model: Model, first: Sequence[Array]) -> Dis
             return None
         _, distances = _measured(bench, model, stick)
         worst = most_strained(d for n, d in distances.items() if model.main.outputs[n] in coded)
-        if worst is None or not worst.is_too_far:
+        if worst is None or not worst.needs_second_look:
             break
     if not stick.results:
         return None if worst is None or worst.is_too_far else worst
@@ -74,10 +73,13 @@ def _measured(bench: Bench, model: Model, stick: Yardstick) -> tuple[Results, di
         ]
         for (trial, exact), results in zip(stick.exact.items(), run.results, strict=True)
     }
-    cpu = [stick.distances(each) for each in stick.results.values()]
+    cpu = [stick.deviations(each) for each in stick.results.values()]
     return found, {
-        place[1]: Distances(max((each[place] for each in cpu), default=UNRUNNABLE), after)
-        for place, after in stick.distances(found).items()
+        place[1]: min(
+            (Distances.between(each.get(place), after) for each in cpu or [{}]),
+            key=lambda each: each.strain,
+        )
+        for place, after in stick.deviations(found).items()
     }
 
 
