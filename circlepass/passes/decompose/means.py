@@ -52,7 +52,8 @@ class OverASquare(_Regrouped):
         side = max(each for each in range(1, isqrt(length) + 1) if length % each == 0)
         moved = _ordered(op, x, [*batch, *axes, *kept])
         source = viewed(op, moved, (lead, side, length // side, depth))
-        return op.clone(node, [source, [1, 2]], keep_dims=True)
+        # With `keep_dims`, LiteRT takes that kernel, which adds a bias of up to half a step.
+        return op.clone(node, [source, [1, 2]], keep_dims=False)
 
 
 def _others(node: Node, *groups: list[int]) -> list[int]:

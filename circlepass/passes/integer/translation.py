@@ -29,6 +29,7 @@ from circlepass.passes.integer.selects import extreme_of
 from circlepass.rewrite import MatchFailure, Patch, require
 from circlepass.rewrite.function_rule import has_fault
 from circlepass.rewrite.integer_forms import coded, coded_constant, recoded, roomy, spell
+from circlepass.rewrite.low_rank import viewed
 from circlepass.targets.target import Target
 
 _KEEPING = (MOVEMENT & EVALUABLE) | names("MAXIMUM MINIMUM REDUCE_MAX REDUCE_MIN") | {*SELECTS}
@@ -200,13 +201,16 @@ class Translation:
 
     def _reduced(self, node: Node, term: _Term) -> _Term:
         x, count = node.inputs[0], 1
+        axes = {axis % (x.rank or 1) for axis in node.input(1).ints or ()}
         if node.op == "SUM":
-            axes = {axis % (x.rank or 1) for axis in node.inputs[1].ints or ()}
             count = int(np.prod([(x.shape or ())[axis] for axis in axes]))
             require(min((x.shape or ())[a] for a in axes) > 0, "it sums a dynamic size", x)
         low, high = (0, 1) if node.op == "SOFTMAX" else (count * term.low, count * term.high)
         coding = fixed_coding(node.op, self._dtype) or self._coding(low, high)
         like = Value(coding.dtype, node.output.shape, None, coding.quantization)
-        return _Term(
-            self._op.clone(node, [self._codes(term), *node.inputs[1:]], like=like), low, high
-        )
+        operands = [self._codes(term), *node.inputs[1:]]
+        if node.op == "MEAN" and x.rank == node.output.rank == 4 and axes == {1, 2}:
+            # With `keep_dims`, LiteRT takes a kernel that adds a bias of up to half a step.
+            rows = self._op.clone(node, operands, like=coded(coding), keep_dims=False)
+            return _Term(viewed(self._op, rows, node.output.shape or ()), low, high)
+        return _Term(self._op.clone(node, operands, like=like), low, high)

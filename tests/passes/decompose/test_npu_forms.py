@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
+import circlepass
 from circlepass.formats import load
 from circlepass.ir import DType, Quantization, Value
-from tests.support.models import tensor
+from tests.support.models import build, tensor
 from tests.support.npu import (
     IMAGE,
     coded,
@@ -20,7 +21,14 @@ from tests.support.npu import (
     resize,
     stepped,
 )
-from tests.support.parity import SILENT, assert_fires, assert_stays, random_inputs, run, run_passes
+from tests.support.parity import (
+    SILENT,
+    assert_fires,
+    assert_stays,
+    random_inputs,
+    run,
+    run_passes,
+)
 
 NEAREST = "RESIZE_NEAREST_NEIGHBOR"
 BATCHES = (-1, 6, 6, 8)
@@ -171,3 +179,19 @@ LOPSIDED = Value.constant(np.ones((8, 5), np.int8), quantization=Quantization.of
 )
 def test_near_misses(form, reason):
     assert_stays(coded(*form), None, reason, target="ethos-u55")
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes"),
+    [((1, 8, 72, 72), [2, 3]), ((1, 40, 40, 4), [1, 2, 3])],
+)
+def test_the_mean_of_a_large_image_keeps_its_integers(shape, axes):
+    """The input's zero point falls half way between two steps of the mean."""
+    kept = [1 if axis in axes else size for axis, size in enumerate(shape)]
+    x, like = tensor(shape, DType.INT8, 0.05, -3), tensor(kept, DType.INT8, 0.02, 5)
+    data = build(lambda op, x: op.MEAN(x, axes, keep_dims=True, like=like), x)
+    result = circlepass.optimize(data, target="ethos-u55", strict=True)
+    assert in_vela(result.data)[0] == []
+    for low in range(-40, 0, 5):
+        inputs = [np.random.default_rng(0).integers(low, 30, shape, np.int8)]
+        assert np.array_equal(*(run(each, inputs, xnnpack=False) for each in (data, result.data)))
