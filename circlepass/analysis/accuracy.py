@@ -26,8 +26,11 @@ class Bound(NamedTuple):
 
 NO_WORSE = Bound(1.05, 1e-5)
 CLOSE = Bound(1.2, 5e-4)
-ALLOWED = Bound(1.25, 5e-3)
-"""What verification accepts of a whole model, and so the last resort for one rewrite."""
+_WHOLE_MODEL = Bound(1.25, 5e-3)
+"""What verification accepts. No one rewrite may use it up, since later operators magnify errors."""
+
+_PEAK_FACTOR, _PEAK_SLACK = 3, 10
+"""The largest error may be so many times the original's, plus so many times a bound's slack."""
 
 
 def likelihoods(coding: Coding, numbers: Array) -> Array:
@@ -38,28 +41,35 @@ def likelihoods(coding: Coding, numbers: Array) -> Array:
 
 
 class Accuracy:
-    """A bound holds against what the operators are meant to give, and ALLOWED against the twin."""
+    """A bound holds against what the operators are meant to give, and verification's own against
+    the float reference."""
 
     def __init__(self, intended: Array, twin: Array, original: Array, weights: Array) -> None:
-        self._weights = weights
+        self.original, self._weights = original, weights
         self._ideals = [
             (each, self._rms(original - each), self._rms(each - (weights @ each)[:, None]))
             for each in (intended, twin)
         ]
-        # A pole that the original rounds into would excuse any error at the other codes.
         errors = np.abs(original - intended)
+        self._peak = errors.max()
+        # A pole that the original rounds into would excuse any error at the other codes.
         spike = _SPIKE * np.sqrt(np.mean(errors**2))
         self._is_usual = errors <= min(_OUTLIER * np.ptp(intended), spike)
         self._usual_distance = self._rms((original - intended) * self._is_usual)
 
     def used(self, numbers: Array, bound: Bound) -> float:
         """The part of `bound` that these results take up, in the worst case, or infinity."""
+        ideal, _, spread = self._ideals[0]
+        # A mean over all elements would hide one wrong channel among many.
+        highest = _PEAK_FACTOR * self._peak + _PEAK_SLACK * bound.slack * spread.max()
+        if not np.abs(numbers - ideal).max() <= highest:
+            return np.inf
         part = self._used(numbers, bound, *self._ideals[0])
         if part <= 1 and not self._is_usual.all():
-            ideal, _, spread = self._ideals[0]
             usual = np.where(self._is_usual, numbers, ideal)
             part = max(part, self._used(usual, bound, ideal, self._usual_distance, spread))
-        return part if part <= 1 and self._used(numbers, ALLOWED, *self._ideals[1]) <= 1 else np.inf
+        is_within = part <= 1 and self._used(numbers, _WHOLE_MODEL, *self._ideals[1]) <= 1
+        return part if is_within else np.inf
 
     def _used(self, numbers: Array, bound: Bound, ideal: Array, old: Array, spread: Array) -> float:
         room = bound.factor * old + bound.slack * spread

@@ -16,7 +16,7 @@ from circlepass.ir.constants import dequantized
 from circlepass.ops import ELEMENTWISE, compute, entry_of
 from circlepass.ops.codes import coding_of
 from circlepass.ops.evaluation import expect
-from circlepass.ops.integer_kernels import is_bit_exact, run_kernel
+from circlepass.ops.integer_kernels import ignores_scales, is_bit_exact, run_kernel
 
 CONVERSIONS = ("DEQUANTIZE", "QUANTIZE")
 SELECTS = ("SELECT", "SELECT_V2")
@@ -65,7 +65,7 @@ def as_kernels(nodes: Sequence[Node], given: Numbers) -> Numbers:
 
 def certain(nodes: Sequence[Node], given: Numbers, result: Value) -> Array:
     """What LiteRT's own kernels give, bit for bit and in any build."""
-    expect(all(is_bit_exact(node) for node in nodes if _is_on_codes(node)))
+    expect(all(is_bit_exact(n) or ignores_scales(n) for n in nodes if _is_on_codes(n)))
     exact = as_kernels(nodes, given)[result]  # At a factor of just 1/2, ties go a third way.
     for nudge in (-_LAST_BITS, _LAST_BITS):
         expect(np.array_equal(exact, _run(nodes, given, partial(_by_kernel, nudge))[result]))
@@ -108,7 +108,19 @@ def _is_on_codes(node: Node) -> bool:
     return node.op != "DEQUANTIZE" and node.inputs[0].is_quantized
 
 
+def _stored(node: Node, operands: list[Array]) -> list[Array]:
+    pairs = zip(map(coding_of, node.inputs), operands, strict=True)
+    return [coding.nearest(each) if coding else each for coding, each in pairs]
+
+
 def _real(node: Node, operands: list[Array]) -> Array:
+    if ignores_scales(node) and (coding := coding_of(node.output)):
+        whole = _computed(node, _stored(node, operands)).astype(np.int64)
+        return coding.numbers(whole.astype(coding.dtype.numpy))
+    return _computed(node, operands)
+
+
+def _computed(node: Node, operands: list[Array]) -> Array:
     if node.op in CONVERSIONS:
         return operands[0]
     if node.op in SELECTS:
@@ -147,13 +159,12 @@ def _by_coarse_factor(node: Node, operands: list[Array]) -> Array:
 
 def _by_kernel(nudge: float, node: Node, operands: list[Array]) -> Array:
     coding = coding_of(node.output)
+    if ignores_scales(node):
+        return _real(node, operands)
     if _is_on_codes(node) and (node.op in ELEMENTWISE or node.op == "QUANTIZE"):
-        pairs = zip(map(coding_of, node.inputs), operands, strict=True)
-        result = run_kernel(node, [each.nearest(a) if each else a for each, a in pairs], nudge)
+        result = run_kernel(node, _stored(node, operands), nudge)
         return coding.numbers(result) if coding else result
-    if node.op in SELECTS:
-        expect(all(coding_of(each) == coding for each in node.inputs[1:]))
-    elif coding and nudge:
+    if coding and nudge:
         expect((np.abs(operands[0]) < coding.scale * 2**31).all())  # Else processors differ.
     result = _nearest(node, operands)
     is_float = result.dtype.kind == "f" and not coding

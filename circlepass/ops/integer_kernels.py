@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from circlepass.ir import Activation, Array, DType, Node
+from circlepass.ops import MOVEMENT
 from circlepass.ops.codes import Coding, coding_of, halved, multiplier
 from circlepass.ops.entry import names
 from circlepass.ops.evaluation import CLAMPS, compute, expect
@@ -32,6 +33,21 @@ _LACKING = {
 }
 _SELECTING = names("MAXIMUM MINIMUM")
 _ORDERS = names("EQUAL GREATER GREATER_EQUAL LESS LESS_EQUAL NOT_EQUAL")
+_ON_STORED_INTEGERS = names("BITCAST BITWISE_XOR CAST FLOOR_DIV FLOOR_MOD NEG RIGHT_SHIFT")
+"""These kernels know no scale and no zero point. NEG even leaves the lowest value as it is."""
+SHARE_A_SCALE = (MOVEMENT - {"CONCATENATION"}) | names(
+    "AVERAGE_POOL_2D BATCH_TO_SPACE_ND FILL MAXIMUM MAX_POOL_2D MINIMUM RESIZE_BILINEAR "
+    "RESIZE_NEAREST_NEIGHBOR SELECT SELECT_V2 SPACE_TO_BATCH_ND"
+)
+"""These kernels never rescale, which is real arithmetic only if all tensors have one scale."""
+
+
+def ignores_scales(node: Node) -> bool:
+    """Whether its kernel works on the stored integers, and so gives no real arithmetic's result."""
+    if node.op not in SHARE_A_SCALE and node.op not in _ON_STORED_INTEGERS:
+        return False
+    schemes = {v.quantization for v in (*node.inputs, *node.outputs) if v.is_quantized}
+    return len(schemes) > (node.op in SHARE_A_SCALE)
 
 
 def fixed_coding(op: str, dtype: DType) -> Coding | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from math import inf
 from typing import NamedTuple
@@ -11,14 +12,22 @@ from typing import NamedTuple
 import numpy as np
 
 from circlepass.analysis import simulation
-from circlepass.analysis.accuracy import ALLOWED, CLOSE, NO_WORSE, Bound
+from circlepass.analysis.accuracy import CLOSE, NO_WORSE, Bound
 from circlepass.analysis.failure import MatchFailure
-from circlepass.analysis.formulas import formulas
-from circlepass.analysis.functions import Function, functions_ending_at, goes_on, parts_of
+from circlepass.analysis.formulas import Formula, formulas
+from circlepass.analysis.functions import Curve, Function, functions_ending_at, goes_on, parts_of
 from circlepass.ir import Array, DType, Node, Value
 from circlepass.ops import names
 from circlepass.ops.evaluation import Undefined
-from circlepass.rewrite.integer_forms import POSITIONS, coded_constant, look_up, spell
+from circlepass.rewrite.integer_forms import (
+    POSITIONS,
+    Positions,
+    coded_constant,
+    look_up,
+    recoded,
+    signed,
+    spell,
+)
 from circlepass.rewrite.patch import Context, Patch
 from circlepass.rewrite.region import Region
 from circlepass.rewrite.rule import Numbers, Rule, Stage
@@ -34,6 +43,9 @@ _LOOK_UP_TIME = 0.5
 
 def has_fault(target: Target, nodes: Iterable[Node]) -> bool:
     return any(map(target.fault, nodes))
+
+
+_Form = Callable[[Patch, Value, Curve], Value | None]
 
 
 class _Offer(NamedTuple):
@@ -79,15 +91,28 @@ class Search:
         curve = self.function.sampled
         if not self.must_go:
             most = min(most, len(self.function.nodes) - 1)
-        dtypes = dict.fromkeys([curve.source.dtype, *[DType.INT16] * widens])
+        widths = dict.fromkeys([curve.source.is_wide, *[True] * widens])
         builds = [
-            partial(spell, formula=formula, x=self.function.source, curve=curve, dtype=dtype)
+            partial(_by_formula, formula, is_wide)
             for formula in formulas(curve, most)
             if fits(np.clip(formula.at(curve.x), *curve.result.range))
-            for dtype in dtypes
+            for is_wide in widths
         ]
-        offers = filter(None, (self.offer(build, part) for build in builds))
+        offers = filter(None, (self._in_a_type_that_runs(build, part) for build in builds))
         return sorted(offers, key=lambda each: each.time)
+
+    def _in_a_type_that_runs(self, build: _Form, part: float) -> _Offer | None:
+        """A target without kernels for uint8 gets the form in int8, which changes no number."""
+        x, curve = self.function.source, self.function.sampled
+        shifted = replace(curve, source=signed(curve.source), result=signed(curve.result))
+
+        def in_int8(op: Patch) -> Value | None:
+            made = build(op, recoded(op, x, shifted.source), shifted)
+            return made and recoded(op, made, curve.result)
+
+        offer = self.offer(lambda op: build(op, x, curve), part)
+        is_unsigned = DType.UINT8 in (curve.source.dtype, curve.result.dtype)
+        return offer or (self.offer(in_int8, part) if is_unsigned and self.must_go else None)
 
     @property
     def may_look_up(self) -> bool:
@@ -97,12 +122,21 @@ class Search:
         return is_possible and (self.must_go or not target.is_litert)
 
     def look_ups(self, numbers: Array) -> Iterator[Patch]:
-        x, like = self.function.source, self.function.result
-        table = self.function.codings[1].nearest(numbers)
         for positions in POSITIONS:
-            build = partial(look_up, x=x, table=table, like=like, positions=positions)
-            if offer := self.offer(build, _LOOK_UP_TIME):
+            build = partial(_by_table, numbers, positions)
+            if offer := self._in_a_type_that_runs(build, _LOOK_UP_TIME):
                 yield offer.patch
+
+
+def _by_formula(formula: Formula, is_wide: bool, op: Patch, x: Value, curve: Curve) -> Value:
+    return spell(op, formula, x, curve, DType.INT16 if is_wide else curve.source.dtype)
+
+
+def _by_table(
+    numbers: Array, positions: Positions, op: Patch, x: Value, curve: Curve
+) -> Value | None:
+    like = Value(curve.result.dtype, x.shape, None, curve.result.quantization)
+    return look_up(op, x, curve.result.nearest(numbers), like, positions)
 
 
 class FunctionRule(Rule):
@@ -203,7 +237,6 @@ class RoundedAnew(FunctionRule):
             yield from search.look_ups(function.twin(function.domain))
         yield from (each.patch for each in _within(search, CLOSE))
         if not self._islands:  # Those may yet be spelt closely, operator by operator.
-            yield from (each.patch for each in _within(search, ALLOWED, by_time=False))
             yield MatchFailure("no integer form is close enough to this function", function.result)
 
 

@@ -35,12 +35,14 @@ def recoded(op: Builder, value: Value, coding: Coding) -> Value:
     if given == coding:
         return value
     if given and {given.dtype, coding.dtype} == {DType.UINT8, DType.INT16}:  # It has no kernel.
-        value = op.QUANTIZE(value, like=coded(_signed(coding if given.is_wide else given)))
+        value = op.QUANTIZE(value, like=coded(signed(coding if given.is_wide else given)))
     return op.QUANTIZE(value, like=coded(coding))
 
 
-def _signed(unsigned: Coding) -> Coding:
-    return Coding(DType.INT8, unsigned.scale, unsigned.zero - 128)
+def signed(coding: Coding) -> Coding:
+    """For uint8, the int8 parameters that hold the same numbers."""
+    is_unsigned = coding.dtype is DType.UINT8
+    return Coding(DType.INT8, coding.scale, coding.zero - 128) if is_unsigned else coding
 
 
 def coded_constant(op: Builder, numbers: ArrayLike, coding: Coding | DType) -> Value:

@@ -7,16 +7,11 @@ import numpy as np
 from circlepass.ir import Array, DType, Graph, Model, Node, Value
 from circlepass.ir.constants import dequantized, stored_elements
 from circlepass.ir.copying import copy_model
-from circlepass.ops import LAYERS, MEASURES, MOVEMENT, Builder, data, names
+from circlepass.ops import LAYERS, MEASURES, Builder, data
+from circlepass.ops.integer_kernels import SHARE_A_SCALE, ignores_scales
 
 _CODES = DType.INT8, DType.UINT8, DType.INT16
 _CONVERSIONS = "QUANTIZE", "DEQUANTIZE"
-_READ_BITS = names("BITCAST BITWISE_XOR CAST RIGHT_SHIFT")
-_IGNORE_SCALES = (MOVEMENT - {"CONCATENATION"}) | names(
-    "AVERAGE_POOL_2D BATCH_TO_SPACE_ND FILL MAXIMUM MAX_POOL_2D MINIMUM RESIZE_BILINEAR "
-    "RESIZE_NEAREST_NEIGHBOR SELECT SELECT_V2 SPACE_TO_BATCH_ND"
-)
-"""Their kernels work on the codes, which is real arithmetic only if all have one scale."""
 
 
 def holds_codes(value: Value) -> bool:
@@ -44,7 +39,7 @@ def on_codes(graph: Graph) -> set[Value]:
 def float_twin(model: Model) -> Model:
     """It takes the same inputs, and gives real numbers where the model gives codes.
 
-    An operator with state, or one that reads codes as bits or indices, stays as it is.
+    An operator with state, or one that reads quantized values as plain integers, stays as it is.
     """
     model = copy_model(model)
     called = {graph for node in model.nodes() for graph in node.subgraphs}
@@ -113,7 +108,7 @@ class _Widening:
         else:
             self.op.nodes.append(Node(node.op, operands, results, node.options))
         for value, real in reals.items():
-            if node.op not in _IGNORE_SCALES:
+            if node.op not in SHARE_A_SCALE:
                 low, high = real_range(value)
                 real = self.op.MINIMUM(self.op.MAXIMUM(real, low, like=real), high, like=real)
             self._reals[value] = real
@@ -136,11 +131,11 @@ def _is_real_arithmetic(node: Node) -> bool:
     coded = [value for value in values if value.is_quantized or value.dtype in _CODES]
     if not any(map(holds_codes, coded)) or not all(v.buffer or holds_codes(v) for v in coded):
         return False
-    if not node.is_pure or node.subgraphs or node.op in _READ_BITS or node.option("weights_format"):
+    if not node.is_pure or node.subgraphs or ignores_scales(node) or node.option("weights_format"):
         return False
     if node.op.startswith("GATHER") and node.inputs[1] in coded:
         return False
-    return node.op not in _IGNORE_SCALES or len({value.quantization for value in coded}) == 1
+    return node.op not in SHARE_A_SCALE or all(value.is_quantized for value in coded)
 
 
 def _is_coded(node: Node, stored: Value) -> bool:

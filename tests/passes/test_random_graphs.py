@@ -38,6 +38,7 @@ def test_each_family_fired(results):
 
 def test_integer_graphs_keep_their_integers_or_stay_near_their_twins():
     once_wrong = 1312, 1784, 5930, 9030, 12291, 14896, 15687, 17793, 18821
+    once_wrong += 11777, 17752, 19521, 19918
     results = list(verdicts(integer_trial.judge, [*range(150), *once_wrong]))
     assert {each.seed: each.faults for each in results if each.faults} == {}
     assert sum(each.is_compared and bool(each.rewrites) for each in results) >= 50

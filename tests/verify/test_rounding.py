@@ -7,9 +7,12 @@ import circlepass
 from circlepass import MismatchError, assert_parity
 from circlepass.formats import load, pack
 from circlepass.ir import DType, Quantization
+from circlepass.ops import BINARY, COMPARISONS, ELEMENTWISE, names
+from circlepass.ops.integer_kernels import fixed_coding
 from circlepass.report.text import verdict
 from circlepass.rewrite import Rule
 from circlepass.rewrite.rule import Numbers, Pass
+from circlepass.targets import litert
 from circlepass.verify.models import verify_models
 from circlepass.verify.twin import float_twin
 from tests.support import assert_fires, build, run, tensor, weights
@@ -189,3 +192,82 @@ def test_assert_fires_holds_such_a_rule_against_the_twin():
     assert_fires(data, [Pass.of(OneFactor)], {"MUL": 1})
     with pytest.raises(AssertionError, match="float twin"):
         assert_fires(data, [Pass.of(WrongFactor)])
+
+
+PAIRED = BINARY | names("FLOOR_DIV FLOOR_MOD")
+
+
+def has_int8_kernel(name):
+    is_tabled = name in litert.TYPES.refused and name not in COMPARISONS
+    return is_tabled and DType.INT8 not in litert.TYPES.refused[name]
+
+
+@pytest.mark.parametrize("name", sorted(filter(has_int8_kernel, ELEMENTWISE | PAIRED)))
+def test_the_twin_of_each_kernel_is_what_that_kernel_computes(name):
+    operands = [codes(0.03, -30), codes(0.02, -90)][: 1 + (name in PAIRED)]
+    like = tensor(SHAPE, *(fixed_coding(name, DType.INT8) or (DType.INT8, 0.06, -25)))
+    data = build(lambda op, *values: op.call(name, *values, like=like), *operands)
+    ramp = np.arange(20, 84, dtype=np.int8).reshape(SHAPE)
+    inputs = [ramp, ramp[::-1].copy()][: len(operands)]
+    (exact,), (rounded,) = run(pack(float_twin(load(data))).to_bytes(), inputs), run(data, inputs)
+    scheme = like.quantization
+    assert np.abs(exact / scheme.scale + scheme.zero_point - rounded).max() < 1.5
+
+
+def test_real_negation_is_not_what_an_integer_neg_computes():
+    x = codes(0.05, -20)
+    minus_one = Quantization.of(1 / 255, 127)
+    real = build(lambda op, x: op.MUL(x, op.constant(np.int8(-128), None, minus_one), like=x), x)
+    with pytest.raises(MismatchError):
+        verified(build(lambda op, x: op.NEG(x, like=x), x), real)
+
+
+def scaled_layer(shape, units, dtype=DType.INT8, factors=0.8, merged=None, axes=None):
+    """A layer and a MUL. With `merged` they are one layer, which adds so many steps."""
+    scale, wide = (0.03, DType.INT32) if dtype is DType.INT8 else (0.03 / 256, DType.INT64)
+    kernel = np.clip(40 * weights(units, shape[-1]), -127, 127).astype(np.int8)
+    like = tensor((*shape[:-1], units), dtype, scale)
+    factors = np.broadcast_to(factors, units)
+    whole = np.rint(factors / 0.8 * (100 if dtype is DType.INT8 else 25600))
+
+    def body(op, x):
+        scales = np.full(units, 0.002) * (1 if merged is None else factors)
+        bias = np.rint(np.broadcast_to(0 if merged is None else merged, units) / scales)
+        y = op.FULLY_CONNECTED(
+            x,
+            op.constant(kernel, quantization=Quantization.of(scales)),
+            op.constant(bias, wide, Quantization.of(scales * scale)),
+            like=like,
+            keep_num_dims=True,
+        )
+        if merged is None:
+            y = op.MUL(y, op.constant(whole, dtype, Quantization.of(0.8 / whole.max())), like=like)
+        return y if axes is None else op.TRANSPOSE(y, axes)
+
+    return build(body, tensor(shape, dtype, scale))
+
+
+SCORES_BESIDE_BOXES = {"dtype": DType.INT16, "factors": [*[0.8] * 7, 0.8 / 256]}
+
+
+@pytest.mark.parametrize(
+    ("options", "steps", "place"),
+    [
+        ({"shape": (1, 8), "units": 1000}, 5, "index 7 of axis 1"),
+        ({"shape": (1, 4, 8), "units": 1000, "axes": [0, 2, 1]}, 5, "index 7 of axis"),
+        ({"shape": (1, 50, 8), "units": 8, **SCORES_BESIDE_BOXES}, 3, "index 7 of axis 2"),
+    ],
+    ids=["one class of 1,000", "classes before positions", "scores beside boxes"],
+)
+def test_each_channel_is_judged(options, steps, place):
+    original = scaled_layer(**options)
+    assert verified(original, scaled_layer(**options, merged=0)).status == "verified"
+    fault = steps * (np.arange(options["units"]) == 7)
+    with pytest.raises(MismatchError, match=place):
+        verified(original, scaled_layer(**options, merged=fault))
+
+
+def test_every_element_of_a_large_image_counts():
+    options, green = {"shape": (1, 224, 224, 3), "units": 3}, np.array([0, 3, 0])
+    with pytest.raises(MismatchError, match="float twin"):
+        verified(scaled_layer(**options), scaled_layer(**options, merged=green))

@@ -74,7 +74,12 @@ class FuseRescalingClamp(Rule):
     stage = Stage.POLISH
     numbers = Numbers.ROUNDED
 
+    def __init__(self, *, named: bool = False) -> None:
+        self.only_when_named = named
+
     def rewrite(self, op: Patch, node: Node) -> Value | None:
+        if op.context.target.fault(node) and not self.only_when_named:
+            return None  # A clamp has bit-exact forms, so no target needs this one.
         route, new = Route.of_moves(node.inputs[0]), coding_of(node.output)
         host, codings = route.start.made_by(*_RESCALING_HOSTS), {*map(coding_of, route.values)}
         if new is None or host is None or len(codings) > 1 or (old := codings.pop()) is None:
@@ -100,6 +105,6 @@ PASSES = [
     Pass(
         "fuse_activation_function",
         "Make a RELU, RELU6 or RELU_N1_TO_1 the fused activation of the operator before it.",
-        *(FuseRescalingClamp, FuseClamp),
+        *(FuseRescalingClamp(named=True), FuseRescalingClamp(), FuseClamp),
     )
 ]

@@ -3,7 +3,8 @@
 from circlepass.ir import DType, Node, Value
 from circlepass.ops import ELEMENTWISE, MOVEMENT, REDUCTIONS, names
 from circlepass.ops.codes import coding_of
-from circlepass.rewrite import Numbers, Pass, Patch, Rule, Stage
+from circlepass.ops.integer_kernels import ignores_scales
+from circlepass.rewrite import Numbers, Pass, Patch, Rule, Stage, require
 
 _OTHERS = names("LOG_SOFTMAX PRELU RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR SOFTMAX")
 
@@ -20,6 +21,7 @@ class InFloats(Rule):
         codes = [each for each in dict.fromkeys(node.inputs) if each.is_quantized]
         if not op.context.target.stops_at(node) or not codes or not all(map(coding_of, codes)):
             return None
+        require(not ignores_scales(node), "its kernel ignores the scales, and floats would not")
         floats = {each: op.DEQUANTIZE(each) for each in codes}
         operands = [floats.get(each, each) for each in node.inputs]
         result = op.clone(node, operands, like=Value(DType.FLOAT32, node.output.shape))

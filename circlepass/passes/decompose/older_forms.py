@@ -172,6 +172,19 @@ class IntegerAbs(Decomposition):
         return op.MAXIMUM(x, op.NEG(x))
 
 
+class NarrowNegation(Decomposition):
+    """The kernel negates the stored integers, whatever their scale, and wraps as a CAST does."""
+
+    numbers = Numbers.QUANTIZED
+
+    def pattern(self, x: Expr) -> Expr:
+        return ops.NEG(x.where(lambda value: value.dtype in (DType.INT8, DType.INT16)))
+
+    def replacement(self, op: Patch, x: Value) -> Value:
+        wide = op.CAST(x, like=Value(DType.INT32, x.shape))
+        return op.CAST(op.SUB(0, wide), like=op.root.output)
+
+
 class Sign(Decomposition):
     numbers = Numbers.EXACT
 
@@ -195,10 +208,10 @@ PASSES = [
         "use_older_forms",
         "Respell what runtimes learnt late: grouped CONV_2D, integer FULLY_CONNECTED by channel, a "
         "TRANSPOSE_CONV's activation, a stated bias type, GATHER_ND and PAD on bool, "
-        "int64 paddings, ABS on int32 and SIGN.",
+        "int64 paddings, ABS on int32, NEG on 8 or 16 bits and SIGN.",
         *(UnstatedBiasType, SeparateActivation, SeparateGroups),
         *(DenseAsConvolution, WideDenseAsConvolution),
-        *(BoolsAsIntegers, NarrowPaddings, IntegerAbs, Sign),
+        *(BoolsAsIntegers, NarrowPaddings, IntegerAbs, NarrowNegation, Sign),
         suits=lambda target: target.is_chosen,
     ),
     Pass("decompose_relu_0_to_1", "Spell a float RELU_0_TO_1 as RELU_N1_TO_1 and RELU.", UnitClamp),

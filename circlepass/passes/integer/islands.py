@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from circlepass.analysis.accuracy import ALLOWED, CLOSE, Accuracy
+from circlepass.analysis.accuracy import CLOSE, Accuracy
 from circlepass.analysis.islands import Island, island_above
 from circlepass.analysis.simulation import Numbers as Tensors
 from circlepass.analysis.simulation import as_kernels, intended, unrounded
@@ -38,10 +38,7 @@ class WholeIsland(Rule):
         island = island_above(node)
         if island is None or not (self.only_when_named or has_fault(context.target, island.nodes)):
             return
-        loose, miss = (
-            [],
-            MatchFailure("no integer form is close enough to these floats", node.output),
-        )
+        miss = MatchFailure("no integer form is close enough to these floats", node.output)
         for dtype in dict.fromkeys([node.output.dtype, DType.INT16]):
             try:
                 op = _translated(context, island, dtype)
@@ -52,14 +49,7 @@ class WholeIsland(Rule):
                 accuracy, numbers = _tried(island, op)
                 if accuracy.used(numbers, CLOSE) <= 1:
                     yield op
-                elif (used := accuracy.used(numbers, ALLOWED)) <= _SURE:
-                    loose.append((used, op))
-        yield from (op for _, op in sorted(loose, key=lambda each: each[0]))
         yield miss
-
-
-_SURE = 0.8
-"""Of a bound that verification holds too, on other random inputs."""
 
 
 def _translated(context: Context, island: Island, dtype: DType) -> Patch:

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from circlepass.formats import load
@@ -5,14 +6,18 @@ from circlepass.ir import DType, Quantization, Value
 from tests.support import (
     SILENT,
     assert_fires,
+    assert_same_values,
     assert_stays,
     build,
     ops_of,
+    run,
     run_passes,
     tensor,
     weights,
 )
 from tests.support.codes import all_codes, codes, island
+from tests.support.npu import in_vela
+from tests.support.parity import random_inputs
 from tests.support.runtimes import Refused, run_in
 
 NAME = "remove_float_islands"
@@ -161,8 +166,40 @@ def test_a_rare_error_is_found_however_small_the_tensors(shape):
     assert_stays(data, NAME, "close enough", target=NPU)
 
 
-def test_a_function_that_jumps_stays_on_the_cpu():
-    assert_stays(island(lambda op, x: op.FLOOR(x), X, X), None, "close enough", target=NPU)
+@pytest.mark.parametrize(
+    ("body", "result"),
+    [
+        (lambda op, x: op.FLOOR(x), X),
+        (lambda op, x: op.SIN(op.MUL(x, 2.6)), codes(-1, 1)),
+        (lambda op, x: op.SELECT_V2(op.LESS(x, 1), 5.0, -4.0), X),
+    ],
+    ids=["stairs", "fast sine", "a jump past any weight"],
+)
+def test_a_function_that_jumps_or_swings_gets_its_exact_table(body, result):
+    data = island(body, result, X)
+    after = assert_fires(data, None, {"RESHAPE": 2, "CONV_2D": 2}, target=NPU)
+    assert_same_values(data, after, [all_codes(X)])
+    assert np.array_equal(run_in("micro", after, [all_codes(X)]), run(data, [all_codes(X)]))
+    assert in_vela(after)[0] == []
+
+
+def test_one_coarse_channel_among_many_is_not_averaged_away():
+    """In int8 the small factor is 5% off, and the others are exact."""
+    factors = np.float32([*[1.0] * 998, 63.75, 0.95])
+    x, result = codes(-0.4, 0.4, shape=(1, 1000)), codes(-0.5, 0.5)
+    data = island(lambda op, x: op.MUL(x, factors), result, x)
+    inputs = [np.full(x.shape, 120, np.int8)]
+    old, new = (run(each, inputs)[0] for each in (data, run_passes(data, None, NPU)[0]))
+    assert np.abs(old.astype(int) - new).max() <= 1
+
+
+def test_a_mean_over_an_image_gets_no_bias():
+    x = tensor((1, 4, 4, 512), DType.INT8, 0.05, -3)
+    result = tensor((), DType.INT8, 0.02, 0)
+    data = island(lambda op, x: op.MEAN(x, [1, 2], keep_dims=True), result, x)
+    after, inputs = assert_fires(data, None, target=NPU), random_inputs(data)
+    old, new = (run(each, inputs, xnnpack=False)[0] for each in (data, after))
+    assert not has_floats(after) and abs(np.mean(old.astype(int) - new)) < 0.1
 
 
 def test_floats_from_outside_are_no_island():

@@ -17,6 +17,7 @@ from tests.support import (
     weights,
 )
 from tests.support.codes import all_codes, chain, codes, island
+from tests.support.runtimes import run_in
 
 UNSIGNED = codes(dtype=DType.UINT8)
 
@@ -117,3 +118,67 @@ def test_no_output_becomes_a_constant_that_xnnpack_would_unpack(kind, coding):
         run(each, inputs, xnnpack=True) for each in (picked, run_passes(picked)[0])
     )
     assert np.array_equal(before, after)
+
+
+OLD = {"oldest_runtime": "2.14"}
+
+
+def unverified(data, **options):
+    return circlepass.optimize(data, verify=False, **options).data
+
+
+@pytest.mark.parametrize("options", [OLD, {"target": "micro"}], ids=["2.14", "micro"])
+@pytest.mark.parametrize(
+    ("dtype", "zero"), [(DType.INT8, -20), (DType.INT8, 0), (DType.INT16, 0)], ids=str
+)
+def test_neg_goes_on_negating_the_stored_integers(dtype, zero, options):
+    x = tensor((4, 64), dtype, 0.05, zero)
+    data, inputs = build(lambda op, x: op.NEG(x, like=x), x), [all_codes(x)]
+    after = unverified(data, **options)
+    for each in (data, after):
+        assert np.array_equal(run(each, inputs)[0], -inputs[0])
+    assert np.array_equal(run_in(*options.values(), after, inputs)[0], -inputs[0])
+
+
+def _larger(op, x):
+    bound = op.constant(np.array(40, x.dtype.numpy), quantization=Quantization.of(0.01, 0))
+    return op.MAXIMUM(x, bound, like=tensor(x.shape, x.dtype, 0.2, 9))
+
+
+IGNORING_SCALES = {
+    "negation in a chain": (lambda op, x: op.ABS(op.NEG(x, like=x), like=x), codes()),
+    "maximum": (_larger, codes()),
+    "unsigned maximum": (_larger, UNSIGNED),
+    "maximum of two": (
+        lambda op, x: op.MAXIMUM(x, op.REVERSE_V2(x, [1]), like=tensor(x.shape, x.dtype, 0.2, 9)),
+        UNSIGNED,
+    ),
+}
+
+
+@pytest.mark.parametrize("target", ["micro", "ethos-u55", "ethos-u85"])
+@pytest.mark.parametrize("name", IGNORING_SCALES)
+def test_a_kernel_that_ignores_scales_is_not_taken_for_real_arithmetic(name, target):
+    body, x = IGNORING_SCALES[name]
+    data = build(body, x)
+    models = data, unverified(data, target=target)
+    assert np.array_equal(*(run(each, [all_codes(x)], xnnpack=False) for each in models))
+
+
+def test_micro_gets_the_same_integers_for_uint8():
+    data = chain(lambda op, x: op.TANH(op.MUL(x, x)), UNSIGNED)
+    after, outcome = run_passes(data, None, "micro")
+    assert not any(each.rounds_anew for each in outcome.rewrites)
+    inputs = [all_codes(UNSIGNED)]
+    assert np.array_equal(run_in("micro", after, inputs), run(data, inputs, xnnpack=False))
+
+
+def test_micro_gets_the_same_integers_for_a_clamp_into_another_scale():
+    def body(op, x, y):
+        return op.RELU6(op.SUB(x, y, like=x), like=codes(0, 5.1))
+
+    data = build(body, codes(), codes(-1, 2))
+    after = run_passes(data, None, "micro")[0]
+    assert "RELU6" not in ops_of(after)
+    inputs = [all_codes(codes()), all_codes(codes())[::-1].copy()]
+    assert np.array_equal(*(run(each, inputs, xnnpack=False) for each in (data, after)))

@@ -107,6 +107,11 @@ class _Original:
         scheme = node and node.inputs[0].quantization
         return [np.rint(each / scheme.scale[0]) if scheme else each for each in arrays]
 
+    def _step(self, output):
+        value = self._graph.outputs[output]
+        source = node.inputs[0] if (node := value.made_by("DEQUANTIZE")) else value
+        return source.quantization.scale[0] if source.is_quantized else 0
+
     def _hold_against_twin(self, content, kernels, output):
         value, trials = self._graph.outputs[output], self._trials
         for more in (0, _MORE_TRIALS):
@@ -120,11 +125,13 @@ class _Original:
                 for model, each in (*((self._data, k) for k in self.expected), (content, kernels))
             )
             unit = np.sqrt(exact.var(0, ddof=1).mean())
-            if after <= 1.25 * max(olds) + 0.005 * unit + 1e-6:
+            # An output that never varies is a few numbers, which may each round the other way.
+            slack = 0.005 * unit if np.ptp(exact, axis=0).any() else self._step(output)
+            if after <= 1.25 * max(olds) + slack + 1e-6:
                 return
         raise AssertionError(
-            f"output {output} goes from {max(olds) / unit:.2g} to {after / unit:.2g} "
-            f"away from the twin with {kernels}"
+            f"output {output}, which varies by {unit:.2g}, goes from {max(olds):.2g} to "
+            f"{after:.2g} away from the twin with {kernels}"
         )
 
     def _drawn(self, count):
