@@ -6,7 +6,7 @@ import numpy as np
 
 from circlepass.ir import DYNAMIC, DType, Padding, Quantization
 from circlepass.limits import MAX_DIMENSION
-from circlepass.ops import CLAMPS
+from circlepass.ops import CLAMPS, data
 from circlepass.patterns import Expr, Node, Patch, Value, ops, require
 from circlepass.rewrite import Decomposition, MatchFailure, Numbers, Pass
 
@@ -14,7 +14,7 @@ _MAX_GROUPS = 64
 
 
 class UnstatedBiasType(Decomposition):
-    """Without the option, a 16-bit layer sums in the type of its bias, or else in int64."""
+    """Without the option, a 16-bit layer sums in the type of its bias, so it needs one."""
 
     numbers = Numbers.QUANTIZED
 
@@ -25,10 +25,20 @@ class UnstatedBiasType(Decomposition):
         stated = layer.option("quantized_bias_type")
         if not stated or layer.output.dtype is not DType.INT16:
             return None
-        bias = layer.input(3 if layer.op == "TRANSPOSE_CONV" else 2)
+        place = 3 if layer.op == "TRANSPOSE_CONV" else 2
+        bias = layer.input(place)
         is_wide = stated == DType.INT64 and (not bias or bias.dtype is DType.INT64)
         require(is_wide, "a sum in int64 would round another way", layer.output)
-        return op.clone(layer, like=layer.output, quantized_bias_type=0)
+        inputs = [*layer.inputs[:place], bias or _zero_bias(op, layer)]
+        return op.clone(layer, inputs, like=layer.output, quantized_bias_type=0)
+
+
+def _zero_bias(op: Patch, layer: Node) -> Value:
+    x, weights = data(layer), layer.inputs[1]
+    given, scheme = (require(v.quantization, "it has no scale", v) for v in (x, weights))
+    units = require(weights.static_shape, "the number of channels is not fixed", weights)[0]
+    wide = DType.INT32 if x.dtype is DType.INT8 else DType.INT64
+    return op.constant(np.zeros(units), wide, Quantization.of(given.scale * scheme.scale))
 
 
 class SeparateActivation(Decomposition):
@@ -98,9 +108,7 @@ class DenseAsConvolution(Decomposition):
         require(is_plain and result.dtype is x.dtype, "the weights are no plain constant", weights)
         require(not layer.option("quantized_bias_type"), "it states the type of its bias", result)
         units, depth = weights.shape or ()
-        if not bias:
-            wide = DType.INT32 if x.dtype is DType.INT8 else DType.INT64
-            bias = op.constant(np.zeros(units), wide, Quantization.of(given.scale * scheme.scale))
+        bias = bias or _zero_bias(op, layer)
         kernel = Value(weights.dtype, (units, 1, 1, depth), None, scheme, weights.buffer)
         convolved = partial(
             op.CONV_2D,

@@ -184,8 +184,8 @@ def test_a_function_that_jumps_or_swings_gets_its_exact_table(body, result):
 
 
 def test_one_coarse_channel_among_many_is_not_averaged_away():
-    """In int8 the small factor is 5% off, and the others are exact."""
-    factors = np.float32([*[1.0] * 998, 63.75, 0.95])
+    """In int8 the last factor is 3% off, and the others are exact."""
+    factors = np.float32([*[1.0] * 998, 255 / 16, 1.03])
     x, result = codes(-0.4, 0.4, shape=(1, 1000)), codes(-0.5, 0.5)
     data = island(lambda op, x: op.MUL(x, factors), result, x)
     inputs = [np.full(x.shape, 120, np.int8)]

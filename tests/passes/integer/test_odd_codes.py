@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import circlepass
+from circlepass.formats import load
 from circlepass.ir import DType, Quantization
 from tests.support import (
     assert_fires,
@@ -149,9 +150,9 @@ IGNORING_SCALES = {
     "negation in a chain": (lambda op, x: op.ABS(op.NEG(x, like=x), like=x), codes()),
     "maximum": (_larger, codes()),
     "unsigned maximum": (_larger, UNSIGNED),
-    "maximum of two": (
-        lambda op, x: op.MAXIMUM(x, op.REVERSE_V2(x, [1]), like=tensor(x.shape, x.dtype, 0.2, 9)),
-        UNSIGNED,
+    "resize": (
+        lambda op, x: op.RESIZE_BILINEAR(x, [6, 6], like=tensor((1, 6, 6, 4), x.dtype, 0.01)),
+        codes(dtype=DType.INT16, shape=(1, 4, 4, 4)),
     ),
 }
 
@@ -182,3 +183,19 @@ def test_micro_gets_the_same_integers_for_a_clamp_into_another_scale():
     assert "RELU6" not in ops_of(after)
     inputs = [all_codes(codes()), all_codes(codes())[::-1].copy()]
     assert np.array_equal(*(run(each, inputs, xnnpack=False) for each in (data, after)))
+
+
+@pytest.mark.parametrize("kind", ["FULLY_CONNECTED", "TRANSPOSE_CONV"])
+def test_a_wide_layer_without_a_bias_goes_on_summing_in_int64(kind):
+    def body(op, x):
+        is_dense, depth = kind == "FULLY_CONNECTED", x.shape[-1]
+        shape = (3, depth) if is_dense else (3, 1, 1, depth)
+        kernel = op.constant(np.full(shape, 127), DType.INT8, Quantization.of(0.01))
+        options = {"like": tensor((1, 1, 64, 3), x.dtype, 0.2), "quantized_bias_type": DType.INT64}
+        if is_dense:
+            return op.FULLY_CONNECTED(x, kernel, None, keep_num_dims=True, **options)
+        return op.TRANSPOSE_CONV([1, 1, 64, 3], kernel, x, stride_h=1, stride_w=1, **options)
+
+    x = codes(dtype=DType.INT16, shape=(1, 1, 64, 600))
+    after = assert_fires(build(body, x), "use_older_forms", inputs=[all_codes(x)])
+    assert not load(after).main.nodes[0].option("quantized_bias_type")
