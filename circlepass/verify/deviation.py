@@ -47,7 +47,7 @@ class Reference:
         groups: defaultdict[Shape, list[int]] = defaultdict(list)
         for number, each in enumerate(results):
             groups[each.shape].append(number)
-        self._groups = {s: each for s, each in groups.items() if len(each) > 1 and math.prod(s)}
+        self._groups = {s: each for s, each in groups.items() if len(each) > 1 and 0 not in s}
         self._variance = 0.0
         self._scales: dict[tuple[Shape, int], tuple[Array, Array]] = {}
         for shape, trials in self._groups.items():
