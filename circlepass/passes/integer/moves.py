@@ -69,7 +69,12 @@ class MoveBeforeDequantizing(Rule):
         is_inside = (not grows or users == {"QUANTIZE"}) and _ends_in_codes(node)
         if (is_inside or op.context.target.refusal(node)) and (moved := _on_codes(op, node, codes)):
             for old, new in zip(node.outputs, moved, strict=True):
-                op.replace(old, op.DEQUANTIZE(new, like=old))
+                # Where both conversions go in this one step, the guards can see what it gains.
+                back = old.sole_user
+                if back and back.op == "QUANTIZE" and coding_of(back.output) == coding_of(new):
+                    op.replace(back.output, new)
+                else:
+                    op.replace(old, op.DEQUANTIZE(new, like=old))
 
 
 class MoveAfterQuantizing(Rule):

@@ -104,7 +104,7 @@ def quantized(host, clamp, dtype, scale=0.07, final_scale=None):
 @pytest.mark.parametrize("host", ["ADD", "SUB"])
 def test_quantized_clamps_fuse_where_the_codes_stay_the_same(host, clamp, dtype):
     assert_fires(quantized(host, clamp, dtype), PASS, {host: 1})
-    assert_stays(quantized(host, clamp, dtype, final_scale=0.02), None, "integers anew")
+    assert_stays(quantized(host, clamp, dtype, final_scale=0.02), None, "would requantize")
 
 
 @pytest.mark.parametrize("dtype", [DType.INT8, DType.UINT8, DType.INT16])
