@@ -36,7 +36,7 @@ from circlepass.targets.unlisted.releases import back_to
 from circlepass.verify.blame import WrongRewrite
 from circlepass.verify.regions import Judge
 from circlepass.verify.rewrites import Verifier
-from circlepass.verify.shipping import Origin, check_shipped
+from circlepass.verify.shipping import Origin, check_shipped, judging_child
 from circlepass.verify.verdict import Verification, require_proof
 
 _SHAPE_PASSES = ("fold_shape", "fold_constants")
@@ -102,7 +102,8 @@ def _run_model(loaded: Model, job: Job, is_ours: bool) -> tuple[Packed, Report]:
     model = history.start(is_last_use=is_ours and not job.verify)
     given = given_inputs(job.inputs, model)
     times = estimated_times(model, target) if named else []
-    with Child(reference_runtime(job.runtime)) as child:
+    shipped_to = (job.runtime or target.runtime) if job.verify else None
+    with judging_child(loaded, reference_runtime(job.runtime), shipped_to) as child:
         judge = Judge(child, loaded.format, job.progress)
         while True:
             try:

@@ -100,6 +100,13 @@ class Report:
         return dict(counts)
 
     @property
+    def new_operators(self) -> list[str]:
+        """The kinds of operator that the result has, and the input had not."""
+        if self.models:
+            return sorted({kind for _, each in self.models for kind in each.new_operators})
+        return sorted(self.after.operators.keys() - self.before.operators.keys())
+
+    @property
     def oldest_runtime(self) -> RuntimeChange:
         return RuntimeChange.of(self.before.oldest_runtime, self.after.oldest_runtime)
 
@@ -113,6 +120,7 @@ class Report:
             "passes": list(self.passes),
             "before": {"bytes": self.before.bytes, "operators": dict(self.before.operators)},
             "after": {"bytes": self.after.bytes, "operators": dict(self.after.operators)},
+            "new_operators": self.new_operators,
             "oldest_runtime": asdict(self.oldest_runtime),
             "input_shapes": dict(self.input_shapes),
             "rewrites_by_pass": self.rewrites_by_pass,

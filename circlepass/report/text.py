@@ -93,6 +93,8 @@ def report_notes(report: Report) -> Iterator[str]:
     yield from (f"Input {n!r} now has the shape {s}." for n, s in report.input_shapes.items())
     yield from (note for note in report.notes if note not in report.obstacles)
     yield from report.footprint.remarks() if report.footprint else ()
+    if kinds := ", ".join(report.new_operators):
+        yield f"New kinds of operator: {kinds}. Firmware with a fixed list must register them."
     if (change := report.oldest_runtime).rose:
         start = f" from {change.before.version}" if change.before else ""
         yield f"The oldest runtime for this file rises{start} to {change.after}."
@@ -129,31 +131,36 @@ def site_lines(report: Report) -> Iterator[str]:
 
 
 def verdict(result: Verification) -> str:
+    """The last line of a run."""
     if result.status == "unchanged":
         return "Nothing changed, so there is nothing to verify."
     if result.status == "skipped":
-        return "Not verified: the check was turned off."
+        return "Not verified: the check was turned off, so the outputs were not compared."
     if result.status == "not_verified":
-        return "Not verified."
+        return f"Not verified: {_movement(result)}."
     counts = {"run": result.trials, "region": result.regions_checked}
     extent = ", ".join(counted(count, what) for what, count in counts.items() if count)
-    status = result.status.replace("_", " ").capitalize()
-    kernels = " and ".join(result.kernels)
-    is_shipped = result.runtime in DESTINATIONS or (result.runtime == "onert" != kernels)
     has_doubts = len(result.warnings) > len(result.left_out)
-    return (
-        f"{'Equal where compared' if has_doubts else status} in "
-        f"{'litert' if is_shipped else result.runtime} ({kernels} kernels, {extent})"
-        f"{f' and {result.runtime}' * is_shipped}: "
-        f"{_figures(result)}"
-    )
+    status = "Equal where compared" if has_doubts else result.status.replace("_", " ").capitalize()
+    kernels = " and ".join(result.kernels)
+    is_shipped = result.runtime in (*DESTINATIONS, "onert") and result.runtime != kernels
+    where = f"{'litert' if is_shipped else result.runtime} ({kernels} kernels, {extent})"
+    return f"{status} in {where}{f' and {result.runtime}' * is_shipped}: {_movement(result)}."
 
 
-def _figures(result: Verification) -> str:
+def _movement(result: Verification) -> str:
+    largest, share = result.output_change, result.changed_share
+    if largest is None:
+        moved = "how far the outputs moved could not be measured"
+    elif not largest:
+        moved = "the outputs did not move"
+    else:
+        changed = f", and {100 * share:.3g}% of one output changed" if share else ""
+        moved = f"the outputs moved by up to {largest:.3g}{changed}"
     if result.method != "float_twin":
-        return f"largest error {result.max_abs_error:.2g}"
+        return moved
     before, after = result.twin_distance_before, result.twin_distance_after
-    return f"{after:.2g} away from the float twin, and the original {before:.2g}"
+    return f"{moved}; their error against floats went from {before:.2g} to {after:.2g}"
 
 
 def verification_text(result: Verification) -> Iterator[Text]:

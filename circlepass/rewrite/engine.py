@@ -73,7 +73,7 @@ class _Engine:
         self._edits = [(owners[step], step) for step in steps if isinstance(step, ModelRewrite)]
         self._index = RuleIndex(self._rules)
         self._permits = guards.Permits(sizes={graph: len(graph) for graph in model.graphs})
-        self._input_features = features(model.nodes())
+        self._features = features(model.nodes())
         self._would_requantize: set[str] = set()
         self._all_named = all(each.is_named for each in passes)
         self._budget = 1000 + _REWRITES_PER_NODE * sum(map(len, model.graphs))
@@ -138,10 +138,12 @@ class _Engine:
         self._edit([each for each in self._edits if not each[1].waits])
         self._probe_inputs()
         while True:
-            count = len(self._outcome.rewrites)
+            count, known = len(self._outcome.rewrites), len(self._features)
             with self._resizing.as_dynamic():
                 self._sweep_all(index)
             is_stale = self._resizing.has_refused and count < len(self._outcome.rewrites)
+            # What one graph has brought in, the graphs before it may now use too.
+            is_stale |= len(self._features) > known and len(self._model.graphs) > 1
             edited = self._edit(self._edits)
             if not self._probe_inputs() and not edited and not is_stale:
                 return
@@ -205,7 +207,7 @@ class _Engine:
         self._context.declared, self._context.fruitless = self._resizing.declared, self._fruitless
         self._legalizer = Legalizer(self._index, self._context)
         self._number = self._numbers[graph]
-        self._features = self._input_features | features(graph.nodes)
+        self._features |= features(graph.nodes)
         self._namer: surgery.Namer | None = None
         self._misses[graph] = []
         self._calls_changed = False

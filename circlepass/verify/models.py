@@ -14,7 +14,7 @@ from circlepass.verify.differences import Differences
 from circlepass.verify.interfaces import compare_interfaces, narrowed
 from circlepass.verify.regions import Judge
 from circlepass.verify.rounded import judge_by_twin, rounded_places
-from circlepass.verify.shipping import check_shipped
+from circlepass.verify.shipping import check_shipped, judging_child
 from circlepass.verify.verdict import Verification, count_regions, rest_on_regions
 from circlepass.verify.whole import Pair, WholeRun
 
@@ -27,17 +27,16 @@ def verify_models(
     progress: Callable[[str], None] = lambda _: None,
 ) -> Verification:
     """Raise MismatchError, with the first tensor at which the two part, if they differ."""
-    asked, runtime = runtime, reference_runtime(runtime)
+    reference = reference_runtime(runtime)
     losses = compare_interfaces(first, second).losses
     first, second = narrowed(first, second)
     given = given_inputs(inputs, first)
-    with Child(runtime) as child:
+    with judging_child(first, reference, runtime) as child:
         child.start()
         progress("Running the whole models")
         try:
-            result, evidence = _compared(
-                child, Pair(first, second, runtime), given, Judge(child, first.format, progress)
-            )
+            pair, judge = Pair(first, second, child.runtime), Judge(child, first.format, progress)
+            result, evidence = _compared(child, pair, given, judge)
         except RunFailure as failure:
             return Verification("not_verified", notes=[f"The model does not run: {failure}"])
         count_regions(result, evidence.findings)
@@ -46,8 +45,8 @@ def verify_models(
         result.warnings += evidence.warnings
         if evidence.doubts:
             result.status = "partly_verified"
-        if asked in DESTINATIONS:
-            check_shipped(result, child, second, asked, given, progress)
+        if runtime in DESTINATIONS:
+            check_shipped(result, child, second, runtime, given, progress)
     return result
 
 
@@ -70,6 +69,7 @@ def _compared(
     result = whole.summary(evidence.findings)
     if evidence.rounds_anew:
         result = judge_by_twin(child, pair, given, result, evidence.findings)
+    result.note_movement(whole.movement)
     return result, evidence
 
 

@@ -12,6 +12,7 @@ from circlepass.ir.change import Change
 from circlepass.runtime.child import Child, RunFailure
 from circlepass.runtime.given import Given
 from circlepass.verify.blame import Step, blame, named, traced
+from circlepass.verify.closeness import Movement
 from circlepass.verify.differences import Differences
 from circlepass.verify.finding import Finding
 from circlepass.verify.interfaces import compare_interfaces, narrowed
@@ -39,6 +40,7 @@ class Verifier:
         self._steps: list[Step] = []
         self._findings: list[Finding] = []
         self._first_rounded: int | None = None
+        self._movement: Movement | None = None
         self._lossy: dict[int, Step] = {}
         self._edits: dict[int, Step] = {}
         """Changes to the whole model, which have no region."""
@@ -76,7 +78,9 @@ class Verifier:
         except MismatchError as error:
             raise traced(error, self._steps, partial(self._is_wrong_after, given)) from None
         self._doubts = {n: why for n, why in self._doubts.items() if n not in vouched}
-        return self._finished(result)
+        verification = self._finished(result)
+        verification.note_movement(self._movement)
+        return verification
 
     def _compare(
         self, after: Model, given: Given, rounds_anew: bool
@@ -84,6 +88,7 @@ class Verifier:
         """What the whole models show, or why they show nothing; and for which rewrites that
         vouches, of those that could not be judged alone."""
         pair = Pair(*narrowed(self._before, after), self._child.runtime)
+        rounds_anew = rounds_anew and bool(rounded_places(pair))
         try:
             whole = WholeRun(self._child, pair, given)
         except RunFailure as failure:
@@ -93,6 +98,7 @@ class Verifier:
             return f"The whole model does not run: {failure}", ()
         if whole.failure:
             raise MismatchError(whole.failure)
+        self._movement = whole.movement
         if rounds_anew and not self._lossy:
             return self._compare_rounded(pair, whole), ()
         lossy = ", ".join(sorted({step.pass_name for step in self._lossy.values()}))

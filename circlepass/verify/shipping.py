@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -14,7 +15,9 @@ from circlepass.runtime.child import Child, OutOfTime, RunFailure
 from circlepass.runtime.destination import Unavailable, deploy, destination, fix_sizes
 from circlepass.runtime.given import Given
 from circlepass.runtime.inputs import Entry, entries, generated
+from circlepass.runtime.trials import Runner, Trial
 from circlepass.verify.blame import Step, WrongRewrite, traced
+from circlepass.verify.comparable import as_stored
 from circlepass.verify.culprit import Bench
 from circlepass.verify.shipped_codes import shipped_distances
 from circlepass.verify.twin import on_codes
@@ -36,6 +39,25 @@ class Origin:
     """The model after the first so many steps."""
 
 
+@contextmanager
+def judging_child(original: Model, reference: str, shipped_to: str | None) -> Iterator[Child]:
+    """The runtime in which both models run: `reference`, unless only tflite-micro runs the file."""
+    with Child(reference) as child, Child("micro") as micro:
+        is_alone = shipped_to == "micro" and not _runs(child, original) and _runs(micro, original)
+        yield micro if is_alone else child
+
+
+def _runs(child: Child, model: Model) -> bool:
+    try:
+        model = as_stored(model, child.runtime)
+        way = entries(model)[0]
+        trials = (Trial(0, [*inputs.values()]) for inputs in generated(way))
+        Runner(child, model, [way]).search(child.kernels[0], [trials], 1)
+    except RunFailure:
+        return False
+    return True
+
+
 def check_shipped(
     result: Verification,
     cpu: Child,
@@ -51,6 +73,10 @@ def check_shipped(
     Raises MismatchError if a step of its `origin` made it wrong there. A fault that the input came
     with is that error only if the runtime `is_asked_for`, and else a warning.
     """
+    if cpu.runtime == runtime == "micro":
+        result.notes.append("LiteRT refuses this file, so it was run in tflite-micro alone.")
+        result.runtime = runtime
+        return
     progress(f"Running in {runtime}")
     try:
         with destination(runtime) as (child, device):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from circlepass.errors import MismatchError
-from circlepass.verify.closeness import largest
+from circlepass.verify.closeness import Movement, furthest, largest
 from circlepass.verify.distance import Distances, most_strained
 from circlepass.verify.finding import Finding
 from circlepass.wording import counted
@@ -31,17 +31,25 @@ class Verification:
     twin_distance_before: float | None = None
     twin_distance_after: float | None = None
     regions_proved: int = 0
+    output_change: float | None = None
+    """The most that an element of an output moved, between the files as they are."""
+    changed_share: float | None = None
+    """The largest share of one output's elements that moved by more than rounding."""
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
     """The passes of the default rewrites that failed their check. Each has a warning too."""
+
+    def note_movement(self, movement: Movement | None) -> None:
+        self.output_change, self.changed_share = movement or (None, None)
 
 
 def rest_on_regions(result: Verification, findings: Sequence[Finding]) -> None:
     """Give the regions' figures, where the whole model has none that mean anything."""
     result.method = "regions"
     result.kernels = sorted({*result.kernels, *(k for each in findings for k in each.kernels)})
-    result.max_rel_error, result.max_abs_error = largest(each.error for each in findings)
+    result.max_rel_error, absolute = largest(each.error for each in findings)
+    result.max_abs_error = max(absolute, result.max_abs_error or 0)
     result.tolerance = max([Finding().tolerance, *(each.tolerance for each in findings)])
 
 
@@ -87,6 +95,9 @@ def together(results: Sequence[tuple[str, Verification]]) -> Verification:
         total.regions_checked = sum(each.regions_checked for each in ran)
         for figure in ("max_abs_error", "max_rel_error", "tolerance"):
             setattr(total, figure, max(getattr(each, figure) for each in ran))
+    if all(each.output_change is not None for each in changed):
+        moved = (Movement(each.output_change or 0, each.changed_share or 0) for each in changed)
+        total.note_movement(furthest(moved))
     return total
 
 

@@ -7,7 +7,8 @@ import pytest
 
 import circlepass
 from circlepass import MismatchError, UsageError, assert_parity
-from circlepass.ir import DType
+from circlepass.ir import DType, Quantization
+from circlepass.rewrite import Numbers, Rule
 from circlepass.runtime import destination
 from circlepass.verify.models import verify_models
 from tests.support import build, tensor
@@ -115,3 +116,30 @@ def test_a_model_that_the_runtime_refuses_is_not_called_verified(micro):
     result = circlepass.optimize(gelu_model(), runtime="micro").report.verification
     assert result.status == "partly_verified"
     assert "GELU" in result.warnings[0]
+
+
+def as_old_converters_wrote_it(op, x):
+    """The bias names the axis of its weights, which LiteRT refuses and tflite-micro ignores."""
+    scales = [0.01, 0.02]
+    kernel = op.constant(np.int8([[[[90, -70]]]]), quantization=Quantization.of(scales, axis=3))
+    bias = op.constant(np.int32([5, 9]), quantization=Quantization.of([0.001, 0.002], axis=3))
+    y = op.DEPTHWISE_CONV_2D(x, kernel, bias, stride_h=1, stride_w=1, depth_multiplier=1, like=x)
+    return op.RELU(y, like=y)
+
+
+class DropRelu(Rule):
+    roots, numbers = ("RELU",), Numbers.QUANTIZED
+
+    def rewrite(self, op, node):
+        return op.clone(node.inputs[0].producer)
+
+
+def test_a_file_that_only_tflite_micro_runs_is_checked_there(micro):
+    data = build(as_old_converters_wrote_it, tensor([1, 4, 4, 2], DType.INT8, 0.1))
+    result = circlepass.optimize(data, target="micro", strict=True)
+    check = result.report.verification
+    assert (check.status, check.runtime, check.output_change) == ("verified", "micro", 0)
+    assert_parity(data, result.data, runtime="micro", strict=True)
+    assert circlepass.optimize(result.data, target="micro", strict=True).data == result.data
+    with pytest.raises(MismatchError, match="by drop_relu"):
+        circlepass.optimize(data, [DropRelu], target="micro")
