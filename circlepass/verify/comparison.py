@@ -170,7 +170,7 @@ class Comparison:
             Reading(
                 kernels, trial, output, new if gap.share or biased else None, gap, moved, biased
             )
-            for (t, new), gap, moved in zip(results.items(), gaps, movements, strict=True)
+            for (trial, new), gap, moved in zip(results.items(), gaps, movements, strict=True)
         ]
 
     def _magnitudes(self, way: int, output: int) -> Magnitudes:
