@@ -153,12 +153,12 @@ class Yardstick:
         self.results: dict[str, Results] = {}
         """The model's own, with each kind of kernels that runs it."""
         runner = Runner(child, model, ways)
-        for kernels in _kernels(child):
-            if found := _searched(runner, kernels, trials):
+        for kernels in child.kernels:
+            if found := _searched(runner, kernels, trials, count):
                 self.results[kernels] = found
                 trials = [[trial for trial in each if trial in found] for each in trials]
-        for kernels in reversed(_kernels(child)):
-            if exact := _searched(twin, kernels, trials):
+        for kernels in reversed(child.kernels):
+            if exact := _searched(twin, kernels, trials, count):
                 self.exact = exact
                 return
         raise RunFailure("its float twin does not run")
@@ -208,7 +208,7 @@ class TwinRun:
         runner = Runner(self._child, self._models[1], self._ways[1])
         found: defaultdict[Place, list[Distances]] = defaultdict(list)
         self.kernels, failure = [], None
-        for kernels in stick.results or _kernels(self._child):
+        for kernels in stick.results or self._child.kernels:
             try:
                 results = runner.run(kernels, list(stick.exact))
             except OutOfTime:
@@ -234,9 +234,14 @@ def trial_count(model: Model) -> int:
     return min(max(wanted, _FEWEST_TRIALS), _MOST_TRIALS)
 
 
-def varied(way: Entry, first: Sequence[Array] | None = None) -> Iterator[Sequence[Array]]:
-    """Trials without end, many of each shape, so that they show how each element varies."""
-    firsts = [first] if first else [[*each.values()] for each in islice(generated(way), 2)]
+def varied(
+    way: Entry, first: Sequence[Array] | None = None, like: Sequence[Sequence[Array]] = ()
+) -> Iterator[Sequence[Array]]:
+    """Trials without end, many of each shape, so that they show how each element varies.
+
+    They have the shapes of `first`, which is also a trial, or else those of `like`.
+    """
+    firsts = [first] if first else like or [[*each.values()] for each in islice(generated(way), 2)]
     yield from firsts[: bool(first)]
     for several in zip(
         *(redrawn(way, each, seed) for seed, each in enumerate(firsts)), strict=True
@@ -244,13 +249,18 @@ def varied(way: Entry, first: Sequence[Array] | None = None) -> Iterator[Sequenc
         yield from several
 
 
-def _kernels(child: Child) -> tuple[str, ...]:
-    return ("onert",) if child.runtime == "onert" else ("plain", "xnnpack")
+def runnable_inputs(child: Child, model: Model, way: Entry) -> list[Sequence[Array]]:
+    """The first two drawn inputs that `model` takes. Many a dynamic size allows only one value."""
+    trials = (Trial(0, [*each.values()]) for each in generated(way))
+    found = _searched(Runner(child, model, [way]), child.kernels[-1], [trials], 2)
+    return [trial.inputs for trial in found]
 
 
-def _searched(runner: Runner, kernels: str, trials: Sequence[Sequence[Trial]]) -> Results:
+def _searched(
+    runner: Runner, kernels: str, trials: Sequence[Iterable[Trial]], count: int
+) -> Results:
     try:
-        return runner.search(kernels, [*map(iter, trials)], max(map(len, trials)))[0]
+        return runner.search(kernels, [*map(iter, trials)], count)[0]
     except OutOfTime:
         raise
     except RunFailure:

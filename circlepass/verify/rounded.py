@@ -19,6 +19,7 @@ from circlepass.verify.distance import (
     Place,
     TwinRun,
     most_strained,
+    runnable_inputs,
     varied,
 )
 from circlepass.verify.finding import DROWNED, UNREACHED, Finding
@@ -64,7 +65,7 @@ def _results_of(child: Child, source: Model, _: Entry) -> Iterator[Sequence[Arra
     runner, draws = Runner(child, source, entries(source)), varied(entries(source)[0])
     while True:
         trials = (Trial(0, each) for each in islice(draws, _BATCH))
-        yield from runner.search("plain", [trials], _BATCH)[0].values()
+        yield from runner.search(child.kernels[0], [trials], _BATCH)[0].values()
 
 
 def rounded_places(pair: Pair) -> set[Place]:
@@ -87,8 +88,10 @@ def judge_by_twin(
     """
 
     def draws(way: Entry) -> Iterator[Sequence[Array]]:
-        arrays = given.get(way.signature)
-        return varied(way, [arrays[key] for key in way.inputs] if arrays else None)
+        if arrays := given.get(way.signature):
+            return varied(way, [arrays[key] for key in way.inputs])
+        like = runnable_inputs(child, pair.models[0], way) if way.is_dynamic else ()
+        return varied(way, like=like)
 
     try:
         run = TwinRun(child, pair.models, pair.ways, draws)

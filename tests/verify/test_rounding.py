@@ -271,3 +271,12 @@ def test_every_element_of_a_large_image_counts():
     options, green = {"shape": (1, 224, 224, 3), "units": 3}, np.array([0, 3, 0])
     with pytest.raises(MismatchError, match="float twin"):
         verified(scaled_layer(**options), scaled_layer(**options, merged=green))
+
+
+def test_a_dynamic_batch_that_can_only_be_1_is_judged():
+    def body(op, x):
+        return two_factors(op, op.RESHAPE(x, list(SHAPE), like=codes(0.02)))
+
+    data = build(body, tensor((-1, 64), DType.INT8, 0.02))
+    check = circlepass.optimize(data, [OneFactor], strict=True).report.verification
+    assert check.method == "float_twin"
