@@ -7,10 +7,11 @@ from typing import TypeAlias
 
 from circlepass.ir import DType, Model, Node, Value
 from circlepass.ops.builder import Builder
-from circlepass.ops.entry import OPERATORS, entry_of
+from circlepass.ops.entry import OPERATORS, entry_of, of_kind
 from circlepass.ops.propagation import settle_shapes
 from circlepass.ops.shapes import ShapeError
 from circlepass.ops.table.layers import SHUFFLED_FLOAT
+from circlepass.ops.table.movement import View
 
 Lowering: TypeAlias = Callable[[Builder, Node], Value | None]
 """Builds what a node of one float32 result computes, or returns None where it cannot."""
@@ -31,6 +32,8 @@ def lower(model: Model, lowerings: Mapping[str, Lowering]) -> None:
             result = lowerings[node.op](op, node) if is_float else None
             if result is None or result.producer is None:
                 continue
+            if _is_shared_and_viewed(node.output):
+                result = op.MAXIMUM(result, result)
             graph.remove(node)
             for new in op.nodes:
                 new.lineage = node.lineage
@@ -40,6 +43,15 @@ def lower(model: Model, lowerings: Mapping[str, Lowering]) -> None:
             values = (each for new in op.nodes for each in (*new.inputs, *new.outputs) if each)
             for number, value in enumerate(values):
                 value.name = value.name or f"{node.output.name}/lowered_{number}"
+
+
+def _is_shared_and_viewed(result: Value) -> bool:
+    """Then it needs memory of its own, as the operator gave it. LiteRT's plain kernels compute the
+    last step in place, and then let a reader of the view overwrite what others still need."""
+    views, values = of_kind(View), [result]
+    for value in values:
+        values += [user.output for user in value.users if user.op in views]
+    return len(values) > 1 and any(len(each.users) + each.is_visible > 1 for each in values)
 
 
 def is_circle_only(node: Node) -> bool:

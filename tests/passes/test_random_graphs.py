@@ -1,16 +1,20 @@
 """The passes on random graphs. `tools/fuzz_passes.py` runs more seeds, and shows a failing one."""
 
 from collections import Counter
+from contextlib import nullcontext
 
 import pytest
 
+from circlepass.formats import load
+from circlepass.ir import DType
 from circlepass.rewrite.registry import families
+from tests.support import build, tensor
 from tests.support.random_graphs import integer_trial, random_model, trial
 from tests.support.random_graphs.quantized import random_quantized
 from tests.support.random_graphs.supervisor import verdicts
 from tests.support.random_graphs.trial import sound_passes
 
-SEEDS = [*range(250), 506, 1361, 1425]
+SEEDS = [*range(250), 506, 1361, 1425, 2381, 4277, 5641, 5745, 6840, 7225]
 """The last few once failed."""
 
 
@@ -42,6 +46,22 @@ def test_integer_graphs_keep_their_integers_or_stay_near_their_twins():
     results = list(verdicts(integer_trial.judge, [*range(150), *once_wrong]))
     assert {each.seed: each.faults for each in results if each.faults} == {}
     assert sum(each.is_compared and bool(each.rewrites) for each in results) >= 50
+
+
+@pytest.mark.parametrize(("step", "is_right"), [(0, True), (6, False)])
+def test_a_result_that_requantizes_is_held_to_the_float_reference(step, is_right):
+    def model(twice, step):
+        def body(op, x):
+            coded = op.QUANTIZE(x, like=tensor(x.shape, DType.INT8, 0.11)) if twice else x
+            y = op.DEQUANTIZE(op.QUANTIZE(coded, like=tensor(x.shape, DType.INT8, 0.1)))
+            return op.ADD(y, 0.01 * step)
+
+        return build(body, (4, 8))
+
+    before = model(True, 0)
+    original = trial._Original(load(before), before, 0)
+    with nullcontext() if is_right else pytest.raises(AssertionError, match="float reference"):
+        original.compare(model(False, step), requantizes=True)
 
 
 def test_a_seed_always_gives_the_same_model():

@@ -1,9 +1,10 @@
 """No rewrite leads LiteRT's memory planner to overwrite a tensor that is still needed."""
 
+import numpy as np
 import pytest
 
 from circlepass.formats import load
-from tests.support import assert_fires, assert_stays, build, weights
+from tests.support import assert_fires, assert_stays, build, run, weights
 
 
 def residual(first, view):
@@ -59,3 +60,17 @@ def test_a_needed_form_reads_the_view_that_it_must_protect(target):
 
     after = assert_fires(build(windows, (1, 4, 4, 3)), None, target=target)
     assert max(value.rank for value in load(after).main.values) <= 4
+
+
+def test_a_lowered_circle_operator_keeps_memory_of_its_own():
+    gamma, shift = weights(16), weights(16, seed=1)
+
+    def body(op, x):
+        normed = op.RMS_NORM(x, gamma, epsilon=0.01)
+        shifted = op.TANH(op.ADD(op.RESHAPE(normed, [16]), shift))
+        return op.SUB(normed, shifted)
+
+    x = weights(1, 1, 16)
+    normed = gamma * x / np.sqrt(np.mean(x**2) + 0.01)
+    [found] = run(build(body, x.shape, format="circle"), [x], xnnpack=False)
+    np.testing.assert_allclose(found, normed - np.tanh(normed + shift), atol=1e-5)

@@ -6,7 +6,7 @@ from circlepass.analysis.views import has_same_shape, reshaped_input
 from circlepass.ir import Node, Value
 from circlepass.passes.layout.cancel import CancelAcross
 from circlepass.rewrite import Numbers, Pass, Patch, Rule
-from circlepass.rewrite.views import can_stand_for, passed_on
+from circlepass.rewrite.views import can_stand_for, passed_on, stand_in
 
 
 class RemoveIdentity(Rule):
@@ -17,8 +17,12 @@ class RemoveIdentity(Rule):
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
         source, result = reshaped_input(node), node.output
-        if source is None or source.shape is None or source.shape != result.shape:
+        if source is None or source.shape is None:
             return None
+        if source.shape != result.shape:
+            # A SPLIT_V insists on the size of its one part, and so does a RESHAPE.
+            op.stop_at(*node.inputs)
+            return stand_in(op, source, result) if node.op == "SPLIT_V" else None
         # These can also shift sizes from one dynamic axis to another.
         shifts = node.op == "RESHAPE" or node.option("new_axis_mask")
         if shifts and not (can_stand_for(source, result) and has_same_shape(source, result)):

@@ -12,7 +12,7 @@ from circlepass.analysis.affine import IMMODERATE, Step, is_moderate
 from circlepass.analysis.layers import LINEAR_LAYERS, Layer
 from circlepass.analysis.precision import require_precision
 from circlepass.analysis.views import is_spellable
-from circlepass.ir import DType, Node, Padding, Shape, Value
+from circlepass.ir import DYNAMIC, DType, Node, Padding, Shape, Value
 from circlepass.ir.constants import is_unpacked
 from circlepass.ops import VIEWS
 from circlepass.passes.linear.kernels import POINT, Form, Kernel
@@ -194,6 +194,8 @@ def as_layer(
     require_precision(kernel.bias_terms, result)
     require(not kernel.weights.any() or is_moderate(kernel.weights), IMMODERATE, result)
     links = [link for each in branches for link in each.links]
+    for pool in (each for each in links if each.node.op == "AVERAGE_POOL_2D"):
+        require(_fills_window(op, pool), "the input may be narrower than the pool", pool.source)
     op.stop_at(*(v for link in links for v in link.node.inputs if v is not link.source))
     weights, bias = kernel.weights.astype(np.float32), kernel.bias.astype(np.float32)
     options = {"fused_activation_function": activation}
@@ -209,6 +211,15 @@ def as_layer(
         return op.CONV_2D(x, weights, bias, **options)
     options["depth_multiplier"] = form.outputs // form.inputs
     return op.DEPTHWISE_CONV_2D(x, weights.swapaxes(0, 3), bias, **options)
+
+
+def _fills_window(op: Patch, pool: Link) -> bool:
+    """XNNPACK still pools an input that is narrower than the window, and convolves none."""
+    pad = link_of(pool.source.made_by("PAD"))
+    margins = [sum(each.pads or ()) for each in (pad.form.windows if pad else POINT)]
+    sizes = (op.context.declared_shape(pool.source) or ())[1:3]
+    axes = zip(sizes, margins, pool.form.windows, strict=True)
+    return all(size != DYNAMIC or window.taps <= 1 + margin for size, margin, window in axes)
 
 
 def _padded(op: Patch, x: Value, form: Form, sizes: Shape) -> tuple[Value, Padding]:

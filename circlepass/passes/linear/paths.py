@@ -10,7 +10,7 @@ import numpy as np
 
 from circlepass.analysis.axes import moved_axis
 from circlepass.analysis.views import is_spellable
-from circlepass.ir import ACTIVATION, DYNAMIC, Node, Shape, Value
+from circlepass.ir import ACTIVATION, DYNAMIC, Node, Padding, Shape, Value
 from circlepass.ir.constants import is_unpacked
 from circlepass.ops import VIEWS, names
 from circlepass.rewrite import Patch, require
@@ -39,7 +39,8 @@ def source_of(context: Context, node: Node) -> Value | None:
         is_known = before[1:3] == (1, 1) or DYNAMIC not in (*before[1:3], *after[1:3])
     elif node.op == "AVERAGE_POOL_2D":
         strides = node.option("stride_h"), node.option("stride_w")
-        is_known = strides == (1, 1) or DYNAMIC not in before[1:3]
+        keeps_sizes = strides == (1, 1) and node.option("padding") == Padding.SAME
+        is_known = keeps_sizes or DYNAMIC not in before[1:3]
     elif node.op == "GATHER":
         is_listed = node.inputs[1].is_const and not node.option("batch_dims")
         is_known = is_listed and before[node.option("axis")] != DYNAMIC

@@ -45,6 +45,19 @@ def test_micro_is_right_only_with_them(path):
     assert run_in("micro", after, inputs)[0] == close
 
 
+def test_micro_needs_the_right_stored_size_of_an_output_too():
+    model = load(build(lambda op, x: op.CONCATENATION(x, op.TANH(x), axis=0), (-1, 4)))
+    store_sizes(model.main.outputs[0], (1, 4))
+    model.main.changed = True
+    after, x = (
+        circlepass.optimize(pack(model).to_bytes(), target="micro").data,
+        np.ones((1, 4), "f4"),
+    )
+    graph = load(after).main
+    assert (graph.outputs[0].shape, stored_sizes(graph)[graph.outputs[0]]) == ((-1, 4), (2, 4))
+    np.testing.assert_allclose(run_in("micro", after, [x])[0], [x[0], np.tanh(x[0])], 1e-6)
+
+
 def test_an_operator_code_that_nothing_uses_goes_for_an_old_runtime():
     model = load(build(lambda op, x: op.TANH(x), (2, 3)))
     [code] = load(build(lambda op, x: op.GELU(x), (2, 3))).carried["codes"]

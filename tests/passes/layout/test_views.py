@@ -5,7 +5,7 @@ import pytest
 
 from circlepass.formats import load
 from circlepass.ir import DType, Value
-from tests.support import SILENT, assert_fires, assert_stays, build, run, run_passes, tensor
+from tests.support import SILENT, assert_fires, assert_stays, build, ops_of, run, run_passes, tensor
 
 KINDS = {
     "float": {},
@@ -193,3 +193,14 @@ def test_equal_parts_of_int64_stay():
         return op.node("SPLIT_V", [x, [2, 2], 0], {"num_splits": 2}).outputs
 
     assert_stays(build(body, tensor((4,), DType.INT64)), "substitute_splitv_to_split", "lack int64")
+
+
+@pytest.mark.parametrize("length", [1, -1])
+def test_a_split_into_one_part_goes_in_the_first_run(length):
+    def body(op, x):
+        [part] = op.node("SPLIT_V", [op.TANH(x), [1], 0], {"num_splits": 1}).outputs
+        return op.ABS(part)
+
+    after = run_passes(build(body, (length, 4), format="circle"))[0]
+    assert run_passes(after)[0] == after
+    assert ops_of(after).keys() - {"RESHAPE"} == {"TANH", "ABS"}

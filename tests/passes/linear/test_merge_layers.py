@@ -13,6 +13,7 @@ from tests.support import (
     assert_stays,
     build,
     run,
+    run_passes,
     weights,
 )
 from tests.support.layers import RELU, half, int8
@@ -273,3 +274,12 @@ def test_a_chain_with_a_transposed_product_and_a_layer():
 @pytest.mark.parametrize("shape", [(4, 64), (-1, 64), (-1, 2)])
 def test_a_chain_stays_in_its_best_order_or_at_unknown_sizes(shape):
     assert_stays(build(linear_attention, *[shape] * 3), ORDER, SILENT)
+
+
+@pytest.mark.parametrize(("inputs", "outputs", "stride"), [(2, 2, 1), (4, 1, 2)])
+def test_a_pool_still_takes_an_input_that_is_narrower_than_its_window(inputs, outputs, stride):
+    data = build(lambda op, x: pool(op, conv(op, x, outputs), 3, stride), (1, 8, -1, inputs))
+    x = [weights(1, 8, 2, inputs)]
+    [expected] = run(data, x)
+    assert expected.size
+    np.testing.assert_allclose(run(run_passes(data)[0], x)[0], expected, atol=1e-6)

@@ -19,12 +19,14 @@ from circlepass.runtime.reference import has_erf, runnable
 from circlepass.targets import find_target
 from circlepass.targets.unlisted.luci import ANY_TARGET
 from circlepass.verify.comparable import with_float_weights
+from circlepass.verify.twin import float_twin, on_codes
 from tests.support.jitter import jittered_model
 from tests.support.random_graphs import random_model
 
 _TOLERANCE, _HALF_TOLERANCE = 1e-4, 1e-3
 """Of an output's largest magnitude, or of 1. In float16 a formula's constants have 3 digits."""
 _ATTEMPTS = 4
+_REFERENCE_TRIALS = 12, 300
 _PLAIN = {"experimental_op_resolver_type": OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES}
 
 
@@ -86,11 +88,11 @@ def judge(seed, on_reference_run=lambda: None):
             names = [each.pass_name for each in rewrites]
             verdict.rewrites.update(names)
             if names:
-                judged = original.widened() if "dequantize_weights" in names else original
+                requantizes = any(each.rounds_anew for each in rewrites)
+                judged = original.widened() if requantizes else original
                 content = pack(model).to_bytes()
                 after = load(content)
-                if not any(each.rounds_anew for each in rewrites):  # integer_trial.py judges those.
-                    judged.compare(_content(after, content))
+                judged.compare(_content(after, content), requantizes)
                 check_form(before, after, passes, settings, names)
         except Exception as error:
             fired = ", ".join(dict.fromkeys(names))
@@ -100,7 +102,10 @@ def judge(seed, on_reference_run=lambda: None):
 
 def check_form(before, after, passes, settings, fired):
     """The interface is kept, and a second run changes nothing. It uses `after` up."""
-    assert _interface(after) == _interface(before), "the interface changed"
+    corrects = "correct_stored_sizes" in fired
+    assert _interface(after, corrects) == _interface(before, corrects), "the interface changed"
+    if corrects:
+        _check_stored_sizes(before, after)
     are_named = any(each.is_named for each in passes)
     if not are_named and settings.target.name == "litert":
         is_larger = sum(map(len, after.graphs)) > sum(map(len, before.graphs))
@@ -119,11 +124,30 @@ def _census(model):
     return Counter(node.op for node in model.nodes())
 
 
-def _interface(model):
+def _interface(model, corrects):
+    """Where a pass `corrects` the sizes stored beside dynamic ones, an output may get others."""
+
+    def shape(value):
+        stored = value.carried["stored_shape"]
+        return (corrects and not value.is_input and stored.get("shape_signature")) or stored
+
     return [
-        [(v.name, v.dtype, v.carried["stored_shape"], v.quantization) for v in values]
+        [(v.name, v.dtype, shape(v), v.quantization) for v in values]
         for values in (model.main.inputs, model.main.outputs)
     ]
+
+
+def _check_stored_sizes(before, after):
+    """An output's may change only to what it really is, at the inputs' stored sizes."""
+    old, new, inputs = (
+        [tuple(each.carried["stored_shape"]["shape"]) for each in values]
+        for values in (before.main.outputs, after.main.outputs, after.main.inputs)
+    )
+    if old != new:
+        zeros = [np.zeros(n, v.dtype.numpy) for n, v in zip(inputs, after.main.inputs, strict=True)]
+        results = _run(_content(after, pack(after).to_bytes()), zeros, False)
+        for was, now, real in zip(old, new, results, strict=True):
+            assert now in (was, real.shape), "an output's stored sizes are wrong"
 
 
 class _Original:
@@ -148,7 +172,8 @@ class _Original:
         twin = with_float_weights(self._model, {})
         return _Original(twin, pack(twin).to_bytes(), self._seed, widens=True)
 
-    def compare(self, content):
+    def compare(self, content, requantizes=False):
+        """If it `requantizes`, the float reference judges the outputs that integers feed."""
         if self._widens:
             content = pack(with_float_weights(load(content), {})).to_bytes()
         for xnnpack, expected in self.expected.items():
@@ -157,13 +182,45 @@ class _Original:
             if not xnnpack and True in self.expected:
                 # Without XNNPACK, LiteRT can overwrite a reshaped tensor that is still needed.
                 errors = np.minimum(errors, _errors(self.expected[True], found))
-            if errors.max() > self._tolerance and self._recurs(content, xnnpack):
+            is_strict = np.ones(len(errors), bool)
+            if requantizes:
+                rounded = on_codes(self._model.main)
+                is_strict = np.array([each not in rounded for each in self._model.main.outputs])
+                for output in np.flatnonzero(~is_strict & (errors > self._tolerance)):
+                    self._hold_to_reference(content, xnnpack, output)
+            errors = np.where(is_strict, errors, 0)
+            if errors.max() > self._tolerance and self._recurs(content, xnnpack, is_strict):
                 kernels = "XNNPACK" if xnnpack else "plain kernels"
                 raise AssertionError(
                     f"output {errors.argmax()} is off by {errors.max():.2g} with {kernels}"
                 )
 
-    def _recurs(self, content, xnnpack):
+    def _hold_to_reference(self, content, xnnpack, output):
+        """At most a quarter further from it than the original is, plus 0.005 of its spread."""
+        value, reference = (
+            self._model.main.outputs[output],
+            pack(float_twin(self._model)).to_bytes(),
+        )
+        sides = [*((self._content, each) for each in self.expected), (content, xnnpack)]
+        exact, found = [], []
+        for count in _REFERENCE_TRIALS:
+            for inputs in (self._random_inputs() for _ in range(count)):
+                exact.append(_run(reference, inputs, True)[output].astype(float))
+                found.append([_real_numbers(value, _run(m, inputs, k)[output]) for m, k in sides])
+            ideal = np.stack(exact)
+            is_finite = np.abs(ideal) < 1e8
+            *olds, new = (
+                np.sqrt(np.mean((np.stack(side) - ideal)[is_finite] ** 2))
+                for side in zip(*found, strict=True)
+            )
+            spread = np.sqrt(np.where(is_finite, ideal, 0).var(0, ddof=1).mean())
+            if new <= 1.25 * max(olds) + 0.005 * spread + 1e-6:
+                return
+        raise AssertionError(
+            f"output {output} goes from {max(olds):.2g} to {new:.2g} away from the float reference"
+        )
+
+    def _recurs(self, content, xnnpack, is_strict):
         """Where a model rounds or quantizes, the last bit can flip a code. So a difference counts
         if it shows on other inputs too, and is beyond what nudging the model's numbers brings.
         """
@@ -180,7 +237,9 @@ class _Original:
             twin = pack(jittered_model(self._model, amount, self._rng)).to_bytes()
             noise = _errors(expected, _run(twin, nudged, xnnpack))
             errors = _errors(expected, _run(content, inputs, xnnpack))
-            count += (errors > self._tolerance + 4 * np.nan_to_num(noise, posinf=0)).any()
+            count += (errors > self._tolerance + 4 * np.nan_to_num(noise, posinf=0))[
+                is_strict
+            ].any()
         return count >= 2
 
     def _random_inputs(self):
@@ -218,6 +277,12 @@ def _run(content, inputs, xnnpack):
         interpreter.set_tensor(detail["index"], array)
     interpreter.invoke()
     return [interpreter.get_tensor(each["index"]) for each in interpreter.get_output_details()]
+
+
+def _real_numbers(value, array):
+    if not value.is_quantized:
+        return array.astype(float)
+    return (array.astype(float) - value.quantization.zero_point[0]) * value.quantization.scale[0]
 
 
 def _errors(expected, found):
