@@ -20,9 +20,12 @@ class RemoveIdentity(Rule):
         if source is None or source.shape is None:
             return None
         if source.shape != result.shape:
-            # A SPLIT_V insists on the size of its one part, and so does a RESHAPE.
+            if "SPLIT" not in node.op:
+                return None
+            # A SPLIT_V insists on the size of its one part, and so does a RESHAPE. A SPLIT does
+            # not, so its shape is stale: the guards refuse that, and the engine looks again.
             op.stop_at(*node.inputs)
-            return stand_in(op, source, result) if node.op == "SPLIT_V" else None
+            return stand_in(op, source, result) if node.op == "SPLIT_V" else source
         # These can also shift sizes from one dynamic axis to another.
         shifts = node.op == "RESHAPE" or node.option("new_axis_mask")
         if shifts and not (can_stand_for(source, result) and has_same_shape(source, result)):

@@ -195,12 +195,12 @@ def test_equal_parts_of_int64_stay():
     assert_stays(build(body, tensor((4,), DType.INT64)), "substitute_splitv_to_split", "lack int64")
 
 
-@pytest.mark.parametrize("length", [1, -1])
-def test_a_split_into_one_part_goes_in_the_first_run(length):
+@pytest.mark.parametrize("shape", [(1, 4), (-1, 4), (1, 3, 4)])
+def test_a_split_into_one_part_goes_in_the_first_run(shape):
     def body(op, x):
         [part] = op.node("SPLIT_V", [op.TANH(x), [1], 0], {"num_splits": 1}).outputs
         return op.ABS(part)
 
-    after = run_passes(build(body, (length, 4), format="circle"))[0]
+    after = run_passes(build(body, shape, format="circle"))[0]
     assert run_passes(after)[0] == after
     assert ops_of(after).keys() - {"RESHAPE"} == {"TANH", "ABS"}
