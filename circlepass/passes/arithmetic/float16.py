@@ -166,7 +166,7 @@ def _is_in_plain_layer_norm(root: Node) -> bool:
 def _is_over_its_peak(value: Value) -> bool:
     quotient = value.made_by("DIV")
     found = quotient and _with_number(quotient.inputs[1], "MAXIMUM")
-    return bool(found and found[0].made_by("REDUCE_MAX"))
+    return bool(found and found[0].made_by("MAX_POOL_2D", "REDUCE_MAX"))
 
 
 class LargeFactor(Rule):
