@@ -57,6 +57,7 @@ FAULTY = {
     "int16": (lambda op, x: dense(op, x, BY_CHANNEL), int16(50, 8)),
     "int16 rows": (lambda op, x: dense(op, x, BY_CHANNEL, keep_num_dims=True), int16(2, 25, 8)),
     "stated bias": (lambda op, x: dense(op, x, BY_CHANNEL, DType.INT64), int16(50, 8)),
+    "int32 bias": (lambda op, x: dense(op, x, BY_CHANNEL, DType.INT32), int16(50, 8)),
     "shuffle": (shuffle, int8(1, 4, 4, 12)),
     "transpose": (lambda op, x: op.TRANSPOSE(x, [4, 2, 0, 3, 1]), int8(2, 3, 2, 3, 4)),
     "product": (product, int8(1, 2, 3, 5, 8), int8(1, 2, 3, 8, 6)),

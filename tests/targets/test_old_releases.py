@@ -30,8 +30,10 @@ def function_of_codes(name):
     return lambda op, x: op.call(name, x, like=tensor(x.shape, DType.INT8, 0.021, -30))
 
 
-def wide_layer(op, x, bias_type=DType.INT64):
+def wide_layer(op, x, bias_type=DType.INT64, by_channel=True):
     codes = quantized(op, 6, 8)
+    if not by_channel:
+        codes = op.constant(codes.array, quantization=tensor((), scale=0.01).quantization)
     bias = op.constant(
         np.arange(6), bias_type, tensor((), scale=0.001 * codes.quantization.scale).quantization
     )
@@ -225,7 +227,7 @@ def test_a_stamp_that_is_merely_high_is_lowered():
     [
         (stamped(99), "2.14 cannot run TRANSPOSE in a form that came later (1 operator left"),
         (
-            build(lambda op, x: wide_layer(op, x, DType.INT32), FOR_BOTH["bias type"][1]),
+            build(lambda op, x: wide_layer(op, x, DType.INT32, False), FOR_BOTH["bias type"][1]),
             "1 operator left: a sum in int64 would round another way",
         ),
     ],

@@ -106,7 +106,8 @@ class DenseAsConvolution(Decomposition):
             return None
         is_plain = weights.buffer and not (weights.sparsity or scheme.details or scheme.axis)
         require(is_plain and result.dtype is x.dtype, "the weights are no plain constant", weights)
-        require(not layer.option("quantized_bias_type"), "it states the type of its bias", result)
+        stated = layer.option("quantized_bias_type")
+        require(not stated or (bias and bias.dtype == stated), "it states a bias type", result)
         units, depth = weights.shape or ()
         bias = bias or _zero_bias(op, layer)
         kernel = Value(weights.dtype, (units, 1, 1, depth), None, scheme, weights.buffer)
