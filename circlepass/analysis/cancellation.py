@@ -158,7 +158,7 @@ def _sum_to_zero(rows: Array, axes: tuple[int, ...], is_coarse: bool) -> bool:
             lengths = np.sqrt(np.square(part, dtype=np.float64).sum(axes))
             ratios = np.abs(part.sum(axes, np.float64)) / lengths
         small.append(ratios[ratios <= _NEARLY_ZERO])
-        count += np.count_nonzero(lengths)
+        count += int(np.count_nonzero(lengths))
     resolution = 2.0 ** -(2 + (_COARSE_BITS if is_coarse else 24))
     found = np.sort(np.concatenate(small)).clip(resolution)
     shares = np.arange(1, found.size + 1) / max(count, 1)

@@ -30,10 +30,10 @@ def lower(model: Model, lowerings: Mapping[str, Lowering]) -> None:
             op = Builder()
             is_float = [value.dtype for value in node.outputs] == [DType.FLOAT32]
             result = lowerings[node.op](op, node) if is_float else None
+            if result is not None and _is_shared_and_viewed(node.output):
+                result = op.MAXIMUM(result, result)
             if result is None or result.producer is None:
                 continue
-            if _is_shared_and_viewed(node.output):
-                result = op.MAXIMUM(result, result)
             graph.remove(node)
             for new in op.nodes:
                 new.lineage = node.lineage

@@ -172,8 +172,7 @@ class Ledger:
     def readers(self, value: Value) -> dict[Node, None] | None:
         """Of its bytes, in any graph and any shape. None if those have to stay in any case."""
         stored, found = value.storage or value, dict[Node, None]()
-        holders = [stored, *self._holders.get(stored.buffer, ())] if stored.buffer else [stored]
-        for holder in holders:
+        for holder in dict.fromkeys([stored, *self._holders.get(stored.buffer, ())]):
             if holder.is_visible or len(found) + len(holder.users) > _MAX_NODES:
                 return None
             for user in holder.users:

@@ -2,10 +2,12 @@
 
 from circlepass.ir import DType, Node, Value
 from circlepass.ir.wiring import Wiring
-from circlepass.ops import VIEWS, names
+from circlepass.ops import ELEMENTWISE, VIEWS, names
 from circlepass.targets.target import Faults, Target
 
 _OVERWRITE = names("ADD DIV MUL SOFTMAX SUB")
+_TABULATED = (ELEMENTWISE | {"QUANTIZE"}) - names("RELU RELU6 RELU_0_TO_1 RELU_N1_TO_1")
+_NARROW = DType.INT8, DType.UINT8
 _LONGEST_CHAIN = 16
 
 HAZARDS = Faults()
@@ -14,7 +16,29 @@ HAZARDS = Faults()
 @HAZARDS.add(names("ADD MUL SUB"), "on 8 bits with an activation, where one number adds axes")
 def _drops_axes(node: Node, _: Wiring) -> bool:
     """XNNPACK then gives the result the rank of the other operand."""
-    if not node.activation or node.output.dtype not in (DType.INT8, DType.UINT8):
+    return bool(node.activation) and _adds_axes(node)
+
+
+@HAZARDS.add(_TABULATED, "on 8 bits after another function, where one number adds axes")
+def _drops_axes_of_a_chain(node: Node, _: Wiring) -> bool:
+    """XNNPACK makes one look-up of both, which has the rank of its input."""
+    if not _is_function(node):
+        return False
+    first = next(each for each in node.inputs if each.buffer is None).made_by(*_TABULATED)
+    return first is not None and _is_function(first) and (_adds_axes(first) or _adds_axes(node))
+
+
+def _is_function(node: Node) -> bool:
+    """Of one 8-bit tensor, with no other operand but single numbers."""
+    computed = {each for each in node.inputs if each.buffer is None}
+    is_narrow = all(each.dtype in _NARROW for each in (*node.inputs, node.output))
+    return (
+        is_narrow and len(computed) == 1 and all(v in computed or v.size == 1 for v in node.inputs)
+    )
+
+
+def _adds_axes(node: Node) -> bool:
+    if len(node.inputs) != 2 or node.output.dtype not in _NARROW:
         return False
     lower, higher = sorted(node.inputs, key=lambda each: each.rank or 0)
     return higher.size == 1 and higher.buffer is not None and lower.rank != higher.rank
