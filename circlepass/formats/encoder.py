@@ -31,11 +31,12 @@ class Encoder:
     A vector that is given as a Buffer is left out, and noted in `postponed`.
     """
 
-    def __init__(self, schema: Schema) -> None:
+    def __init__(self, schema: Schema, shares: bool = True) -> None:
+        """Without `shares`, each vector has its own bytes, for a runtime that writes to them."""
         self.head = bytearray(8)
         self.postponed: list[tuple[int, Buffer]] = []
         """Where an offset waits to be set, and the bytes that it is to point at."""
-        self._schema = schema
+        self._schema, self._shares = schema, shares
         self._plans: dict[tuple[str, ...], _Plan] = {}
         self._vtables: dict[bytes, int] = {}
         self._tags: dict[str, dict[str, int]] = {}
@@ -157,5 +158,6 @@ class Encoder:
 
     def _leaf(self, position: int, alignment: int, data: bytes, is_copied: bool) -> None:
         """The decoder copies some kinds for each table, and refuses to do so without end."""
-        owner = position if is_copied and len(data) > SHAREABLE_BYTES else 0
+        is_own = not self._shares or (is_copied and len(data) > SHAREABLE_BYTES)
+        owner = position if is_own else 0
         self._leaves.setdefault((alignment, data, owner), []).append(position)

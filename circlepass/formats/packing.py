@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from circlepass import limits
 from circlepass.analysis.failure import MatchFailure
+from circlepass.analysis.litert_lm import magic_sizes
 from circlepass.errors import ModelError
 from circlepass.formats import tail
 from circlepass.formats.dialects import DIALECTS
@@ -170,7 +171,9 @@ class _Packer:
         self._point_at_tail()
         dialect, writer = DIALECTS[self._model.format], self._writer
         root = writer.root | {"buffers": [self._buffer_table(b) for b in writer.buffers]}
-        encoder, packed = Encoder(dialect.schema), Packed(source=self._model.carried.get("source"))
+        # LiteRT-LM overwrites magic sizes in place, and so in all that shares their bytes.
+        encoder = Encoder(dialect.schema, shares=not magic_sizes(self._model))
+        packed = Packed(source=self._model.carried.get("source"))
         packed.append(encoder.root("Model", root, dialect.identifier))
         starts: dict[tuple[int, int], int] = {}
         for position, buffer in encoder.postponed:

@@ -25,6 +25,7 @@ from circlepass.rewrite.region import Region
 from circlepass.rewrite.resizing import Resizing
 from circlepass.rewrite.rule import ModelRewrite, Numbers, Pass, Rule, Stage
 from circlepass.rewrite.sites import SiteLog
+from circlepass.rewrite.size_checks import SIZE_CHECK
 from circlepass.rewrite.worklist import RuleIndex, Worklist
 from circlepass.targets.target import Target
 from circlepass.targets.unlisted.specialised import specialised
@@ -97,6 +98,10 @@ class _Engine:
                 self._would_requantize.remove(name)
                 self._settings = self._requantizing(name)
                 self._serve(target)
+            self._check_count()
+            if self._resizing.add_size_checks():
+                self._record(Rewrite(len(self._outcome.rewrites) + 1, SIZE_CHECK, "SizeCheck"))
+                self._edit(self._edits)
         self._update_graphs()
         if self._outcome.rewrites:
             self._model.drop_spare()
@@ -151,13 +156,11 @@ class _Engine:
     def _probe_inputs(self) -> bool:
         """Tell if rules can now rely on more sizes, as after a custom operator is resolved."""
         # Named passes take sizes at their word, as luci's do.
-        if self._all_named or not self._settings.target.resizes_inputs:
-            return False
-        if self._probed_at == len(self._outcome.rewrites):
+        if self._all_named or self._probed_at == len(self._outcome.rewrites):
             return False
         self._probed_at, entries = len(self._outcome.rewrites), set(self._model.entry_graphs)
-        usable = [graph for graph in self._model.graphs if self._is_usable(graph)]
-        return self._resizing.finds_fewer(graph for graph in usable if graph in entries)
+        usable = [each for each in self._model.graphs if self._is_usable(each) and each in entries]
+        return self._resizing.survey(self._model, self._settings.target, usable)
 
     def _sweep_all(self, index: RuleIndex) -> None:
         rewrites = self._outcome.rewrites
@@ -217,11 +220,11 @@ class _Engine:
             is_chosen = stage is Stage.LEGALIZE
             rules = self._legalizer.choices(node) if is_chosen else index[node.op][stage]
             for owner, rule in rules:
+                propose = partial(self._propose, owner, rule, node)
                 if rule.trusts_sizes or owner.is_named:
-                    propose = partial(self._propose, owner, rule, node)
                     region = self._resizing.trusting(self._context, node, propose)
                 else:
-                    region = self._propose(owner, rule, node)
+                    region = self._resizing.assuming(self._context, propose)
                 if region is not None:
                     worklist.push(self._apply(owner, rule, region))
                     break
@@ -282,6 +285,7 @@ class _Engine:
             if not self._is_progress(rule, region):
                 return None
             self._resizing.check(region, partial(guards.check, region, rule, permits))
+            self._resizing.admit(region, rule, owner.is_named)
         except MatchFailure as miss:
             if isinstance(miss, Requantizes):
                 self._would_requantize.add(owner.name)

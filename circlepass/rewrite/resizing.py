@@ -1,32 +1,30 @@
 """Keeps a rewrite right for callers who resize an input of fixed shape.
 
 Rules see each size that can change in that way as dynamic, so none can rely on it, or pin it.
-The guards, the verifier and the file see the sizes that the model declares.
+The guards, the verifier and the file see the sizes that the model declares. assumed_sizes.py has
+the exceptions: sizes that rules see, and that the result then enforces.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain, islice
 
 from circlepass.analysis.failure import MatchFailure
-from circlepass.analysis.resizing import (
-    Axis,
-    Shapes,
-    held,
-    loosened,
-    resizable,
-    resized,
-    restore,
-    spread,
-    swapped,
-)
-from circlepass.ir import DYNAMIC, Graph, Node, Value
+from circlepass.analysis.litert_lm import magic_sizes, updates_cache_in_place
+from circlepass.analysis.resizing import Shapes, followed_shapes, restore, swapped
+from circlepass.analysis.sizes import Sizes
+from circlepass.ir import Graph, Model, Node, Value
 from circlepass.ir.copying import reachable_graphs
-from circlepass.ops import ShapeError, completed, inferred_shapes, refine, settle_shapes
+from circlepass.ops import ShapeError, completed, inferred_shapes, refine
+from circlepass.rewrite.assumed_sizes import AssumedSizes, ReliesOnSize
+from circlepass.rewrite.magic_sizes import check_magic_sizes
 from circlepass.rewrite.patch import Context
 from circlepass.rewrite.region import Region
+from circlepass.rewrite.rule import Rule
+from circlepass.rewrite.size_checks import is_size_check
+from circlepass.targets.target import Target
 
 _RULE_REACH = 16
 """How many operators above its root a rule that `trusts_sizes` sees them."""
@@ -35,29 +33,54 @@ _MAX_USERS = 32
 
 class Resizing:
     def __init__(self) -> None:
-        self._axes: dict[Graph, list[Axis]] = {}
+        self._loose: Shapes = {}
+        self._assumed: dict[Graph, AssumedSizes] = {}
         self.declared: Shapes = {}
         """The shapes of the values that rules now see as more dynamic than they are."""
+        self._has_relied = False
         self.has_refused = False
         """A rewrite can leave the shapes below it too loose, so a fresh look may allow more."""
 
-    def finds_fewer(self, graphs: Iterable[Graph]) -> bool:
-        """Probe the inputs of `graphs`, and tell whether fewer axes than before can change."""
-        before = self._axes
-        self._axes = {
-            graph: resizable(before[graph] if graph in before else _fixed_axes(graph))
-            for graph in graphs
-            if graph.nodes  # Which also puts them in order.
-        }
-        return self._axes != before
+    def survey(self, model: Model, target: Target, graphs: list[Graph]) -> bool:
+        """Look at the entry `graphs`, and tell whether rules can now rely on more sizes."""
+        before, self._loose = self._loose, {}
+        if not target.resizes_inputs and not target.is_litert:
+            return bool(before)  # That runtime has no way to resize an input.
+        # LiteRT-LM sets sizes itself, and hands over a cache that no check may copy.
+        is_for_lm = bool(magic_sizes(model)) or any(map(updates_cache_in_place, graphs))
+        for graph in graphs:
+            sizes = self._assumed.setdefault(graph, AssumedSizes(graph))
+            self._loose |= sizes.shapes_for_rules(not target.resizes_inputs, not is_for_lm)
+        return any(
+            self._loose.get(value, value.shape) != shape
+            for value, shape in before.items()
+            if value.producer or value.is_input
+        )
+
+    def admit(self, region: Region, rule: Rule, is_named: bool) -> None:
+        """Hear of a patch that is about to be applied, or raise a MatchFailure to stop it."""
+        for node in () if is_named else filter(is_size_check, region.nodes):
+            raise MatchFailure("this operator makes the model refuse other sizes", node.output)
+        check_magic_sizes(region, rule)
+        is_trusted = (is_named or rule.trusts_sizes) and region.patch.context.target.resizes_inputs
+        try:
+            for sizes in self._assumed.values():
+                sizes.admit(region, None if is_trusted else rule)
+        except ReliesOnSize:
+            self._has_relied = True
+            raise
+
+    def add_size_checks(self) -> bool:
+        """Have the result refuse the sizes at which it is wrong, and tell if that changed it."""
+        return sum(sizes.add_checks() for sizes in self._assumed.values()) > 0
 
     @contextmanager
     def as_dynamic(self) -> Iterator[None]:
-        graphs = [graph for graph, axes in self._axes.items() if axes]
+        graphs = [*self._assumed] if self._loose else []
         self.has_refused = False
         try:
-            for graph in graphs:
-                self._loosen(graph)
+            self.declared.update({value: value.shape for value in self._loose})
+            restore(self._loose)
             yield
         finally:
             restore({v: completed(shape, v.shape) for v, shape in self.declared.items()})
@@ -67,15 +90,19 @@ class Resizing:
                     with suppress(ShapeError):
                         refine(node)
 
-    def _loosen(self, graph: Graph) -> None:
-        called = reachable_graphs([graph])[1:]
-        before = {v: v.shape for each in (called and [graph, *called]) for v in each.values}
-        former: Shapes = {}
-        spread(resized(self._axes[graph], 0, DYNAMIC), former, fixed=held(graph))
-        if called:
-            settle_shapes(graph)
-        changed = {v: shape for v, shape in (former | before).items() if shape != v.shape}
-        self.declared.update({v: s for v, s in changed.items() if v not in self.declared})
+    def assuming(self, context: Context, propose: Callable[[], Region | None]) -> Region | None:
+        """Run a rule, and once more without the assumed sizes if it may not rely on them."""
+        self._has_relied = False
+        if (region := propose()) is not None or not self._has_relied:
+            return region
+        shapes = {v: s for sizes in self._assumed.values() for v, s in sizes.doubtful.items()}
+        self.declared.update({v: v.shape for v in shapes if v not in self.declared})
+        context.scratch.clear()
+        context.memory.pop(Sizes, None)
+        with swapped(shapes):
+            region = propose()
+        context.scratch.clear()
+        return region
 
     def trusting(
         self, context: Context, root: Node, propose: Callable[[], Region | None]
@@ -87,10 +114,9 @@ class Resizing:
         with swapped(near):
             region = propose()
         context.scratch.clear()
-        for node in region.new_nodes if region else ():
-            for value, shape in zip(node.outputs, inferred_shapes(node), strict=True):
-                self.declared.setdefault(value, value.shape)
-                value.shape = loosened(value, shape)
+        for value, shape in followed_shapes(region.new_nodes if region else ()).items():
+            self.declared.setdefault(value, value.shape)
+            value.shape = shape
         return region
 
     def check(self, region: Region, guards: Callable[[], None]) -> None:
@@ -126,12 +152,6 @@ class Resizing:
             fresh = {v for node in nodes for v in (*node.inputs, *node.outputs)} - values
             values = values | fresh
         return {value: self.declared[value] for value in values if value in self.declared}
-
-
-def _fixed_axes(graph: Graph) -> list[Axis]:
-    """Of the inputs whose shapes are the file's. One that the user has set is meant."""
-    stored = (value for value in graph.inputs if "stored_shape" in value.carried)
-    return [(v, axis) for v in stored for axis, size in enumerate(v.shape or ()) if size > 0]
 
 
 def _touched(region: Region) -> set[Value]:

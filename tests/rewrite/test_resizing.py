@@ -1,5 +1,8 @@
 """After `resize_tensor_input` on a model of fixed shapes, the result is right or refuses."""
 
+from itertools import chain, permutations, product
+
+import numpy as np
 import pytest
 
 import circlepass
@@ -8,6 +11,7 @@ from circlepass.ir import DType, Value
 from circlepass.patterns import Pattern, ops
 from circlepass.rewrite import Pass, Rule
 from circlepass.rewrite.engine import Settings, rewrite
+from circlepass.rewrite.size_checks import add_size_check, is_size_check
 from circlepass.targets import find_target
 from tests.support import (
     SHARED,
@@ -15,13 +19,16 @@ from tests.support import (
     build,
     needs_shared,
     ops_of,
+    run,
     run_passes,
     tensor,
     weights,
 )
+from tests.support.elsewhere import standings
 from tests.support.models import graph_of
+from tests.support.parity import random_inputs
 from tests.support.random_graphs import random_model
-from tests.support.resizing import outcomes_when_resized
+from tests.support.resizing import other_shapes, outcomes_when_resized
 
 
 def last_step(op, x):
@@ -158,3 +165,171 @@ def test_time_is_estimated_at_the_declared_sizes():
 
     assert fires(2, 4)
     assert not fires(200, 100)
+
+
+def conv(op, x, channels, size=1, stride=1):
+    kernel = weights(channels, size, size, x.shape[3])
+    return op.CONV_2D(x, kernel, weights(channels), stride_h=stride, stride_w=stride)
+
+
+def upsampled_beside_a_product(op, x):
+    """Only height times width is enforced."""
+    return conv(op, op.RESIZE_NEAREST_NEIGHBOR(x, [16, 32]), 8, 3), op.RESHAPE(x, [128, 32])
+
+
+def cropped_at_odd_sizes(op, x):
+    """The sum fits only where height and width are odd."""
+    masks = {"begin_mask": 9, "end_mask": 9}
+    large = op.DEPTH_TO_SPACE(conv(op, x, 16, 3, 2), block_size=2)
+    y = op.ADD(x, op.STRIDED_SLICE(large, [0] * 4, [0, -1, -1, 0], [1] * 4, **masks))
+    return op.STRIDED_SLICE(conv(op, y, 4), [0, 4, 4, 0], [0, -4, -4, 0], [1] * 4, **masks)
+
+
+def scaled_features(op, x):
+    return op.FULLY_CONNECTED(op.MUL(x, weights(6)), weights(2, 6), None)
+
+
+def tokens_of_an_image(op, x):
+    patches = op.TRANSPOSE(conv(op, x, 6), [0, 3, 1, 2])
+    return op.TRANSPOSE(op.RESHAPE(patches, [1, 6, 8]), [0, 2, 1])
+
+
+def layer_norm(op, x):
+    centred = op.SUB(x, op.MEAN(x, [1], keep_dims=True))
+    variance = op.MEAN(op.POW(centred, 2), [1], keep_dims=True)
+    return op.MUL(op.DIV(centred, op.SQRT(op.ADD(variance, 1e-3))), weights(8))
+
+
+def two_layers(op, x):
+    return conv(op, conv(op, x, 64), 4)
+
+
+def projected_late(op, x):
+    return conv(op, op.RESIZE_BILINEAR(x, [16, 16]), 4)
+
+
+def scaled_sum(op, x):
+    return op.MUL(op.SUM(x, [1]), 1 / 16)
+
+
+# The declared shape, and another at which the original runs.
+TRAPS = {
+    upsampled_beside_a_product: ((1, 8, 16, 32), (1, 16, 8, 32)),
+    cropped_at_odd_sizes: ((1, 17, 17, 4), (1, 25, 25, 4)),
+    scaled_features: ((1, 6), (6, 1)),
+    tokens_of_an_image: ((1, 2, 4, 3), (2, 2, 2, 3)),
+    layer_norm: ((2, 8), (2, 1)),
+    two_layers: ((1, 8, 8, 4), (1, 8, 8, 8)),
+    projected_late: ((1, 4, 4, 32), (1, 4, 4, 64)),
+    scaled_sum: ((1, 16, 8), (1, 40, 8)),
+}
+
+
+def has_size_check(data):
+    return any(map(is_size_check, load(data).nodes()))
+
+
+def assert_right_or_refused(before, after, inputs):
+    expected = run(before, inputs, xnnpack=False)
+    if has_size_check(after):
+        for xnnpack in (False, True):
+            with pytest.raises(RuntimeError):
+                run(after, inputs, xnnpack)
+    else:
+        for old, new in zip(expected, run(after, inputs, xnnpack=False), strict=True):
+            np.testing.assert_allclose(new, old, atol=1e-5 * abs(old).max(), strict=True)
+
+
+@pytest.mark.parametrize("target", [None, "gpu"])
+@pytest.mark.parametrize("body", TRAPS)
+def test_a_size_that_slips_through_is_right_or_refused(body, target):
+    declared, other = TRAPS[body]
+    data = build(body, declared)
+    after = run_passes(data, target=target)[0]
+    assert_same_values(data, after)
+    assert_right_or_refused(data, after, [weights(*other)])
+    assert run_passes(after, target=target)[0] == after
+
+
+@needs_shared
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [("portrait-upsampling", None), ("odd-sizes-only", None), ("resized-sum-for-gpu", "gpu")],
+)
+def test_samples_that_gave_other_values(name, target):
+    path = SHARED / f"models/regressions/{name}.tflite"
+    data, inputs = path.read_bytes(), [*np.load(path.with_suffix(".npz")).values()]
+    assert_right_or_refused(data, run_passes(data, target=target)[0], inputs)
+
+
+@pytest.mark.parametrize("body", [layer_norm, projected_late])
+def test_a_rewrite_that_holds_at_the_other_sizes_needs_no_check(body):
+    after, outcome = run_passes(build(body, TRAPS[body][0]))
+    assert {"fuse_layernorm", "move_layers_to_small_tensors"} & {
+        each.pass_name for each in outcome.rewrites
+    }
+    assert not has_size_check(after)
+
+
+def test_a_size_that_the_old_and_the_new_form_enforce_together_needs_no_check():
+    data = build(lambda op, x: conv(op, op.MUL(x, weights(3)), 64, 3), (1, 8, 8, 3))
+    after = run_passes(data)[0]
+    assert [node.op for node in load(after).nodes()] == ["CONV_2D"]
+    assert not outcomes_when_resized(data, after)["wrong"]
+
+
+def test_a_clear_gain_pays_for_a_check_of_just_the_channels():
+    data = build(two_layers, (1, 8, 8, 4))
+    after = run_passes(data)[0]
+    assert [node.op for node in load(after).nodes()] == ["SPLIT_V", "CONV_2D"]
+    assert_same_values(data, after, [weights(2, 5, 9, 4)])
+
+
+def test_a_small_gain_does_not():
+    data = build(lambda op, x: conv(op, op.TANH(two_layers(op, x)), 512, 3), (1, 8, 8, 4))
+    after, outcome = run_passes(data)
+    assert ops_of(after)["CONV_2D"] == 3
+    assert any("once an input is resized" in each.miss.reason for each in outcome.misses)
+
+
+def test_the_gpu_gets_no_check_for_a_rewrite_that_holds_at_any_size():
+    data = build(lambda op, x: op.RELU(conv(op, x, 4)), (1, 4, 4, 3))
+    assert [node.op for node in load(run_passes(data, target="gpu")[0]).nodes()] == ["CONV_2D"]
+
+
+def test_the_default_pipeline_keeps_the_checks_of_an_earlier_run():
+    for_gpu = run_passes(build(scaled_sum, (1, 16, 8)), target="gpu")[0]
+    with pytest.raises(RuntimeError):
+        run(run_passes(for_gpu)[0], [weights(1, 40, 8)])
+
+
+def checked(shape, dtype):
+    def body(op, x):
+        return op.TANH(x if dtype.is_float else op.CAST(x, like=tensor(shape)))
+
+    model = load(build(body, tensor(shape, dtype)))
+    add_size_check(model.main, model.main.inputs[0], range(len(shape)), is_all=True)
+    return pack(model).to_bytes()
+
+
+CHECKED = [
+    *((shape, DType.FLOAT32) for shape in ((6,), (2, 6), (1, 2, 6), (2, 1, 4, 6))),
+    ((1, 12), DType.INT32),
+    ((1, 2, 6), DType.BOOL),
+]
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [*CHECKED, ((1, 12), DType.INT64)])
+def test_a_check_refuses_every_other_shape(shape, dtype):
+    data = checked(shape, dtype)
+    others = {*permutations(shape), *map(tuple, chain(*other_shapes([shape]))), (1,) * len(shape)}
+    for other, xnnpack in product(others - {shape}, (False, True)):
+        with pytest.raises(RuntimeError):
+            run(data, [np.zeros(other, dtype.numpy)], xnnpack)
+
+
+def test_the_checks_run_on_the_gpu():
+    jobs = [(data := checked(*case), random_inputs(data)) for case in CHECKED]
+    for found in standings("gpu", jobs):
+        assert not found.refusals
+        assert found.error < 1e-5

@@ -10,6 +10,7 @@ from circlepass.formats import load, pack
 from circlepass.ir import DType, Graph, Quantization, Value
 from circlepass.ir.copying import model_of
 from circlepass.ops import Builder
+from circlepass.rewrite.size_checks import is_size_check
 
 SHARED = Path(__file__).parents[2].parent / "shared"
 
@@ -49,5 +50,5 @@ def build(body, *inputs, format="tflite"):
 
 
 def ops_of(data):
-    """How often each operator occurs, in all subgraphs."""
-    return Counter(node.kind for node in load(data).nodes())
+    """How often each operator occurs, in all subgraphs. Checks of the inputs' sizes aside."""
+    return Counter(node.kind for node in load(data).nodes() if not is_size_check(node))

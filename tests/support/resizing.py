@@ -4,10 +4,19 @@ from collections import Counter, defaultdict
 
 import numpy as np
 
-from circlepass.formats import load
+from circlepass.formats import load, pack
+from circlepass.rewrite.size_checks import add_size_check
 from tests.support.parity import run
 
 _REFUSALS = (RuntimeError, ValueError)
+
+
+def with_fixed_sizes(data, axes=None):
+    """The model, made to refuse other sizes along these axes of its inputs, or along all."""
+    model = load(data)
+    for value in model.main.inputs:
+        add_size_check(model.main, value, range(value.rank) if axes is None else axes)
+    return pack(model).to_bytes()
 
 
 def other_shapes(shapes):

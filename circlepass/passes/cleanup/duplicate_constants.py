@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import TypeVar
 
+from circlepass.analysis.litert_lm import holds_magic, magic_sizes
 from circlepass.ir import Array, Buffer, Graph, Model, Value
 from circlepass.passes.cleanup.common_subexpressions import is_repeatable
 from circlepass.rewrite import ModelRewrite
@@ -25,7 +26,9 @@ class DuplicateConstants(ModelRewrite):
     waits = True
 
     def apply(self, model: Model) -> bool:
-        homes = {value: graph for graph in model.graphs for value in _constants(graph)}
+        # LiteRT-LM overwrites some constants that hold a magic size, and not their equals.
+        magic = magic_sizes(model)
+        homes = {v: g for g in model.graphs for v in _constants(g) if not holds_magic(v, magic)}
         changed = False
         for alike in _groups(homes, lambda value: (value.dtype, value.shape, value.quantization)):
             buffers = [value.buffer for value in alike if value.buffer is not None]

@@ -4,6 +4,7 @@ import pytest
 from circlepass.ir import DType, Quantization
 from tests.support import SILENT, assert_fires, assert_stays, build, ops_of, tensor, weights
 from tests.support.layers import RELU, STRIDES, half, int8, plain, pool
+from tests.support.resizing import with_fixed_sizes
 
 PASS = "fuse_channel_order"
 IMAGE = (2, 4, 5, 12)
@@ -51,7 +52,8 @@ def test_integers_keep_their_codes():
         bias = op.constant(np.arange(12) * 999, DType.INT32, scheme)
         return shuffle(op, op.CONV_2D(x, kernel, bias, like=tensor(IMAGE, x.dtype, 1), **STRIDES))
 
-    assert_fires(build(body, tensor(IMAGE, DType.INT8, 0.1)), None, {"CONV_2D": 1})
+    data = with_fixed_sizes(build(body, tensor(IMAGE, DType.INT8, 0.1)))
+    assert_fires(data, None, {"CONV_2D": 1})
 
 
 def test_a_pixel_shuffle_moves_runs_of_channels():

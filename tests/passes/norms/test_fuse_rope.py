@@ -4,7 +4,7 @@ import pytest
 from circlepass.formats import load
 from tests.passes.norms.spellings import RELU
 from tests.support import SILENT, assert_fires, assert_stays, build, ops_of, run_passes, weights
-from tests.support.resizing import outcomes_when_resized
+from tests.support.resizing import outcomes_when_resized, with_fixed_sizes
 
 PASS, SHAPE, ROW, ROWS = "fuse_rope", (2, 2, 4, 8), (1, 1, 1, 8), (1, 1, 4, 8)
 CHAIN = {"SPLIT": 1, "CONCATENATION": 1, "MUL": 2, "ADD": 1}
@@ -147,7 +147,7 @@ def test_interleaved_pairs_are_swapped_at_once(parts, is_apart):
         return interleaved(op, x, ALTERNATES[parts], is_apart)
 
     left = {"ADD": 1, "MUL": 2, "RESHAPE": 2, "REVERSE_V2": 1}
-    assert_fires(build(body, SHAPE), None, left)
+    assert_fires(with_fixed_sizes(build(body, SHAPE)), None, left)
     assert_fires(build(body, (-1, *SHAPE[1:])), PASS)
 
 
@@ -164,7 +164,7 @@ def test_other_parts_are_not_interleaved(parts):
 
 
 def test_the_halves_follow_an_input_that_is_resized():
-    data = build(rope, SHAPE)
+    data = with_fixed_sizes(build(rope, SHAPE), [3])
     after, outcome = run_passes(data)
     assert PASS in {each.pass_name for each in outcome.rewrites}
     assert outcomes_when_resized(data, after).keys() == {"right"}

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support import SILENT, assert_fires, assert_stays, build, ops_of, weights
+from tests.support.resizing import with_fixed_sizes
 
 PASS = "keep_group_norm_channels_last"
 IMAGE = (2, 4, 5, 12)
@@ -42,7 +43,7 @@ def as_instance_norm(op, x):
     ],
 )
 def test_no_transpose_is_left(body, shape):
-    assert "TRANSPOSE" not in ops_of(assert_fires(build(body, shape), None))
+    assert "TRANSPOSE" not in ops_of(assert_fires(with_fixed_sizes(build(body, shape)), None))
     assert_fires(build(body, (-1, *shape[1:])), PASS)
 
 

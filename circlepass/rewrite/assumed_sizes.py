@@ -1,0 +1,153 @@
+"""Lets rules see some input sizes that nothing enforces, and enforces those that they rely on.
+
+A rewrite near such a size, unless it is proved right at other sizes, is replayed without the
+assumption. If its rule then builds another patch, it relies on the size, and the result has to
+refuse other sizes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from circlepass.analysis.enforced import Bound, InputBound, SizeBounds
+from circlepass.analysis.failure import MatchFailure
+from circlepass.analysis.resizing import Shapes, followed_shapes, resizable, swapped
+from circlepass.analysis.sizes import is_small_integer
+from circlepass.ir import Graph, Value
+from circlepass.rewrite.gain import CLEAR_GAIN
+from circlepass.rewrite.other_sizes import holds_at_other_sizes
+from circlepass.rewrite.patch import Context
+from circlepass.rewrite.region import Region
+from circlepass.rewrite.replay import replayed_shapes
+from circlepass.rewrite.rule import Rule
+from circlepass.rewrite.size_checks import add_size_check, can_check_size
+
+
+class ReliesOnSize(MatchFailure):
+    """The patch gains too little to pay for a check. Its rule may have a form for any size."""
+
+
+class AssumedSizes:
+    """Follows the rewrites of one entry graph, and of the graphs that it calls."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._known: set[InputBound] = set()
+        """What is proved of the inputs, or will be enforced in the end."""
+        self._original: set[InputBound] | None = None
+        """What was proved when a rewrite first relied on an assumption. None until then."""
+        self._assumed: set[InputBound] = set()
+        self._assumes_all = False
+        self.doubtful: Shapes = {}
+        """The shapes without the assumptions, where they differ from those that rules see."""
+
+    def shapes_for_rules(self, assumes_all: bool, may_assume: bool) -> Shapes:
+        """The shapes that still look dynamic, with all sizes assumed or the nearly enforced."""
+        found = resizable(self._graph, self._known)
+        self._known, self._assumes_all = found.bounds, assumes_all
+        every = ((value, axis) for value in self._graph.inputs for axis in range(value.rank or 0))
+        for value, axis in every if assumes_all else found.nearly_enforced:
+            if may_assume and can_check_size(value) and (value.shape or ())[axis] > 0:
+                self._assumed.update((value, axis, bound) for bound in Bound)
+        shown = found.shapes
+        if not self._assumed <= self._known:
+            shown = resizable(self._graph, self._known | self._assumed).shapes
+        with swapped(shown):
+            self.doubtful = _differing(found.shapes)
+        return shown
+
+    def admit(self, region: Region, rule: Rule | None) -> None:
+        """Hear of a patch that is about to be applied, or raise a MatchFailure to stop it.
+
+        Without its `rule`, the patch is taken to hold at every size.
+        """
+        values = [value for node in region.nodes for value in (*node.inputs, *node.outputs)]
+        if not (doubts := self._doubts_above([*values, *region.read])):
+            return
+        context = region.patch.context
+        assumed = {value: value.shape for value in self.doubtful}
+        assumed |= {value: value.shape for node in region.new_nodes for value in node.outputs}
+        with swapped(self.doubtful):
+            if rule is None or holds_at_other_sizes(region, assumed):
+                shapes: Shapes | None = followed_shapes(region.new_nodes)
+            else:
+                shapes = _replayed(region, rule, assumed | context.declared)
+        if shapes is not None:
+            self.doubtful |= _differing(shapes)
+            return
+        needed, shapes = self._needed(context, doubts)
+        if not (self._assumes_all or _is_worth_a_check(region) or self._enforces(region, needed)):
+            result = next(iter(region.patch.replacements))
+            raise ReliesOnSize("this would be wrong once an input is resized", result)
+        if self._original is None:
+            self._original = set(self._known)
+        self._known |= needed
+        self.doubtful = _differing(shapes)
+
+    def add_checks(self) -> bool:
+        """Enforce each size that was relied on, unless the original or the result does so.
+
+        The result may do anything at a size that the original refused.
+        """
+        if self._original is None:
+            return False
+        missing = self._known - resizable(self._graph, self._original).bounds
+        is_changed = False
+        for value in self._graph.inputs:
+            facts = [{(value, axis, bound) for bound in Bound} for axis in range(value.rank or 0)]
+            axes = [n for n, both in enumerate(facts) if both <= self._known and both & missing]
+            if axes and value.users:
+                add_size_check(self._graph, value, axes, self._assumes_all)
+                is_changed = True
+        return is_changed
+
+    def _doubts_above(self, values: Iterable[Value]) -> set[Value]:
+        """Those of `values`, and of what they are computed from, whose shapes are only assumed."""
+        pending, seen = [*values], set[Value]()
+        while pending:
+            value = pending.pop()
+            if value in self.doubtful and value not in seen:
+                seen.add(value)
+                pending += value.producer.inputs if value.producer else ()
+        return {value for value in seen if value.shape != self.doubtful[value]}
+
+    def _needed(self, context: Context, doubts: set[Value]) -> tuple[set[InputBound], Shapes]:
+        """The assumptions that settle these `doubts`, and the shapes that can then still change."""
+        nearest = {fact for fact in self._assumed if fact[0] in doubts}
+        for needed in (nearest, self._assumed):
+            with swapped(context.declared):
+                shapes = resizable(self._graph, self._known | needed).shapes
+            if all(shapes.get(value, value.shape) == value.shape for value in doubts):
+                break
+        return needed - self._known, shapes
+
+    def _enforces(self, region: Region, needed: set[InputBound]) -> bool:
+        """Whether the new nodes refuse the other sizes that the old ones took."""
+        nodes = [*self._graph.nodes, *region.new_nodes]
+        declared = {v: v.shape for node in nodes for v in (*node.inputs, *node.outputs)}
+        declared |= region.patch.context.declared
+        with swapped(self.doubtful), swapped(followed_shapes(region.new_nodes)):
+            bounds = SizeBounds(self._graph.inputs, nodes, declared, self._known)
+            return needed.issubset(bounds.of_inputs())
+
+
+def _differing(shapes: Shapes) -> Shapes:
+    """A small integer may hold a size, whatever its own shape is."""
+    return {v: shape for v, shape in shapes.items() if shape != v.shape or is_small_integer(v)}
+
+
+def _replayed(region: Region, rule: Rule, declared: Shapes) -> Shapes | None:
+    """The shapes of the new values, if the rule builds the same patch and its results fit."""
+    shapes, pairs = replayed_shapes(region, rule, declared), region.patch.replacements.items()
+    fits = shapes is not None and all(old.shape == shapes.get(new, new.shape) for old, new in pairs)
+    return shapes if fits else None
+
+
+def _is_worth_a_check(region: Region) -> bool:
+    """Whether the target needs the patch, or it makes the whole graph clearly faster."""
+    context = region.patch.context
+    with swapped(context.declared):
+        if any(map(context.target.fault, region.wiring.removed)):
+            return True
+        before, after = region.times()
+        return before - after > (1 - CLEAR_GAIN) * context.target.total_time(context.graph.nodes)

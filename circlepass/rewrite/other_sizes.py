@@ -1,0 +1,72 @@
+"""Two proofs that a patch which is right at the declared sizes is right at the others that run.
+
+Both reduce a run at another size to runs at the declared one. The graph shows DYNAMIC for the sizes
+in doubt, and `assumed` holds the shapes that the rule saw in their place.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from circlepass.analysis.enforced import Bound, SizeBounds
+from circlepass.analysis.resizing import Shapes, followed_shapes, swapped
+from circlepass.ir import Node, Value
+from circlepass.ir.model import execution_order
+from circlepass.ops import ELEMENTWISE, axis_sources, names
+from circlepass.rewrite.region import Region
+
+_IGNORE_REPEATS = ELEMENTWISE | names("MEAN REDUCE_MAX REDUCE_MIN")
+
+
+def holds_at_other_sizes(region: Region, assumed: Shapes) -> bool:
+    old = execution_order(region.nodes)
+    made = {value for node in (*old, *region.new_nodes) for value in node.outputs}
+    read = {value for node in (*old, *region.new_nodes) for value in node.inputs} - made
+    doubts = {
+        (value, axis)
+        for value in read & assumed.keys()
+        for axis, size in enumerate(assumed[value] or ())
+        if value.shape is None or value.shape[axis] != size
+    }
+    with swapped(followed_shapes(old) | followed_shapes(region.new_nodes)):
+        if not doubts or any(a.shape != b.shape for a, b in region.patch.replacements.items()):
+            return False
+        nodes = [*old, *region.new_nodes]
+        if all(node.op in _IGNORE_REPEATS for node in nodes):
+            return _only_broadcast(old, doubts, assumed)
+        return all(axis + 1 == value.rank for value, axis in doubts) and _keep_groups(nodes)
+
+
+def _only_broadcast(old: list[Node], doubts: set[tuple[Value, int]], assumed: Shapes) -> bool:
+    """The one other size is then 1, which gives what that element gives when it is repeated."""
+    declared = {v: assumed.get(v, v.shape) for node in old for v in (*node.inputs, *node.outputs)}
+    bounds = set(SizeBounds([value for value, _ in doubts], old, declared).of_inputs())
+    return all((value, axis, Bound.AT_MOST) in bounds for value, axis in doubts)
+
+
+def _keep_groups(nodes: list[Node]) -> bool:
+    """More channels make groups, each of which gives some of the results of a declared input.
+
+    That holds if the convolutions all read those channels and have as many results, and nothing
+    else mixes or moves channels.
+    """
+    layers = [node for node in nodes if node.op == "CONV_2D"]
+    if len({_channels(node.output) for node in layers}) != 1:
+        return False
+    is_first = all(_channels(node.inputs[0]) is None for node in layers)
+    return is_first and _pass_channels(node for node in nodes if node.op != "CONV_2D")
+
+
+def _channels(value: Value) -> int | None:
+    return value.shape[-1] if value.shape and value.shape[-1] > 0 else None
+
+
+def _pass_channels(nodes: Iterable[Node]) -> bool:
+    for node in nodes:
+        last = (axis_sources(node) or [None])[-1]
+        if not last or any(axis + 1 != node.inputs[place].rank for place, axis in last.items()):
+            return False
+        # Whatever has channels of its own meets the groups only after the convolutions.
+        if len({_channels(node.inputs[place]) for place in last}) > 1:
+            return False
+    return True

@@ -1,0 +1,56 @@
+"""Operators that change nothing, and fail unless an input has its declared sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from circlepass.ir import DYNAMIC, DType, Graph, Node, Value
+from circlepass.ops import Builder
+from circlepass.rewrite.surgery import Namer
+
+SIZE_CHECK = "refuse_other_sizes"
+"""The rewrite's name in the report, and the start of its tensors' names."""
+
+_SPLIT_TYPES = (DType.FLOAT32, DType.INT8, DType.UINT8, DType.INT16, DType.INT32, DType.INT64)
+_EXACT_IN_FLOAT32 = (DType.BOOL, DType.FLOAT16)
+
+
+def is_size_check(node: Node) -> bool:
+    return any((value.name or "").startswith(f"{SIZE_CHECK}/") for value in node.outputs)
+
+
+def can_check_size(value: Value) -> bool:
+    return value.dtype in _SPLIT_TYPES or value.dtype in _EXACT_IN_FLOAT32
+
+
+def add_size_check(graph: Graph, value: Value, axes: Sequence[int], is_all: bool = False) -> None:
+    """Make `graph` fail unless its input `value` has the declared sizes along `axes`.
+
+    With `is_all`, its other axes may be held to their declared sizes too.
+    """
+    cast = value.sole_user
+    if value.dtype is DType.INT64 and cast and cast.op == "CAST" and cast.output.users:
+        value = cast.output if can_check_size(cast.output) else value  # The GPU starts there.
+    op, namer = Builder(), Namer(graph)
+    graph.redirect(value, _checked(op, value, axes, is_all))
+    for node in op.nodes:
+        graph.add(node, -1)
+        for each in (*node.inputs[1:], *node.outputs):
+            namer.name(each, f"{SIZE_CHECK}/{node.kind.lower()}")
+
+
+def _checked(op: Builder, x: Value, axes: Sequence[int], is_all: bool) -> Value:
+    shape = x.shape or ()
+    if len(shape) == 1:
+        return op.RESHAPE(x, shape)
+    if x.dtype in _EXACT_IN_FLOAT32:
+        wide = _checked(op, op.CAST(x, like=Value(DType.FLOAT32, shape)), axes, is_all)
+        return op.CAST(wide, like=Value(x.dtype, shape))
+    if x.dtype in (DType.INT16, DType.INT32) and DYNAMIC not in shape and is_all:
+        # The GPU splits none of these. With as many elements, any other shape fails to broadcast
+        # or grows.
+        return op.RESHAPE(op.MAXIMUM(x, op.RESHAPE(x, shape), like=x), shape)
+    for axis in axes:
+        # The GPU delegates drop a split into one piece.
+        x = op.SPLIT_V(x, [shape[axis]], axis, num_splits=1)
+    return x
