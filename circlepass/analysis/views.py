@@ -26,11 +26,17 @@ def _takes_everything(node: Node) -> bool:
     return all(each.keeps_all(1 if each.axis is None else longest[each.axis]) for each in cuts)
 
 
+def _reverses_nothing(node: Node) -> bool:
+    shape, axes = node.inputs[0].shape or (), node.inputs[1].ints
+    return bool(axes) and all(shape[axis:][:1] == (1,) for axis in axes or ())
+
+
 _ONLY_RESHAPES: dict[str, Callable[[Node], bool]] = {
     **dict.fromkeys(VIEWS, lambda _: True),
     **dict.fromkeys(("SPLIT", "SPLIT_V", "UNPACK"), lambda node: len(node.outputs) == 1),
     **dict.fromkeys(("SLICE", "STRIDED_SLICE"), _takes_everything),
     "PACK": lambda node: len(node.inputs) == 1,
+    "REVERSE_V2": _reverses_nothing,
     "TRANSPOSE": _moves_nothing,
 }
 

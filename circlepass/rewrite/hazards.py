@@ -6,16 +6,20 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 
 from circlepass.analysis.failure import MatchFailure
-from circlepass.analysis.resizing import swapped
 from circlepass.ir import Buffer, Node, Value
 from circlepass.ir.wiring import MANY_READERS, Wiring
 from circlepass.ops import EVALUABLE
-from circlepass.rewrite.patch import Context
+from circlepass.rewrite.partitions import Move, Partitions, at_declared_sizes, dying_nodes
 from circlepass.rewrite.region import Region
 from circlepass.targets.target import Target
+from circlepass.targets.unlisted.android import ANDROID
+from circlepass.targets.unlisted.delegate import Backend, Delegate
 
 _REACH = 3
 """How many operators below a patch's readers a hazard is followed."""
+_CLEAR_GAIN = 0.5
+_GPU_SPEEDUP = 100
+"""More than any GPU gains. Work may go to the CPU only where so many times as much is saved."""
 
 
 def check_hazards(region: Region, may_refuse: bool, is_curable: Callable[[Node], bool]) -> None:
@@ -29,17 +33,24 @@ def check_hazards(region: Region, may_refuse: bool, is_curable: Callable[[Node],
         spared = [n for n in around if runtime is target and is_curable(wiring.wired(n))]
         if fault := _new_hazard(region, runtime, [n for n in around if n not in spared]):
             raise _miss(fault, region)
+    if ANDROID in target.bystanders:
+        _check_output_order(region)
     for runtime in target.bystanders:
-        fault = (
-            _new_hazard(region, runtime, around)
-            or (not may_refuse and _new_refusal(region, runtime, around))
-            or _exposed_hazard(region, runtime, around)
-        )
-        if fault:
-            # A model that cannot run at all has nothing to lose.
-            if any(map(target.refusal, wiring.removed)):
-                return
+        if isinstance(runtime, Delegate):
+            fault = _loss_in_delegate(region, runtime, around, may_refuse)
+        else:
+            fault = _new_hazard(region, runtime, around)
+            fault = fault or (None if may_refuse else _new_refusal(region, runtime, around))
+        if fault and not _is_needed(region):
             raise _miss(fault, region, by_bystander=True)
+
+
+def _is_needed(region: Region) -> bool:
+    """Whether the model does not run as it is, or runs wrongly in the user's delegate."""
+    target, removed = region.patch.context.target, region.wiring.removed
+    if target.takes_one_partition:
+        return bool(_hazards(target, removed, Wiring()))
+    return any(map(target.refusal, removed))
 
 
 def _miss(fault: str, region: Region, by_bystander: bool = False) -> MatchFailure:
@@ -58,8 +69,8 @@ def _hazards(runtime: Target, nodes: Iterable[Node], wiring: Wiring) -> list[tup
     ]
 
 
-def _new_hazard(region: Region, runtime: Target, around: list[Node]) -> str | None:
-    wiring = region.wiring
+def _reached(runtime: Target, around: list[Node], wiring: Wiring) -> list[Node]:
+    """`around`, and the nodes below whose hazards may depend on them."""
     reached = dict.fromkeys(around)
     fresh = around
     for _ in range(_REACH):
@@ -67,6 +78,12 @@ def _new_hazard(region: Region, runtime: Target, around: list[Node]) -> str | No
         below = (user for value in results for user in value.users)
         fresh = [node for node in below if node not in reached and node not in wiring.removed]
         reached |= dict.fromkeys(fresh)
+    return [*reached]
+
+
+def _new_hazard(region: Region, runtime: Target, around: list[Node]) -> str | None:
+    wiring = region.wiring
+    reached = _reached(runtime, around, wiring)
     if after := _hazards(runtime, [*region.new_nodes, *reached], wiring):
         before = _hazards(runtime, [*wiring.removed, *reached], Wiring())
         more = Counter(what for _, what in after) - Counter(what for _, what in before)
@@ -97,60 +114,107 @@ def _folds_next(runtime: Target, node: Node, wiring: Wiring) -> bool:
     return not _hazards(runtime, result.users, folded)
 
 
-def _exposed_hazard(region: Region, runtime: Target, around: list[Node]) -> str | None:
-    """One that is harmless today, because the runtime takes another partition."""
+def _loss_in_delegate(
+    region: Region, runtime: Delegate, around: list[Node], may_refuse: bool
+) -> str | None:
+    """Only the partition that it takes matters, and only on backends where that can run today."""
     context, wiring = region.patch.context, region.wiring
-    lead = _lead(context, runtime)
-    if lead is None:
-        return None
-    lead -= len(wiring.removed) + len(region.new_nodes)
-    touched = (*wiring.removed, *around, *region.new_nodes, *map(wiring.wired, around))
-    if lead <= 0 or any(map(runtime.refusal, touched)):
-        nodes = [node for node in context.graph.nodes if node not in wiring.removed]
-        with swapped(context.declared):
-            lead = _measure_lead(runtime, nodes + region.new_nodes, wiring)
-    if lead is not None and lead <= 0:
-        return f"{runtime.name} would then take an operator that it miscomputes"
-    context.memory[runtime] = lead
+    partitions = Partitions.of(context, runtime)
+    sources = [each.producer for each in region.read if each.producer and not each.is_const]
+    near = [n for n in (*_reached(runtime, around, wiring), *sources) if n not in wiring.removed]
+    with at_declared_sizes(context, near):
+        folding = {n for n in (*region.new_nodes, *around) if _folds_next(runtime, n, wiring)}
+        move = partitions.after(region, near, folding)
+    # The target's own lowerings give way only to a delegate that runs most of the model.
+    is_lowering = any(map(context.target.leaves_to_cpu, wiring.removed))
+    with at_declared_sizes(context, [*move.before, *move.after]):
+        for backend in runtime.backends:
+            fault = _failure(backend, move, region)
+            if fault and (may_refuse or (is_lowering and not partitions.takes_most)):
+                continue
+            fault = fault or _new_miscompile(backend, move, may_refuse)
+            if not (fault or may_refuse or is_lowering):
+                fault = _waiting_failure(backend, move, region)
+            if fault and partitions.can_run(backend):
+                return fault
+        fault = None if may_refuse or is_lowering else _more_on_cpu(region, partitions, move)
+    return fault if fault and any(map(partitions.can_run, runtime.backends)) else None
+
+
+def _new_miscompile(backend: Backend, move: Move, may_refuse: bool) -> str | None:
+    """A listed form may be right by luck, so only the very same form may take its place."""
+
+    def forms(nodes: list[Node], wiring: Wiring) -> Counter[tuple[str, str, object]]:
+        wired = [wiring.wired(node) for node in nodes if backend.hazards.concerns(node.op)]
+        return Counter(
+            (node.kind, what, may_refuse or tuple(each.shape for each in node.inputs))
+            for node in wired
+            for what in backend.hazards.of(node, wiring)
+        )
+
+    if after := forms(move.after, move.new_view):
+        for kind, what, _ in after - forms(move.before, move.old_view):
+            return f"{backend.name} miscomputes {kind} {what}"
     return None
 
 
-def _lead(context: Context, runtime: Target) -> int | None:
-    """None unless the graph has hazards, and they are harmless because they stay on the CPU."""
-    if runtime.takes_one_partition and runtime not in context.memory:
-        with swapped(context.declared):
-            lead = _measure_lead(runtime, context.graph.nodes, Wiring())
-        context.memory[runtime] = lead if lead and lead > 0 else None
-    return context.memory.get(runtime)
-
-
-def _measure_lead(runtime: Target, nodes: list[Node], wiring: Wiring) -> int | None:
-    """By how many operators the largest partition is ahead of any that holds a hazard."""
-    if not (hazardous := _hazards(runtime, nodes, wiring)):
-        return None
-    partitions = _partitions(runtime, nodes, wiring)
-    sizes = Counter(partitions.values())
-    unsafe = {partitions[node] for node, _ in hazardous}
-    # Of two that are as large, the earlier is taken.
-    (safe_size, earlier), (size, later) = (
-        max(((sizes[each], -each) for each in group), default=(0, 0))
-        for group in (sizes.keys() - unsafe, unsafe)
+def _failures(backend: Backend, nodes: Iterable[Node], wiring: Wiring) -> Counter[str]:
+    return Counter(
+        f"{backend.name} fails on {node.kind} {what}"
+        for node in map(wiring.wired, nodes)
+        for what in backend.failures.of(node, wiring)
     )
-    return safe_size - size + (earlier > later)
 
 
-def _partitions(runtime: Target, nodes: list[Node], wiring: Wiring) -> dict[Node, int]:
-    """The runtime and the CPU take turns, each running all that is ready. The number of the turn,
-    for each node that the runtime accepts."""
-    is_taken = {n: not (runtime.refusal(wiring.wired(n)) or n.output.is_const) for n in nodes}
-    turns: dict[Node, int] = {}
-    pending = nodes[::-1]
-    while pending:
-        node = pending[-1]
-        sources = [value.producer for value in wiring.inputs(node) if value.producer]
-        if waiting := [each for each in sources if each not in turns]:
-            pending += waiting
-            continue
-        turn = max((turns[each] for each in sources), default=0)
-        turns[pending.pop()] = turn + (turn + (is_taken[node] != is_taken[nodes[0]])) % 2
-    return {node: turn for node, turn in turns.items() if is_taken[node]}
+def _failure(backend: Backend, move: Move, region: Region) -> str | None:
+    """What the target itself refuses does not count, since it is lowered next."""
+    target, wiring = region.patch.context.target, region.wiring
+    lasting = (node for node in move.after if not target.leaves_to_cpu(wiring.wired(node)))
+    return next(iter(_failures(backend, lasting, wiring)), None)
+
+
+def _waiting_failure(backend: Backend, move: Move, region: Region) -> str | None:
+    """A new one among the CPU's operators does no harm yet, but stands in the way of any later
+    rewrite that would have it delegated. So it takes a clear gain."""
+    if backend.is_fallback or not (new := _failures(backend, move.waiting, region.wiring)):
+        return None
+    before, after = region.times()
+    more = new - _failures(backend, region.wiring.removed, Wiring())
+    return next(iter(more), None) if after > _CLEAR_GAIN * before else None
+
+
+def _more_on_cpu(region: Region, partitions: Partitions, move: Move) -> str | None:
+    """Work that was on the CPU may take any form there. Work that was delegated has to stay so."""
+    runtime, wiring = partitions.runtime, region.wiring
+    if not (move.to_cpu and move.loses_delegated):
+        return None
+    if len(move.to_cpu) < len(move.from_cpu) and any(map(runtime.refusal, wiring.removed)):
+        return None  # Partitions have joined, and another may have become the largest.
+    rise = runtime.total_time(move.to_cpu) - runtime.total_time(move.from_cpu)
+    saved = runtime.total_time(wiring.removed) - runtime.total_time(region.new_nodes)
+    if _GPU_SPEEDUP * rise <= max(saved, 0) and not partitions.is_whole:
+        return None
+    refusals = (runtime.refusal(wiring.wired(node), wiring) for node in move.to_cpu)
+    return next(filter(None, refusals), f"{runtime.name} would leave more work to the CPU")
+
+
+def _check_output_order(region: Region) -> None:
+    """MediaPipe's GPU runner hands out the outputs that an operator reads after all the others."""
+    context = region.patch.context
+    outputs = context.graph.outputs
+    if len(outputs) < 2 or context.graph not in context.model.entry_graphs:
+        return
+    gone, read = dying_nodes(region), {v for node in region.new_nodes for v in node.inputs}
+    touched = {v for node in gone for v in (*node.inputs, *node.outputs)}.union(region.read)
+    if not any(value.is_output for value in touched):
+        return
+
+    def will_be_read(output: Value) -> bool:
+        new = region.patch.replacements.get(output, output)
+        olds = [old for old, each in region.patch.replacements.items() if each is new]
+        readers = (user for value in (new, *olds) for user in value.users)
+        return new in read or any(user not in gone for user in readers)
+
+    before, after = sorted(outputs, key=lambda v: bool(v.users)), sorted(outputs, key=will_be_read)
+    if before != after and (context.target.takes_one_partition or not _is_needed(region)):
+        raise _miss("MediaPipe's GPU runner would give the outputs in another order", region, True)

@@ -32,7 +32,9 @@ def _defined(name: str) -> Target:
 def named_target(name: str) -> Target:
     if name not in target_names():
         raise UsageError(f"unknown target {name!r}: choose from {', '.join(target_names())}")
-    return replace(_defined(name), bystanders=(), default_for=None)
+    target = _defined(name)
+    # Naming the default target gives up the other runtimes that its files may meet.
+    return replace(target, bystanders=(), default_for=None) if target.default_for else target
 
 
 def all_targets() -> list[Target]:

@@ -4,13 +4,14 @@ from circlepass.ir import Node
 from circlepass.ir.wiring import Wiring
 from circlepass.ops import ELEMENTWISE
 from circlepass.targets.target import Faults, Target, Types
+from circlepass.targets.unlisted.android import ADJOINTS, ANDROID
 from circlepass.targets.unlisted.cpu_kernels import CPU_KERNELS
 from circlepass.targets.unlisted.gpu import GPU, GPU_FLOAT16, KERNELS
 
-OLDER_DELEGATE = Faults("""
-BATCH_MATMUL: adj_x|adj_y -> with adj_x or adj_y, which the older delegate does not read
+TABLES = Faults("""
+GATHER: float32 !computed:0 computed:1 1:rank=1 1:int32 -> from a constant table, on Android
 """)
-"""From its source: no test runs it."""
+"""That delegate accepts it and then fails to start. As a limit, it can be a step of a lowering."""
 
 SOMETIMES = Faults()
 """Wrong in some graphs only. That is worth avoiding here, but not in a model for the CPU."""
@@ -42,11 +43,12 @@ def _meets_again(node: Node, wiring: Wiring) -> bool:
 TARGET = Target(
     "gpu",
     Types(KERNELS),  # Without composites, some of which crash it.
-    limits=GPU.limits,
-    hazards=GPU.hazards.joined(SOMETIMES).joined(OLDER_DELEGATE),
+    limits=GPU.limits.joined(TABLES),
+    hazards=GPU.hazards.joined(SOMETIMES).joined(ADJOINTS),
     resizes_inputs=False,
     takes_one_partition=True,
     computes_in_float16=True,
     runtime="gpu",
     verified_in=(CPU_KERNELS, GPU_FLOAT16),
+    bystanders=(ANDROID,),
 )

@@ -6,6 +6,8 @@ from circlepass.ir import DType, Node
 from circlepass.ir.wiring import Wiring
 from circlepass.ops import CIRCLE_ONLY, names
 from circlepass.targets.target import Costs, Faults, Target, Types
+from circlepass.targets.unlisted.android import ANDROID
+from circlepass.targets.unlisted.cmsis_nn import CMSIS_NN
 from circlepass.targets.unlisted.cpu_kernels import CPU_KERNELS
 from circlepass.targets.unlisted.gpu import GPU, GPU_FLOAT16
 from circlepass.targets.unlisted.old_runtime import OLD_RUNTIME
@@ -131,5 +133,5 @@ TARGET = Target(
     merges=pads_a_convolution,
     uses_xnnpack=True,
     default_for="tflite",
-    bystanders=(GPU, GPU_FLOAT16, OLD_RUNTIME),
+    bystanders=(GPU, GPU_FLOAT16, OLD_RUNTIME, CMSIS_NN, ANDROID),
 )

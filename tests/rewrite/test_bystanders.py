@@ -8,9 +8,11 @@ from circlepass.formats import load
 from circlepass.ir import DType
 from tests.support import assert_fires, assert_stays, build, ops_of, run_passes, tensor, weights
 from tests.support.command import invoke
-from tests.support.elsewhere import RUNTIMES, loss, standings
+from tests.support.elsewhere import loss, standings
 from tests.support.models import SHARED, needs_shared
 from tests.support.parity import random_inputs
+
+RUNTIMES = ("gpu", "2.14", "2.14 plain")
 
 
 def leaky_relu(slope):
@@ -85,8 +87,8 @@ PITFALLS = {
         {"TRANSPOSE_CONV": 1, "SLICE": 1},
     ),
     "a scalar": (
-        build(lambda op, x: op.SQUEEZE(op.TANH(x), squeeze_dims=(0,)), (1,)),
-        {"TANH": 1, "SQUEEZE": 1},
+        build(lambda op, x: op.SQUEEZE(op.TANH(op.RESHAPE(x, [1])), squeeze_dims=(0,)), (1, 1)),
+        {"RESHAPE": 1, "TANH": 1, "SQUEEZE": 1},
     ),
     "padding behind a refusal": (
         build(padding_behind_a_refusal, (1, 24)),
@@ -200,9 +202,9 @@ def test_a_gelu_table_stays_right_on_the_gpu():
 
 
 @pytest.mark.parametrize(
-    ("shape", "leaves"), [((1, 4), {"MUL": 1}), ((3, 4), {"ADD": 1, "NEG": 1, "MUL": 1})]
+    ("shape", "leaves"), [((1, 4), {"MUL": 1}), ((3, 4), {"NEG": 1, "MUL": 1})]
 )
-def test_constants_fold_past_a_refusal_only_if_it_folds_too(shape, leaves):
+def test_constants_fold_until_the_gpu_would_misplace_one(shape, leaves):
     data = build(lambda op, x: op.MUL(x, op.NEG(op.ADD(weights(*shape), weights(*shape)))), shape)
     assert ops_of(run_passes(data)[0]) == leaves
 

@@ -10,7 +10,8 @@ from tests.support.parity import random_inputs, run_passes
 from tests.support.random_graphs import random_model
 from tests.support.runtimes import Refused, run_all
 
-RUNTIMES = ("gpu", "2.14", "2.14 plain")
+RUNTIMES = ("gpu", "android", "android tasks", "2.14", "2.14 plain")
+GPUS = RUNTIMES[:3]
 
 _CODES = np.int8, np.uint8, np.int16
 _TOLERANCE, _QUANTIZED = 1e-3, 0.03
@@ -22,11 +23,17 @@ class Standing(NamedTuple):
     """How one model fares in one runtime."""
 
     error: float
-    """Against LiteRT's plain kernels on the same file. Infinite if it does not run."""
+    """Against LiteRT's plain kernels on the same file. Infinite if it does not run. NaN if its
+    values cannot be seen: MediaPipe passes none to or from what the delegate leaves to the CPU."""
     refusals: tuple[str, ...] = ()
     """Why it does not run, or why the GPU leaves operators to the CPU."""
     gives_codes: bool = False
     """Then an error of _TOLERANCE stands for _QUANTIZED of the codes' range."""
+    on_gpu: int = 0
+    on_cpu: int = 0
+    """The numbers of operators, where the GPU does not take all."""
+    order: tuple[int, ...] = ()
+    """Which output comes at each place. MediaPipe's tasks have an order of their own."""
 
     @property
     def is_right(self):
@@ -41,7 +48,11 @@ def standings(runtime, jobs, run=run_all):
     """A Standing for each (data, inputs), or None where LiteRT itself cannot run it."""
     expected = run("litert", jobs)
     found = iter(run(runtime, [j for j, e in zip(jobs, expected, strict=True) if _ran(e)]))
-    return [standing(each, next(found)) if _ran(each) else None for each in expected]
+    judge = _in_any_order if runtime == "android tasks" else standing
+    results = [judge(each, next(found)) if _ran(each) else None for each in expected]
+    if runtime == "android":
+        return [s._replace(error=np.nan) if s and s.on_cpu else s for s in results]
+    return results
 
 
 def _ran(result):
@@ -57,9 +68,21 @@ def standing(expected, found):
     listed = re.search(r"not supported by GPU delegate:\n(.*?)\n(\d+|No) op", found.log, re.DOTALL)
     errors = [_error(old, new) for old, new in zip(expected, found, strict=True)]
     refusals = tuple(listed[1].splitlines()) if listed else ()
+    counts = re.search(r"(\d*) operations will run on the GPU, and \D+(\d+)", found.log)
     return Standing(
-        max(errors, default=0), refusals, all(each.dtype in _CODES for each in expected)
+        max(errors, default=0),
+        refusals,
+        all(each.dtype in _CODES for each in expected),
+        *(int(count or 0) for count in (counts.groups() if counts else ())),
     )
+
+
+def _in_any_order(expected, found):
+    left, order = list(range(len(expected))), []
+    for new in found if _ran(found) else ():
+        order.append(min(left, key=lambda n, new=new: max(_error(expected[n], new), _TOLERANCE)))
+        left.remove(order[-1])
+    return standing([expected[n] for n in order], found)._replace(order=tuple(order))
 
 
 def _error(old, new):
@@ -85,27 +108,48 @@ def loss(before, after):
         return f"it no longer runs: {after and ' '.join(after.refusals)}"
     if before.is_right and after.error > _TOLERANCE + 4 * before.error:
         return f"it is off by {after.error:.2g}, and was off by {before.error:.2g}"
+    if before.is_right and after.order != before.order:
+        return f"its outputs come in the order {after.order}, and came in {before.order}"
     if before.is_right and before.is_whole and not after.is_whole:
         return f"it is no longer whole: {' '.join(after.refusals)}"
+    works = before.is_right or np.isnan(before.error)
+    if works and after.on_cpu > before.on_cpu and after.on_gpu < before.on_gpu:
+        return f"{after.on_cpu} operators are on the CPU, and {before.on_cpu} were"
     return None
 
 
-def compare(models, run=run_all, runtimes=RUNTIMES):
+def compare(models, run=run_all, runtimes=RUNTIMES, target=None):
     """(name, runtime, before, after) for each named model that the default pipeline changes."""
     names, jobs = [], []
     for name, data in models.items():
         if any(value.dtype.numpy is None for value in load(data).main.inputs):
             continue
-        after, outcome = run_passes(data)
+        after, outcome = run_passes(data, None, target)
         if outcome.rewrites:
             # A file declares 1 for a dynamic size, and the GPU takes only what is declared.
             inputs = random_inputs(data, dynamic_size=1)
             names.append(name)
             jobs += [(data, inputs), (after, inputs)]
     for runtime in runtimes:
-        found = standings(runtime, jobs, run)
-        for name, before, after in zip(names, found[::2], found[1::2], strict=True):
-            yield name, runtime, before, after
+        befores = standings(runtime, jobs[::2], run)
+        # Most graphs never ran on OpenGL, and the result of such a one need not be run.
+        ran = [n for n, each in enumerate(befores) if each and each.error != np.inf]
+        afters = standings(runtime, [jobs[2 * n + 1] for n in ran], run)
+        found = dict(zip(ran, afters, strict=True))
+        for place, (name, before) in enumerate(zip(names, befores, strict=True)):
+            if before is None and runtime == "android tasks":
+                yield (
+                    name,
+                    runtime,
+                    *_against_itself(*run(runtime, jobs[2 * place : 2 * place + 2])),
+                )
+            else:
+                yield name, runtime, before, found.get(place)
+
+
+def _against_itself(before, after):
+    """For a model with MediaPipe's own operators, which LiteRT cannot run."""
+    return [_in_any_order(before, each) if _ran(before) else None for each in (before, after)]
 
 
 def random_tflite(seed):

@@ -1,11 +1,12 @@
 """The other side of runtimes.py: `runtime_child.py RUNTIME FOLDER SECONDS`. Each job forks."""
 
-import importlib
+import importlib.util
 import math
 import os
 import pickle
 import resource
 import signal
+import struct
 import sys
 from functools import partial
 from pathlib import Path
@@ -59,6 +60,85 @@ def gpu(float32):
         return [arrays[index] for index in graph.OutputsAsNumpy()]
 
     return run
+
+
+def android(as_in_tasks):
+    """In a MediaPipe graph, on OpenGL. It hands over all tensors as the bytes of float matrices."""
+    os.environ["EGL_PLATFORM"] = "surfaceless"
+    import numpy as np
+
+    # The package's own module would import OpenCV, Matplotlib and JAX, which are not installed.
+    package = importlib.util.find_spec("mediapipe")
+    sys.modules["mediapipe"] = importlib.util.module_from_spec(package)
+    from mediapipe.python import CalculatorGraph, packet_creator, packet_getter
+
+    def run(data, inputs, folder):
+        outputs = _count_outputs(data)
+        (folder / "model.tflite").write_bytes(data)
+        config = _mediapipe_graph(folder / "model.tflite", len(inputs), outputs, as_in_tasks)
+        graph, found = CalculatorGraph(graph_config=config), {}
+        for place in range(outputs):
+            graph.observe_output_stream(f"y{place}", found.__setitem__)
+        graph.start_run()
+        for place, array in enumerate(inputs):
+            raw = array.tobytes() + bytes(-array.nbytes % 4)
+            matrix = packet_creator.create_matrix(np.frombuffer(raw, np.float32).reshape(-1, 1))
+            graph.add_packet_to_input_stream(f"x{place}", matrix.at(0))
+        try:
+            graph.close()
+        except RuntimeError as error:
+            # MediaPipe gives no inputs to the operators that the delegate leaves to the CPU.
+            if as_in_tasks or "Calculator::Process()" not in str(error):
+                raise
+            return [np.zeros(0, np.float32)] * outputs
+        floats = [packet_getter.get_float_list(found[f"y{n}"]) for n in range(outputs)]
+        return [np.array(each, np.float32) for each in floats]
+
+    return run
+
+
+def _count_outputs(data):
+    """Of the main graph. This Python has no bindings of the schema."""
+
+    def follow(place):
+        return place + struct.unpack_from("<I", data, place)[0]
+
+    def third_field(table):
+        fields = table - struct.unpack_from("<i", data, table)[0]
+        return follow(table + struct.unpack_from("<H", data, fields + 8)[0])
+
+    # A model's third field holds its subgraphs, and a subgraph's its outputs.
+    main_graph = follow(third_field(follow(0)) + 4)
+    return struct.unpack_from("<I", data, third_field(main_graph))[0]
+
+
+def _mediapipe_graph(path, inputs, outputs, as_in_tasks):
+    def node(name, sources, results, rest=""):
+        streams = [f'input_stream: "{each}"' for each in sources]
+        streams += [f'output_stream: "{each}"' for each in results]
+        return f'node {{ calculator: "{name}Calculator" {" ".join(streams)} {rest} }}'
+
+    def options(name, text):
+        return f"options {{ [mediapipe.{name}CalculatorOptions.ext] {{ {text} }} }}"
+
+    xs, ys = [f"x{n}" for n in range(inputs)], [f"y{n}" for n in range(outputs)]
+    gpu = f"use_advanced_gpu_api: {str(as_in_tasks).lower()} allow_precision_loss: false"
+    model = options("Inference", f'model_path: "{path}" delegate {{ gpu {{ {gpu} }} }}')
+    model += ' input_side_packet: "OP_RESOLVER:kernels"'
+    kernels = options("TfLiteCustomOpResolver", "use_gpu: true")
+    ranges = " ".join(f"ranges {{ begin: {n} end: {n + 1} }}" for n in range(outputs))
+    parts = [
+        *(f'input_stream: "{x}"' for x in xs),
+        *(node("TensorConverter", [f"MATRIX:{x}"], [f"TENSORS:t{x}"]) for x in xs),
+        node("ConcatenateTensorVector", [f"t{x}" for x in xs], ["xs"]),
+        node(
+            "TfLiteCustomOpResolver", [], [], f'output_side_packet: "OP_RESOLVER:kernels" {kernels}'
+        ),
+        node("Inference", ["TENSORS:xs"], ["TENSORS:ys"], model),
+        node("SplitTensorVector", ["ys"], [f"t{y}" for y in ys], options("SplitVector", ranges)),
+        *(node("TensorsToFloats", [f"TENSORS:t{y}"], [f"FLOATS:{y}"]) for y in ys),
+    ]
+    return "\n".join(parts)
 
 
 def onert():
@@ -115,6 +195,8 @@ RUNNERS = {
     "2.7": partial(interpreted, "tflite_runtime", xnnpack=True),
     "gpu": partial(gpu, float32=True),
     "gpu float16": partial(gpu, float32=False),
+    "android": partial(android, as_in_tasks=False),
+    "android tasks": partial(android, as_in_tasks=True),
     "onert": onert,
     "micro": micro,
 }

@@ -1,8 +1,10 @@
 """Runs a file as it is in a real runtime. In a child process, since kernels abort.
 
-"gpu" and "gpu float16" are LiteRT's GPU accelerator. "2.14" is tflite-runtime 2.14, and
-"2.14 plain" the same without XNNPACK, and "2.7" tflite-runtime 2.7. Each is found through a
-variable that .ci/runtimes sets. Tests skip if the variable is unset, and fail if it is wrong.
+"gpu" and "gpu float16" are LiteRT's GPU accelerator. "android" is Android's GPU delegate, and
+"android tasks" the runner that MediaPipe's tasks use, which takes a model whole or not at all.
+"2.14" is tflite-runtime 2.14, "2.14 plain" the same without XNNPACK, and "2.7" tflite-runtime 2.7.
+Each is found through a variable that .ci/runtimes sets. Tests skip if the variable is unset, and
+fail if it is wrong.
 """
 
 import importlib.util
@@ -17,6 +19,11 @@ import pytest
 
 _MODULES = {"litert": "ai_edge_litert", "onert": "onert", "micro": "tflite_micro"}
 _DRIVERS = {"gpu": "CIRCLEPASS_TEST_VULKAN", "gpu float16": "CIRCLEPASS_TEST_VULKAN16"}
+_PYTHONS = {
+    "2.7": "CIRCLEPASS_TEST_OLDER_PYTHON",
+    "2.14": "CIRCLEPASS_TEST_OLD_PYTHON",
+    "android": "CIRCLEPASS_TEST_MEDIAPIPE_PYTHON",
+}
 _CHILD = Path(__file__).with_name("runtime_child.py")
 
 
@@ -41,10 +48,8 @@ def run_all(runtime, jobs, seconds_each=60):
     python, environment = sys.executable, dict(os.environ)
     if runtime in _DRIVERS:
         environment["VK_ICD_FILENAMES"] = _setting(_DRIVERS[runtime])
-    elif runtime == "2.7":
-        python = _setting("CIRCLEPASS_TEST_OLDER_PYTHON")
     elif runtime not in _MODULES:
-        python = _setting("CIRCLEPASS_TEST_OLD_PYTHON")
+        python = _setting(_PYTHONS[runtime.split()[0]])
     elif importlib.util.find_spec(_MODULES[runtime]) is None:
         pytest.skip(f"{runtime} is not installed")
     with tempfile.TemporaryDirectory() as folder:

@@ -99,6 +99,11 @@ GPU_LIMITS = [
         tensor([2], DType.INT32),
     ),
     ("on int8", lambda op, c, x, y: op.SELECT(c, x, y, like=x), mask(IMAGE), CODES, CODES),
+    (
+        "in a table of this type",
+        lambda op, i: op.EMBEDDING_LOOKUP(i, np.eye(4, dtype=np.int32)),
+        tensor([3], DType.INT32),
+    ),
     ("with a beta", lambda op, x: op.SOFTMAX(x, beta=0.5), IMAGE),
     (
         "where it changes the rank",
@@ -154,6 +159,27 @@ GPU_HAZARDS = [
     ),
     ("to a scalar", lambda op, x: op.RESHAPE(op.TANH(x), []), (1,)),
     ("with quantized weights", lambda op, x: op.BATCH_MATMUL(x, codes(op, 4, 3)), (2, 3, 2, 4)),
+    ("on int32", lambda op, x: op.PAD(x, BORDER), INTS),
+    ("that is exclusive or reversed", lambda op, x: op.CUMSUM(x, 2, exclusive=True), IMAGE),
+    ("that is exclusive or reversed", lambda op, x: op.CUMSUM(x, 2, reverse=True), IMAGE),
+    *[
+        ("along a negative axis, or along the first below rank 4", *case)
+        for case in [
+            (lambda op, x: op.CUMSUM(x, -4), IMAGE),
+            (lambda op, x: op.CUMSUM(x, -1), ROWS),
+            (lambda op, x: op.CUMSUM(x, 0), ROWS),
+        ]
+    ],
+    (
+        "in a table above rank 2",
+        lambda op, i: op.EMBEDDING_LOOKUP(i, weights(5, 3, 4)),
+        tensor([3], DType.INT32),
+    ),
+    (
+        "in a table with one scale",
+        lambda op, i: op.EMBEDDING_LOOKUP(i, codes(op, 5, 4), like=tensor((6, 4))),
+        tensor([6], DType.INT32),
+    ),
     ("on int32", lambda op, x: op.PADV2(x, BORDER, 7), INTS),
     ("at rank 1", lambda op, x: op.SOFTMAX(x, beta=1.0), (4,)),
     ("with a slope outside 0 to 1", lambda op, x: op.LEAKY_RELU(x, alpha=1.5), IMAGE),

@@ -91,7 +91,7 @@ def test_micro_removes_each_fault_and_keeps_the_integers():
         np.testing.assert_array_equal(new, old, name)
 
 
-@pytest.mark.parametrize("target", ["micro"])
+@pytest.mark.parametrize("target", [None, "micro"])
 def test_a_layer_keeps_the_reshapes_that_give_it_rank_2(target):
     data = build(between_reshapes, int8(2, 5, 8))
     assert faults(run_passes(data, None, "litert")[0])

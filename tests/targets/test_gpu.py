@@ -7,7 +7,8 @@ import pytest
 
 import circlepass
 from circlepass.formats import load, pack
-from circlepass.ir import DType
+from circlepass.ir import DType, Quantization, Value
+from circlepass.ir.sparsity import Tiling, to_sparse
 from circlepass.rewrite.low_rank import cast
 from circlepass.targets import named_target
 from tests.support import (
@@ -24,6 +25,7 @@ from tests.support import (
 )
 from tests.support.elsewhere import standings
 from tests.support.parity import random_inputs
+from tests.support.runtimes import run_in
 
 GPU = named_target("gpu")
 IMAGE, ROWS, SCORES = (1, 4, 4, 4), (2, 3, 4), (1, 2, 4, 4)
@@ -75,6 +77,19 @@ def log_where_defined(op, x):
     return op.ADD(x, op.SELECT(n < 2, n, op.MUL(op.LOG(n), 3)))
 
 
+def quantized_lookup(op, ids):
+    table = op.constant((30 * weights(5, 4)).astype(np.int8), quantization=Quantization.of(0.02))
+    return op.EMBEDDING_LOOKUP(ids, table, like=tensor((6, 4)))
+
+
+def sparse_layer(op, x):
+    dense = np.maximum(weights(8, 4), 0)
+    kept, sparsity = to_sparse(dense, Tiling(dense.shape, (0, 1), (), ()), [1])
+    stored = Value(DType.FLOAT32, dense.shape, buffer=Value.constant(kept).buffer)
+    stored.sparsity = sparsity
+    return op.FULLY_CONNECTED(x, op.DENSIFY(stored, like=tensor((8, 4))), None, keep_num_dims=True)
+
+
 def arg_min(op, x):
     return op.ARG_MIN(x, 3, output_type=DType.INT32)
 
@@ -99,6 +114,31 @@ FORMS = {
     "reverse": at(FIVE, lambda op, x: op.REVERSE_V2(x, [1])),
     "softmax": at(FIVE, lambda op, x: op.SOFTMAX(x, beta=0.5)),
     "cumsum": at(FIVE, lambda op, x: op.CUMSUM(x, 1)),
+    **{
+        f"cumsum {axis} {' '.join(options)}": (
+            lambda op, x, axis=axis, options=options: op.CUMSUM(x, axis, **options),
+            (2, 3, 5),
+        )
+        for axis, options in [
+            (-1, {}),
+            (0, {}),
+            (1, {"exclusive": True}),
+            (2, {"reverse": True}),
+            (-3, {"exclusive": True, "reverse": True}),
+        ]
+    },
+    "exclusive count": (
+        lambda op, x: op.CUMSUM(cast(op, op.GREATER(x, 0), DType.INT32), 1, exclusive=True),
+        (1, 16),
+    ),
+    "list of ids": (lambda op, i: op.GATHER(weights(5, 4), i), tensor([3], DType.INT32)),
+    "columns of a table": (lambda op, i: op.GATHER(weights(2, 5, 4), i, axis=1), IDS),
+    "table of rank 3": (
+        lambda op, i: op.EMBEDDING_LOOKUP(i, weights(5, 3, 4)),
+        tensor([3], DType.INT32),
+    ),
+    "table with one scale": (quantized_lookup, tensor([6], DType.INT32)),
+    "sparse weights": (sparse_layer, ROWS),
     "layer": at(FIVE, lambda op, x: op.FULLY_CONNECTED(x, weights(5, 4), None, keep_num_dims=True)),
     "product": at(FIVE, lambda op, x: op.BATCH_MATMUL(x, op.TANH(x), adj_y=True)),
     "gather": at(FIVE, lambda op, x: op.GATHER(x, [2, 0], axis=3)),
@@ -352,6 +392,17 @@ def test_int64_stays_where_nothing_bounds_it(body):
 def test_negative_ids_still_wrap_around(name):
     ids = np.array([[-5, -1, 0], [4, -3, 2]])
     assert_fires(build(*WITH_CASTS[name]), None, target="gpu", inputs=[ids])
+
+
+def test_an_exclusive_sum_loses_nothing_to_a_large_term():
+    after = optimized("cumsum 1 exclusive")[1]
+    x = np.broadcast_to(np.float32([1, 1e30, 2]).reshape(1, 3, 1), (2, 3, 5)).copy()
+    np.testing.assert_array_equal(run_in("gpu", after, [x])[0][0, :, 0], np.float32([0, 1, 1e30]))
+
+
+def test_a_long_exclusive_count_stays_on_the_cpu():
+    data = build(FORMS["exclusive count"][0], (1, 4096))
+    assert_stays(data, "decompose_cumsum", "nothing proves", target="gpu")
 
 
 def test_a_strided_convolution_gets_no_dilation():

@@ -8,6 +8,7 @@ import numpy as np
 from circlepass.analysis.dynamic_range import WEIGHTED, weight_codes, weight_numbers
 from circlepass.ir import ABSENT, ACTIVATION, DType, Node, Quantization, Value
 from circlepass.ir.constants import dequantized, stored_elements
+from circlepass.ir.sparsity import to_dense
 from circlepass.limits import MAX_FOLDED_BYTES
 from circlepass.ops import LAYERS, RECURRENT
 from circlepass.rewrite import MatchFailure, Numbers, Pass, Patch, Rule, Stage, require
@@ -130,7 +131,27 @@ class FloatConstant(_OnWeights):
         return op.constant(numbers)
 
 
+class DenseWeights(_OnWeights):
+    roots = ("DENSIFY",)
+    grows = True
+    surcharge = 100
+
+    def rewrite(self, op: Patch, node: Node) -> Value | None:
+        sparse, kept = node.input(0), stored_elements(node.input(0))
+        if kept is None or not sparse.sparsity or sparse.pinned:
+            return None
+        _require_room(sparse, kept.itemsize)
+        dense = to_dense(kept, sparse.shape or (), sparse.sparsity)
+        return Value.constant(dense, quantization=node.output.quantization)
+
+
 PASSES = [
+    Pass(
+        "densify_weights",
+        "Store sparse weights densely, for a target that has no DENSIFY. The file grows.",
+        DenseWeights,
+        suits=lambda target: target.is_chosen,
+    ),
     Pass(
         "move_weight_scales",
         "Give dynamic-range weights one scale, and move those of their channels into a MUL.",

@@ -41,7 +41,11 @@ PASSES = [
         RemoveIdentity("RESHAPE"),
         CancelAcross("RESHAPE"),
     ),
-    Pass("remove_unnecessary_slice", "Remove a SLICE of everything.", RemoveIdentity("SLICE")),
+    Pass(
+        "remove_unnecessary_slice",
+        "Remove a SLICE of everything, or a REVERSE_V2 of axes of size 1.",
+        RemoveIdentity("REVERSE_V2", "SLICE"),
+    ),
     Pass(
         "remove_unnecessary_split",
         "Remove a SPLIT or SPLIT_V into one part.",

@@ -17,13 +17,20 @@ from circlepass.ops import (
     COMMUTATIVE,
     COMPARISONS,
     ELEMENTWISE,
-    EVALUABLE,
     REDUCTIONS,
     axis_cuts,
     data,
     names,
 )
 from circlepass.targets.target import Faults, Target, Types
+from circlepass.targets.unlisted.delegate import (
+    Backend,
+    Delegate,
+    aligned,
+    is_by_channel,
+    layout,
+    will_fold,
+)
 
 KERNELS = """
 ADD_N AVERAGE_POOL_2D BATCH_MATMUL CEIL CONV_2D CUMSUM DEPTHWISE_CONV_2D DEPTH_TO_SPACE DEQUANTIZE
@@ -37,7 +44,7 @@ ARG_MAX CAST CONCATENATION DYNAMIC_UPDATE_SLICE EMBEDDING_LOOKUP EQUAL GATHER GR
     LESS LESS_EQUAL LOGICAL_AND LOGICAL_NOT LOGICAL_OR NOT_EQUAL ONE_HOT PACK PAD REDUCE_ALL
     REDUCE_ANY RESHAPE REVERSE_V2 SELECT SELECT_V2 SLICE TRANSPOSE:
     float32 float16 int8 uint8 int16 int32 bool
-DENSIFY LSTM CUSTOM:Convolution2DTransposeBias CUSTOM:MaxPoolingWithArgmax2D
+LSTM CUSTOM:Convolution2DTransposeBias CUSTOM:MaxPoolingWithArgmax2D
     CUSTOM:MaxUnpooling2D CUSTOM:Resampler: *
 """
 TYPES = Types(f"{KERNELS}STABLEHLO_COMPOSITE: *")
@@ -46,6 +53,7 @@ LIMITS = Faults("""
 *: rank>4|out:rank>4 -> above rank 4
 *: 1:int64|out:int64|out:float64 -> with 64-bit numbers
 DEQUANTIZE: float16 computed:0 -> on computed float16
+EMBEDDING_LOOKUP: !1:float32 !1:int8 !1:uint8 !1:int4 !1:int2 -> in a table of this type
 FULLY_CONNECTED: uint8 -> on uint8
 GATHER: !1:rank=1 -> unless its indices have rank 1
 MIRROR_PAD PAD PADV2: 0:rank<3 -> below rank 3
@@ -65,10 +73,13 @@ HAZARDS = Faults("""
 ARG_MAX: bool -> on bool
 CAST: quantized !out:bool !out:int8 !out:uint8 -> on quantized numbers
 CAST: !quantized out:int8|out:uint8 -> to 8 bits
+CUMSUM: exclusive|reverse -> that is exclusive or reversed
+EMBEDDING_LOOKUP: 1:rank>2 -> in a table above rank 2
+EMBEDDING_LOOKUP: 1:int8 !per_channel !blockwise -> in a table with one scale
 FLOOR_DIV: int8 -> on int8
 BATCH_MATMUL: hybrid -> with quantized weights
 FULLY_CONNECTED: hybrid 0:rank>2 !keep_num_dims -> with quantized weights, where it drops axes
-PADV2: int32 -> on int32
+PAD PADV2: int32 -> on int32
 RESHAPE: out:rank=0 -> to a scalar
 SOFTMAX: 0:rank=1 -> at rank 1
 LEAKY_RELU: alpha<0|alpha>1 -> with a slope outside 0 to 1
@@ -82,7 +93,7 @@ _FLOAT16 = np.finfo(np.float16)
 _PAIRWISE = BINARY | COMPARISONS
 _SELECTS = names("SELECT SELECT_V2")
 _LAYERS = names("CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED TRANSPOSE_CONV")
-_POOLS = names("AVERAGE_POOL_2D MAX_POOL_2D")
+POOLS = names("AVERAGE_POOL_2D MAX_POOL_2D")
 _MERGED = ELEMENTWISE | BINARY | names("ADD_N PRELU")
 """These become part of the kernel before them."""
 _LONGEST_CHAIN = 8
@@ -90,37 +101,12 @@ _NORM_STEPS = ("RSQRT", "ADD", "MEAN", "SQUARE MUL", "SUB", "MEAN")
 """A LayerNorm that becomes one kernel, from its last MUL upwards."""
 
 
-def _will_fold(value: Value, wiring: Wiring, depth: int = 8) -> bool:
-    """Whether it comes of constants alone, by steps that no other reader could hold up."""
-    node = value.made_by(*EVALUABLE)
-    if value.is_const or node is None or not depth or not 0 < (value.size or 0) <= _SMALL:
-        return value.is_const
-    operands = [each for each in wiring.inputs(node) if each]
-    is_private = len(wiring.readers(value)) == 1
-    return is_private and all(_will_fold(each, wiring, depth - 1) for each in operands)
-
-
-def _layout(value: Value) -> tuple[int, ...]:
-    """Batch, height, width and channels. Below rank 4 the first axis is still the batch."""
-    batch, *rest = value.shape or (1,)
-    return (batch, *[1] * (3 - len(rest)), *rest)
-
-
-def _aligned(value: Value) -> tuple[int, ...]:
-    """The four axes as broadcasting sees them."""
-    return (1, 1, 1, 1, *(value.shape or ()))[-4:]
-
-
-def _is_by_channel(slope: Value) -> bool:
-    return _aligned(slope)[:3] == (1, 1, 1)
-
-
 @LIMITS.add(["*"], "on constants alone")
 def _has_only_constants(node: Node, _: Wiring) -> bool:
     if not reads_only_constants(node):
         return False
     is_folded = node.op in BINARY and node.input(0).rank == node.input(1).rank
-    return not is_folded and node.op not in ("DENSIFY", "DEQUANTIZE", "PAD", "PADV2")
+    return not is_folded and node.op not in ("DEQUANTIZE", "PAD", "PADV2")
 
 
 @LIMITS.add(_PAIRWISE, "on a computed scalar")
@@ -144,7 +130,7 @@ def _gathers_halves(node: Node, _: Wiring) -> bool:
 
 
 @LIMITS.add(["STRIDED_SLICE"], "backwards, or with bounds beyond an axis")
-def _overshoots(node: Node, _: Wiring) -> bool:
+def overshoots(node: Node, _: Wiring) -> bool:
     shape = node.input(0).static_shape
     cuts = [(each.cut, shape[each.axis or 0]) for each in axis_cuts(node) or ()] if shape else []
     return any(
@@ -158,15 +144,15 @@ def _overshoots(node: Node, _: Wiring) -> bool:
 def _is_uneven_product(node: Node, _: Wiring) -> bool:
     left, right = node.input(0), node.input(1)
     is_layer = is_stored(right) and right.rank == 2
-    return is_stored(left) or (not is_layer and _aligned(left)[:2] != _aligned(right)[:2])
+    return is_stored(left) or (not is_layer and aligned(left)[:2] != aligned(right)[:2])
 
 
 @LIMITS.add(["PRELU"], "unless it has a constant slope for each channel")
 def _has_other_slopes(node: Node, _: Wiring) -> bool:
     x, slope = node.input(0), node.input(1)
-    if _is_by_channel(slope):
-        return not is_stored(slope) or slope.size != _layout(x)[3]
-    return not is_stored(slope) or slope.rank == 2 or _aligned(slope) != (1, *_layout(x)[1:])
+    if is_by_channel(slope):
+        return not is_stored(slope) or slope.size != layout(x)[3]
+    return not is_stored(slope) or slope.rank == 2 or aligned(slope) != (1, *layout(x)[1:])
 
 
 @LIMITS.add(_SELECTS, "with branches that broadcast")
@@ -176,7 +162,7 @@ def _broadcasts_branches(node: Node, _: Wiring) -> bool:
 
 @HAZARDS.add(["PRELU"], "with a slope for each element, on a batch")
 def _has_slopes_for_batch(node: Node, _: Wiring) -> bool:
-    return not _is_by_channel(node.input(1)) and _layout(node.input(0))[0] != 1
+    return not is_by_channel(node.input(1)) and layout(node.input(0))[0] != 1
 
 
 @HAZARDS.add(_PAIRWISE | {"ADD_N"}, "with a constant of this shape")
@@ -185,13 +171,13 @@ def _misplaces_constant(node: Node, wiring: Wiring) -> bool:
     x, constant = sorted((node.input(0), node.input(1)), key=is_unpacked)
     if not (is_unpacked(constant) and x.shape and node.output.shape):
         return False
-    if is_unpacked(x) or _will_fold(x, wiring):  # Else neither operand could be folded first.
+    if is_unpacked(x) or will_fold(x, wiring):  # Else neither operand could be folded first.
         return False
     if not constant.dtype.is_float and not constant.quantization and constant.size != 1:
         is_swapped = constant is node.inputs[0] and node.op not in COMMUTATIVE
         return is_swapped or constant.rank != x.rank
     rank, batch = len(node.output.shape), node.output.shape[0]
-    if rank < 4 and _aligned(constant)[-rank] != 1:
+    if rank < 4 and aligned(constant)[-rank] != 1:
         return True
     return x.shape[0] != batch or (x.rank != rank and batch != 1)
 
@@ -203,7 +189,7 @@ def _misplaces_condition(node: Node, _: Wiring) -> bool:
 
 @HAZARDS.add(["FULLY_CONNECTED"], "on an input that it has to flatten")
 def _flattens(node: Node, _: Wiring) -> bool:
-    return _layout(node.input(0))[3] != _aligned(node.input(1))[3]
+    return layout(node.input(0))[3] != aligned(node.input(1))[3]
 
 
 @HAZARDS.add(["FULLY_CONNECTED"], "with computed weights and a constant bias")
@@ -213,19 +199,24 @@ def _drops_bias(node: Node, _: Wiring) -> bool:
 
 @HAZARDS.add(["MIRROR_PAD", "PAD", "PADV2"], "at rank 3, on a batch")
 def _pads_batch(node: Node, _: Wiring) -> bool:
-    return node.output.rank == 3 and _layout(node.output)[0] != 1
+    return node.output.rank == 3 and layout(node.output)[0] != 1
+
+
+@HAZARDS.add(["CUMSUM"], "along a negative axis, or along the first below rank 4")
+def _misplaces_axis(node: Node, _: Wiring) -> bool:
+    return any(axis < (node.input(0).rank != 4) for axis in node.input(1).ints or ())
 
 
 @HAZARDS.add(["REVERSE_V2"], "along channels that do not come in fours")
 def _reverses_channels(node: Node, _: Wiring) -> bool:
-    rank, channels = node.output.rank or 1, _layout(node.output)[3]
+    rank, channels = node.output.rank or 1, layout(node.output)[3]
     is_last = any(axis % rank == rank - 1 for axis in node.input(1).ints or ())
     return is_last and channels > 4 and channels % 4 != 0
 
 
-@HAZARDS.add(_LAYERS | _POOLS, "right after padding, which it takes for its own")
-def _absorbs_padding(node: Node, wiring: Wiring) -> bool:
-    pad = data(node).made_by("PADV2", *["PAD"] * (node.op in _POOLS))
+@HAZARDS.add(_LAYERS | POOLS, "right after padding, which it takes for its own")
+def absorbs_padding(node: Node, wiring: Wiring) -> bool:
+    pad = data(node).made_by("PADV2", *["PAD"] * (node.op in POOLS))
     return pad is not None and len(wiring.readers(data(node))) == 1
 
 
@@ -259,14 +250,14 @@ def _reshapes_pieces(split: Node) -> bool:
         return False
     shape = [*(split.input(0).shape or ())]
     shape[split.option("axis")] = 1
-    return _layout(Value(split.output.dtype, tuple(shape))) != _layout(split.output)
+    return layout(Value(split.output.dtype, tuple(shape))) != layout(split.output)
 
 
 def _is_merged(start: Value, end: Node, wiring: Wiring) -> bool:
     """Whether the steps from `start` to `end` need no kernel of their own."""
 
     def merges(step: Node) -> bool:
-        is_idle = step.op == "RESHAPE" and _layout(step.input(0)) == _layout(step.output)
+        is_idle = step.op == "RESHAPE" and layout(step.input(0)) == layout(step.output)
         return is_idle or step.op in _MERGED
 
     steps = {end}
@@ -285,7 +276,7 @@ def _is_merged(start: Value, end: Node, wiring: Wiring) -> bool:
 def _joins_one(node: Node, wiring: Wiring) -> bool:
     if len(node.inputs) != 1 or _is_passed_on(node.inputs[0], wiring):
         return False
-    return wiring.is_output(node.inputs[0]) or _layout(node.output)[0] in (1, DYNAMIC)
+    return wiring.is_output(node.inputs[0]) or layout(node.output)[0] in (1, DYNAMIC)
 
 
 @HAZARDS.add(["SLICE", "STRIDED_SLICE"], "that copies one graph output to another")
@@ -306,7 +297,7 @@ def _is_passed_on(value: Value, wiring: Wiring) -> bool:
 
 
 @HAZARDS.add(["TRANSPOSE_CONV"], "with SAME padding at these sizes")
-def _guesses_padding(node: Node, _: Wiring) -> bool:
+def guesses_padding(node: Node, _: Wiring) -> bool:
     """It works the padding out as for a convolution, without the size of the result."""
     shapes = [(each.shape or ())[1:3] for each in (node.input(2), node.input(1), node.output)]
     strides = node.option("stride_h"), node.option("stride_w")
@@ -320,21 +311,21 @@ def _guesses_padding(node: Node, _: Wiring) -> bool:
 
 def _scales_channels(node: Node, wiring: Wiring) -> bool:
     operands = wiring.inputs(node) if node.op in ("ADD", "MUL") else ()
-    return any(is_stored(value) and _is_by_channel(value) for value in operands)
+    return any(is_stored(value) and is_by_channel(value) for value in operands)
 
 
 @HAZARDS.add(
-    _LAYERS | _POOLS | REDUCTIONS | names("ADD MUL RSQRT SQUARE SUB"),
+    _LAYERS | POOLS | REDUCTIONS | names("ADD MUL RSQRT SQUARE SUB"),
     "on a graph output, which it fuses away",
 )
-def _swallows_output(node: Node, wiring: Wiring) -> bool:
+def swallows_output(node: Node, wiring: Wiring) -> bool:
     for value in node.inputs:
         source = value.producer
         if source is None or not wiring.is_output(value):
             continue
         if node.op in REDUCTIONS:
             is_fused = source.op == "ADD" and not any(map(is_stored, wiring.inputs(source)))
-        elif node.op in _LAYERS | _POOLS:
+        elif node.op in _LAYERS | POOLS:
             is_fused = source.op in ("PAD", "PADV2") or _scales_channels(source, wiring)
         else:
             is_fused = source.op in _LAYERS and _scales_channels(node, wiring)
@@ -382,12 +373,14 @@ def _is_beyond_float16(numbers: Array) -> bool:
     return largest > float(_FLOAT16.max) or 0 < largest < float(_FLOAT16.smallest_normal)
 
 
-GPU = Target(
-    "LiteRT's GPU accelerator",
+_NAME = "LiteRT's GPU accelerator"
+GPU = Delegate(
+    _NAME,
     TYPES,
     limits=LIMITS,
     hazards=HAZARDS,
     hazards_travel=_MERGED,
     takes_one_partition=True,
+    backends=(Backend(_NAME, HAZARDS),),
 )
 GPU_FLOAT16 = Target("a GPU in float16", missing=(), hazards=FLOAT16_HAZARDS)
