@@ -15,7 +15,7 @@ import click
 import numpy as np
 
 from circlepass import load, save
-from circlepass.ir import DType, Graph, Model, Signature, Value
+from circlepass.ir import DType, Graph, Model, Quantization, Signature, Value
 from circlepass.ir.copying import model_of
 from circlepass.ops import Builder
 
@@ -107,6 +107,39 @@ def fan(path, users):
         return [op.ABS(op.ADD(shared, step // 2)) for step in range(users)]
 
     return written(path, body, (1, 8))
+
+
+def decoder(path, layers=12, width=640, words=131_072):
+    """Dynamic-range int8, with a prefill and a decode signature that share all their weights."""
+    rng, model = np.random.default_rng(0), Model("tflite", [])
+
+    def stored(rows, depth):
+        codes = rng.integers(-127, 128, (rows, depth), np.int8)
+        scales = rng.uniform(0.5, 1.5, rows) / 73 / depth**0.5
+        return Value.constant(codes, quantization=Quantization.of(scales))
+
+    shapes = [(width, width)] * 4 + [(2560, width), (width, 2560)]
+    table, blocks = stored(words, width), [[stored(*s) for s in shapes] for _ in range(layers)]
+    for key, length in (("prefill", 128), ("decode", 1)):
+        op, ids = Builder(), Value(DType.INT32, (length,), "ids")
+
+        def layer(x, weights, op=op):
+            return op.FULLY_CONNECTED(x, weights.detached(), None)
+
+        x = op.EMBEDDING_LOOKUP(ids, table.detached(), like=Value(DType.FLOAT32, (length, width)))
+        for query, keys, values, joined, up, down in blocks:
+            y = op.MUL(x, op.RSQRT(op.ADD(op.MEAN(op.MUL(x, x), [1], keep_dims=True), 1e-6)))
+            scores = op.BATCH_MATMUL(layer(y, query), op.TRANSPOSE(layer(y, keys), [1, 0]))
+            shares = op.SOFTMAX(op.MUL(scores, width**-0.5), beta=1.0)
+            x = op.ADD(x, layer(op.BATCH_MATMUL(shares, layer(y, values)), joined))
+            y = layer(x, up)
+            gate = op.TANH(op.MUL(op.ADD(y, op.MUL(op.POW(y, 3), 0.044715)), 0.7978846))
+            x = op.ADD(x, layer(op.MUL(op.MUL(y, op.ADD(gate, 1)), 0.5), down))
+        y = layer(x, table) if length == 1 else x
+        model.graphs.append(Graph([ids], [y], op.nodes))
+        model.signatures.append(Signature(key, model.graphs[-1], [("ids", ids)], [("y", y)]))
+    save(model, path)
+    return path
 
 
 def many_signatures(path, count):
