@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -63,6 +64,24 @@ def measure(*commands, repeats=3):
 
     rounds = [[once(command) for command in commands] for _ in range(repeats)]
     return [min(costs) for costs in zip(*rounds, strict=True)]
+
+
+def tree_peak(command):
+    """The most bytes that a command and its children hold together."""
+
+    def resident(pid):
+        with suppress(OSError):
+            children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+            pages = int(Path(f"/proc/{pid}/statm").read_text().split()[1])
+            return pages * os.sysconf("SC_PAGE_SIZE") + sum(map(resident, children))
+        return 0
+
+    peak = 0
+    with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            peak = max(peak, resident(process.pid))
+            time.sleep(0.02)
+    return peak
 
 
 def written(path, body, shape):
@@ -227,6 +246,9 @@ class Bench:
     def verification(self):
         for work, sizes in (("100 MB", (24, 1024, 128)), ("6,000 operators", (667, 16, 1))):
             self.verified(work, stack(self.folder / "verified.tflite", *sizes, gate="TANH"))
+        self.verified("A 145 MB int8 decoder", decoder(self.folder / "decoder.tflite"), 5)
+        peak = tree_peak(self.run(self.folder / "decoder.tflite", "--verify"))
+        self.row("The same, peak memory with the interpreter", peak / 1e6, 145, "the file", 8, "MB")
         paths = [many_signatures(self.folder / f"{count}.tflite", count) for count in (400, 40)]
         whole, tenth = measure(*(self.run(path, "--verify") for path in paths))
         self.row("400 signatures, verified", whole.seconds, tenth.seconds, "40", 12)

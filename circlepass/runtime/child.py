@@ -102,7 +102,7 @@ class Child:
             return str(existing)
         if source is not None:
             packed = Packed([source.buffer], len(source.data))
-        elif self._packed and self._packed[0] is model:
+        elif self._packed and self._packed[0].graphs is model.graphs:
             packed = self._packed[1]
         else:
             try:

@@ -25,6 +25,7 @@ from circlepass.ops import (
 )
 from circlepass.ops.evaluation import Undefined
 from circlepass.runtime.child import Child, OutOfTime, RunFailure
+from circlepass.runtime.float_layers import float_layer, is_streamed
 from circlepass.runtime.inputs import Entry, entries
 from circlepass.runtime.trials import Results, Runner, Trial
 
@@ -165,6 +166,8 @@ class ExactRunner:
 def _in_numpy(node: Node, operands: list[Array | None]) -> list[Array] | None:
     arrays = [array for value, array in zip(node.inputs, operands, strict=True) if value]
     kernel, values = entry_of(node.op).evaluate, (*node.inputs, *node.outputs)
+    if is_streamed(node):
+        return [float_layer(node, *_present([arrays[0], *arrays[2:]]))]
     if any(a is None for a in arrays) or any(v.is_quantized or v.is_variable for v in values):
         return None
     given = _present(arrays)

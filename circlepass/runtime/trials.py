@@ -13,8 +13,9 @@ from typing import TypeAlias
 from circlepass.ir import Array, Model, Value
 from circlepass.limits import MAX_TENSOR_BYTES
 from circlepass.runtime.child import Child, OutOfTime, RunFailure
-from circlepass.runtime.flex import has_flex
+from circlepass.runtime.float_layers import WithFloatLayers
 from circlepass.runtime.inputs import Entry
+from circlepass.runtime.parts import has_flex
 
 _KEPT_BYTES = 1 << 30
 """Inner tensors are observed only where the interpreter can keep them all in this much memory."""
@@ -44,8 +45,8 @@ class Runner:
             )
         self._can_observe = "plain" in child.kernels and sum(map(_bytes, computed)) <= _KEPT_BYTES
         self.ways, self._program = ways, child.program(model)
-        self.has_flex = has_flex(model)
-        self._request = partial(child.request, flex=self.has_flex)
+        float_layers = isinstance(model, WithFloatLayers)
+        self._request = partial(child.request, flex=has_flex(model), float_layers=float_layers)
 
     def run(self, kernels: str, trials: Sequence[Trial]) -> Results:
         """State carries over from one trial to the next."""

@@ -145,26 +145,33 @@ def attempt(action: Callable[..., Any], *args: Any, **keywords: Any) -> tuple[st
         return " ".join(str(error).split()) or type(error).__name__, None
 
 
-def opened(runtime: str, source: Any, flex: bool, xnnpack: bool, keep_tensors: bool = False) -> Any:
+def opened(
+    runtime: str,
+    source: Any,
+    xnnpack: bool,
+    keep_tensors: bool = False,
+    flex: bool = False,
+    float_layers: bool = False,
+) -> Any:
     if runtime == "onert":
         return Onert(source)
     if runtime == "micro":
         return Micro(source)
-    if flex:
-        from circlepass.runtime.flex import FlexModel
+    if flex or float_layers:
+        from circlepass.runtime.parts import PartedModel
 
-        return FlexModel(source, lambda part: Lite(runtime, part, xnnpack), keep_tensors)
+        return PartedModel(source, lambda p: Lite(runtime, p, xnnpack), float_layers, keep_tensors)
     return Lite(runtime, source, xnnpack, keep_tensors=keep_tensors)
 
 
 def run(
-    runtime: str, sources: list[Any], xnnpack: bool, calls: list[Any], flex: bool = False
+    runtime: str, sources: list[Any], xnnpack: bool, calls: list[Any], **parts: bool
 ) -> list[Any]:
     """Each call is a signature and its inputs."""
     model, results = None, []
     for signature, inputs in calls:
         if model is None:
-            model = opened(runtime, sources[0], flex, xnnpack)
+            model = opened(runtime, sources[0], xnnpack, **parts)
         results.append(attempt(model.call, signature, inputs))
         if results[-1][0] is not None:
             model = None  # An interpreter that has failed once cannot be trusted again.
@@ -172,10 +179,10 @@ def run(
 
 
 def observe(
-    runtime: str, sources: list[Any], calls: list[Any], most: int | None, flex: bool
+    runtime: str, sources: list[Any], calls: list[Any], most: int | None, **parts: bool
 ) -> list[Any]:
     """Each call is a signature, its inputs, its subgraph, and the inner tensors to give back."""
-    model, results = opened(runtime, sources[0], flex, xnnpack=False, keep_tensors=True), []
+    model, results = opened(runtime, sources[0], False, keep_tensors=True, **parts), []
     for signature, inputs, subgraph, tensors in calls:
         model.call(signature, inputs)
         results.append({n: sample(each, most) for n, each in model.probe(subgraph, tensors)})

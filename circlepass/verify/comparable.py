@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable, Sequence
+from itertools import filterfalse
+
 from circlepass.analysis.dynamic_range import weight_codes, weight_numbers
 from circlepass.ir import Model, Node, Value
 from circlepass.ir.constants import block_fields
 from circlepass.ir.copying import copy_model
 from circlepass.ops import RANDOM
+from circlepass.runtime.float_layers import WithFloatLayers, is_streamed
+from circlepass.runtime.parts import has_resources
 from circlepass.runtime.reference import runnable
 
-_WIDENED_BYTES = 1 << 30
+_STREAMED_BYTES, _WIDENED_BYTES = 16 << 20, 1 << 30
 
 Widened = dict[object, Value | None]
 """The weights that are de-quantized already, which two models may share."""
@@ -27,14 +32,24 @@ def as_stored(model: Model, runtime: str) -> Model:
     return model
 
 
-def with_float_weights(model: Model, known: Widened) -> Model:
+def on_floats(models: Sequence[Model], runtime: str) -> list[Model]:
+    """With dynamic-range layers that compute on floats. Large ones read their weights in pieces."""
+    known: Widened = {}
+    is_large = any(_widened_bytes(each.nodes()) > _STREAMED_BYTES for each in models)
+    if not is_large or runtime in ("micro", "onert") or any(map(has_resources, models)):
+        return [with_float_weights(each, known) for each in models]
+    return [WithFloatLayers(**vars(with_float_weights(m, known, is_streamed))) for m in models]
+
+
+def with_float_weights(
+    model: Model, known: Widened, stays: Callable[[Node], bool] = lambda _: False
+) -> Model:
     """With the weights of dynamic-range layers de-quantized, if there is room for them."""
-    sizes = {each.buffer: each.size or 0 for node in model.nodes() for each in weight_codes(node)}
-    if not sizes or 4 * sum(sizes.values()) > _WIDENED_BYTES:
+    if not 0 < _widened_bytes(filterfalse(stays, model.nodes())) <= _WIDENED_BYTES:
         return model
     model = copy_model(model)
     for graph in model.graphs:
-        for node in graph.nodes:
+        for node in filterfalse(stays, graph.nodes):
             floats = {}
             for each in weight_codes(node):
                 fields = block_fields(each.quantization)
@@ -49,6 +64,10 @@ def with_float_weights(model: Model, known: Widened) -> Model:
                 node.inputs, node.version = [floats.get(v) or v for v in node.inputs], None
                 graph.add(node, node.position)
     return model
+
+
+def _widened_bytes(nodes: Iterable[Node]) -> int:
+    return 4 * sum({v.buffer: v.size or 0 for node in nodes for v in weight_codes(node)}.values())
 
 
 def _is_unseeded(node: Node) -> bool:

@@ -20,6 +20,11 @@ def context_of(change: Change) -> set[Node]:
     return _with_ties(change, context, xor) or _with_ties(change, context, or_) or context
 
 
+def ties_of(change: Change) -> set[Node] | None:
+    """Only what relates two values."""
+    return _with_ties(change, set(), xor)
+
+
 def _guarantors(inputs: Iterable[Value]) -> set[Node]:
     found: dict[Node, int] = {}
     pending = [(value, _FLOAT_STEPS) for value in inputs]

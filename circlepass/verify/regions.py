@@ -17,9 +17,9 @@ from circlepass.runtime.child import Child, OutOfTime, RunFailure
 from circlepass.runtime.inputs import USUAL, Entry, Kind, entries, generated
 from circlepass.runtime.trials import Runner, Trial
 from circlepass.verify.closeness import FLOAT16_TOLERANCE, TOLERANCE, largest, varies
-from circlepass.verify.comparable import as_stored, with_float_weights
+from circlepass.verify.comparable import as_stored, on_floats
 from circlepass.verify.comparison import Comparison, Reading, work_of
-from circlepass.verify.context import context_of
+from circlepass.verify.context import context_of, ties_of
 from circlepass.verify.every_code import every_code
 from circlepass.verify.finding import DROWNED, UNREACHED, Finding
 from circlepass.verify.identity import content, fingerprint, scheme
@@ -57,7 +57,7 @@ class Judge:
         old, new = _sides(change)
         if self._timeout is not None or not on_codes(old).issuperset(old.outputs):
             return self._timeout
-        measured = partial(near_twin, self._child, [*map(self._comparable, (old, new))])
+        measured = partial(near_twin, self._child, self._comparable(old, new))
         key = fingerprint(old), fingerprint(new), "twin"
         try:
             if key not in self._known:
@@ -68,7 +68,7 @@ class Judge:
                 return bare
             # What lies above only supplies the values: its own rounding would hide a fault.
             above = _sides(Change(context, change.inputs(), context, change.inputs()))[0]
-            finding = measured(source=self._comparable(above))
+            finding = measured(source=self._comparable(above)[0])
         except OutOfTime as failure:
             return self._out_of_time(failure)
         return bare if finding.doubt else finding
@@ -84,6 +84,10 @@ class Judge:
             return bare
         sides = _sides(change, context_of(change))
         finding = self._drawn(*sides)
+        if finding.doubt and bare is not None and bare.fault and (ties := ties_of(change)):
+            # All that is above it may not run, where what relates its inputs does.
+            tied = self._drawn(*_sides(change, ties))
+            finding = tied if tied.is_right else finding
         if bare is not None and bare.fault == _INEXACT and finding.error.absolute:
             return bare
         if finding.fault and _has_related_sizes(*sides):
@@ -142,7 +146,7 @@ class Judge:
         try:
             if not entry.is_dynamic:
                 return next(_draws(USUAL, [], entry))
-            model = self._comparable(graph)
+            (model,) = self._comparable(graph)
             trials = (Trial(0, each) for each in _draws([Kind.NORMAL] * len(USUAL), [], entry))
             runner = Runner(self._child, model, entries(model))
             results = runner.search(self._child.kernels[0], [trials], 1)[0]
@@ -177,7 +181,7 @@ class Judge:
             return self._timeout
         comparison = None
         try:
-            before, after = self._comparable(old), self._comparable(new)
+            before, after = self._comparable(old, new)
             tolerances = dict(zip(before.main.outputs, _tolerances(old, new), strict=True))
             comparison = Comparison(
                 self._child, before, entries(before), draws, counts, tolerances, skips_nan=True
@@ -202,8 +206,9 @@ class Judge:
             return Finding(fault=_INEXACT)
         return finding
 
-    def _comparable(self, graph: Graph) -> Model:
-        return with_float_weights(as_stored(model_of(graph, self._format), self._child.runtime), {})
+    def _comparable(self, *graphs: Graph) -> list[Model]:
+        runtime = self._child.runtime
+        return on_floats([as_stored(model_of(g, self._format), runtime) for g in graphs], runtime)
 
 
 def _sides(change: Change, context: Collection[Node] = ()) -> tuple[Graph, Graph]:

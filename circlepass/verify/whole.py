@@ -9,12 +9,12 @@ import numpy as np
 
 from circlepass.ir import Array, Model
 from circlepass.runtime.child import Child, OutOfTime, RunFailure
-from circlepass.runtime.flex import has_flex
 from circlepass.runtime.given import Given
 from circlepass.runtime.inputs import USUAL, Entry, generated
+from circlepass.runtime.parts import has_flex
 from circlepass.runtime.trials import Results, Runner
 from circlepass.verify.closeness import TOLERANCE, Movement, furthest, largest, movement_of
-from circlepass.verify.comparable import Widened, as_stored, with_float_weights
+from circlepass.verify.comparable import as_stored, on_floats
 from circlepass.verify.comparison import Comparison, Reading, work_of
 from circlepass.verify.finding import Finding
 from circlepass.verify.interfaces import compare_interfaces
@@ -31,12 +31,8 @@ class Pair:
     """Two models in the form in which they are compared, and the ways to call both."""
 
     def __init__(self, first: Model, second: Model, runtime: str) -> None:
-        self.stored = as_stored(first, runtime), as_stored(second, runtime)
-        known: Widened = {}
-        self.models = (
-            with_float_weights(self.stored[0], known),
-            with_float_weights(self.stored[1], known),
-        )
+        self.stored = [as_stored(first, runtime), as_stored(second, runtime)]
+        self.models = on_floats(self.stored, runtime)
         self.ways = [*zip(*compare_interfaces(*self.models).pairs, strict=True)]
 
 

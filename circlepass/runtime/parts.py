@@ -1,6 +1,7 @@
-"""Runs a model that has Flex operators: those in TensorFlow, and what lies between in LiteRT.
+"""Runs a model in parts: some operators outside the interpreter, and what lies between in LiteRT.
 
-No interpreter of today has the Flex delegate. This does its work, and knows none of the passes.
+Flex operators run in TensorFlow, since no interpreter of today has the Flex delegate. This does its
+work, and knows none of the passes. Large dynamic-range layers may run on floats, in NumPy.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from circlepass.formats import load, pack, tensor_numbers
 from circlepass.ir import FLEX, DType, Graph, Model, Node, Value
 from circlepass.ir.change import Change
 from circlepass.ir.copying import model_of, reachable_graphs
+from circlepass.runtime.float_layers import float_layer, is_streamed
 from circlepass.runtime.inputs import entries
 
 _Run: TypeAlias = Callable[[Sequence[Any]], Sequence[Any]]
@@ -27,24 +29,25 @@ def has_flex(model: Model) -> bool:
     return any(node.op.startswith(FLEX) for node in model.nodes())
 
 
-def _needs_tensorflow(node: Node) -> bool:
-    inner = (each for graph in reachable_graphs(node.subgraphs) for each in graph.nodes)
-    return any(
-        each.op.startswith(FLEX) or any(v.dtype is DType.VARIANT for v in each.inputs)
-        for each in (node, *inner)
-        if each.is_custom or each.subgraphs
-    )
+def has_resources(model: Model) -> bool:
+    """Whether it has variables or tables, which its parts could not share."""
+    return any(v.dtype is DType.RESOURCE for graph in model.graphs for v in graph.values)
 
 
-class FlexModel:
+class PartedModel:
     """It is called and probed like a model in an interpreter."""
 
     def __init__(
-        self, source: str | bytes, interpreter: Callable[[bytes], Any], keep_tensors: bool = False
+        self,
+        source: str | bytes,
+        interpreter: Callable[[bytes], Any],
+        float_layers: bool,
+        keep_tensors: bool,
     ) -> None:
         self._model = load(source)
         self._interpreter, self._keeps_tensors = interpreter, keep_tensors
-        if any(v.dtype is DType.RESOURCE for graph in self._model.graphs for v in graph.values):
+        self._has_float_layers = float_layers
+        if has_resources(self._model):
             raise ValueError("variables and tables cannot be run beside Flex operators")
         self._ways = {way.signature: way for way in entries(self._model)}
         self._steps: dict[Graph, list[_Step]] = {}
@@ -80,12 +83,30 @@ class FlexModel:
     def _plan(self, graph: Graph) -> list[_Step]:
         steps: list[_Step] = []
         nodes = [node for node in graph.nodes if not (node.outputs and node.output.is_const)]
-        for is_special, group in groupby(nodes, _needs_tensorflow):
+        for is_special, group in groupby(nodes, self._is_special):
             if is_special:
-                steps += [(self._special(node), node.inputs, node.outputs) for node in group]
+                steps += map(self._step, group)
             else:
                 steps += self._stretch(dict.fromkeys(group))
         return steps
+
+    def _is_special(self, node: Node) -> bool:
+        inner = (each for graph in reachable_graphs(node.subgraphs) for each in graph.nodes)
+        return any(
+            each.op.startswith(FLEX)
+            or (self._has_float_layers and is_streamed(each))
+            or (
+                bool(each.is_custom or each.subgraphs)
+                and any(v.dtype is DType.VARIANT for v in each.inputs)
+            )
+            for each in (node, *inner)
+        )
+
+    def _step(self, node: Node) -> _Step:
+        if node.op == "FULLY_CONNECTED":
+            operands = [each for each in (node.inputs[0], node.input(2)) if each]
+            return lambda arrays: [float_layer(node, *arrays)], operands, node.outputs
+        return self._special(node), node.inputs, node.outputs
 
     def _special(self, node: Node) -> _Run:
         if node.op == "WHILE":
@@ -127,5 +148,5 @@ class _Known(dict[Value, Any]):
     def __missing__(self, value: Value) -> Any:
         array = value.const if value.is_const else value.array
         if array is None:
-            raise ValueError(f"tensor {value.name!r} cannot be given to TensorFlow")
+            raise ValueError(f"tensor {value.name!r} has no numbers outside the interpreter")
         return array
