@@ -15,12 +15,13 @@ import numpy as np
 import circlepass
 from circlepass.formats import load, pack
 from circlepass.ir import ACTIVATION, Buffer, Value
-from circlepass.ops import names
+from circlepass.ops import Builder, names
 from circlepass.rewrite import Numbers
 from circlepass.rewrite.patch import Patch
 from circlepass.rewrite.registry import builtin_passes
 from circlepass.runtime.child import RunFailure
 from circlepass.runtime.inputs import entries, generated
+from circlepass.runtime.roles import LOOKUPS
 from circlepass.runtime.trials import Runner, Trial
 from circlepass.verify.comparable import as_stored, with_float_weights
 from circlepass.verify.models import verify_models
@@ -116,7 +117,90 @@ def option(node, rng):
     return bool(changes)
 
 
-FAULTS = weight, scale, zero_point, axis, swapped_operands, dropped_activation, option
+def one_channel(node, rng):
+    """Of a bias or a factor, which is one class among many, or the scores beside the boxes."""
+    for place in _places(node, rng, lambda v: _holds_numbers(v) and v.rank == 1 and v.size > 1):
+        array = node.inputs[place].array.copy()
+        size = np.abs(np.nan_to_num(array.astype(float), posinf=0, neginf=0)).mean()
+        index = rng.randrange(array.size)
+        step = 0.01 + 0.05 * size if array.dtype.kind == "f" else 8 + size / 2
+        array[index] = array[index] + (-step if array[index] > 0 else step)
+        return _swap_in(node, place, buffer=Buffer.of(array))
+    return False
+
+
+def swapped_channels(node, rng):
+    """Green and blue."""
+    for place in _places(node, rng, lambda v: _holds_numbers(v) and max(v.shape, default=0) > 2):
+        array = node.inputs[place].array.copy()
+        along = rng.choice([n for n, size in enumerate(array.shape) if size > 2])
+        channels = np.moveaxis(array, along, 0)
+        channels[[1, 2]] = channels[[2, 1]]
+        return _swap_in(node, place, buffer=Buffer.of(array))
+    return False
+
+
+def special_rows(node, rng):
+    """The first tokens of a table, in reverse."""
+    place = LOOKUPS.get(node.op, [None])[0]
+    if place is None or not _holds_numbers(node.inputs[place]) or node.option("axis"):
+        return False
+    array = node.inputs[place].array.copy()
+    array[:3] = array[:3][::-1].copy()
+    return _swap_in(node, place, buffer=Buffer.of(array))
+
+
+FAULTS = (
+    *(weight, scale, zero_point, axis, swapped_operands, dropped_activation, option),
+    *(one_channel, swapped_channels, special_rows),
+)
+
+
+def far_threshold(op, x):
+    return op.MINIMUM(x, 8000)
+
+
+def at_a_constant(op, x):
+    return op.SELECT_V2(op.EQUAL(x, 0.375), 0.0, x)
+
+
+def row_of_zeros(op, x):
+    size = op.SUM(op.ABS(x), [-1], keep_dims=True)
+    return op.ADD(x, op.CAST(op.LESS_EQUAL(size, op.MUL(size, 0.5)), like=size))
+
+
+def cancellation(op, x):
+    """(x + 1)² - x² is 2x + 1, until the squares have no digits left for it."""
+    return op.MUL(op.SUB(op.SUB(op.SQUARE(op.ADD(x, 1)), op.SQUARE(x)), 1), 0.5)
+
+
+def dropped_sign(op, x):
+    return op.MAXIMUM(x, 0)
+
+
+def integer_threshold(op, x):
+    return op.MINIMUM(x, 40)
+
+
+ON_INPUTS = {
+    far_threshold: "f",
+    at_a_constant: "f",
+    row_of_zeros: "f",
+    cancellation: "f",
+    dropped_sign: "fi",
+    integer_threshold: "i",
+}
+"""Faults that are put behind an input, with the kinds of number that they take."""
+
+_WITNESSES = {
+    special_rows: lambda a: a % 3 if a.dtype.kind == "i" and a.itemsize > 2 else a,
+    far_threshold: lambda a: a * 2e4 if a.dtype.kind == "f" else a,
+    at_a_constant: lambda a: np.where(a > 0, 0.375, a) if a.dtype.kind == "f" else a,
+    row_of_zeros: lambda a: a * 0 if a.dtype.kind == "f" else a,
+    cancellation: lambda a: a + 3e4 if a.dtype.kind == "f" else a,
+    dropped_sign: lambda a: -a if a.dtype.kind in "fi" else a,
+}
+"""For a fault that ordinary inputs do not show, what makes them show it."""
 
 
 def _holds_numbers(value):
@@ -145,7 +229,7 @@ class Mutant(NamedTuple):
     """None if the fault changes no output by more than the tolerance, or leaves nothing to run."""
 
 
-def in_a_model(child, path, seed, target=None):
+def in_a_model(child, path, seed, target=None, faults=(*FAULTS, *ON_INPUTS)):
     """Half the time the fault is in the optimized model, so that it lies among right rewrites.
 
     With a target it always is.
@@ -153,20 +237,44 @@ def in_a_model(child, path, seed, target=None):
     rng, original = random.Random(seed), load(path)
     is_optimized = rng.random() < 0.5 or target
     model = load(_optimized(path, target).data if is_optimized else path)
-    nodes = [node for node in model.nodes() if node.outputs]
-    for fault in rng.sample(FAULTS, len(FAULTS)):
-        for node in rng.sample(nodes, len(nodes)):
-            graph = node.graph
-            graph.remove(node)
-            place, is_planted = f"{node.op} {node.output.name!r}", fault(node, rng)
-            graph.add(node, node.position)
-            if is_planted:
-                node.version = None
-                mutant = load(pack(model).to_bytes())
-                matters = _matters(child, _rights(path, target), mutant)
-                answer = _answer(lambda m=mutant: verify_models(original, m)) if matters else None
-                return Mutant("verify", fault.__name__, place, answer)
+    for fault in rng.sample(faults, len(faults)):
+        plant = _behind_an_input if fault in ON_INPUTS else _in_a_node
+        if place := plant(model, fault, rng):
+            mutant = load(pack(model).to_bytes())
+            matters = _matters(child, _rights(path, target), mutant, fault)
+            answer = _answer(lambda m=mutant: verify_models(original, m)) if matters else None
+            return Mutant("verify", fault.__name__, place, answer)
     return Mutant("verify", "", "", None)
+
+
+def _in_a_node(model, fault, rng):
+    nodes = [node for node in model.nodes() if node.outputs]
+    for node in rng.sample(nodes, len(nodes)):
+        graph = node.graph
+        graph.remove(node)
+        place, is_planted = f"{node.op} {node.output.name!r}", fault(node, rng)
+        graph.add(node, node.position)
+        if is_planted:
+            node.version = None
+            return place
+    return None
+
+
+def _behind_an_input(model, fault, rng):
+    graph = model.main
+    wide = [v for v in graph.inputs if v.dtype.name in ("FLOAT32", "INT32", "INT64") and v.rank]
+    inputs = [v for v in wide if v.dtype.numpy.kind in ON_INPUTS[fault] and v.users]
+    if not inputs:
+        return None
+    op, x = Builder(), rng.choice(inputs)
+    spoilt = fault(op, x)
+    for node in list(x.users):
+        graph.remove(node)
+        node.inputs = [spoilt if each is x else each for each in node.inputs]
+        graph.add(node, node.position)
+    for node in op.nodes:
+        graph.add(node, 0)
+    return f"input {x.name!r}"
 
 
 def in_a_rule(child, path, seed, target=None):
@@ -191,7 +299,7 @@ def in_a_rule(child, path, seed, target=None):
             except circlepass.CirclepassError:
                 continue
             if data != _optimized(path, target).data and _matters(
-                child, _rights(path, target), load(data)
+                child, _rights(path, target), load(data), fault
             ):
                 answer = _answer(lambda: _run(path, target).report.verification)
                 asked = "run, rounding anew" if step.numbers is Numbers.ROUNDED else "run"
@@ -233,13 +341,13 @@ def _rights(path, target):
     return [_optimized(path, target).data, *[path] * (not target)]
 
 
-def _matters(child, rights, mutant):
-    return all(_differs(child, right, mutant) for right in rights)
+def _matters(child, rights, mutant, fault):
+    return all(_differs(child, right, mutant, _WITNESSES.get(fault)) for right in rights)
 
 
-def _differs(child, right, mutant):
+def _differs(child, right, mutant, witness):
     try:
-        expected = _expected(child, right)
+        expected = _expected(child, right, witness)
         model = _comparable(mutant)
         found = Runner(child, model, entries(model)).run("xnnpack", list(expected))
     except RunFailure:
@@ -255,7 +363,7 @@ def _differs(child, right, mutant):
 
 
 @cache
-def _expected(child, right):
+def _expected(child, right, witness):
     model, rng = _comparable(load(right)), np.random.default_rng(1)
     ways = entries(model)
     trials = [
@@ -263,6 +371,8 @@ def _expected(child, right):
         for number, way in enumerate(ways)
         for inputs in [*islice(generated(way), 3)] * 3
     ]
+    if witness:
+        trials = [Trial(t.way, [np.asarray(witness(a), a.dtype) for a in t.inputs]) for t in trials]
     return Runner(child, model, ways).run("xnnpack", trials)
 
 

@@ -86,7 +86,11 @@ def stored_weights(form):
     if form in ("by tensor", "by row"):
         scheme = Quantization.of(scales[:, 0] if form == "by row" else 0.001)
         return Value.constant(codes, quantization=scheme)
-    fields = {"scales": Value.constant(scales.astype(np.float16)), "block_size": 32, "zero_points": ABSENT}
+    fields = {
+        "scales": Value.constant(scales.astype(np.float16)),
+        "block_size": 32,
+        "zero_points": ABSENT,
+    }
     blocks = Quantization(np.zeros(0, "f"), np.zeros(0, int), 0, ("BlockwiseQuantization", fields))
     scheme = blocks if form == "4 bits in blocks" else Quantization.of(scales[:, 0])
     return Value(DType.INT4, codes.shape, None, scheme, Buffer.of(codes[:, :128]))

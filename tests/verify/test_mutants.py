@@ -4,8 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from circlepass.ir import DType
 from circlepass.runtime.child import Child
-from tests.support import SHARED, mutants
+from tests.support import SHARED, build, mutants, tensor, weights
 from tests.support.codes import chain, codes, island
 
 EXAMPLE = Path(__file__).parents[2] / "examples/bert.tflite"
@@ -23,6 +24,18 @@ def test_faults_that_change_the_function_are_refused(plant, path):
         counted = [each for seed in range(8) if (each := plant(child, path, seed)).answer]
     assert len(counted) >= 3
     assert [each for each in counted if each.answer != "refused"] == []
+
+
+@pytest.mark.parametrize("fault", [*mutants.FAULTS[-3:], *mutants.ON_INPUTS])
+def test_faults_on_rare_values_and_in_single_channels_are_refused(fault, tmp_path):
+    def body(op, x, ids):
+        x = op.ADD(x, op.GATHER(weights(100, 8), ids))
+        return op.FULLY_CONNECTED(op.SUB(x, op.MEAN(x, [0])), weights(4, 8), weights(4))
+
+    (path := tmp_path / "in").write_bytes(build(body, (6, 8), tensor([6], DType.INT32)))
+    with Child() as child:
+        answers = (mutants.in_a_model(child, path, n, faults=[fault]).answer for n in range(8))
+        assert next(filter(None, answers)) == "refused"
 
 
 @pytest.mark.parametrize(
