@@ -16,12 +16,15 @@ from circlepass.verify.landmarks import THRESHOLDS, landmarks, nodes_within, num
 
 _OFFSET = 1e4
 """A sum that cancels this has three digits left, and one that cancels its square has none."""
+_SMALL = 1 << 14
 _SMALLEST_FILL = 100.0
 _FARTHEST = 1e15
 """Its square is still a float32."""
 _MOST_TRIALS, _MOST_LANDMARKS = 16, 256
 _MOST_TABLE_TRIALS, _TABLE_ELEMENTS, _TABLE_BATCH = 512, 1 << 25, 1 << 21
 _POINTWISE = ELEMENTWISE | VIEWS | names("CAST DEQUANTIZE FLOOR_DIV FLOOR_MOD SELECT TRANSPOSE")
+_PERIODIC = names("COS FLOOR_MOD SIN")
+"""Far from 0, the last bit of their input already shows."""
 _BY_ROW = ELEMENTWISE | names("CAST DEQUANTIZE EMBEDDING_LOOKUP FULLY_CONNECTED GATHER")
 
 Inputs = list[Array]
@@ -82,13 +85,24 @@ class Probes:
 
     def _offsets(self) -> Iterator[Inputs]:
         """A sum in another order shows only where its terms cancel."""
-        has_sums = len(self._floats) > 1 or any(node.op not in _POINTWISE for node in self._nodes)
+        has_sums = any(node.op not in _POINTWISE for node in self._nodes) or (
+            any(
+                n.op in ("ADD", "SUB") and not any(v.is_const for v in n.inputs)
+                for n in self._nodes
+            )
+            and not any(node.op in _PERIODIC for node in self._nodes)
+        )
         if self._floats and has_sums and not self._has_fill:
-            yield self._with(self._floats, lambda n: self._first[n] + _OFFSET)
+            is_small = sum(self._first[n].size for n in self._floats) <= _SMALL
+            for offset in (_OFFSET, 10 * _OFFSET)[: 1 + is_small]:
+                yield self._with(self._floats, partial(self._shifted, offset))
+
+    def _shifted(self, offset: float, place: int) -> Array:
+        return np.asarray(self._first[place] + offset)
 
     def _centred(self, place: int) -> Array:
         marks = self._marks[place]
-        return np.asarray(self._first[place] + marks[np.abs(marks).argmax()])
+        return self._shifted(marks[np.abs(marks).argmax()], place)
 
     def _far(self) -> Iterator[Inputs]:
         """Behind a layer, a large threshold cannot be aimed at, and can still be passed."""
@@ -202,7 +216,7 @@ def _reads_table(node: Node) -> bool:
 
 def _row_count(node: Node) -> int:
     shape = _table(node).shape or (1,)
-    return shape[node.option("axis") % len(shape)]
+    return shape[int(node.option("axis")) % len(shape)]
 
 
 def _differing_rows(node: Node, others: Sequence[Node], is_alone: bool) -> Array:

@@ -178,6 +178,10 @@ def dropped_sign(op, x):
     return op.MAXIMUM(x, 0)
 
 
+def negative_integers(op, x):
+    return op.MAXIMUM(x, 0)
+
+
 def integer_threshold(op, x):
     return op.MINIMUM(x, 40)
 
@@ -187,7 +191,8 @@ ON_INPUTS = {
     at_a_constant: "f",
     row_of_zeros: "f",
     cancellation: "f",
-    dropped_sign: "fi",
+    dropped_sign: "f",
+    negative_integers: "i",
     integer_threshold: "i",
 }
 """Faults that are put behind an input, with the kinds of number that they take."""
@@ -198,7 +203,7 @@ _WITNESSES = {
     at_a_constant: lambda a: np.where(a > 0, 0.375, a) if a.dtype.kind == "f" else a,
     row_of_zeros: lambda a: a * 0 if a.dtype.kind == "f" else a,
     cancellation: lambda a: a + 3e4 if a.dtype.kind == "f" else a,
-    dropped_sign: lambda a: -a if a.dtype.kind in "fi" else a,
+    negative_integers: lambda a: -a if a.dtype.kind == "i" and a.itemsize > 2 else a,
 }
 """For a fault that ordinary inputs do not show, what makes them show it."""
 
@@ -320,10 +325,12 @@ def _spoilt(patches, fault, seed):
 
 
 def _answer(ask):
+    """A default rewrite that fails its check is left out, which refuses it too."""
     try:
-        return ask().status
+        verification = ask()
     except circlepass.MismatchError:
         return "refused"
+    return "refused" if verification.left_out else verification.status
 
 
 @cache

@@ -86,7 +86,7 @@ def test_a_loop_with_a_list_is_verified(loop):
 def test_a_wrong_entry_is_refused(monkeypatch, name, fault, function):
     monkeypatch.setitem(FORMS, name, replace(FORMS[name], **fault))
     with pytest.raises(MismatchError, match=r"by resolve_flex_operators .* is wrong"):
-        circlepass.optimize(flex_model(function, X))
+        circlepass.optimize(flex_model(function, X), strict=True)
 
 
 def test_a_wrong_list_is_refused(monkeypatch, loop):
@@ -96,7 +96,7 @@ def test_a_wrong_list_is_refused(monkeypatch, loop):
     set_item, count = tensor_lists._KINDS["SetItem"]
     monkeypatch.setitem(tensor_lists._KINDS, "SetItem", (in_the_first_place, count))
     with pytest.raises(MismatchError, match=r"by resolve_flex_tensor_lists .* is wrong"):
-        circlepass.optimize(loop)
+        circlepass.optimize(loop, strict=True)
 
 
 def test_the_largest_float_passes_for_an_infinity_and_nothing_else_does():

@@ -29,8 +29,12 @@ def test_faults_that_change_the_function_are_refused(plant, path):
 @pytest.mark.parametrize("fault", [*mutants.FAULTS[-3:], *mutants.ON_INPUTS])
 def test_faults_on_rare_values_and_in_single_channels_are_refused(fault, tmp_path):
     def body(op, x, ids):
-        x = op.ADD(x, op.GATHER(weights(100, 8), ids))
-        return op.FULLY_CONNECTED(op.SUB(x, op.MEAN(x, [0])), weights(4, 8), weights(4))
+        x = op.ADD(x, op.GATHER(weights(100, 8), op.FLOOR_MOD(ids, 100)))
+        return op.FULLY_CONNECTED(
+            op.SUB(x, op.MEAN(x, [0])) if fault is mutants.cancellation else x,
+            weights(4, 8),
+            weights(4),
+        )
 
     (path := tmp_path / "in").write_bytes(build(body, (6, 8), tensor([6], DType.INT32)))
     with Child() as child:
