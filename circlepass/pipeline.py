@@ -32,6 +32,7 @@ from circlepass.runtime.footprint import measure
 from circlepass.runtime.given import Given, InputSource, given_inputs
 from circlepass.targets import find_target
 from circlepass.targets.target import Target
+from circlepass.targets.unlisted.litert_lm import as_run
 from circlepass.targets.unlisted.releases import back_to
 from circlepass.verify.blame import WrongRewrite
 from circlepass.verify.regions import Judge
@@ -177,7 +178,7 @@ class _History:
         self._steps: list[Rewrite] = []
         target = job.target
         if not isinstance(target, Target):
-            target = find_target(target, original.format)
+            target = as_run(find_target(target, original.format), original)
         if job.oldest_runtime is not None:
             target = back_to(job.oldest_runtime, target, original.format)
         named = job.passes

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from math import isqrt
 
-from circlepass.ir import Graph, Model, Node, Value
+from circlepass.ir import Model, Node, Value
 
 _SIZE_OPERANDS = {"BROADCAST_TO": 1, "FILL": 0, "RANGE": 1, "RESHAPE": 1, "SLICE": 2}
 _LONGEST_SIZE_OPERAND = 8
@@ -48,9 +48,13 @@ def holds_magic(value: Value, magic: Collection[int]) -> bool:
     return bool(magic) and is_short and has_multiple(value.ints, magic)
 
 
-def updates_cache_in_place(graph: Graph) -> bool:
-    """On the GPU such a graph runs only with the runtime's own kernels for its composites."""
-    return any(node.option("name") == "odml.cache_update" for node in graph.nodes)
+def is_for_litert_lm(model: Model) -> bool:
+    return bool(magic_sizes(model)) or updates_cache_in_place(model)
+
+
+def updates_cache_in_place(model: Model) -> bool:
+    """On the GPU such a model runs only with the runtime's own kernels for its composites."""
+    return any(node.option("name") == "odml.cache_update" for node in model.nodes())
 
 
 def _is_prime(number: int) -> bool:

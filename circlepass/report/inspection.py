@@ -18,6 +18,7 @@ from circlepass.rewrite.engine import Settings, rewrite
 from circlepass.rewrite.registry import select
 from circlepass.targets import all_targets
 from circlepass.targets.target import Target
+from circlepass.targets.unlisted.litert_lm import as_run
 
 FORMAT_VERSION = 1
 
@@ -58,7 +59,7 @@ def inspection(model: Model) -> dict[str, Any]:
         "associated_files": associated_files(model),
         "oldest_runtime": None if oldest is None else asdict(oldest),
         "targets": {
-            each.name: _readiness(model, each)
+            each.name: _readiness(model, as_run(each, model))
             for each in all_targets()
             if each.for_model(model) is each
         },

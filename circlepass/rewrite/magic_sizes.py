@@ -35,7 +35,9 @@ def check_magic_sizes(region: Region, rule: Rule) -> None:
 
 class _MagicSizes:
     def __init__(self, context: Context) -> None:
-        self._magic = magic_sizes(context.model)
+        self._declared_shape = context.declared_shape
+        with swapped(context.declared):
+            self._magic = magic_sizes(context.model)
         # Even numbers show a reliance on parity, and unequal steps one on a difference.
         self._stand_ins = {size: max(2, size - 3 - 2 * n) for n, size in enumerate(self._magic)}
         self._shaped: set[Value] = set()
@@ -67,9 +69,10 @@ class _MagicSizes:
         self._take_in(nodes)
         declared = region.patch.context.declared
         is_measured = any(is_small_integer(value) and value.producer for value in values)
-        if not is_measured and not any(
-            v in self._operands or v in self._shaped or has_multiple(declared.get(v), self._magic)
-            for v in values
+        if (
+            not is_measured
+            and values.isdisjoint(self._operands)
+            and values.isdisjoint(self._shaped)
         ):
             return True
         with self._as_loaded():
@@ -82,7 +85,7 @@ class _MagicSizes:
             self._shaped.update(
                 value
                 for value in (*node.inputs, *node.outputs)
-                if value.buffer is None and has_multiple(value.shape, self._magic)
+                if value.buffer is None and has_multiple(self._declared_shape(value), self._magic)
             )
             if (operand := size_operand(node)) and holds_magic(operand, self._magic):
                 self._operands.add(operand)

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from itertools import chain, islice
 
 from circlepass.analysis.failure import MatchFailure
-from circlepass.analysis.litert_lm import magic_sizes, updates_cache_in_place
+from circlepass.analysis.litert_lm import is_for_litert_lm
 from circlepass.analysis.resizing import Shapes, followed_shapes, restore, swapped
 from circlepass.analysis.sizes import Sizes
 from circlepass.ir import Graph, Model, Node, Value
@@ -47,7 +47,7 @@ class Resizing:
         if not target.resizes_inputs and not target.is_litert:
             return bool(before)  # That runtime has no way to resize an input.
         # LiteRT-LM sets sizes itself, and hands over a cache that no check may copy.
-        is_for_lm = bool(magic_sizes(model)) or any(map(updates_cache_in_place, graphs))
+        is_for_lm = is_for_litert_lm(model)
         for graph in graphs:
             sizes = self._assumed.setdefault(graph, AssumedSizes(graph))
             self._loose |= sizes.shapes_for_rules(not target.resizes_inputs, not is_for_lm)

@@ -1,6 +1,7 @@
 """Runs a model and its optimized form on inputs of other sizes than they declare."""
 
 from collections import Counter, defaultdict
+from itertools import permutations
 
 import numpy as np
 
@@ -20,7 +21,10 @@ def with_fixed_sizes(data, axes=None):
 
 
 def other_shapes(shapes):
-    """Lists like `shapes`: each axis resized alone, and with the axes that have its size."""
+    """Lists like `shapes`: each axis resized alone, and with the axes that have its size.
+
+    Then pairs of axes that keep their product: swapped, or one halved and the other doubled.
+    """
     alike = defaultdict(list)
     for number, shape in enumerate(shapes):
         for axis, size in enumerate(shape):
@@ -28,11 +32,19 @@ def other_shapes(shapes):
                 alike[key].append((number, axis))
     for group in dict.fromkeys(map(tuple, alike.values())):
         size = shapes[group[0][0]][group[0][1]]
-        for other in dict.fromkeys((size + 1, size + 2 if size < 3 else size - 1, 2 * size)):
+        for other in {size + 1, size + 2 if size < 3 else size - 1, 2 * size, 1} - {size}:
             yield [
                 [other if (number, axis) in group else n for axis, n in enumerate(shape)]
                 for number, shape in enumerate(shapes)
             ]
+    for first in dict.fromkeys(map(tuple, shapes)):
+        for a, b in permutations(range(len(first)), 2):
+            halved = [(first[a] // 2, first[b] * 2)] * (first[a] % 2 == 0)
+            for sizes in [(first[b], first[a])] * (first[a] < first[b]) + halved:
+                other = [
+                    dict(zip((a, b), sizes, strict=True)).get(*each) for each in enumerate(first)
+                ]
+                yield [other if tuple(shape) == first else shape for shape in shapes]
 
 
 def outcomes_when_resized(before, after, tolerance=1e-3):
