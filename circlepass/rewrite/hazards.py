@@ -142,19 +142,22 @@ def _loss_in_delegate(
 
 
 def _new_miscompile(backend: Backend, move: Move, may_refuse: bool) -> str | None:
-    """A listed form may be right by luck, so only the very same form may take its place."""
+    """A listed form may be right by luck, so only one at the same shapes may take its place."""
 
-    def forms(nodes: list[Node], wiring: Wiring) -> Counter[tuple[str, str, object]]:
+    def forms(nodes: list[Node], wiring: Wiring) -> list[tuple[Node, tuple[str, object]]]:
         wired = [wiring.wired(node) for node in nodes if backend.hazards.concerns(node.op)]
-        return Counter(
-            (node.kind, what, may_refuse or tuple(each.shape for each in node.inputs))
+        return [
+            (node, (what, may_refuse or frozenset(each.shape for each in node.inputs)))
             for node in wired
             for what in backend.hazards.of(node, wiring)
-        )
+        ]
 
     if after := forms(move.after, move.new_view):
-        for kind, what, _ in after - forms(move.before, move.old_view):
-            return f"{backend.name} miscomputes {kind} {what}"
+        before = forms(move.before, move.old_view)
+        more = Counter(form for _, form in after) - Counter(form for _, form in before)
+        for node, form in after:
+            if form in more:
+                return f"{backend.name} miscomputes {node.kind} {form[0]}"
     return None
 
 
@@ -204,6 +207,8 @@ def _check_output_order(region: Region) -> None:
     outputs = context.graph.outputs
     if len(outputs) < 2 or context.graph not in context.model.entry_graphs:
         return
+    if any(node.subgraphs for node in region.nodes):
+        return  # It cannot run a call, so such a model had no order there.
     gone, read = dying_nodes(region), {v for node in region.new_nodes for v in node.inputs}
     touched = {v for node in gone for v in (*node.inputs, *node.outputs)}.union(region.read)
     if not any(value.is_output for value in touched):

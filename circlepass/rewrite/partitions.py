@@ -44,6 +44,8 @@ class Inside(Wiring):
         return [*filter(self._is_delegated, self._whole.readers(value))]
 
     def is_output(self, value: Value) -> bool:
+        if value.producer is None or not self._is_delegated(value.producer):
+            return False
         readers = self._whole.readers(value)
         return self._whole.is_output(value) or not all(map(self._is_delegated, readers))
 

@@ -66,7 +66,8 @@ def test_the_quantized_dimension_counts():
 
 def test_two_outputs_stay_two_tensors():
     data = build(lambda op, x: (op.TANH(x), op.TANH(x), op.TANH(x)), (-1, 3))
-    assert_fires(data, CSE, {"TANH": 1, "RESHAPE": 2})
+    assert_fires(data, CSE, {"TANH": 1, "RESHAPE": 2}, target="litert")
+    assert_stays(data, CSE, "another order")
 
 
 def test_an_output_and_an_inner_value_merge():

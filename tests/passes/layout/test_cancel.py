@@ -174,7 +174,8 @@ def test_an_inner_output_keeps_its_layout():
         inner = op.ABS(op.TRANSPOSE(x, NCHW))
         return inner, op.TRANSPOSE(op.NEG(inner), NHWC)
 
-    assert_fires(build(body, (1, 2, 3, 4)), TRANSPOSES, {"ABS": 1, "NEG": 1, "TRANSPOSE": 1})
+    left = {"ABS": 1, "NEG": 1, "TRANSPOSE": 1}
+    assert_fires(build(body, (1, 2, 3, 4)), TRANSPOSES, left, target="litert")
 
 
 def test_two_small_transposes_are_not_traded_for_a_large_one():

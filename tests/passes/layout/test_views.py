@@ -131,7 +131,8 @@ def test_reshapes_merge_past_other_users(kind):
         shared = op.RESHAPE(op.RESHAPE(x, [4, 3]), [12])
         return shared, op.RESHAPE(shared, [3, -1])
 
-    after = assert_fires(build(body, tensor((2, 6), **kind)), "remove_redundant_reshape")
+    data = build(body, tensor((2, 6), **kind))
+    after = assert_fires(data, "remove_redundant_reshape", target="litert")
     assert [node.inputs[0].is_input for node in load(after).nodes()] == [True, True]
 
 

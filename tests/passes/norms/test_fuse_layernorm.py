@@ -172,7 +172,7 @@ def test_shape_may_read_the_centred_value_and_the_result():
         y = layernorm(op, x)
         return [y, op.SHAPE(y, out_type=2), op.SHAPE(inner(op, "SUB"), out_type=2)]
 
-    assert_fires(build(body, (-1, -1, 8)), BOTH, CHAIN | {"SHAPE": 2})
+    assert_fires(build(body, (-1, -1, 8)), BOTH, CHAIN | {"SHAPE": 2}, target="litert")
 
 
 def test_an_inner_value_that_holds_on_to_the_old_chain_is_explained():
