@@ -187,7 +187,8 @@ def make_report(
         for each in outcome.misses
         if each.pass_name in named and each.miss.is_unsupported
     ]
-    if any(m.miss.by_bystander for m in outcome.misses if settings.explain or m.pass_name in named):
+    shown = [m.miss for m in outcome.misses if settings.explain or m.pass_name in named]
+    if any(each.by_bystander for each in shown) and not settings.target.takes_one_partition:
         notes.append(f"--target {settings.target.name} allows what only other runtimes rule out.")
     notes += [f"{each.pass_name} is lossy: {each.lossy}." for each in kinds.values() if each.lossy]
     notes += [

@@ -24,6 +24,7 @@ from circlepass.rewrite.patch import Context, Patch
 from circlepass.rewrite.region import Region
 from circlepass.rewrite.resizing import Resizing
 from circlepass.rewrite.rule import ModelRewrite, Numbers, Pass, Rule, Stage
+from circlepass.rewrite.second_forms import to_second_form
 from circlepass.rewrite.sites import SiteLog
 from circlepass.rewrite.size_checks import SIZE_CHECK
 from circlepass.rewrite.worklist import RuleIndex, Worklist
@@ -287,6 +288,8 @@ class _Engine:
             self._resizing.check(region, partial(guards.check, region, rule, permits))
             self._resizing.admit(region, rule, owner.is_named)
         except MatchFailure as miss:
+            if miss.by_bystander and to_second_form(patch):
+                return self._judge(owner, rule, patch) or miss
             if isinstance(miss, Requantizes):
                 self._would_requantize.add(owner.name)
             return miss

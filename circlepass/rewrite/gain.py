@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import TypeAlias
 
 from circlepass.analysis.failure import MatchFailure
+from circlepass.analysis.resizing import swapped
 from circlepass.ir import ACTIVATION, Activation, Node
 from circlepass.ir.options import OPTION_DEFAULTS
 from circlepass.ops import names
@@ -94,8 +95,10 @@ def _is_clear_gain(
     is_shorter = len(region.new_nodes) < len(region.wiring.removed)
     if is_shorter and (before or new.isdisjoint(node.kind for node in region.new_nodes)):
         return True
-    return before - after > _NOTICEABLE * context.remembered(_whole_time)
+    return before - after > _NOTICEABLE * context.remembered(whole_time)
 
 
-def _whole_time(context: Context) -> float:
-    return context.target.total_time(context.graph.nodes)
+def whole_time(context: Context) -> float:
+    """The estimate for the graph at its declared sizes."""
+    with swapped(context.declared):
+        return context.target.total_time(context.graph.nodes)

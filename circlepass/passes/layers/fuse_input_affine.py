@@ -5,7 +5,7 @@ import numpy as np
 from circlepass.analysis.affine import IMMODERATE, SCALES, SHIFTS, Step, is_moderate
 from circlepass.analysis.layers import Layer
 from circlepass.analysis.precision import RAW_UNIT, is_raw, require_precision
-from circlepass.ir import Array, Node, Padding, Value
+from circlepass.ir import Array, Node, Padding, Shape, Value
 from circlepass.rewrite import Pass, Patch, Rule, require
 from circlepass.rewrite.weights import rebuilt, scaled
 
@@ -16,12 +16,12 @@ _OTHER_CODES = "the next layer's weights are quantized or sparse"
 """A dynamic-range layer quantizes its input, and only a power of two leaves those codes be."""
 
 
-def reader(node: Node, value: Value, *ops: str) -> Layer | None:
+def reader(node: Node, value: Value, *ops: str, shape: Shape | None = None) -> Layer | None:
     """`node` as a layer whose input features are the last axis of `value`."""
     layer = Layer.of(node, *ops)
     if layer is None or layer.source is not value or not value.shape:
         return None
-    return layer if (layer.weights.shape or ())[-1] == value.shape[-1] else None
+    return layer if (layer.weights.shape or ())[-1] == (shape or value.shape)[-1] else None
 
 
 class FuseIntoReaders(Rule):
@@ -32,14 +32,16 @@ class FuseIntoReaders(Rule):
         result = node.output
         if result.is_visible or node.activation or not 0 < len(result.users) <= MAX_READERS:
             return None
-        layers = [each for n in result.users if (each := reader(n, result, self.kind))]
+        # A scalar moves into the weights however a layer groups a resized input's features.
+        shape = op.context.declared_shape(result)
+        layers = [each for n in result.users if (each := reader(n, result, self.kind, shape=shape))]
         step = Step.of(node) if len(layers) == len(result.users) else None
-        if step is None or step.negates or not result.shape:
+        if step is None or step.negates or not shape:
             return None
         size = sum(layer.weights.size or 0 for layer in layers)
         if size > _MAX_DEFAULT_WEIGHTS and not self.only_when_named:
             return None
-        if (numbers := step.along_channels(-1, result.shape[-1])) is None:
+        if (numbers := step.along_channels(-1, shape[-1])) is None:
             return None
         for layer in layers:
             flattens = self.kind == "FULLY_CONNECTED" and not layer.node.option("keep_num_dims")

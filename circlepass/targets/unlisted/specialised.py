@@ -19,6 +19,7 @@ def specialised(target: Target, model: Model) -> Target:
         runtimes = (*target.verified_in, XNNPACK_FLOAT16)
         target = replace(target, computes_in_float16=True, verified_in=runtimes)
     nodes = model.nodes()
-    if target.bystanders and all(micro.TARGET.has(n.op) and not _MICRO.refusal(n) for n in nodes):
+    is_open = target.bystanders and not target.takes_one_partition
+    if is_open and all(micro.TARGET.has(n.op) and not _MICRO.refusal(n) for n in nodes):
         target = replace(target, bystanders=(*target.bystanders, _MICRO))
     return target

@@ -2,6 +2,7 @@ import pytest
 
 from circlepass.ir import Activation
 from tests.support import SILENT, assert_fires, assert_stays, build, ops_of, run_passes, weights
+from tests.support.resizing import with_fixed_sizes
 
 PASS = "fuse_attention_heads"
 
@@ -78,4 +79,5 @@ def test_the_default_pipeline_leaves_the_batch_as_it_was():
         heads = unrolled(op, op.RESHAPE(a, [3, 2, 4]), op.RESHAPE(b, [3, 4, 5]), transposes=True)
         return op.RESHAPE(packed(op, heads), [1, 3, 2, 5])
 
-    assert ops_of(run_passes(build(body, (1, 3, 2, 4), (1, 3, 4, 5)))[0]) == {"BATCH_MATMUL": 1}
+    data = with_fixed_sizes(build(body, (1, 3, 2, 4), (1, 3, 4, 5)))
+    assert ops_of(run_passes(data)[0]) == {"BATCH_MATMUL": 1}

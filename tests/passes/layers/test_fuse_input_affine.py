@@ -16,7 +16,7 @@ ROWS = (2, 3, C)
 def test_each_step_moves_into_the_layer(step, constant, shape):
     data = build(lambda op, x: fc(op, op.call(step, x, constant), **RELU), shape)
     if step in ("ADD", "SUB"):  # The second computes the bias.
-        assert_fires(data, ADD, {"FULLY_CONNECTED": 2})
+        assert_fires(data, ADD, {"FULLY_CONNECTED": 2}, target="litert")
     else:
         assert_fires(data, MUL, {"FULLY_CONNECTED": 1})
 

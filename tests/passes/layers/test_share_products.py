@@ -2,6 +2,7 @@ import pytest
 
 from tests.support import SILENT, assert_fires, assert_stays, build, ops_of, weights
 from tests.support.layers import RELU, half, int8, plain
+from tests.support.resizing import with_fixed_sizes
 
 PASS = "share_fully_connected"
 
@@ -36,7 +37,7 @@ def sliced(op, x):
 @pytest.mark.parametrize("store", [plain, half, int8])
 @pytest.mark.parametrize(("steps", "batch"), [(unpacked, 2), (sliced, -1)])
 def test_the_input_products_of_all_steps_become_one(steps, batch, store):
-    data = build(unrolled(steps, store), (batch, 3, 6))
+    data = with_fixed_sizes(build(unrolled(steps, store), (batch, 3, 6)), [2])
     passes = None if steps is unpacked else PASS  # Slices would let a caller resize the steps.
     assert ops_of(assert_fires(data, passes))["FULLY_CONNECTED"] == 3
 
