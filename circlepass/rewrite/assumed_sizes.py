@@ -7,7 +7,7 @@ refuse other sizes.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from circlepass.analysis.enforced import Bound, InputBound, SizeBounds
 from circlepass.analysis.failure import MatchFailure
@@ -62,7 +62,10 @@ class AssumedSizes:
         Without its `rule`, the patch is taken to hold at every size.
         """
         values = [value for node in region.nodes for value in (*node.inputs, *node.outputs)]
-        if not (doubts := self._doubts_above([*values, *region.read])):
+        doubts = self._doubts_above([*values, *region.read])
+        if doubts or self._original is not None:
+            self._require_readers(region, values)
+        if not doubts:
             return
         context = region.patch.context
         assumed = {value: value.shape for value in self.doubtful}
@@ -99,7 +102,17 @@ class AssumedSizes:
             if axes and value.users:
                 add_size_check(self._graph, value, axes, self._assumes_all)
                 is_changed = True
+        self._original = None
         return is_changed
+
+    def _require_readers(self, region: Region, values: list[Value]) -> None:
+        """A check stands between an input and its readers, so an input has to keep one."""
+        made = {value for node in region.nodes for value in node.outputs}
+        if all(v.is_const or not v or v in made or v in region.read for v in values):
+            return
+        lost = _read(self._graph, {}) - _read(self._graph, region.patch.replacements)
+        if not lost.isdisjoint(value for value, _, _ in self._assumed):
+            raise ReliesOnSize("nothing could then check the size of an input")
 
     def _doubts_above(self, values: Iterable[Value]) -> set[Value]:
         """Those of `values`, and of what they are computed from, whose shapes are only assumed."""
@@ -129,6 +142,19 @@ class AssumedSizes:
         with swapped(self.doubtful), swapped(followed_shapes(region.new_nodes)):
             bounds = SizeBounds(self._graph.inputs, nodes, declared, self._known)
             return needed.issubset(bounds.of_inputs())
+
+
+def _read(graph: Graph, replacements: Mapping[Value, Value]) -> set[Value]:
+    """The values that the outputs and the side effects are computed from."""
+    results = (replacements.get(value, value) for value in graph.outputs)
+    pending = [value.producer for value in results if value.producer]
+    pending += [node for node in graph.nodes if node.is_stateful]
+    seen: set[Value] = set()
+    while pending:
+        fresh = {replacements.get(value, value) for value in pending.pop().inputs} - seen
+        seen |= fresh
+        pending += [value.producer for value in fresh if value.producer]
+    return seen
 
 
 def _differing(shapes: Shapes) -> Shapes:

@@ -100,9 +100,10 @@ class _Engine:
                 self._settings = self._requantizing(name)
                 self._serve(target)
             self._check_count()
-            if self._resizing.add_size_checks():
+            while self._resizing.add_size_checks():
                 self._record(Rewrite(len(self._outcome.rewrites) + 1, SIZE_CHECK, "SizeCheck"))
-                self._edit(self._edits)
+                self._serve(target)
+                self._check_count()
         self._update_graphs()
         if self._outcome.rewrites:
             self._model.drop_spare()

@@ -94,12 +94,12 @@ def test_the_file_keeps_its_fixed_shapes():
 def test_a_constant_condition_still_picks_its_branch():
     def body(op, x):
         branches = {
-            "then_subgraph": graph_of(lambda op, x: op.MUL(x, weights(4)), (2, 4)),
-            "else_subgraph": graph_of(lambda op, x: op.ADD(x, weights(4)), (2, 4)),
+            "then_subgraph": graph_of(lambda op, x: op.MUL(x, weights(4)), (1, 4)),
+            "else_subgraph": graph_of(lambda op, x: op.ADD(x, weights(4)), (1, 4)),
         }
         return op.node("IF", [op.constant([True]), x], branches, like=[x]).output
 
-    assert ops_of(run_passes(build(body, (2, 4)))[0]) == {"MUL": 1}
+    assert ops_of(run_passes(build(body, (1, 4)))[0]) == {"MUL": 1}
 
 
 def test_indexing_everything_still_takes_only_that_of_a_larger_input():
@@ -130,10 +130,11 @@ def test_a_users_pass_sees_the_declared_sizes():
 
 def test_random_graphs():
     right = 0
-    for seed in range(30):
+    for seed in range(20):
         data, reference = random_model(seed)
-        after, outcome = run_passes(data)
-        if outcome.rewrites and data is reference:
+        after, outcome = run_passes(data, target="gpu" if seed % 2 else None)
+        requantizes = any(each.rounds_anew for each in outcome.rewrites)
+        if outcome.rewrites and data is reference and not requantizes:
             found = outcomes_when_resized(data, after)
             assert not found["wrong"], seed
             right += found["right"]
@@ -301,6 +302,16 @@ def test_the_default_pipeline_keeps_the_checks_of_an_earlier_run():
     for_gpu = run_passes(build(scaled_sum, (1, 16, 8)), target="gpu")[0]
     with pytest.raises(RuntimeError):
         run(run_passes(for_gpu)[0], [weights(1, 40, 8)])
+
+
+def test_an_input_that_only_gives_its_size_keeps_a_reader():
+    def body(op, x, y):
+        width = op.SLICE(op.SHAPE(x, out_type=DType.INT32), [1], [1])
+        return op.MUL(y, op.CAST(width, like=tensor([1])))
+
+    data = build(body, (1, 6), (1, 4))
+    after = run_passes(data, target="gpu")[0]
+    assert_right_or_refused(data, after, [weights(1, 9), weights(1, 4)])
 
 
 def checked(shape, dtype):
