@@ -20,7 +20,7 @@ from circlepass.rewrite.patch import Context
 from circlepass.rewrite.region import Region
 from circlepass.rewrite.replay import replayed_shapes
 from circlepass.rewrite.rule import Rule
-from circlepass.rewrite.size_checks import add_size_check, can_check_size
+from circlepass.rewrite.size_checks import add_size_check, can_check_size, is_checked_everywhere
 
 
 class ReliesOnSize(MatchFailure):
@@ -79,7 +79,9 @@ class AssumedSizes:
             self.doubtful |= _differing(shapes)
             return
         needed, shapes = self._needed(context, doubts)
-        if not (self._assumes_all or _is_worth_a_check(region) or self._enforces(region, needed)):
+        is_harmless = all(is_checked_everywhere(value) for value, _, _ in needed)
+        may_check = self._assumes_all or (is_harmless and _is_worth_a_check(region))
+        if not (may_check or self._enforces(region, needed)):
             result = next(iter(region.patch.replacements))
             raise ReliesOnSize("this would be wrong once an input is resized", result)
         if self._original is None:

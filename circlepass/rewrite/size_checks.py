@@ -23,6 +23,11 @@ def can_check_size(value: Value) -> bool:
     return value.dtype in _SPLIT_TYPES or value.dtype in _EXACT_IN_FLOAT32
 
 
+def is_checked_everywhere(value: Value) -> bool:
+    """Whether the GPU delegates take a check of single axes, so that a whole model stays whole."""
+    return value.dtype in (DType.FLOAT32, DType.INT8, DType.UINT8)
+
+
 def add_size_check(graph: Graph, value: Value, axes: Sequence[int], is_all: bool = False) -> None:
     """Make `graph` fail unless its input `value` has the declared sizes along `axes`.
 

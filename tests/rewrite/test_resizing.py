@@ -339,8 +339,11 @@ def test_a_check_refuses_every_other_shape(shape, dtype):
             run(data, [np.zeros(other, dtype.numpy)], xnnpack)
 
 
-def test_the_checks_run_on_the_gpu():
-    jobs = [(data := checked(*case), random_inputs(data)) for case in CHECKED]
-    for found in standings("gpu", jobs):
+@pytest.mark.parametrize(
+    ("runtime", "cases"), [("gpu", CHECKED), ("android tasks", [((1, 4, 6, 3), DType.FLOAT32)])]
+)
+def test_the_checks_run_on_the_gpu(runtime, cases):
+    jobs = [(data := checked(*case), random_inputs(data)) for case in cases]
+    for found in standings(runtime, jobs):
         assert not found.refusals
         assert found.error < 1e-5
