@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 
 from circlepass.analysis.failure import MatchFailure
 from circlepass.ir import Buffer, Node, Value
+from circlepass.ir.constants import reads_only_constants
 from circlepass.ir.wiring import MANY_READERS, Wiring
 from circlepass.ops import EVALUABLE
 from circlepass.rewrite.partitions import Move, Partitions, at_declared_sizes, dying_nodes
@@ -32,6 +33,10 @@ def check_hazards(region: Region, may_refuse: bool, is_curable: Callable[[Node],
     for runtime in (target, *target.verified_in):
         spared = [n for n in around if runtime is target and is_curable(wiring.wired(n))]
         if fault := _new_hazard(region, runtime, [n for n in around if n not in spared]):
+            raise _miss(fault, region)
+    if target.takes_one_partition:
+        idle = [node for node in around if reads_only_constants(wiring.wired(node))]
+        if idle and (fault := _new_refusal(region, target, idle)):
             raise _miss(fault, region)
     if ANDROID in target.bystanders:
         _check_output_order(region)
@@ -125,6 +130,9 @@ def _loss_in_delegate(
     with at_declared_sizes(context, near):
         folding = {n for n in (*region.new_nodes, *around) if _folds_next(runtime, n, wiring)}
         move = partitions.after(region, near, folding)
+    readers = {user for value in region.patch.replacements for user in value.users}
+    if readers and readers <= folding and not region.new_nodes:
+        return None  # The tables count on such a fold. The last of the chain is judged.
     # The target's own lowerings give way only to a delegate that runs most of the model.
     is_lowering = any(map(context.target.leaves_to_cpu, wiring.removed))
     with at_declared_sizes(context, [*move.before, *move.after]):

@@ -17,6 +17,7 @@ from typing import NamedTuple
 from circlepass.analysis.resizing import swapped
 from circlepass.ir import Node, Value
 from circlepass.ir.wiring import Wiring
+from circlepass.ops import EVALUABLE
 from circlepass.rewrite.patch import Context
 from circlepass.rewrite.region import Region
 from circlepass.targets.unlisted.delegate import Backend, Delegate
@@ -214,12 +215,12 @@ class Partitions:
     ) -> _Place:
         if _gives_constant(node):
             return _CONSTANT
-        turn, is_fixed = 0, True
+        turn, is_fixed = 0, node.op in EVALUABLE
         for value in wiring.inputs(node):
             if source := value.producer:
                 place = changes.get(source) or self._places.get(source, _CONSTANT)
                 turn, is_fixed = max(turn, place.turn), is_fixed and place.is_fixed
-            elif value and value.buffer is None:
+            elif value and not value.is_const:
                 is_fixed = False
         return _Place(turn + (turn + cpu_begins + (not is_accepted)) % 2, is_accepted, is_fixed)
 

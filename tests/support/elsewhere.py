@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from circlepass.formats import load, pack
+from circlepass.rewrite.size_checks import is_size_check
 from tests.support.parity import random_inputs, run_passes
 from tests.support.random_graphs import random_model
 from tests.support.runtimes import Refused, run_all
@@ -51,8 +52,18 @@ def standings(runtime, jobs, run=run_all):
     judge = _in_any_order if runtime == "android tasks" else standing
     results = [judge(each, next(found)) if _ran(each) else None for each in expected]
     if runtime == "android":
-        return [s._replace(error=np.nan) if s and s.on_cpu else s for s in results]
+        return [_unseen(each, job[1]) for each, job in zip(results, jobs, strict=True)]
     return results
+
+
+def _unseen(found, inputs):
+    if not (found and found.on_cpu):
+        return found
+    # OpenGL starts on a batch, and computes only its first element. Apps' delegates, unlike
+    # MediaPipe's, take quantized operators, and so have other partitions.
+    has_batch = any(each.shape[:1] != (1,) for each in inputs)
+    is_quantized = "QUANTIZE: Operation is not supported." in found.refusals
+    return found._replace(error=np.inf if has_batch or is_quantized else np.nan)
 
 
 def _ran(result):
@@ -144,7 +155,18 @@ def compare(models, run=run_all, runtimes=RUNTIMES, target=None):
                     *_against_itself(*run(runtime, jobs[2 * place : 2 * place + 2])),
                 )
             else:
-                yield name, runtime, before, found.get(place)
+                yield (
+                    name,
+                    runtime,
+                    before,
+                    _but_size_checks(found.get(place), jobs[2 * place + 1][0]),
+                )
+
+
+def _but_size_checks(after, data):
+    """They compute nothing, wherever they run."""
+    count = sum(map(is_size_check, load(data).main.nodes))
+    return after and after._replace(on_cpu=max(0, after.on_cpu - count))
 
 
 def _against_itself(before, after):
