@@ -211,6 +211,9 @@ def _check_support(region: Region, node: Node, permits: Permits) -> None:
     refusal = target.refusal(node)
     if refusal is None or permits.is_interim(node):
         return
+    on_cpu = litert.TARGET.refusal
+    if target.takes_one_partition and any(map(on_cpu, region.nodes)) and not on_cpu(node):
+        return  # The CPU runs it, and could not run the old form.
     if target.falls_back(node) and gt(*region.times()):
         return
     # What the target could not run before the rewrite is no reason to refuse it.

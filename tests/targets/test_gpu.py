@@ -438,7 +438,14 @@ def test_an_overstated_version_no_longer_keeps_an_operator_on_the_cpu():
 
 @needs_shared
 def test_exported_models_end_whole_and_right():
-    patterns = ["R39*", "R41*", "lt_timm_vit", "lt_fp16safe_variance", "tf222_keras2_layers"]
+    patterns = [
+        "R39*",
+        "R32*",
+        "R41*",
+        "lt_timm_vit",
+        "lt_fp16safe_variance",
+        "tf222_keras2_layers",
+    ]
     paths = [next(SHARED.glob(f"models/*/{each}.tflite")) for each in patterns]
     results = [run_passes(path.read_bytes(), None, "gpu")[0] for path in paths]
     assert not any(map(faults, results))
