@@ -12,6 +12,7 @@ from circlepass.ir.wiring import MANY_READERS, Wiring
 from circlepass.ops import EVALUABLE
 from circlepass.rewrite.partitions import Move, Partitions, at_declared_sizes, dying_nodes
 from circlepass.rewrite.region import Region
+from circlepass.targets import litert
 from circlepass.targets.target import Target
 from circlepass.targets.unlisted.android import ANDROID
 from circlepass.targets.unlisted.delegate import Backend, Delegate
@@ -54,7 +55,7 @@ def _is_needed(region: Region) -> bool:
     """Whether the model does not run as it is, or runs wrongly in the user's delegate."""
     target, removed = region.patch.context.target, region.wiring.removed
     if target.takes_one_partition:
-        return bool(_hazards(target, removed, Wiring()))
+        return bool(_hazards(target, removed, Wiring())) or any(map(litert.TARGET.refusal, removed))
     return any(map(target.refusal, removed))
 
 

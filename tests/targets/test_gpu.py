@@ -451,3 +451,9 @@ def test_exported_models_end_whole_and_right():
     assert not any(map(faults, results))
     found = standings("gpu", [(data, random_inputs(data)) for data in results])
     assert [(each.error < 1e-4, each.refusals) for each in found] == [(True, ())] * len(paths)
+
+
+@needs_shared
+def test_a_flex_operator_is_resolved_although_an_input_of_rank_5_stays_on_the_cpu():
+    data = (SHARED / "models/reports/R30-flex-transpose.tflite").read_bytes()
+    assert [node.op for node in faults(run_passes(data, None, "gpu")[0])] == ["RESHAPE"]
