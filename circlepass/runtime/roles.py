@@ -44,12 +44,32 @@ def is_mask(value: Value) -> bool:
 
 def is_size(value: Value) -> bool:
     """Whether it has a part in a size, an axis or a loop's count, which must stay small."""
-    for node, each in _uses(value, lambda node, _: [] if node.op in MEASURES else node.outputs):
+    for node, each in _uses(value, _computed_from):
         is_integer = not each.dtype.is_float and not each.is_quantized
         is_data = node.op in _TAKE_ANY_INTEGER or each in data_inputs(node)
-        if node.op in ("RANGE", "WHILE") or (is_integer and (node.subgraphs or not is_data)):
+        if node.op == "WHILE":
+            if _steers(node, each):
+                return True
+        elif node.op == "RANGE" or (is_integer and (node.subgraphs or not is_data)):
             return True
     return False
+
+
+def _steers(loop: Node, operand: Value) -> bool:
+    """Whether it reaches the loop's condition or a size in its body, after any number of turns."""
+    body, condition = loop.option("body_subgraph"), loop.option("cond_subgraph")
+    places = [n for n, each in enumerate(loop.inputs) if each is operand]
+    for n in places:
+        if condition.inputs[n].users or condition.inputs[n].is_output or is_size(body.inputs[n]):
+            return True
+        reached = {v for node, _ in _uses(body.inputs[n], _computed_from) for v in node.outputs}
+        reached.add(body.inputs[n])
+        places += [m for m, each in enumerate(body.outputs) if each in reached and m not in places]
+    return False
+
+
+def _computed_from(node: Node, _: Value) -> list[Value]:
+    return [] if node.op in MEASURES else node.outputs
 
 
 def fixed_depth(value: Value) -> int | None:

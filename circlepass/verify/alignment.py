@@ -292,12 +292,21 @@ class Alignment:
 
 
 def _is_other_arithmetic(change: Change) -> bool:
-    """The same operators with other numbers are another model, and no other way to round."""
-    old, new = (
-        Counter(node.op for node in nodes if node.op not in MOVEMENT)
-        for nodes in (change.old_nodes, change.new_nodes)
+    """The same operators with other numbers are another model, and no other way to round.
+
+    So are the same quantized operators, at the same scales, with other float ones beside them.
+    """
+    sides = change.old_nodes, change.new_nodes
+    old, new = (Counter(node.op for node in nodes if node.op not in MOVEMENT) for nodes in sides)
+    ours, theirs = (
+        Counter(
+            (node.op, *schemes)
+            for node in nodes
+            if any(schemes := [*map(scheme, (*node.inputs, *node.outputs))])
+        )
+        for nodes in sides
     )
-    return old != new
+    return old != new and ours != theirs
 
 
 def _misses(trail: _Trail) -> int:

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from circlepass.ir import Array, Graph, Node, Value
-from circlepass.ops import ELEMENTWISE, MOVEMENT, VIEWS, names
+from circlepass.ops import COMPARISONS, ELEMENTWISE, MOVEMENT, VIEWS, names
 from circlepass.runtime.roles import LOOKUPS, SENTINEL, is_size, rows_indexed
 from circlepass.runtime.sampling import sample
 from circlepass.verify.identity import content, scheme
@@ -54,7 +54,8 @@ class Probes:
         """Those that run among the ordinary ones."""
         if all(node.op in MOVEMENT for node in self._nodes):
             return []  # It treats all numbers alike.
-        return [*self._ties(), *self._offsets(), *self._far(), *self._edges(), *self._whole()]
+        kinds = self._ties, self._offsets, self._far, self._edges, self._at_comparisons, self._whole
+        return [trial for kind in kinds for trial in kind()]
 
     def separate_trials(self) -> Iterator[list[Inputs]]:
         """Groups of those whose results the ordinary ones give no measure for."""
@@ -68,7 +69,7 @@ class Probes:
         if places := self._floats + self._codes:
             yield self._with(places, self._tied)
             if any(node.op not in _POINTWISE for node in self._nodes):
-                yield self._with(places, lambda n: np.full(self._first[n].shape, self._zero(n)))
+                yield self._with(places, lambda n: self._filled(self._zero(n), n))
 
     def _tied(self, place: int) -> Array:
         shape = self._first[place].shape
@@ -126,6 +127,17 @@ class Probes:
             orders = {n: self._dealt(each, count, n) for n, each in points.items()}
             for trial in range(count):
                 yield self._with([*points], {n: o[trial] for n, o in orders.items()}.__getitem__)
+
+    def _at_comparisons(self) -> Iterator[Inputs]:
+        """Every element at once on a number that it is compared with, since one may count most."""
+        pairs = zip(*(traced(each, {}, _compared) for each in (self._old, self._new)), strict=True)
+        for place, pair in enumerate(pairs):
+            if place in self._floats or (place in self._integers and place not in self._ids):
+                for mark in sample(np.intersect1d(np.union1d(*pair), self._marks[place]), 4):
+                    yield self._with([place], partial(self._filled, mark))
+
+    def _filled(self, number: float, place: int) -> Array:
+        return np.full(self._first[place].shape, number)
 
     def _around(self, place: int) -> Array:
         marks = self._marks[place][:, None]
@@ -192,6 +204,11 @@ class Probes:
             low = 0 if dtype.kind == "u" else -high - (place in self._codes)
             inputs[place] = np.asarray(np.clip(np.asarray(numbers(place), float), low, high), dtype)
         return inputs
+
+
+def _compared(node: Node) -> Array:
+    constants = node.inputs if node.op in COMPARISONS else ()
+    return np.concatenate([np.zeros(0), *map(numbers_in, constants)])
 
 
 def _has_fill(nodes: Sequence[Node]) -> bool:

@@ -120,7 +120,7 @@ class Judge:
             plain, xnnpack = 1, 3
         if any(is_stored(value) for value in (*old.outputs, *new.outputs)):
             plain, xnnpack = plain if old.inputs else 1, 0  # XNNPACK cannot give one as an output.
-        first = None if has_loop or not old.inputs else self._first_draw(old)
+        first = self._first_draw(old) if old.inputs else None
         probes = Probes(old, new, first) if first else None
         aimed = probes.trials() if probes else []
         counts = (

@@ -62,6 +62,22 @@ def at_the_threshold(op, x, wrong):
     return op.call("GREATER_EQUAL" if wrong else "GREATER", x, 0.37)
 
 
+def at_the_threshold_in_the_column_that_counts(op, x, wrong):
+    x = op.SELECT_V2(op.EQUAL(x, 0.375), 0.0, x) if wrong else x
+    return op.SLICE(op.SUB(x, weights(64)), [0, 9], [1, 1])
+
+
+def threshold_in_a_loop(op, x, wrong):
+    more = graph_of(lambda op, turn, _: op.LESS(turn, 3), tensor([], DType.INT32), ROWS)
+    body = graph_of(
+        lambda op, turn, x: (op.ADD(turn, 1), op.MINIMUM(x, 8000 - 1000 * wrong)),
+        tensor([], DType.INT32),
+        ROWS,
+    )
+    options = {"cond_subgraph": more, "body_subgraph": body}
+    return op.node("WHILE", [np.int32(0), x], options, like=[tensor([], DType.INT32), x]).outputs[1]
+
+
 def ties(op, x, wrong):
     return op.call("LESS_EQUAL" if wrong else "LESS", x, op.REVERSE_V2(x, [1]))
 
@@ -101,6 +117,8 @@ def centre_distributed(op, x, wrong):
         threshold_behind_a_factor,
         threshold_behind_a_layer,
         at_the_threshold,
+        at_the_threshold_in_the_column_that_counts,
+        threshold_in_a_loop,
         ties,
         row_of_zeros,
         variance_in_one_pass,
@@ -219,6 +237,15 @@ def test_an_input_is_not_drawn_by_its_name():
 
     with pytest.raises(MismatchError):
         assert_parity(*(build(lambda op, *v, n=n: body(op, *v, n), ROWS, ROWS) for n in (0, 1)))
+
+
+def test_a_float_fault_before_a_quantize_is_not_taken_for_requantizing():
+    def body(op, x, wrong):
+        x = op.SELECT_V2(op.EQUAL(x, 0.375), 0.0, x) if wrong else x
+        return op.QUANTIZE(x, like=tensor(ROWS, DType.INT8, 0.02))
+
+    with pytest.raises(MismatchError):
+        assert_parity(*(build(lambda op, x, n=n: body(op, x, n), ROWS) for n in (0, 1)))
 
 
 def test_cancellation_is_refused_on_the_users_inputs():
