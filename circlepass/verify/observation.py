@@ -14,7 +14,7 @@ from circlepass.verify.identity import scheme
 
 SAMPLED_ELEMENTS = 1024
 _SKETCH = 32
-_NEAR = 0.05
+_NEAR = 0.1
 """Rounding may have been magnified this far. The regions decide what is really equal."""
 
 

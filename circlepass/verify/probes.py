@@ -23,6 +23,8 @@ _FARTHEST = 1e15
 _MOST_TRIALS, _MOST_LANDMARKS = 16, 256
 _MOST_TABLE_TRIALS, _TABLE_ELEMENTS, _TABLE_BATCH = 512, 1 << 25, 1 << 21
 _POINTWISE = ELEMENTWISE | VIEWS | names("CAST DEQUANTIZE FLOOR_DIV FLOOR_MOD SELECT TRANSPOSE")
+_NO_SUMS = _POINTWISE | names("FULLY_CONNECTED IF WHILE")
+"""Beside only these, an EXP is no part of a softmax."""
 _PERIODIC = names("COS FLOOR_MOD SIN")
 """Far from 0, the last bit of their input already shows."""
 _BY_ROW = ELEMENTWISE | names("CAST DEQUANTIZE EMBEDDING_LOOKUP FULLY_CONNECTED GATHER")
@@ -214,7 +216,8 @@ def _compared(node: Node) -> Array:
 def _has_fill(nodes: Sequence[Node]) -> bool:
     """Whether a mask pushes scores out of a softmax. Its fill stands for an infinity that no score
     comes near, and the ways to apply it agree only then."""
-    if not any(node.op in ("EXP", "LOG_SOFTMAX", "SOFTMAX") for node in nodes):
+    ops = {node.op for node in nodes}
+    if ops.isdisjoint(("LOG_SOFTMAX", "SOFTMAX")) and ("EXP" not in ops or ops <= _NO_SUMS):
         return False
     floats = {v for node in nodes for v in node.inputs if v.dtype.is_float and v.is_const}
     numbers = np.concatenate([[0], *map(numbers_in, floats)])
