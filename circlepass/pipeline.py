@@ -18,7 +18,7 @@ from circlepass.formats import (
 from circlepass.ir import Model
 from circlepass.ir.change import Change
 from circlepass.ir.copying import copy_model
-from circlepass.passes.interface.shapes import declare_shapes, fix_input_shapes
+from circlepass.passes.convert.interface.shapes import declare_shapes, fix_input_shapes
 from circlepass.report import Report, Summary, make_report
 from circlepass.report.bundles import bundle_report
 from circlepass.report.placement import fallback_runtime, require_whole
@@ -31,13 +31,13 @@ from circlepass.runtime.child import DESTINATIONS, Child, reference_runtime
 from circlepass.runtime.footprint import measure
 from circlepass.runtime.given import Given, InputSource, given_inputs
 from circlepass.targets import find_target
+from circlepass.targets.gpu.litert_lm import as_run
+from circlepass.targets.litert.releases import back_to
 from circlepass.targets.target import Target
-from circlepass.targets.unlisted.litert_lm import as_run
-from circlepass.targets.unlisted.releases import back_to
 from circlepass.verify.blame import WrongRewrite
-from circlepass.verify.regions import Judge
+from circlepass.verify.device.shipping import Origin, check_shipped, judging_child
+from circlepass.verify.regions.judge import Judge
 from circlepass.verify.rewrites import Verifier
-from circlepass.verify.shipping import Origin, check_shipped, judging_child
 from circlepass.verify.verdict import Verification, require_proof
 
 _SHAPE_PASSES = ("fold_shape", "fold_constants")
@@ -98,7 +98,10 @@ def _run_bundle(bundle: Bundle, job: Job) -> tuple[Packed, Report]:
 def _run_model(loaded: Model, job: Job, is_ours: bool) -> tuple[Packed, Report]:
     before = Summary.of(loaded, source_size(loaded) or pack(loaded).size)
     history = _History(loaded, job)
-    named, target = {each.name for each in history.passes if each.is_named}, history.settings.target
+    named, target = (
+        {each.name for each in history.passes if each.is_requested},
+        history.settings.target,
+    )
     # Without a check to come, and with no caller holding the model, nothing needs the original.
     model = history.start(is_last_use=is_ours and not job.verify)
     given = given_inputs(job.inputs, model)
@@ -219,7 +222,7 @@ class _History:
         """Do without the rewrite at fault from now on, unless the user named or wrote its pass."""
         step = self._steps[error.number - 1]
         owner = next(each for each in self.passes if each.name == step.pass_name)
-        if owner.is_named or owner.joins_default:
+        if owner.is_requested or owner.joins_default:
             return False
         rule = step.pass_name, step.rule
         # Each failure costs a whole run, so a rule that fails twice goes altogether.

@@ -9,8 +9,8 @@ import circlepass
 from circlepass.formats import pack
 from circlepass.report.slowdown import estimated_times
 from circlepass.rewrite.registry import builtin_passes
-from circlepass.targets.litert import TARGET as LITERT
-from circlepass.verify.comparable import with_float_weights
+from circlepass.targets.litert.cpu import TARGET as LITERT
+from circlepass.verify.metrics.comparable import with_float_weights
 from circlepass.verify.models import verify_models
 from tests.support import assert_same_values, ops_of, raw, run, run_passes, shared_files
 from tests.support.parity import interface
@@ -103,7 +103,7 @@ def test_reported_faults_do_not_recur(path):
     exact = [each for each in builtin_passes().values() if not each.losses]
     for passes in (None, *([each] for each in exact)):
         after, outcome = run_passes(data, passes)
-        # tests/passes/flex holds the others against TensorFlow's values.
+        # tests/passes/convert/flex holds the others against TensorFlow's values.
         if outcome.rewrites and not any(kind.startswith("Flex") for kind in ops_of(data)):
             assert_same_values(*map(without_dynamic_rounding, (data, after)))
     assert interface(run_passes(data)[0]) == interface(data)

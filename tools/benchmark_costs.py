@@ -17,7 +17,7 @@ from circlepass.runtime.inputs import entries, generated
 from circlepass.runtime.profile import operator_seconds
 from circlepass.runtime.reference import runnable
 from circlepass.runtime.timing import benchmark
-from circlepass.targets.litert import TARGET
+from circlepass.targets.litert.cpu import TARGET
 
 NEVER_SLOWER = 0.97
 """Up to 3% is noise."""

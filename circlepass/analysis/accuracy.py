@@ -1,4 +1,4 @@
-"""How far a form that rounds anew is from the float twin, against how far the original was."""
+"""How far a form that requantizes is from the float reference, against how far the original was."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from circlepass.ir import Array
-from circlepass.ops.codes import Coding
+from circlepass.ops.quantization import QuantParams
 
 SPREADS = (np.inf, 1 / 8, 1 / 32)
 """A tensor's numbers may fill its range or crowd around 0, and a form has to do for each case.
@@ -33,7 +33,7 @@ _PEAK_FACTOR, _PEAK_SLACK = 3, 10
 """The largest error may be so many times the original's, plus so many times a bound's slack."""
 
 
-def likelihoods(coding: Coding, numbers: Array) -> Array:
+def likelihoods(coding: QuantParams, numbers: Array) -> Array:
     """A row of weights for each of SPREADS."""
     low, high = coding.range
     weights = np.exp(-0.5 * (numbers / (high - low) / np.array(SPREADS)[:, None]) ** 2)

@@ -20,7 +20,7 @@ SCALES = frozenset({"MUL", "DIV"})
 MAX_SHIFT = 1024.0
 """A larger one is a mask, or rounds on purpose as in (x + 2**23) - 2**23."""
 _MAX_SCALE = 2.0**40
-IMMODERATE = "a constant is so large or small that it would round anew"
+IMMODERATE = "a constant is so large or small that it would requantize"
 
 
 @dataclass(frozen=True)
@@ -166,7 +166,7 @@ class Affine:
                 shift = shift + operand
             else:
                 scale, shift, terms = scale * operand, shift * operand, terms * np.abs(operand)
-                size = np.zeros(())  # The bias is rounded anew, and may be a mean that cancels.
+                size = np.zeros(())  # The bias is requantized, and may be a mean that cancels.
         require_precision(terms, result, np.minimum(size, np.abs(shift)))
         if steps[0].is_shift and steps[-1].is_shift and is_raw(steps[0].source):
             require_precision(terms, result, np.abs(steps[-1].numbers).max(), RAW_UNIT)

@@ -21,7 +21,7 @@ class MatchFailure(Exception):
         distance: float = 0.0,
         subject: Hashable = None,
         is_unsupported: bool = False,
-        by_bystander: bool = False,
+        by_secondary: bool = False,
     ) -> None:
         super().__init__(reason)
         self.reason, self.value = reason, value
@@ -29,7 +29,7 @@ class MatchFailure(Exception):
         """Of a pass's misses with one subject, only the one at the least distance is shown."""
         self.is_unsupported = is_unsupported
         """The format or the target is in the way. Whoever named the pass is always told."""
-        self.by_bystander = by_bystander
+        self.by_secondary = by_secondary
         """Only a runtime other than the target is in the way."""
 
 

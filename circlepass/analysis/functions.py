@@ -15,8 +15,8 @@ from circlepass.analysis.simulation import CONVERSIONS, POINTWISE, SELECTS, sole
 from circlepass.ir import Array, DType, Node, Value
 from circlepass.ir.constants import is_stored
 from circlepass.ops import CLAMPS, COMPARISONS
-from circlepass.ops.codes import Coding, coding_of
 from circlepass.ops.evaluation import Undefined
+from circlepass.ops.quantization import QuantParams, quant_params
 
 _CHANGE_TYPE = COMPARISONS.union(CONVERSIONS, SELECTS)
 _MAX_NODES = 48
@@ -28,8 +28,8 @@ _SAMPLES = 512
 class Curve:
     """A function of the codes of `source` into those of `result`, by samples without rounding."""
 
-    source: Coding
-    result: Coding
+    source: QuantParams
+    result: QuantParams
     x: Array
     y: Array
 
@@ -38,7 +38,7 @@ class Curve:
         return likelihoods(self.source, self.x)
 
 
-def samples(coding: Coding) -> Array:
+def samples(coding: QuantParams) -> Array:
     """The numbers of all 8-bit codes, and of some 16-bit ones, among them 0 and both ends."""
     codes = coding.codes()
     return coding.numbers(
@@ -54,8 +54,8 @@ class Function:
     """In the order in which they run."""
 
     @cached_property
-    def codings(self) -> tuple[Coding, Coding]:
-        source, result = coding_of(self.source), coding_of(self.result)
+    def codings(self) -> tuple[QuantParams, QuantParams]:
+        source, result = quant_params(self.source), quant_params(self.result)
         assert source is not None and result is not None
         return source, result
 
@@ -101,7 +101,7 @@ class Function:
 
 def functions_ending_at(result: Value) -> list[Function]:
     """From the shortest to the longest."""
-    if result.shape is None or not coding_of(result):
+    if result.shape is None or not quant_params(result):
         return []
     found: list[Function] = []
     waiting = {result: None}
@@ -124,7 +124,7 @@ def functions_ending_at(result: Value) -> list[Function]:
         if any(v.producer in taken for v in node.inputs) or not all(map(_is_pointwise, unpacking)):
             break
         source = next(iter(waiting)) if len(waiting) == 1 else None
-        if source and source.shape == result.shape and coding_of(source):
+        if source and source.shape == result.shape and quant_params(source):
             found.append(Function(source, result, (*unpacking, *reversed(taken))))
     return found
 
@@ -135,7 +135,7 @@ def _is_pointwise(node: Node) -> bool:
     if node.op not in _CHANGE_TYPE and any(v.dtype is not node.output.dtype for v in node.inputs):
         return False
     for value in (*node.inputs, node.output):
-        if value.dtype not in (DType.FLOAT32, DType.BOOL) and not coding_of(value):
+        if value.dtype not in (DType.FLOAT32, DType.BOOL) and not quant_params(value):
             return False
         if is_stored(value) and sole_number(value) is None:
             return False

@@ -13,7 +13,7 @@ from circlepass.analysis.simulation import POINTWISE, Numbers, sole_number, stor
 from circlepass.ir import DYNAMIC, Array, DType, Node, Shape, Value
 from circlepass.ir.constants import is_stored
 from circlepass.ops import COMPARISONS
-from circlepass.ops.codes import coding_of
+from circlepass.ops.quantization import quant_params
 
 _MAX_NODES = 64
 _SHORT_AXIS = 8
@@ -32,7 +32,7 @@ class Island:
 
         A function of one tensor gets every code. Any other island gets random ones.
         """
-        first = coding_of(self.sources[0])
+        first = quant_params(self.sources[0])
         if first and len(self.sources) == 1 and self._shapes_of_constants() == []:
             x = first.numbers(first.codes())
             return [run({self.sources[0]: x}) for run in runs], likelihoods(first, x)
@@ -70,7 +70,7 @@ class Island:
         rng = np.random.default_rng(0)
 
         def drawn(value: Value) -> Array:
-            shape, coding = self._trial_shape(value), coding_of(value)
+            shape, coding = self._trial_shape(value), quant_params(value)
             if coding is None:
                 return np.asarray(rng.random(shape) < 0.5)
             low, high = coding.range
@@ -101,7 +101,7 @@ def island_above(quantize: Node) -> Island | None:
             elif value.dtype is DType.FLOAT32 or _compares_floats(value):
                 is_fine = visit(value.producer)
             else:
-                is_codes = node.op == "DEQUANTIZE" and coding_of(value) is not None
+                is_codes = node.op == "DEQUANTIZE" and quant_params(value) is not None
                 is_fine = (is_codes or value.dtype is DType.BOOL) and value.shape is not None
                 sources[value] = None
             if not is_fine:
@@ -109,8 +109,12 @@ def island_above(quantize: Node) -> Island | None:
         order[node] = None
         return True
 
-    if coding_of(quantize.output) and quantize.inputs[0].dtype is DType.FLOAT32 and visit(quantize):
-        return Island(tuple(order), tuple(sources)) if any(map(coding_of, sources)) else None
+    if (
+        quant_params(quantize.output)
+        and quantize.inputs[0].dtype is DType.FLOAT32
+        and visit(quantize)
+    ):
+        return Island(tuple(order), tuple(sources)) if any(map(quant_params, sources)) else None
     return None
 
 

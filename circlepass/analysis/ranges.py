@@ -8,7 +8,7 @@ import numpy as np
 
 from circlepass.ir import Activation, Array, Node, Value
 from circlepass.ops import CLAMPING, CLAMPS, VIEWS, names
-from circlepass.ops.codes import Coding
+from circlepass.ops.quantization import QuantParams
 
 _MAX_DEPTH = 8
 _RECTIFIERS = names("RELU RELU6 RELU_0_TO_1")
@@ -16,7 +16,7 @@ _NEVER_NEGATIVE = names("ABS EXP LOGISTIC SQUARE SQUARED_DIFFERENCE")
 _KEEP_SIGN = names("AVERAGE_POOL_2D MEAN SUM")
 
 
-def real_bounds(coding: Coding, activation: int) -> tuple[float, float]:
+def real_bounds(coding: QuantParams, activation: int) -> tuple[float, float]:
     """Of a quantized result: the range of its codes, within that of its fused clamp."""
     limits = CLAMPS[Activation(activation)] if activation in CLAMPS else coding.range
     return max(coding.range[0], limits[0]), min(coding.range[1], limits[1])

@@ -14,9 +14,9 @@ import numpy as np
 from circlepass.ir import Array, Node, Value
 from circlepass.ir.constants import dequantized
 from circlepass.ops import ELEMENTWISE, compute, entry_of
-from circlepass.ops.codes import coding_of
 from circlepass.ops.evaluation import expect
 from circlepass.ops.integer_kernels import ignores_scales, is_bit_exact, run_kernel
+from circlepass.ops.quantization import quant_params
 
 CONVERSIONS = ("DEQUANTIZE", "QUANTIZE")
 SELECTS = ("SELECT", "SELECT_V2")
@@ -36,7 +36,7 @@ def stored_numbers(value: Value) -> Array | None:
 
 def sole_number(value: Value) -> float | None:
     """Like `Value.scalar`, but also for codes under one scale."""
-    coding, codes = coding_of(value), value.array
+    coding, codes = quant_params(value), value.array
     if coding is None:
         return value.scalar
     if (
@@ -50,7 +50,7 @@ def sole_number(value: Value) -> float | None:
 
 
 def unrounded(nodes: Sequence[Node], given: Numbers) -> Numbers:
-    """The float twin: each result is clamped to the range of its codes, and not rounded."""
+    """The float reference: each result is clamped to the range of its codes, and not rounded."""
     return _run(nodes, given, _clamped)
 
 
@@ -109,12 +109,12 @@ def _is_on_codes(node: Node) -> bool:
 
 
 def _stored(node: Node, operands: list[Array]) -> list[Array]:
-    pairs = zip(map(coding_of, node.inputs), operands, strict=True)
+    pairs = zip(map(quant_params, node.inputs), operands, strict=True)
     return [coding.nearest(each) if coding else each for coding, each in pairs]
 
 
 def _real(node: Node, operands: list[Array]) -> Array:
-    if ignores_scales(node) and (coding := coding_of(node.output)):
+    if ignores_scales(node) and (coding := quant_params(node.output)):
         whole = _computed(node, _stored(node, operands)).astype(np.int64)
         return coding.numbers(whole.astype(coding.dtype.numpy))
     return _computed(node, operands)
@@ -137,17 +137,17 @@ def _computed(node: Node, operands: list[Array]) -> Array:
 
 
 def _clamped(node: Node, operands: list[Array]) -> Array:
-    numbers, coding = _real(node, operands), coding_of(node.output)
+    numbers, coding = _real(node, operands), quant_params(node.output)
     return np.asarray(np.clip(numbers, *coding.range)) if coding else numbers
 
 
 def _nearest(node: Node, operands: list[Array]) -> Array:
-    numbers, coding = _real(node, operands), coding_of(node.output)
+    numbers, coding = _real(node, operands), quant_params(node.output)
     return coding.numbers(coding.nearest(numbers)) if coding else numbers
 
 
 def _by_coarse_factor(node: Node, operands: list[Array]) -> Array:
-    source, result = coding_of(node.inputs[0]), coding_of(node.output)
+    source, result = quant_params(node.inputs[0]), quant_params(node.output)
     is_narrow = source and result and source.dtype is result.dtype and not source.is_wide
     if not (source and result and is_narrow and node.op in ("LEAKY_RELU", "QUANTIZE")):
         return _nearest(node, operands)
@@ -158,7 +158,7 @@ def _by_coarse_factor(node: Node, operands: list[Array]) -> Array:
 
 
 def _by_kernel(nudge: float, node: Node, operands: list[Array]) -> Array:
-    coding = coding_of(node.output)
+    coding = quant_params(node.output)
     if ignores_scales(node):
         return _real(node, operands)
     if _is_on_codes(node) and (node.op in ELEMENTWISE or node.op == "QUANTIZE"):

@@ -23,8 +23,8 @@ class Change:
     new_outputs: Sequence[Value]
     declared: Mapping[Value, Shape | None] = field(default_factory=dict)
     """The shapes of values that look more dynamic to the rules than the model declares them."""
-    rounds_anew: bool = False
-    """Its integers may differ, as long as they stay as close to the float twin."""
+    requantizes: bool = False
+    """Its integers may differ, as long as they stay as close to the float reference."""
 
     def sides(self, context: Collection[Node] = ()) -> tuple[Graph, Graph]:
         """Before and after, with the same inputs. Each takes in what it needs of `context`."""

@@ -51,7 +51,7 @@ class Match(NamedTuple):
     ends: tuple[Value, ...] = ()
     """Where the pattern stops."""
     kept: tuple[Value, ...] = ()
-    honoured: tuple[Node, ...] = ()
+    handled: tuple[Node, ...] = ()
     """The nodes whose fused activation is part of the pattern."""
 
     def bind(self, name: str | None, item: object) -> Iterator[Match]:
@@ -121,7 +121,7 @@ def _call(call: Call, node: Node, value: Value, match: Match) -> Iterator[Match]
             yield from _structural(Call((node.op,), (operand, Number(0.0))), node, match)
         # With a second reader, another part of the pattern could look through the activation.
         elif node.activation == Activation.RELU and user and user.inputs.count(value) == 1:
-            fused = match._replace(honoured=(*match.honoured, node))
+            fused = match._replace(handled=(*match.handled, node))
             yield from matches(operand, value, fused) if operand.is_arithmetic else ()
 
 

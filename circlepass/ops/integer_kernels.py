@@ -12,9 +12,9 @@ import numpy as np
 
 from circlepass.ir import Activation, Array, DType, Node
 from circlepass.ops import MOVEMENT
-from circlepass.ops.codes import Coding, coding_of, halved, multiplier
 from circlepass.ops.entry import names
 from circlepass.ops.evaluation import CLAMPS, compute, expect
+from circlepass.ops.quantization import QuantParams, halved, multiplier, quant_params
 
 _RECTIFIERS = {
     "RELU": (0, np.inf),
@@ -50,21 +50,21 @@ def ignores_scales(node: Node) -> bool:
     return len(schemes) > (node.op in SHARE_A_SCALE)
 
 
-def fixed_coding(op: str, dtype: DType) -> Coding | None:
+def fixed_params(op: str, dtype: DType) -> QuantParams | None:
     """The one that the result of `op` must have."""
     if op not in ("LOGISTIC", "SOFTMAX", "TANH"):
         return None
     if dtype is DType.INT16:
-        return Coding(dtype, 2.0**-15)
+        return QuantParams(dtype, 2.0**-15)
     lowest = -128 if dtype is DType.INT8 else 0
     if op == "TANH":
-        return Coding(dtype, 2.0**-7, lowest + 128)
-    return Coding(dtype, 2.0**-8, lowest)
+        return QuantParams(dtype, 2.0**-7, lowest + 128)
+    return QuantParams(dtype, 2.0**-8, lowest)
 
 
 def is_bit_exact(node: Node) -> bool:
     """Whether `run_kernel` gives the very codes. Otherwise it only has errors of their size."""
-    x, result = coding_of(node.inputs[0]), coding_of(node.output)
+    x, result = quant_params(node.inputs[0]), quant_params(node.output)
     if x and x.is_wide and node.op in _TABLES:
         return False
     if node.op == "QUANTIZE" and x and result and not (x.is_wide or result.is_wide):
@@ -78,7 +78,7 @@ def run_kernel(node: Node, operands: Sequence[Array], nudge: float = 0) -> Array
     Builds differ in the last bits of what they work out in floats. To see whether those matter,
     `nudge` changes the result's scale by that part.
     """
-    found = [coding_of(each) for each in node.inputs]
+    found = [quant_params(each) for each in node.inputs]
     codings = [each for each in found if each is not None]
     expect(len(codings) == len(found) and len({each.dtype for each in codings}) == 1)
     steps = [codes - coding.zero for codes, coding in zip(operands, codings, strict=True)]
@@ -86,12 +86,12 @@ def run_kernel(node: Node, operands: Sequence[Array], nudge: float = 0) -> Array
         expect(not codings[0].is_wide and max(each.scale for each in codings) < 1)
         pairs = zip(steps, codings, strict=True)
         return compute(node.op, {}, *(_times(each << 8, coding.scale) for each, coding in pairs))
-    result = coding_of(node.output)
+    result = quant_params(node.output)
     assert result is not None
     expect(node.op == "QUANTIZE" or result.dtype is codings[0].dtype)
     expect(node.op not in _LACKING[result.dtype])
     expect(not codings[0].is_wide or result.dtype is not DType.UINT8)
-    expect(fixed_coding(node.op, result.dtype) in (None, result))
+    expect(fixed_params(node.op, result.dtype) in (None, result))
     if node.op not in _SELECTING:
         result = result._replace(scale=result.scale * (1 + nudge))
     if kernel := _KERNELS.get(node.op):
@@ -115,7 +115,9 @@ def _times(whole: Array, factor: float) -> Array:
     return halved(((whole << max(shift, 0)) * fraction + 2**30) >> 31, max(-shift, 0))
 
 
-def _add(node: Node, result: Coding, a: Coding, b: Coding, first: Array, second: Array) -> Array:
+def _add(
+    node: Node, result: QuantParams, a: QuantParams, b: QuantParams, first: Array, second: Array
+) -> Array:
     if result.is_wide:  # With powers of two throughout, the kernel only shifts.
         expect(any(abs(np.log2(c.scale) - np.log2(c.scale).round()) > 2e-3 for c in (a, b, result)))
     room, common = 15 if result.is_wide else 20, 2 * max(a.scale, b.scale)
@@ -128,35 +130,39 @@ def _add(node: Node, result: Coding, a: Coding, b: Coding, first: Array, second:
     return _narrowed(_times(first + second if node.op == "ADD" else first - second, factor), result)
 
 
-def _multiply(_: Node, result: Coding, a: Coding, b: Coding, first: Array, second: Array) -> Array:
+def _multiply(
+    _: Node, result: QuantParams, a: QuantParams, b: QuantParams, first: Array, second: Array
+) -> Array:
     return _narrowed(_times(first * second, a.scale * b.scale / result.scale), result)
 
 
-def _narrowed(steps: Array, result: Coding) -> Array:
+def _narrowed(steps: Array, result: QuantParams) -> Array:
     """On 8 bits, the vector loops wrap where the steps pass int16."""
     expect(result.is_wide or (np.abs(steps) < 2**15 - 256).all())
     return steps
 
 
-def _choose(node: Node, result: Coding, a: Coding, b: Coding, first: Array, second: Array) -> Array:
+def _choose(
+    node: Node, result: QuantParams, a: QuantParams, b: QuantParams, first: Array, second: Array
+) -> Array:
     expect(a == b == result)
     return compute(node.op, {}, first, second)
 
 
-def _requantize(_: Node, result: Coding, x: Coding, steps: Array) -> Array:
+def _requantize(_: Node, result: QuantParams, x: QuantParams, steps: Array) -> Array:
     return _times(steps, x.scale / result.scale)
 
 
-def _absolute(node: Node, result: Coding, x: Coding, steps: Array) -> Array:
+def _absolute(node: Node, result: QuantParams, x: QuantParams, steps: Array) -> Array:
     return _requantize(node, result, x, np.abs(steps))
 
 
-def _leak(node: Node, result: Coding, x: Coding, steps: Array) -> Array:
+def _leak(node: Node, result: QuantParams, x: QuantParams, steps: Array) -> Array:
     slope = x.scale * float(np.float32(node.option("alpha"))) / result.scale
     return np.where(steps < 0, _times(steps, slope), _requantize(node, result, x, steps))
 
 
-def _hard_swish(_: Node, result: Coding, x: Coding, steps: Array) -> Array:
+def _hard_swish(_: Node, result: QuantParams, x: QuantParams, steps: Array) -> Array:
     """All in 16 bits."""
 
     def product(factor: float, whole: Array) -> Array:
@@ -178,7 +184,7 @@ def _hard_swish(_: Node, result: Coding, x: Coding, steps: Array) -> Array:
     return halved(np.sign(whole) * (np.abs(whole) >> 15), -shift)
 
 
-def _interpolated(node: Node, result: Coding, x: Coding, codes: Array) -> Array:
+def _interpolated(node: Node, result: QuantParams, x: QuantParams, codes: Array) -> Array:
     """Each entry is moved by half the error in the middle of its stretch."""
     places = np.linspace(*x.range, 1025)
     places = np.maximum(places, 0) if node.op == "RSQRT" else places

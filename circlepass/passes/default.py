@@ -48,7 +48,7 @@ PIPELINE = (
     # Their stages put norms early. Of two rules for 1 / SQRT(x), the general one above goes first.
     "fuse_layernorm", "fuse_rmsnorm", "fuse_mul_with_rmsnorm", "fuse_rope", "fuse_rsqrt",
     "keep_group_norm_channels_last", "remove_redundant_quantize",
-    # What gives the same integers goes before what rounds anew.
+    # What gives the same integers goes before what requantizes.
     "simplify_integer_operands", "remove_float_islands", "fuse_integer_functions",
     # Work that no output needs.
     "compute_only_what_is_read", "reorder_attention_projections",

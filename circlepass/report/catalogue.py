@@ -11,7 +11,7 @@ from circlepass.report.text import line, table
 from circlepass.rewrite import Pass
 from circlepass.rewrite.registry import is_default
 from circlepass.targets import all_targets, find_target, target_names
-from circlepass.targets.unlisted.releases import EARLIEST, back_to
+from circlepass.targets.litert.releases import EARLIEST, back_to
 
 
 def _is_for_old_runtimes(entry: Pass) -> bool:

@@ -17,8 +17,8 @@ from circlepass.report.placement import cannot_run
 from circlepass.rewrite.engine import Settings, rewrite
 from circlepass.rewrite.registry import select
 from circlepass.targets import all_targets
+from circlepass.targets.gpu.litert_lm import as_run
 from circlepass.targets.target import Target
-from circlepass.targets.unlisted.litert_lm import as_run
 
 FORMAT_VERSION = 1
 

@@ -21,12 +21,12 @@ class Stretch(NamedTuple):
 
 
 def stretches(model: Model, target: Target) -> list[Stretch]:
-    groups = groupby(model.nodes(), lambda node: target.refusal(node) is None)
+    groups = groupby(model.nodes(), lambda node: target.unsupported(node) is None)
     return [Stretch(is_run, Counter(node.kind for node in nodes)) for is_run, nodes in groups]
 
 
 def cannot_run(model: Model, target: Target) -> list[dict[str, Any]]:
-    found = Counter((node.kind, target.refusal(node)) for node in model.nodes())
+    found = Counter((node.kind, target.unsupported(node)) for node in model.nodes())
     return [
         {"operator": kind, "count": count, "reason": reason}
         for (kind, reason), count in found.items()
@@ -39,7 +39,7 @@ def fallback_runtime(model: Model, target: Target) -> str | None:
     cpu = target.fallback
     if cpu is None or target.for_model(model) is not target or any(map(cpu.fault, model.nodes())):
         return None
-    is_needed = any(target.refusal(node) and not is_edge(node) for node in model.nodes())
+    is_needed = any(target.unsupported(node) and not is_edge(node) for node in model.nodes())
     return cpu.runtime if is_needed else None
 
 
@@ -48,7 +48,7 @@ def require_whole(model: Model, target: Target) -> None:
     if target.for_model(model) is not target:
         raise MismatchError(f"strict, and {needs_quantizing(target)}")
     for node in model.nodes():
-        if (refusal := target.refusal(node)) and not _is_excused(node, target):
+        if (refusal := target.unsupported(node)) and not _is_excused(node, target):
             raise MismatchError(f"strict, and {refusal}")
 
 

@@ -181,14 +181,14 @@ def make_report(
             examples.append(step.graphs)
         kinds[key].places.append(Place(step.number, step.subgraph, step.tensor))
     misses = [Explanation(m.pass_name, m.subgraph, m.tensor, m.miss.reason) for m in outcome.misses]
-    named = {each.name for each in passes if each.is_named}
+    named = {each.name for each in passes if each.is_requested}
     notes = outcome.notes + [
         f"{each.pass_name} did not apply: {each.miss.reason}."
         for each in outcome.misses
         if each.pass_name in named and each.miss.is_unsupported
     ]
     shown = [m.miss for m in outcome.misses if settings.explain or m.pass_name in named]
-    if any(each.by_bystander for each in shown) and not settings.target.takes_one_partition:
+    if any(each.by_secondary for each in shown) and not settings.target.takes_one_partition:
         notes.append(f"--target {settings.target.name} allows what only other runtimes rule out.")
     notes += [f"{each.pass_name} is lossy: {each.lossy}." for each in kinds.values() if each.lossy]
     notes += [

@@ -2,14 +2,14 @@
 
 from circlepass.analysis.failure import MatchFailure, require
 from circlepass.rewrite.patch import Patch
-from circlepass.rewrite.pattern import Decomposition, Pattern
-from circlepass.rewrite.rule import ModelRewrite, Numbers, Pass, Rule, Stage
+from circlepass.rewrite.pattern import Lowering, Pattern
+from circlepass.rewrite.rule import ModelPass, Numbers, Pass, Rule, Stage
 from circlepass.rewrite.workaround import Workaround
 
 __all__ = [
-    "Decomposition",
+    "Lowering",
     "MatchFailure",
-    "ModelRewrite",
+    "ModelPass",
     "Numbers",
     "Pass",
     "Patch",

@@ -15,21 +15,22 @@ from circlepass.ir import Graph, Model, Node, Value
 from circlepass.ir.change import Change
 from circlepass.ir.copying import copy_model, reachable_graphs
 from circlepass.ops import ShapeError, settle_shapes
-from circlepass.rewrite import guards, surgery
+from circlepass.rewrite import surgery
 from circlepass.rewrite.gain import REQUANTIZING_GAIN, Requantizes, features
-from circlepass.rewrite.layer_guards import requantizes_inputs
+from circlepass.rewrite.guards import structure as guards
+from circlepass.rewrite.guards.layers import requantizes_inputs
 from circlepass.rewrite.legalizer import Legalizer
 from circlepass.rewrite.outcome import NearMiss, Outcome, Place, Rewrite, closest
 from circlepass.rewrite.patch import Context, Patch
 from circlepass.rewrite.region import Region
 from circlepass.rewrite.resizing import Resizing
-from circlepass.rewrite.rule import ModelRewrite, Numbers, Pass, Rule, Stage
+from circlepass.rewrite.rule import ModelPass, Numbers, Pass, Rule, Stage
 from circlepass.rewrite.second_forms import to_second_form
 from circlepass.rewrite.sites import SiteLog
 from circlepass.rewrite.size_checks import SIZE_CHECK
 from circlepass.rewrite.worklist import RuleIndex, Worklist
+from circlepass.targets.specialised import specialised
 from circlepass.targets.target import Target
-from circlepass.targets.unlisted.specialised import specialised
 
 _REWRITES_PER_NODE = 200
 _REWRITES_PER_TENSOR = 1000
@@ -72,12 +73,12 @@ class _Engine:
         owners = {step: owner for owner in reversed(passes) for step in owner.steps}
         steps = dict.fromkeys(step for owner in passes for step in owner.steps)
         self._rules = [(owners[step], step) for step in steps if isinstance(step, Rule)]
-        self._edits = [(owners[step], step) for step in steps if isinstance(step, ModelRewrite)]
+        self._edits = [(owners[step], step) for step in steps if isinstance(step, ModelPass)]
         self._index = RuleIndex(self._rules)
         self._permits = guards.Permits(sizes={graph: len(graph) for graph in model.graphs})
         self._features = features(model.nodes())
         self._would_requantize: set[str] = set()
-        self._all_named = all(each.is_named for each in passes)
+        self._all_named = all(each.is_requested for each in passes)
         self._budget = 1000 + _REWRITES_PER_NODE * sum(map(len, model.graphs))
         self._usable: dict[Graph, bool] = {}
         self._misses: dict[Graph, list[NearMiss]] = {}
@@ -92,7 +93,7 @@ class _Engine:
         self._root_graphs += model.entry_graphs
 
     def run(self) -> Outcome:
-        target = self._settings.target.with_hidden_hazards(self._model)
+        target = self._settings.target.with_hidden_miscompiles(self._model)
         with suppress(_Stopped):
             self._serve(target)
             while name := next(filter(self._repays, sorted(self._would_requantize)), None):
@@ -188,7 +189,7 @@ class _Engine:
                 self._usable[graph] = False
         return self._usable[graph]
 
-    def _edit(self, edits: list[tuple[Pass, ModelRewrite]]) -> bool:
+    def _edit(self, edits: list[tuple[Pass, ModelPass]]) -> bool:
         changed = False
         for owner, edit in edits:
             if self._is_left_out(owner, edit):
@@ -223,7 +224,7 @@ class _Engine:
             rules = self._legalizer.choices(node) if is_chosen else index[node.op][stage]
             for owner, rule in rules:
                 propose = partial(self._propose, owner, rule, node)
-                if rule.trusts_sizes or owner.is_named:
+                if rule.trusts_sizes or owner.is_requested:
                     region = self._resizing.trusting(self._context, node, propose)
                 else:
                     region = self._resizing.assuming(self._context, propose)
@@ -275,10 +276,10 @@ class _Engine:
             features=self._features,
             may_requantize=owner.name in self._settings.requantizing,
         )
-        if owner.is_named:
+        if owner.is_requested:
             beyond = self._settings.beyond_target
-            permits = replace(permits, is_named=True, sizes={}, beyond_target=beyond)
-        if rule.stage is Stage.LEGALIZE and self._settings.target.refusal(patch.root):
+            permits = replace(permits, is_requested=True, sizes={}, beyond_target=beyond)
+        if rule.stage is Stage.LEGALIZE and self._settings.target.unsupported(patch.root):
             permits = replace(permits, is_interim=partial(self._legalizer.can_mend, rule))
         if rule.stage is Stage.PREPARE and self._settings.target.leaves_to_cpu(patch.root):
             permits = replace(permits, is_curable=self._legalizer.can_cure)
@@ -287,9 +288,9 @@ class _Engine:
             if not self._is_progress(rule, region):
                 return None
             self._resizing.check(region, partial(guards.check, region, rule, permits))
-            self._resizing.admit(region, rule, owner.is_named)
+            self._resizing.admit(region, rule, owner.is_requested)
         except MatchFailure as miss:
-            if miss.by_bystander and to_second_form(patch):
+            if miss.by_secondary and to_second_form(patch):
                 return self._judge(owner, rule, patch) or miss
             if isinstance(miss, Requantizes):
                 self._would_requantize.add(owner.name)
@@ -297,7 +298,7 @@ class _Engine:
         return region
 
     def _is_left_out(
-        self, owner: Pass, step: Rule | ModelRewrite, subgraph: int = 0, tensor: str | None = None
+        self, owner: Pass, step: Rule | ModelPass, subgraph: int = 0, tensor: str | None = None
     ) -> bool:
         rule = owner.name, type(step).__name__
         return not self._settings.left_out.isdisjoint([rule, (*rule, subgraph, tensor)])
@@ -320,10 +321,10 @@ class _Engine:
         record = self._describe(owner, rule)
         record.subgraph, record.tensor = self._number, next(iter(region.patch.replacements)).name
         olds, news = zip(*region.patch.replacements.items(), strict=True)
-        declared, rounds_anew = self._resizing.declared, rule.numbers is Numbers.ROUNDED
-        rounds_anew |= requantizes_inputs(region)
-        change = Change(region.nodes, olds, region.new_nodes, news, declared, rounds_anew)
-        record.rounds_anew = rounds_anew
+        declared, requantizes = self._resizing.declared, rule.numbers is Numbers.REQUANTIZED
+        requantizes |= requantizes_inputs(region)
+        change = Change(region.nodes, olds, region.new_nodes, news, declared, requantizes)
+        record.requantizes = requantizes
         self._record(record, change)
         if rule.stage is Stage.LEGALIZE:
             self._spelt.update((old, region.patch.root.op) for old in olds)
@@ -337,7 +338,7 @@ class _Engine:
                 del self._replaced[old]  # It may now be a large constant that is soon to go.
         return around
 
-    def _describe(self, owner: Pass, step: Rule | ModelRewrite) -> Rewrite:
+    def _describe(self, owner: Pass, step: Rule | ModelPass) -> Rewrite:
         number = len(self._outcome.rewrites) + 1
         return Rewrite(number, owner.name, type(step).__name__, lossy=step.lossy)
 

@@ -56,7 +56,7 @@ def check_gain(region: Region, rule: Rule, known: set[Feature], may_requantize: 
     """
     # The legalizer has chosen among the lowerings, and a late rule prepares for the target.
     new = features(region.new_nodes) - known if rule.stage < Stage.LOWER else set()
-    requantizes = rule.numbers is Numbers.ROUNDED
+    requantizes = rule.numbers is Numbers.REQUANTIZED
     if not (new or requantizes or rule.may_slow) or _is_needed(region):
         return
     target = region.patch.context.target

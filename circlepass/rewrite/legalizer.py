@@ -15,8 +15,8 @@ from circlepass.analysis.edges import is_edge
 from circlepass.analysis.failure import MatchFailure
 from circlepass.analysis.resizing import swapped
 from circlepass.ir import Model, Node
-from circlepass.rewrite import guards
 from circlepass.rewrite.gain import CLEAR_GAIN
+from circlepass.rewrite.guards import structure as guards
 from circlepass.rewrite.outcome import NearMiss
 from circlepass.rewrite.patch import Context, Patch
 from circlepass.rewrite.region import Region
@@ -40,18 +40,20 @@ class Legalizer:
         if not rules:
             return []
         with self._declared(node):
-            is_refused = bool(self._target.refusal(node))
-            is_wrong = not is_refused and bool(self._target.hazards.of(node))
+            is_refused = bool(self._target.unsupported(node))
+            is_wrong = not is_refused and bool(self._target.miscompiles.of(node))
             own = inf if is_wrong else self._to_beat(node)
-            rules = [(owner, rule) for owner, rule in rules if owner.is_named or own > PLAIN_COST]
+            rules = [
+                (owner, rule) for owner, rule in rules if owner.is_requested or own > PLAIN_COST
+            ]
             costs = {rule: self._cost(rule, node, _LONGEST_CHAIN, is_wrong) for _, rule in rules}
         # Where nothing helps a refused operator, the rules and the guards get to say why.
         tried = [
             (owner, rule)
             for owner, rule in rules
-            if owner.is_named or costs[rule] < own or (is_refused and costs[rule] == inf)
+            if owner.is_requested or costs[rule] < own or (is_refused and costs[rule] == inf)
         ]
-        return sorted(tried, key=lambda each: (not each[0].is_named, costs[each[1]]))
+        return sorted(tried, key=lambda each: (not each[0].is_requested, costs[each[1]]))
 
     def can_mend(self, rule: Rule, node: Node) -> bool:
         """Whether `rule` may emit a node that the target refuses."""
@@ -59,11 +61,11 @@ class Legalizer:
 
     def can_cure(self, node: Node) -> bool:
         """Whether the target runs `node` wrongly, and would run another form of it."""
-        is_wrong = self._target.hazards.of(node) and not self._target.refusal(node)
+        is_wrong = self._target.miscompiles.of(node) and not self._target.unsupported(node)
         return bool(is_wrong and self.choices(node))
 
     def _is_seam(self, rule: Rule, node: Node) -> bool:
-        return node.op in rule.seams and self._target.takes_one_partition
+        return node.op in rule.materializations and self._target.takes_one_partition
 
     def would_undo(self, region: Region) -> bool:
         """Whether a decomposition would take a fusion's result apart, with nothing gained."""
@@ -78,9 +80,9 @@ class Legalizer:
         rules = self._rules(node)
         own = self._to_beat(node) if rules else inf
         return any(
-            self._cost(rule, node, _LONGEST_CHAIN) < (inf if owner.is_named else own)
+            self._cost(rule, node, _LONGEST_CHAIN) < (inf if owner.is_requested else own)
             for owner, rule in rules
-            if owner.is_named or PLAIN_COST < own < inf
+            if owner.is_requested or PLAIN_COST < own < inf
         )
 
     def _rules(self, node: Node) -> Sequence[tuple[Pass, Rule]]:
@@ -96,29 +98,34 @@ class Legalizer:
 
     def _to_beat(self, node: Node) -> float:
         """Cycles are estimates, so a form that an NPU runs gives way only to a clear gain."""
-        is_estimate = self._target.is_npu and not self._target.refusal(node)
+        is_estimate = self._target.is_npu and not self._target.unsupported(node)
         return self._own_cost(node) * (CLEAR_GAIN if is_estimate else 1)
 
     def _final_cost(self, node: Node, steps: int = _LONGEST_CHAIN) -> float:
         """Of what `node` ends as, within so many steps."""
         own = self._to_beat(node)
         costs = [
-            (not owner.is_named, cost)
+            (not owner.is_requested, cost)
             for owner, rule in (self._rules(node) if steps else ())
-            if owner.is_named or own > PLAIN_COST
-            if (cost := self._cost(rule, node, steps)) < (inf if owner.is_named else own)
+            if owner.is_requested or own > PLAIN_COST
+            if (cost := self._cost(rule, node, steps)) < (inf if owner.is_requested else own)
         ]
         return min(costs)[1] if costs else self._own_cost(node)
 
-    def _cost(self, rule: Rule, node: Node, steps: int, shuns_hazards: bool = False) -> float:
+    def _cost(self, rule: Rule, node: Node, steps: int, shuns_miscompiles: bool = False) -> float:
         """Of the cheapest chain that begins with `rule`."""
         target = self._target
         for form in self._forms(rule, node):
             nodes = form.new_nodes
             # A guard may yet refuse the next step, which must not break a model that ran.
-            if any(any(map(t, nodes)) and not t(node) for t in (target.refusal, target.stops_at)):
+            if any(
+                any(map(t, nodes)) and not t(node) for t in (target.unsupported, target.stops_at)
+            ):
                 continue
-            if not (shuns_hazards and any(target.hazards.of(each, form.wiring) for each in nodes)):
+            if not (
+                shuns_miscompiles
+                and any(target.miscompiles.of(each, form.wiring) for each in nodes)
+            ):
                 rest = sum(
                     PLAIN_COST if self._is_seam(rule, each) else self._final_cost(each, steps - 1)
                     for each in nodes
@@ -150,6 +157,8 @@ def needs_quantizing(target: Target) -> str:
 
 
 def _faults(target: Target, node: Node) -> list[str]:
-    if refusal := target.refusal(node):
+    if refusal := target.unsupported(node):
         return [] if target.falls_back(node) and is_edge(node) else [refusal]
-    return [f"{target.name} may miscompute {node.kind} {what}" for what in target.hazards.of(node)]
+    return [
+        f"{target.name} may miscompute {node.kind} {what}" for what in target.miscompiles.of(node)
+    ]

@@ -24,7 +24,7 @@ class Rewrite:
     lossy: str | None = None
     graphs: tuple[Graph, Graph] | None = None
     """The region before and after, for the rewrites that the report draws."""
-    rounds_anew: bool = False
+    requantizes: bool = False
 
 
 @dataclass

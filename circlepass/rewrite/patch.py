@@ -64,7 +64,7 @@ class Patch(Builder):
         self.replacements: dict[Value, Value] = {}
         self.boundary: set[Value] = set()
         self.kept: set[Value] = set()
-        self.honoured: set[Node] = set()
+        self.handled: set[Node] = set()
         self.stateful: set[Node] = set()
         self.site: str | None = None
         self.keeps_shared_views = False
@@ -85,7 +85,7 @@ class Patch(Builder):
         rule must vouch for it with `take_activation`.
         """
         if node is self.root and ACTIVATION not in options:
-            self.honoured.add(node)
+            self.handled.add(node)
         model = like or Value(node.output.dtype, None, None, node.output.quantization)
         operands = node.inputs if inputs is None else inputs
         twin = self.node(node.op, operands, node.options | options, [model])
@@ -94,7 +94,7 @@ class Patch(Builder):
 
     def take_activation(self, node: Node) -> int:
         """The fused activation of `node`, which the rule promises to apply in the right place."""
-        self.honoured.add(node)
+        self.handled.add(node)
         return node.activation
 
     def take_state(self, node: Node) -> None:

@@ -120,7 +120,7 @@ class Pattern(Rule):
         return op
 
 
-class Decomposition(Pattern):
+class Lowering(Pattern):
     """States that one operator equals a form. The legalizer uses it where the target needs that,
     and a pass that is named applies it wherever it can."""
 
@@ -130,7 +130,7 @@ class Decomposition(Pattern):
 def _bound(match: Match, op: Patch) -> Mapping[str, Any]:
     op.stop_at(*match.ends)
     op.keep(*match.kept)
-    op.honoured.update(match.honoured)
+    op.handled.update(match.handled)
     return {k: _stored(op, v) if isinstance(v, Merged) else v for k, v in match.bound.items()}
 
 

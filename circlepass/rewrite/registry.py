@@ -13,7 +13,7 @@ from typing import TypeAlias
 
 from circlepass.errors import UsageError
 from circlepass.rewrite.plugins import installed_passes
-from circlepass.rewrite.rule import ModelRewrite, Pass, Rule, summary_of
+from circlepass.rewrite.rule import ModelPass, Pass, Rule, summary_of
 from circlepass.targets.target import Target
 from circlepass.wording import suggestion, unknown
 
@@ -36,7 +36,7 @@ def _families() -> dict[str, list[Pass]]:
 def _named_rules(module: ModuleType) -> Iterator[Pass]:
     for _, kind in inspect.getmembers(module, inspect.isclass):
         is_own = kind.__module__ == module.__name__ and "name" in vars(kind)
-        if is_own and issubclass(kind, Rule | ModelRewrite):
+        if is_own and issubclass(kind, Rule | ModelPass):
             yield Pass(kind.name, summary_of(kind), kind)
 
 

@@ -19,7 +19,7 @@ from circlepass.ir import Graph, Model, Node, Value
 from circlepass.ir.copying import reachable_graphs
 from circlepass.ops import ShapeError, completed, inferred_shapes, refine
 from circlepass.rewrite.assumed_sizes import AssumedSizes, ReliesOnSize
-from circlepass.rewrite.magic_sizes import check_magic_sizes
+from circlepass.rewrite.guards.magic_sizes import check_magic_sizes
 from circlepass.rewrite.patch import Context
 from circlepass.rewrite.region import Region
 from circlepass.rewrite.rule import Rule
@@ -57,12 +57,14 @@ class Resizing:
             if value.producer or value.is_input
         )
 
-    def admit(self, region: Region, rule: Rule, is_named: bool) -> None:
+    def admit(self, region: Region, rule: Rule, is_requested: bool) -> None:
         """Hear of a patch that is about to be applied, or raise a MatchFailure to stop it."""
-        for node in () if is_named else filter(is_size_check, region.nodes):
+        for node in () if is_requested else filter(is_size_check, region.nodes):
             raise MatchFailure("this operator makes the model refuse other sizes", node.output)
         check_magic_sizes(region, rule)
-        is_trusted = (is_named or rule.trusts_sizes) and region.patch.context.target.resizes_inputs
+        is_trusted = (
+            is_requested or rule.trusts_sizes
+        ) and region.patch.context.target.resizes_inputs
         try:
             for sizes in self._assumed.values():
                 sizes.admit(region, None if is_trusted else rule)

@@ -45,7 +45,7 @@ class Numbers(Enum):
     """Also integers. Quantized tensors only where they are moved and never rescaled."""
     QUANTIZED = auto()
     """The rule itself answers for types and quantization."""
-    ROUNDED = auto()
+    REQUANTIZED = auto()
     """The same, but it requantizes. It runs when named, where the target needs it, or where its
     pass saves an NPU 5% of the model's cycles. It is judged against the float reference."""
 
@@ -62,7 +62,7 @@ class Rule:
     lossy: str | None = None
     """What it changes beyond float rounding. A lossy rule runs only when its pass is named."""
 
-    only_when_named = False
+    only_on_request = False
     """It keeps the values, but may make the model slower or larger."""
     spends = False
     """It adds operators. By default it may, while the graph stays no larger than it began."""
@@ -78,7 +78,7 @@ class Rule:
     """It may make the file larger."""
     surcharge = 0.0
     """What the legalizer adds for this decomposition, in plain operators, as for larger weights."""
-    seams: Collection[str] = ()
+    materializations: Collection[str] = ()
     """Conversions around its form. They cancel against those of the neighbours, or are left at
     the graph's edge, so a target that leaves operators to the CPU may refuse them."""
     trusts_sizes = False
@@ -121,7 +121,7 @@ def as_miss(error: MatchFailure | ShapeError) -> MatchFailure:
     )
 
 
-class ModelRewrite:
+class ModelPass:
     """A change to the whole model that no patch can express, such as one to its interface.
 
     No guard checks it. It is repeated until it reports no change.
@@ -129,7 +129,7 @@ class ModelRewrite:
 
     name: str
     lossy: str | None = None
-    only_when_named = False
+    only_on_request = False
     once = False
     """Apply it a single time."""
     waits = False
@@ -146,7 +146,7 @@ def summary_of(kind: type) -> str:
 class Pass:
     """Rules under one name. A module in `circlepass.passes` lists such passes in `PASSES`."""
 
-    is_named = True
+    is_requested = True
     """The user asked for it, and so accepts a larger model, or one for fewer runtimes."""
     joins_default = False
     """It runs in the default pipeline although that does not list it."""
@@ -155,7 +155,7 @@ class Pass:
         self,
         name: str,
         summary: str,
-        *steps: Rule | ModelRewrite | type[Rule | ModelRewrite],
+        *steps: Rule | ModelPass | type[Rule | ModelPass],
         suits: Callable[[Target], bool] = lambda _: True,
         changes_interface: bool = False,
     ) -> None:
@@ -199,6 +199,6 @@ class Pass:
     def as_default(self) -> Pass:
         """Without the forms that apply only when it is named."""
         twin = copy(self)
-        twin.steps = tuple(s for s in self.steps if not s.lossy and not s.only_when_named)
-        twin.is_named = False
+        twin.steps = tuple(s for s in self.steps if not s.lossy and not s.only_on_request)
+        twin.is_requested = False
         return twin

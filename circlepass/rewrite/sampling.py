@@ -34,7 +34,7 @@ class Fit:
     def argument(self, name: str) -> Callable[[Patch], dict[str, Value]]:
         def bind(op: Patch) -> dict[str, Value]:
             op.stop_at(*self.curve.sources)
-            op.honoured.update(self.traced.activations)
+            op.handled.update(self.traced.activations)
             op.keep(*(node.output for node in self.curve.nodes if self._views_source(node)))
             return {name: self.x if self.scale == 1 else scaled_result(op, self.x, self.scale)}
 

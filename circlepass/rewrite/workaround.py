@@ -22,7 +22,7 @@ class Workaround(Rule):
     numbers = Numbers.EXACT
     shares = True
     mends_interpreters = False
-    """An accelerator's hazards are in its kernels. Most of an interpreter's come from how it shares
+    """An accelerator's miscompiles are in its kernels. Most of an interpreter's come from how it shares
     memory, and would only move on to the next view."""
 
     def form(self, op: Patch, node: Node) -> Value | Sequence[Value] | None:
@@ -42,12 +42,16 @@ class Workaround(Rule):
         for old, new in zip(node.outputs, [made] if isinstance(made, Value) else made, strict=True):
             op.replace(old, new)
         region = Region(op)
-        twins = (new for new in region.new_nodes if new.op == node.op and new.op not in self.seams)
+        twins = (
+            new
+            for new in region.new_nodes
+            if new.op == node.op and new.op not in self.materializations
+        )
         if any(faults <= self._faults(target, new, region.wiring) for new in twins):
             op.replacements.clear()
 
     def _faults(self, target: Target, node: Node, wiring: Wiring) -> set[str]:
-        if refusal := target.refusal(node, wiring):
+        if refusal := target.unsupported(node, wiring):
             return {refusal, *target.limits.of(node)}
         is_in_kernel = target.takes_one_partition or self.mends_interpreters
-        return {*target.hazards.of(node, wiring)} if is_in_kernel else set()
+        return {*target.miscompiles.of(node, wiring)} if is_in_kernel else set()

@@ -34,7 +34,7 @@ def named_target(name: str) -> Target:
         raise UsageError(f"unknown target {name!r}: choose from {', '.join(target_names())}")
     target = _defined(name)
     # Naming the default target gives up the other runtimes that its files may meet.
-    return replace(target, bystanders=(), default_for=None) if target.default_for else target
+    return replace(target, secondary_targets=(), default_for=None) if target.default_for else target
 
 
 def all_targets() -> list[Target]:

@@ -16,7 +16,7 @@ from circlepass.ir import CUSTOM, DType, Model, Node
 from circlepass.ir.model import Format
 from circlepass.ir.wiring import Wiring
 from circlepass.ops import Condition, data, rows
-from circlepass.targets.unlisted.cpu_time import cpu_time
+from circlepass.targets.cpu_time import cpu_time
 from circlepass.wording import unknown
 
 Test: TypeAlias = Callable[[Node, Wiring], object]
@@ -123,10 +123,10 @@ class Target:
     """The builtins that it lacks. None where it has only those in `types`."""
     limits: Faults = field(default_factory=Faults)
     """What it refuses of the operators that it has."""
-    hazards: Faults = field(default_factory=Faults)
+    miscompiles: Faults = field(default_factory=Faults)
     """What it accepts, and then computes wrongly or crashes on."""
-    hazards_travel: Collection[str] = ()
-    """The operators through which a change can bring about a hazard further down."""
+    miscompiles_travel: Collection[str] = ()
+    """The operators through which a change can bring about a miscompile further down."""
     costs: Costs = field(default_factory=Costs)
     time: Callable[[Node], float] = cpu_time
     """An estimate for one operator at its sizes, in a unit of the target's own."""
@@ -134,7 +134,7 @@ class Target:
     """Whether an operator becomes part of its reader, and so takes no time."""
 
     is_npu: bool = False
-    """Its `time` is in cycles, and chooses among forms. To save a quarter, one may round anew."""
+    """Its `time` is in cycles, and chooses among forms. To save a quarter, one may requantize."""
     fallback: Target | None = None
     """What runs the operators that it refuses. They are then slow, but no reason to fail."""
     before_quantizing: Target | None = None
@@ -144,18 +144,18 @@ class Target:
     takes_one_partition: bool = False
     """It runs only the largest stretch of operators that it accepts, and leaves the rest."""
     needs_fixed_sizes: bool = False
-    """Its hazards lie in a delegate that passes over a graph in which sizes are computed."""
+    """Its miscompiles lie in a delegate that passes over a graph in which sizes are computed."""
     computes_in_float16: bool = False
     """It may do so although the tensors are float32."""
     verified_in: tuple[Target, ...] = ()
-    """What runs its results in a check. A hazard there would fail a model that is right."""
+    """What runs its results in a check. A miscompile there would fail a model that is right."""
     runtime: str | None = None
     """Where a result is also run if the target is named, as `--runtime` calls it."""
     vela_configuration: str | None = None
     """The accelerator for which the report asks Vela."""
     default_for: Format | None = None
     """The files that are meant for it if no target is named. None once the user has chosen it."""
-    bystanders: tuple[Target, ...] = ()
+    secondary_targets: tuple[Target, ...] = ()
     """Other runtimes that such a file may meet, and in which it must not get worse."""
     is_litert: bool = True
     """It is LiteRT or a delegate of it, and so comes in LiteRT's releases."""
@@ -165,7 +165,7 @@ class Target:
     """Those that lie after the flatbuffer."""
 
     def __post_init__(self) -> None:
-        for op in (*(self.missing or ()), *self.hazards_travel):
+        for op in (*(self.missing or ()), *self.miscompiles_travel):
             check_spelling(op)
 
     def __repr__(self) -> str:
@@ -176,15 +176,19 @@ class Target:
         """The user named it or its release, and so wants a model that runs there, at any size."""
         return self.default_for is None
 
-    def with_hazards_of(self, other: Target) -> Target:
-        return replace(self, hazards=self.hazards.joined(other.hazards, f", as {other.name} does"))
+    def with_miscompiles_of(self, other: Target) -> Target:
+        return replace(
+            self, miscompiles=self.miscompiles.joined(other.miscompiles, f", as {other.name} does")
+        )
 
-    def with_hidden_hazards(self, model: Model) -> Target:
-        """Folding a SHAPE can bring a bystander's hazards to light, so they count as its own."""
+    def with_hidden_miscompiles(self, model: Model) -> Target:
+        """Folding a SHAPE can bring a secondary target's miscompiles to light, so they count as its own."""
         if not any(node.op == "SHAPE" for node in model.nodes()):
             return self
         return reduce(
-            Target.with_hazards_of, (b for b in self.bystanders if b.needs_fixed_sizes), self
+            Target.with_miscompiles_of,
+            (b for b in self.secondary_targets if b.needs_fixed_sizes),
+            self,
         )
 
     def for_model(self, model: Model) -> Target:
@@ -205,28 +209,30 @@ class Target:
             return op in self.types.refused
         return op not in self.missing
 
-    def refusal(self, node: Node, wiring: Wiring = _AS_IT_IS) -> str | None:
+    def unsupported(self, node: Node, wiring: Wiring = _AS_IT_IS) -> str | None:
         """Why it cannot run `node`, if it cannot. Nodes with one fault draw the same words."""
-        refusal = self._own_refusal(node, wiring)
+        refusal = self._lacks(node, wiring)
         fault = refusal and self.fallback and self.fallback.fault(node, wiring)
         return f"{refusal}, and {fault}" if fault else refusal
 
     def fault(self, node: Node, wiring: Wiring = _AS_IT_IS) -> str | None:
         """Its refusal, or else that it may compute `node` wrongly."""
-        wrongs = (f"{self.name} may miscompute {node.kind} {how}" for how in self.hazards.of(node))
-        return self.refusal(node, wiring) or next(wrongs, None)
+        wrongs = (
+            f"{self.name} may miscompute {node.kind} {how}" for how in self.miscompiles.of(node)
+        )
+        return self.unsupported(node, wiring) or next(wrongs, None)
 
     def falls_back(self, node: Node) -> bool:
         """Whether it refuses `node`, which its fallback then runs rightly."""
-        return bool(self.fallback and self._own_refusal(node) and not self.fallback.fault(node))
+        return bool(self.fallback and self._lacks(node) and not self.fallback.fault(node))
 
     def stops_at(self, node: Node) -> bool:
         """Whether it refuses `node`, and has no fallback that runs it."""
-        return self._own_refusal(node) is not None and not self.falls_back(node)
+        return self._lacks(node) is not None and not self.falls_back(node)
 
-    def _own_refusal(self, node: Node, wiring: Wiring = _AS_IT_IS) -> str | None:
+    def _lacks(self, node: Node, wiring: Wiring = _AS_IT_IS) -> str | None:
         for each in () if node.is_custom else self.older:
-            if refusal := each.refusal(node):
+            if refusal := each.unsupported(node):
                 return refusal
         if not self.has(node.op):
             return f"{self.name} has no {node.kind}"
@@ -239,7 +245,7 @@ class Target:
 
     def leaves_to_cpu(self, node: Node) -> bool:
         """Whether `node` cuts the model in two, of which one part then leaves the target."""
-        return self.takes_one_partition and self.refusal(node) is not None
+        return self.takes_one_partition and self.unsupported(node) is not None
 
     def total_time(self, nodes: Iterable[Node], wiring: Wiring = _AS_IT_IS) -> float:
         return sum(self.time(node) for node in nodes if not self.merges(node, wiring))

@@ -9,14 +9,14 @@ from circlepass.errors import MismatchError
 from circlepass.ir import Model
 from circlepass.runtime.child import DESTINATIONS, Child, OutOfTime, RunFailure, reference_runtime
 from circlepass.runtime.given import Given, InputSource, given_inputs
-from circlepass.verify.alignment import Evidence
-from circlepass.verify.differences import Differences
-from circlepass.verify.interfaces import compare_interfaces, narrowed
-from circlepass.verify.regions import Judge
-from circlepass.verify.rounded import judge_by_twin, rounded_places
-from circlepass.verify.shipping import check_shipped, judging_child
+from circlepass.verify.device.shipping import check_shipped, judging_child
+from circlepass.verify.model.alignment import Evidence
+from circlepass.verify.model.differences import Differences
+from circlepass.verify.model.interfaces import compare_interfaces, narrowed
+from circlepass.verify.model.whole import Pair, WholeRun
+from circlepass.verify.quantized.requantized import judge_by_twin, rounded_places
+from circlepass.verify.regions.judge import Judge
 from circlepass.verify.verdict import Verification, count_regions, rest_on_regions
-from circlepass.verify.whole import Pair, WholeRun
 
 
 def verify_models(
@@ -59,15 +59,15 @@ def _compared(
     except RunFailure as failure:
         if isinstance(failure, OutOfTime) or not is_integer:
             raise
-        evidence = Differences(pair, None, judge, may_round_anew=True).explained()
+        evidence = Differences(pair, None, judge, may_requantize=True).explained()
         if not evidence.findings:
             raise
         return _without_original(child, pair, given, evidence, failure), evidence
     if whole.failure:
         raise MismatchError(whole.failure)
-    evidence = Differences(pair, whole, judge, may_round_anew=is_integer).explained()
+    evidence = Differences(pair, whole, judge, may_requantize=is_integer).explained()
     result = whole.summary(evidence.findings)
-    if evidence.rounds_anew:
+    if evidence.requantizes:
         result = judge_by_twin(child, pair, given, result, evidence.findings)
     result.note_movement(whole.movement)
     return result, evidence
@@ -77,7 +77,7 @@ def _without_original(
     child: Child, pair: Pair, given: Given, evidence: Evidence, failure: RunFailure
 ) -> Verification:
     """An integer model for an NPU may hold operators that no CPU runs, before and after."""
-    if evidence.rounds_anew:
+    if evidence.requantizes:
         with suppress(RunFailure):
             return judge_by_twin(child, pair, given, None, evidence.findings)
     note = f"The whole model does not run: {failure}"

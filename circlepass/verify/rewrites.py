@@ -12,15 +12,15 @@ from circlepass.ir.change import Change
 from circlepass.runtime.child import Child, RunFailure
 from circlepass.runtime.given import Given
 from circlepass.verify.blame import Step, blame, named, traced
-from circlepass.verify.closeness import Movement
-from circlepass.verify.differences import Differences
-from circlepass.verify.finding import Finding
-from circlepass.verify.interfaces import compare_interfaces, narrowed
-from circlepass.verify.noise import past_magnified_rounding
-from circlepass.verify.regions import Judge
-from circlepass.verify.rounded import judge_by_twin, rounded_places
+from circlepass.verify.metrics.closeness import Movement
+from circlepass.verify.metrics.noise import past_magnified_rounding
+from circlepass.verify.model.differences import Differences
+from circlepass.verify.model.interfaces import compare_interfaces, narrowed
+from circlepass.verify.model.whole import Pair, WholeRun
+from circlepass.verify.quantized.requantized import judge_by_twin, rounded_places
+from circlepass.verify.regions.finding import Finding
+from circlepass.verify.regions.judge import Judge
 from circlepass.verify.verdict import Verification, count_regions, rest_on_regions
-from circlepass.verify.whole import Pair, WholeRun
 
 
 class Verifier:
@@ -50,7 +50,7 @@ class Verifier:
     def check(self, step: Step, change: Change | None) -> None:
         self._child.start()  # It takes a while, and can do so beside the rewriting.
         self._steps.append(step)
-        if change is not None and change.rounds_anew and self._first_rounded is None:
+        if change is not None and change.requantizes and self._first_rounded is None:
             self._first_rounded = step.number
         if step.lossy:
             self._lossy[step.number], self._doubts[step.number] = step, "it is lossy"
@@ -83,23 +83,23 @@ class Verifier:
         return verification
 
     def _compare(
-        self, after: Model, given: Given, rounds_anew: bool
+        self, after: Model, given: Given, requantizes: bool
     ) -> tuple[Verification | str, Collection[int]]:
         """What the whole models show, or why they show nothing; and for which rewrites that
         vouches, of those that could not be judged alone."""
         pair = Pair(*narrowed(self._before, after), self._child.runtime)
-        rounds_anew = rounds_anew and bool(rounded_places(pair))
+        requantizes = requantizes and bool(rounded_places(pair))
         try:
             whole = WholeRun(self._child, pair, given)
         except RunFailure as failure:
-            if rounds_anew and not self._lossy:
+            if requantizes and not self._lossy:
                 with suppress(RunFailure):
                     return judge_by_twin(self._child, pair, given, None, self._findings), ()
             return f"The whole model does not run: {failure}", ()
         if whole.failure:
             raise MismatchError(whole.failure)
         self._movement = whole.movement
-        if rounds_anew and not self._lossy:
+        if requantizes and not self._lossy:
             return self._compare_rounded(pair, whole), ()
         lossy = ", ".join(sorted({step.pass_name for step in self._lossy.values()}))
         if lossy and whole.apart:
@@ -128,8 +128,8 @@ class Verifier:
     def _is_wrong_after(self, given: Given, step: Step) -> bool:
         self._progress(f"Looking for the cause at rewrite {step.number:,}")
         try:
-            rounds_anew = self._first_rounded is not None and self._first_rounded <= step.number
-            self._compare(self._replay(step.number), given, rounds_anew)
+            requantizes = self._first_rounded is not None and self._first_rounded <= step.number
+            self._compare(self._replay(step.number), given, requantizes)
         except MismatchError:
             return True
         return False

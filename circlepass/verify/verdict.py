@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from circlepass.errors import MismatchError
-from circlepass.verify.closeness import Movement, furthest, largest
-from circlepass.verify.distance import Distances, most_strained
-from circlepass.verify.finding import Finding
+from circlepass.verify.metrics.closeness import Movement, furthest, largest
+from circlepass.verify.quantized.distance import Distances, most_strained
+from circlepass.verify.regions.finding import Finding
 from circlepass.wording import counted
 
 Status = Literal["verified", "partly_verified", "not_verified", "unchanged", "skipped"]
@@ -62,8 +62,8 @@ def count_regions(result: Verification, findings: Sequence[Finding]) -> None:
     if worst := most_strained(each.distances for each in findings):
         rounding = counted(sum(each.distances is not None for each in findings), "region")
         result.notes.append(
-            f"Integers are rounded anew in {rounding}. The one nearest to its limit goes from "
-            f"{worst.before:.2g} to {worst.after:.2g} away from its float twin."
+            f"Integers are requantized in {rounding}. The one nearest to its limit goes from "
+            f"{worst.before:.2g} to {worst.after:.2g} away from its float reference."
         )
         if result.method != "float_twin":
             result.twin_distance_before, result.twin_distance_after = worst

@@ -26,7 +26,7 @@ FOREIGN = {
 
 
 @pytest.mark.parametrize("cause", FOREIGN)
-def test_a_foreign_file_is_named(cause):
+def test_a_foreign_file_is_requested(cause):
     with pytest.raises(ModelError, match=cause):
         load(FOREIGN[cause])
 
@@ -72,7 +72,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("cause", DAMAGE)
-def test_damage_is_named(cause):
+def test_damage_is_requested(cause):
     model = raw.unpack(MODEL)
     DAMAGE[cause](model)
     with pytest.raises(ModelError, match=cause):

@@ -5,9 +5,9 @@ import pytest
 
 from circlepass.formats import load
 from circlepass.ir import DType
-from circlepass.ops.codes import Coding, coding_of
 from circlepass.ops.evaluation import Undefined
-from circlepass.ops.integer_kernels import fixed_coding, is_bit_exact, run_kernel
+from circlepass.ops.integer_kernels import fixed_params, is_bit_exact, run_kernel
+from circlepass.ops.quantization import QuantParams, quant_params
 from circlepass.targets import named_target
 from tests.support import build, run, tensor
 
@@ -21,8 +21,8 @@ LOGISTIC TANH RSQRT""".split()  # noqa: SIM905
 def drawn(rng, dtype):
     scale = float(np.float32(2 ** rng.uniform(-7, -4)))
     if dtype is DType.INT16:
-        return Coding(dtype, scale / 128)
-    return Coding(dtype, scale, int(rng.integers(256)) - 128 * (dtype is DType.INT8))
+        return QuantParams(dtype, scale / 128)
+    return QuantParams(dtype, scale, int(rng.integers(256)) - 128 * (dtype is DType.INT8))
 
 
 def case(op, dtype, number):
@@ -37,7 +37,7 @@ def case(op, dtype, number):
         b = result = a
     x = a.codes()[a.codes() >= a.zero] if op == "RSQRT" else a.codes()
     inputs = [x, rng.permutation(x)[: 1 if number % 2 else None]][: 1 + (op in BINARY)]
-    like = tensor(x.shape, *([DType.BOOL] if op in ORDERS else fixed_coding(op, dtype) or result))
+    like = tensor(x.shape, *([DType.BOOL] if op in ORDERS else fixed_params(op, dtype) or result))
     options = {"fused_activation_function": number % 4} if op in BINARY[:3] else {}
     options |= {
         "LEAKY_RELU": {"alpha": rng.uniform(-1, 2)},
@@ -54,7 +54,7 @@ def test_it_gives_what_litert_gives(op):
         for number in range(2 if dtype is DType.INT16 else 6):
             data, inputs = case(op, dtype, number)
             [node] = load(data).main.nodes
-            if named_target("litert").refusal(node) or (op in ORDERS and dtype is DType.INT16):
+            if named_target("litert").unsupported(node) or (op in ORDERS and dtype is DType.INT16):
                 continue
             [expected] = run(data, [each.astype(dtype.numpy) for each in inputs], xnnpack=False)
             low, high = (run_kernel(node, inputs, nudge) for nudge in (-2.5e-7, 2.5e-7))
@@ -64,7 +64,7 @@ def test_it_gives_what_litert_gives(op):
                 np.testing.assert_array_equal(low[is_certain], expected[is_certain])
             else:
                 errors = low.astype(float) - expected
-                first, last = coding_of(node.output).limits
+                first, last = quant_params(node.output).limits
                 assert np.sqrt((errors**2).mean()) <= max(1, 1e-3 * (last - first))
             ran += 1
     assert ran >= 6
@@ -83,7 +83,7 @@ def test_it_gives_what_litert_gives(op):
     ],
 )
 def test_it_is_undefined_where_a_kernel_fails_or_takes_another_way(op, x, result):
-    count, codes = 1 + (op in BINARY), Coding(*x).codes()
+    count, codes = 1 + (op in BINARY), QuantParams(*x).codes()
     like = tensor(codes.shape, *result)
     data = build(lambda b, v: b.call(op, *[v] * count, like=like), tensor(codes.shape, *x))
     with pytest.raises(Undefined):

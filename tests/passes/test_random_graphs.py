@@ -33,7 +33,7 @@ def test_each_family_fired(results):
     counts = {
         family: sum(rewrites[each.name] for each in passes)
         for family, passes in families().items()
-        # LiteRT runs no Flex operator, so tests/passes/flex holds those against TensorFlow.
+        # LiteRT runs no Flex operator, so tests/passes/convert/flex holds those against TensorFlow.
         if family != "flex" and any(each.name in sound_passes() for each in passes)
     }
     assert len(counts) >= 8

@@ -98,7 +98,7 @@ EXPORTED = [
 def assert_all_run(target, models):
     jobs = [(run_passes(data, None, target)[0], random_inputs(data)) for data in models.values()]
     for name, (after, inputs), found in zip(models, jobs, run_all(target, jobs), strict=True):
-        assert not any(map(named_target(target).refusal, load(after).nodes())), name
+        assert not any(map(named_target(target).unsupported, load(after).nodes())), name
         assert not isinstance(found, Refused), f"{name}: {found}"
         assert run_passes(after, None, target)[0] == after, name
         for old, new in zip(run(models[name], inputs), found, strict=True):

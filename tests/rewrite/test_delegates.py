@@ -6,7 +6,7 @@ import pytest
 from circlepass.formats import load
 from circlepass.ir import DType
 from circlepass.ir.constants import reads_only_constants
-from circlepass.rewrite.partitions import Partitions
+from circlepass.rewrite.guards.partitions import Partitions
 from tests.support import assert_fires, assert_stays, build, ops_of, run_passes, tensor, weights
 from tests.support.elsewhere import compare, loss, random_tflite, standings
 from tests.support.parity import random_inputs

@@ -9,7 +9,7 @@ from circlepass.ir import Padding
 from circlepass.rewrite import Pass, Rule
 from circlepass.rewrite.engine import Settings, rewrite
 from circlepass.targets import find_target
-from circlepass.verify.comparable import with_float_weights
+from circlepass.verify.metrics.comparable import with_float_weights
 from tests.support import assert_fires, assert_same_values, build, ops_of, run, run_passes, weights
 from tests.support.layers import C, conv, fc, int8
 
@@ -38,7 +38,7 @@ def test_dilation_is_fused_where_needed_or_named_and_is_marked(passes, target):
     data = build(dilated, IMAGE)
     after, outcome = run_passes(data, passes, target)
     assert ops_of(after) == {"CONV_2D": 1}
-    assert [each.pass_name for each in outcome.rewrites if each.rounds_anew] == ["fuse_dilation"]
+    assert [each.pass_name for each in outcome.rewrites if each.requantizes] == ["fuse_dilation"]
     assert_same_values(widened(data), widened(after))
     x = [weights(*IMAGE)]
     assert not np.array_equal(run(data, x), run(after, x))
@@ -52,7 +52,7 @@ def test_a_needed_rewrite_is_verified(target):
 
 def test_float_weights_are_marked():
     outcome = run_passes(build(lambda op, x: fc(op, x, int8), IMAGE), target="micro")[1]
-    assert [each.pass_name for each in outcome.rewrites if each.rounds_anew] == [
+    assert [each.pass_name for each in outcome.rewrites if each.requantizes] == [
         "dequantize_weights"
     ]
 
@@ -107,5 +107,5 @@ def padded(op, x):
 )
 def test_the_same_quantized_values_are_no_requantizing(name, body):
     data = build(body, IMAGE)
-    assert not any(each.rounds_anew for each in run_passes(data, name)[1].rewrites)
+    assert not any(each.requantizes for each in run_passes(data, name)[1].rewrites)
     assert_fires(data, name)

@@ -9,7 +9,7 @@ from circlepass.ir import Activation, DType, Value
 from circlepass.patterns import Pattern, constant, ops, tanh
 from circlepass.rewrite import Numbers, Pass, Rule
 from circlepass.rewrite.engine import Settings, rewrite
-from circlepass.rewrite.guards import require_unshared
+from circlepass.rewrite.guards.structure import require_unshared
 from circlepass.rewrite.registry import select
 from circlepass.targets import named_target
 from tests.support import (
@@ -282,7 +282,7 @@ def test_rules_that_undo_each_other_are_reported():
         run_passes(data, [Careless(lambda op, a, b: op.MUL(b, a))])
 
 
-def test_a_rule_that_raises_is_named():
+def test_a_rule_that_raises_is_requested():
     data = build(lambda op, a, b: op.MUL(a, b), SHAPE, SHAPE)
     with pytest.raises(circlepass.PassError, match=r"careless failed at MUL 'y0': Zero"):
         run_passes(data, [Careless(lambda op, a, b: 1 / 0)])

@@ -9,7 +9,7 @@ import circlepass
 from circlepass.ir import DType
 from circlepass.patterns import ops
 from circlepass.pipeline import Job, run_job
-from circlepass.rewrite import Decomposition, Pass
+from circlepass.rewrite import Lowering, Pass
 from circlepass.targets import named_target
 from circlepass.targets.target import Costs, Faults, Target, Types
 from tests.support import assert_fires, build, ops_of, tensor, weights
@@ -65,13 +65,13 @@ def test_an_operator_that_runs_is_not_traded_for_a_refused_one():
 
 
 def test_what_the_target_gets_wrong_is_decomposed():
-    left, report = optimized(SOFTMAX, toy(hazards=Faults("SOFTMAX: rank=2 -> at rank 2")))
+    left, report = optimized(SOFTMAX, toy(miscompiles=Faults("SOFTMAX: rank=2 -> at rank 2")))
     assert "SOFTMAX" not in left
     assert not report.notes
 
 
-def test_one_hazard_is_not_traded_for_the_same():
-    left, report = optimized(SOFTMAX, toy(hazards=Faults("EXP SOFTMAX: rank>1 -> on rows")))
+def test_one_miscompile_is_not_traded_for_the_same():
+    left, report = optimized(SOFTMAX, toy(miscompiles=Faults("EXP SOFTMAX: rank>1 -> on rows")))
     assert left == {"SOFTMAX": 1}
     assert report.notes == ["toy may miscompute SOFTMAX on rows (1 operator left)."]
 
@@ -86,7 +86,7 @@ def test_the_notes_tell_of_a_refused_type_and_of_why_an_operator_stays():
     ]
 
 
-class SquareAsPower(Decomposition):
+class SquareAsPower(Lowering):
     def pattern(self, x):
         return ops.SQUARE(x)
 
@@ -94,7 +94,7 @@ class SquareAsPower(Decomposition):
         return op.POW(x, 2)
 
 
-class PowerAsSquare(Decomposition):
+class PowerAsSquare(Lowering):
     def pattern(self, x):
         return ops.POW(x, 2)
 

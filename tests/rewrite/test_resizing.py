@@ -133,7 +133,7 @@ def test_random_graphs():
     for seed in range(20):
         data, reference = random_model(seed)
         after, outcome = run_passes(data, target="gpu" if seed % 2 else None)
-        requantizes = any(each.rounds_anew for each in outcome.rewrites)
+        requantizes = any(each.requantizes for each in outcome.rewrites)
         if outcome.rewrites and data is reference and not requantizes:
             found = outcomes_when_resized(data, after)
             assert not found["wrong"], seed

@@ -4,20 +4,20 @@ import numpy as np
 
 from circlepass.ir import DType, Value
 from circlepass.ops import compute
-from circlepass.ops.codes import Coding, coding_of
-from circlepass.ops.integer_kernels import fixed_coding
+from circlepass.ops.integer_kernels import fixed_params
+from circlepass.ops.quantization import QuantParams, quant_params
 from tests.support.models import build, tensor
 
 
 def codes(low=-5.0, high=6.0, dtype=DType.INT8, shape=(4, 64)):
-    coding = Coding.spanning(low, high, dtype)
+    coding = QuantParams.spanning(low, high, dtype)
     return tensor(shape, dtype, coding.scale, coding.zero)
 
 
 def all_codes(value, dynamic_size=2):
     """An input that goes through the codes, as far as it has elements."""
     shape = [dynamic_size if size < 0 else size for size in value.shape]
-    spread = np.linspace(*coding_of(value).limits, int(np.prod(shape)))
+    spread = np.linspace(*quant_params(value).limits, int(np.prod(shape)))
     return spread.round().astype(value.dtype.numpy).reshape(shape)
 
 
@@ -26,13 +26,13 @@ class Calibrating:
 
     def __init__(self, op, x):
         self.op, self._dtype = op, x.dtype
-        self._numbers = {x: coding_of(x).numbers(coding_of(x).codes())}
+        self._numbers = {x: quant_params(x).numbers(quant_params(x).codes())}
 
     def __getattr__(self, name):
         def call(*operands, **options):
             values = [v if isinstance(v, Value) else self._constant(v) for v in operands]
             numbers = compute(name, options, *(self._numbers[each] for each in values))
-            coding = fixed_coding(name, self._dtype) or self._span(numbers)
+            coding = fixed_params(name, self._dtype) or self._span(numbers)
             like = tensor(values[0].shape or values[1].shape, *coding)
             result = self.op.call(name, *values, like=like, **options)
             self._numbers[result] = numbers
@@ -41,7 +41,7 @@ class Calibrating:
         return call
 
     def _span(self, numbers):
-        return Coding.spanning(np.min(numbers), np.max(numbers), self._dtype)
+        return QuantParams.spanning(np.min(numbers), np.max(numbers), self._dtype)
 
     def _constant(self, number):
         coding = self._span(number)

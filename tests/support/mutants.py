@@ -23,7 +23,7 @@ from circlepass.runtime.child import RunFailure
 from circlepass.runtime.inputs import entries, generated
 from circlepass.runtime.roles import LOOKUPS
 from circlepass.runtime.trials import Runner, Trial
-from circlepass.verify.comparable import as_stored, with_float_weights
+from circlepass.verify.metrics.comparable import as_stored, with_float_weights
 from circlepass.verify.models import verify_models
 
 _ACTIVATIONS = names("GELU HARD_SWISH LEAKY_RELU LOGISTIC RELU RELU6 RELU_0_TO_1 TANH")
@@ -295,7 +295,7 @@ def in_a_rule(child, path, seed, target=None):
         if type(step).__name__ == kind.rule and hasattr(step, "patches")
     ]
     if target:
-        steps = [step for step in steps if step.numbers in (Numbers.QUANTIZED, Numbers.ROUNDED)]
+        steps = [step for step in steps if step.numbers in (Numbers.QUANTIZED, Numbers.REQUANTIZED)]
     pairs = [(step, fault) for step in steps for fault in FAULTS]
     for step, fault in rng.sample(pairs, min(len(pairs), 8)):
         with mock.patch.object(type(step), "patches", _spoilt(type(step).patches, fault, seed)):
@@ -307,7 +307,7 @@ def in_a_rule(child, path, seed, target=None):
                 child, _rights(path, target), load(data), fault
             ):
                 answer = _answer(lambda: _run(path, target).report.verification)
-                asked = "run, rounding anew" if step.numbers is Numbers.ROUNDED else "run"
+                asked = "run, requantizing" if step.numbers is Numbers.REQUANTIZED else "run"
                 return Mutant(asked, fault.__name__, type(step).__name__, answer)
     return Mutant("run", "", "", None)
 

@@ -14,7 +14,7 @@ from circlepass.runtime.child import Child
 from circlepass.runtime.inputs import entries
 from circlepass.runtime.reference import runnable
 from circlepass.targets import find_target
-from circlepass.verify.distance import TwinRun, varied
+from circlepass.verify.quantized.distance import TwinRun, varied
 from tests.support.models import ops_of
 
 SILENT = "no reason"
@@ -82,7 +82,7 @@ def assert_same_values(before, after, inputs=None, tolerance=1e-5):
 
 
 def assert_as_near_to_twin(before, after, inputs=None):
-    """At most a quarter further from the float twin of `before` than that is, plus 0.005."""
+    """At most a quarter further from the float reference of `before` than that is, plus 0.005."""
     models = [runnable(load(each)) for each in (before, after)]
     ways = [entries(each) for each in models]
     run = TwinRun(_child(), models, ways, lambda way: varied(way, inputs))
@@ -110,7 +110,7 @@ def interface(data):
 def assert_fires(data, passes, leaves=None, *, target=None, inputs=None, tolerance=1e-5):
     """The passes change the model, leave exactly the operators `leaves`, and keep all else.
 
-    If a rule that rounds anew fired, the values are held against the float twin.
+    If a rule that requantizes fired, the values are held against the float reference.
     """
     after, outcome = run_passes(data, passes, target)
     reasons = [each.miss.reason for each in outcome.misses] + outcome.notes
@@ -118,7 +118,7 @@ def assert_fires(data, passes, leaves=None, *, target=None, inputs=None, toleran
     if leaves is not None:
         assert dict(ops_of(after)) == leaves
     assert interface(after) == interface(data)
-    if any(each.rounds_anew for each in outcome.rewrites):
+    if any(each.requantizes for each in outcome.rewrites):
         assert_as_near_to_twin(data, after, inputs)
     else:
         assert_same_values(data, after, inputs, tolerance)

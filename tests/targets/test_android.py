@@ -7,8 +7,8 @@ import pytest
 
 from circlepass.formats import load
 from circlepass.ir import DType, Quantization
-from circlepass.rewrite.low_rank import cast
-from circlepass.targets.unlisted.android import ANDROID, OPENGL
+from circlepass.passes.common.low_rank import cast
+from circlepass.targets.gpu.android import ANDROID, OPENGL
 from tests.support import build, tensor, weights
 from tests.support.elsewhere import standing
 from tests.support.parity import random_inputs
@@ -132,7 +132,7 @@ FAILURES = [
 ]
 
 _FUSED = "on a graph output, which it fuses away"
-HAZARDS = [
+MISCOMPILES = [
     (
         "with SAME padding at these sizes",
         lambda op, x: upsampled(op, x, (7, 7), 3, padding=0, stride_h=2, stride_w=2),
@@ -173,7 +173,7 @@ SOUND = [
 TABLES = {
     "limits": (ANDROID.limits, LIMITS),
     "failures": (OPENGL.failures, FAILURES),
-    "hazards": (OPENGL.hazards, HAZARDS),
+    "miscompiles": (OPENGL.miscompiles, MISCOMPILES),
 }
 
 
@@ -215,6 +215,6 @@ def test_forms_next_to_the_faults_are_whole_and_right():
     files = [build(*case) for case in SOUND]
     nodes = [node for data in files for node in load(data).nodes()]
     assert not any(
-        ANDROID.refusal(n) or OPENGL.failures.of(n) or OPENGL.hazards.of(n) for n in nodes
+        ANDROID.unsupported(n) or OPENGL.failures.of(n) or OPENGL.miscompiles.of(n) for n in nodes
     )
     assert all(not is_refused and error < 1e-5 for is_refused, error in run(files))

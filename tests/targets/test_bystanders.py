@@ -11,8 +11,8 @@ from circlepass.ir.copying import model_of
 from circlepass.ir.wiring import Wiring
 from circlepass.ops import BINARY
 from circlepass.targets import named_target
-from circlepass.targets.unlisted.gpu import GPU, GPU_FLOAT16
-from circlepass.targets.unlisted.old_runtime import OLD_RUNTIME
+from circlepass.targets.gpu.accelerator import GPU, GPU_FLOAT16
+from circlepass.targets.litert.old_runtime import OLD_RUNTIME
 from tests.support import build, tensor, weights
 from tests.support.elsewhere import standings
 from tests.support.kernels import WINDOW, inputs_of, probes
@@ -141,7 +141,7 @@ GPU_LIMITS = [
     ),
 ]
 
-GPU_HAZARDS = [
+GPU_MISCOMPILES = [
     ("with a result of dynamic size", lambda op, x: op.SLICE(x, [0, 2], [-1, 1]), (-1, 6)),
     ("along channels that do not come in fours", lambda op, x: op.REVERSE_V2(x, [2]), (1, 5, 7)),
     (
@@ -272,7 +272,7 @@ GPU_HAZARDS = [
     ],
 ]
 
-FLOAT16_HAZARDS = [
+FLOAT16_MISCOMPILES = [
     ("with factors beyond its range", body, IMAGE)
     for body in [
         lambda op, x: op.MUL(op.MUL(x, 1e-3), 1e5),
@@ -306,7 +306,7 @@ OLD_LIMITS = [
     ),
 ]
 
-OLD_HAZARDS = [
+OLD_MISCOMPILES = [
     (
         "with SAME padding and a stride beyond its kernel",
         lambda op, x: op.CONV_2D(x, weights(4, 3, 1, 4), weights(4), **STRIDED),
@@ -322,10 +322,10 @@ OLD_HAZARDS = [
 
 TABLES = {
     "gpu limits": (GPU.limits, GPU_LIMITS, ["gpu"]),
-    "gpu hazards": (GPU.hazards, GPU_HAZARDS, ["gpu"]),
-    "float16 hazards": (GPU_FLOAT16.hazards, FLOAT16_HAZARDS, ["gpu float16"]),
+    "gpu miscompiles": (GPU.miscompiles, GPU_MISCOMPILES, ["gpu"]),
+    "float16 miscompiles": (GPU_FLOAT16.miscompiles, FLOAT16_MISCOMPILES, ["gpu float16"]),
     "2.14 limits": (OLD_RUNTIME.limits, OLD_LIMITS, ["2.14", "2.14 plain"]),
-    "2.14 hazards": (OLD_RUNTIME.hazards, OLD_HAZARDS, ["2.14", "2.14 plain"]),
+    "2.14 miscompiles": (OLD_RUNTIME.miscompiles, OLD_MISCOMPILES, ["2.14", "2.14 plain"]),
 }
 
 
@@ -340,7 +340,7 @@ def probed_graphs():
     return {
         graph: (form, kind, rank)
         for (form, kind, rank), graph in probes()
-        if not any(map(named_target("litert").refusal, graph.nodes))
+        if not any(map(named_target("litert").unsupported, graph.nodes))
         and form not in ("CAST to uint8", "DEPTHWISE_CONV_2D hybrid")
         and rank < 6
     }
@@ -382,9 +382,9 @@ def test_each_operator_fares_as_the_tables_say(target, runtimes):
     for (graph, key), each in zip(graphs.items(), found, strict=True):
         is_whole = all(standing.is_whole for standing in each)
         error = max(standing.error for standing in each)
-        if any(map(target.refusal, graph.nodes)):
+        if any(map(target.unsupported, graph.nodes)):
             is_as_said = not is_whole
-        elif any(target.hazards.of(node, Wiring()) for node in graph.nodes):
+        elif any(target.miscompiles.of(node, Wiring()) for node in graph.nodes):
             is_as_said = error > 1e-4
         else:
             is_as_said = is_whole and error < (0.01 if "hybrid" in key[0] else 1e-3)
@@ -397,6 +397,6 @@ def test_the_gpu_folds_arithmetic_on_constants_of_one_rank():
         return lambda op, x: op.ADD(x, op.call(name, 2 + weights(*ROW) ** 2, 4 + weights(*ROW)))
 
     found = [build(body(name), ROW) for name in sorted(BINARY)]
-    assert not any(GPU.refusal(node) for data in found for node in load(data).nodes())
+    assert not any(GPU.unsupported(node) for data in found for node in load(data).nodes())
     jobs = [(data, random_inputs(data)) for data in found]
     assert all(each.is_whole and each.is_right for each in standings("gpu", jobs))

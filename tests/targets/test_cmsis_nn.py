@@ -9,7 +9,7 @@ import pytest
 from circlepass.formats import load
 from circlepass.ir import DType, Quantization, Value
 from circlepass.targets import named_target
-from circlepass.targets.unlisted.cmsis_nn import CMSIS_NN
+from circlepass.targets.micro.cmsis_nn import CMSIS_NN
 from tests.support import build, ops_of, run_passes, tensor, weights
 from tests.support.parity import interface, random_inputs
 from tests.support.runtimes import run_all
@@ -79,7 +79,7 @@ def test_micro_removes_each_fault_and_keeps_the_integers():
     for name, case in FAULTY.items():
         data = build(*case)
         after = run_passes(data, None, "micro")[0]
-        refusals = [*filter(None, map(named_target("micro").refusal, load(data).nodes()))]
+        refusals = [*filter(None, map(named_target("micro").unsupported, load(data).nodes()))]
         assert len(refusals) == 1 and "CMSIS-NN (untested by CI)" in refusals[0], name
         assert not any(map(named_target("micro").fault, load(after).nodes())), name
         assert interface(after) == interface(data)
@@ -108,4 +108,4 @@ def test_a_layer_that_the_npu_runs_stays(name):
 def test_what_an_npu_leaves_to_the_cpu_has_no_fault(name):
     npu = named_target("ethos-u55")
     after = run_passes(build(*FAULTY[name]), None, npu.name)[0]
-    assert not any(npu.refusal(node) and CMSIS_NN.fault(node) for node in load(after).nodes())
+    assert not any(npu.unsupported(node) and CMSIS_NN.fault(node) for node in load(after).nodes())

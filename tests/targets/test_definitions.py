@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from tests.rewrite.test_secondary_targets import PITFALLS, computed_weights, large_factors
 
 import circlepass
 from circlepass.formats import load
@@ -16,7 +17,6 @@ from circlepass.targets import find_target, named_target, target_names
 from circlepass.targets.target import Costs, Faults, Target, Types
 from tests.passes.test_targets import MODELS, attention, rms_norm
 from tests.rewrite.test_aliasing import in_place, moved_unit_axis, residual
-from tests.rewrite.test_bystanders import PITFALLS, computed_weights, large_factors
 from tests.support import build, run_passes, tensor, weights
 
 
@@ -46,7 +46,9 @@ def results(target):
 
 
 def renamed(target):
-    others = {k: tuple(map(renamed, getattr(target, k))) for k in ("bystanders", "verified_in")}
+    others = {
+        k: tuple(map(renamed, getattr(target, k))) for k in ("secondary targets", "verified_in")
+    }
     return replace(target, name="copy", **others)
 
 
@@ -61,12 +63,12 @@ def test_a_copy_under_another_name_gives_the_same_bytes(name):
     [
         ("litert", {"uses_xnnpack": False}),
         ("litert", {"costs": Costs()}),
-        ("litert", {"hazards": Faults()}),
-        ("onert", {"hazards": Faults()}),
+        ("litert", {"miscompiles": Faults()}),
+        ("onert", {"miscompiles": Faults()}),
         ("onert", {"limits": Faults()}),
         ("micro", {"resizes_inputs": True}),
         ("micro", {"verified_in": ()}),
-        (None, {"bystanders": ()}),
+        (None, {"secondary targets": ()}),
     ],
     ids=lambda each: next(iter(each)) if isinstance(each, dict) else None,
 )
@@ -75,7 +77,7 @@ def test_those_models_exercise_what_is_particular(name, without):
     assert results(replace(target, **without)) != results(target)
 
 
-def test_a_hazard_of_the_checking_runtime_would_fail_a_model_for_another():
+def test_a_miscompile_of_the_checking_runtime_would_fail_a_model_for_another():
     data = residual(in_place, moved_unit_axis)
     with pytest.raises(circlepass.MismatchError):
         run_job(data, Job(target=replace(named_target("micro"), verified_in=())))

@@ -119,7 +119,7 @@ def left_to_cpu(graphs, name):
 def test_vela_leaves_to_the_cpu_just_what_the_tables_refuse(name):
     target = named_target(name)
     graphs = [(graph, graph.nodes[0]) for graph in one_operator_graphs()]
-    taken = [graph for graph, node in graphs if not target.refusal(node)]
+    taken = [graph for graph, node in graphs if not target.unsupported(node)]
     left = [graph for graph, node in graphs if target.falls_back(node)]
     assert len(taken) > 150 and len(left) > 20
     assert not left_to_cpu(taken, name)
@@ -133,7 +133,7 @@ def test_what_makes_vela_give_up_is_no_work_for_the_cpu(form):
         in_vela(data)
     last = load(data).main.nodes[-1]
     assert named_target("ethos-u55").stops_at(last)
-    assert "Vela, which gives up the file" in named_target("ethos-u55").refusal(last)
+    assert "Vela, which gives up the file" in named_target("ethos-u55").unsupported(last)
 
 
 @pytest.mark.parametrize("name", NPUS)
@@ -149,8 +149,8 @@ def test_an_operator_that_neither_runs_says_so():
     target = named_target("ethos-u55")
     [slow] = load(coded(lambda op, x: op.LOG_SOFTMAX(x), (1, 8))).nodes()
     [lost] = load(coded(lambda op, x: op.SIN(x), codes((1, 8), DType.INT16))).nodes()
-    assert target.refusal(slow) == "ethos-u55 has no LOG_SOFTMAX"
-    assert target.refusal(lost) == "ethos-u55 has no SIN, and micro cannot run SIN on int16"
+    assert target.unsupported(slow) == "ethos-u55 has no LOG_SOFTMAX"
+    assert target.unsupported(lost) == "ethos-u55 has no SIN, and micro cannot run SIN on int16"
     assert target.cost(slow) > 100 and target.falls_back(slow) and target.stops_at(lost)
 
 

@@ -9,7 +9,7 @@ import circlepass
 from circlepass.formats import load, pack
 from circlepass.ir import DType, Quantization, Value
 from circlepass.ir.sparsity import Tiling, to_sparse
-from circlepass.rewrite.low_rank import cast
+from circlepass.passes.common.low_rank import cast
 from circlepass.targets import named_target
 from tests.support import (
     SHARED,
@@ -207,7 +207,7 @@ FORMS = {
     "long slice": (lambda op, x: op.STRIDED_SLICE(x, [0, 1, 0], [2, 3, 99], [1] * 3), ROWS),
     "backwards": (lambda op, x: op.STRIDED_SLICE(x, [0, 2, 0], [2, 0, 4], [1, -1, 1]), ROWS),
     "computed weights": (lambda op, x, w: op.FULLY_CONNECTED(x, w, weights(5)), (3, 4), (5, 4)),
-    "folded into a hazard": (lambda op, x: op.ADD(x, op.RELU(weights(*ROWS))), ROWS),
+    "folded into a miscompile": (lambda op, x: op.ADD(x, op.RELU(weights(*ROWS))), ROWS),
     "large fold": (
         lambda op, x: op.ADD(x, op.MUL(weights(300, 1), weights(300))),
         (1, 1, 300, 300),
@@ -309,7 +309,9 @@ def optimized(name):
 
 
 def faults(data):
-    return [node for node in load(data).nodes() if GPU.refusal(node) or GPU.hazards.of(node)]
+    return [
+        node for node in load(data).nodes() if GPU.unsupported(node) or GPU.miscompiles.of(node)
+    ]
 
 
 @pytest.mark.parametrize("name", FORMS | WITH_CASTS)

@@ -7,7 +7,7 @@ import circlepass
 from circlepass.analysis.litert_lm import magic_sizes
 from circlepass.formats import load, pack
 from circlepass.ir import DType, Model, Signature
-from circlepass.passes.composites.calls import composite
+from circlepass.passes.convert.composites.calls import composite
 from tests.support import SHARED, needs_shared, ops_of, tensor, weights
 from tests.support.litert_lm import LETTERS, scores, write_bundle
 from tests.support.models import graph_of

@@ -6,7 +6,7 @@ import pytest
 import circlepass
 from circlepass.formats import load
 from circlepass.ir import DType
-from circlepass.rewrite.low_rank import cast
+from circlepass.passes.common.low_rank import cast
 from circlepass.targets import named_target
 from tests.support import assert_fires, build, ops_of, run, run_passes, tensor, weights
 from tests.support.codes import codes

@@ -5,14 +5,15 @@ from functools import cache
 
 import numpy as np
 import pytest
+from tests.targets.test_secondary_targets import probed_graphs
 
 import circlepass
 from circlepass.formats import load, pack
 from circlepass.ir import DType, Value
 from circlepass.ir.copying import model_of
 from circlepass.targets import named_target
-from circlepass.targets.unlisted.releases import OLDER_KERNELS, back_to
-from tests.passes.decompose.test_stored_weights import dense, lookup, product, quantized
+from circlepass.targets.litert.releases import OLDER_KERNELS, back_to
+from tests.passes.legalize.test_stored_weights import dense, lookup, product, quantized
 from tests.support import SHARED, build, needs_shared, ops_of, tensor, weights
 from tests.support.command import invoke
 from tests.support.elsewhere import standings
@@ -20,7 +21,6 @@ from tests.support.kernels import WINDOW, inputs_of
 from tests.support.parity import assert_same_values, random_inputs, run
 from tests.support.runtimes import Refused, run_all
 from tests.support.samples import SHAPE, gelu_chain
-from tests.targets.test_bystanders import probed_graphs
 
 IMAGE = (1, 4, 4, 4)
 CODES, MASK = tensor((16, 16), DType.INT8, 0.03, -7), tensor((3, 4), DType.BOOL)
@@ -163,8 +163,8 @@ def test_each_operator_fares_in_the_older_release_as_the_tables_say():
     graphs = {
         graph: key
         for graph, key in probed_graphs().items()
-        if not any(map(target.hazards.of, graph.nodes))
-        and not any(each.refusal(node) for each in others for node in graph.nodes)
+        if not any(map(target.miscompiles.of, graph.nodes))
+        and not any(each.unsupported(node) for each in others for node in graph.nodes)
     }
     jobs = [(pack(model_of(graph)).to_bytes(), inputs_of(graph)) for graph in graphs]
     found = zip(graphs.items(), standings("2.7", jobs), strict=True)
@@ -172,7 +172,7 @@ def test_each_operator_fares_in_the_older_release_as_the_tables_say():
         key
         for (graph, key), standing in found
         if (standing.error < (0.01 if "hybrid" in key[0] else 1e-3))
-        == any(map(OLDER_KERNELS.refusal, graph.nodes))
+        == any(map(OLDER_KERNELS.unsupported, graph.nodes))
     ] == []
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from circlepass.formats import load
 from circlepass.ir import DType
-from circlepass.targets.unlisted.quantizer import LIMITS
+from circlepass.targets.ethos.quantizer import LIMITS
 from tests.support import SILENT, assert_fires, assert_stays, build, ops_of, run_passes, weights
 from tests.support.command import ROOT
 from tests.support.models import SHARED, needs_shared

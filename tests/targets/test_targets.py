@@ -8,7 +8,7 @@ from circlepass.formats import pack
 from circlepass.ir import DType
 from circlepass.ir.copying import model_of
 from circlepass.targets import all_targets, find_target, named_target
-from circlepass.targets.unlisted.luci import ANY_TARGET
+from circlepass.targets.luci import ANY_TARGET
 from tests.support import tensor
 from tests.support.kernels import Probe, inputs_of, probes
 from tests.support.models import graph_of
@@ -20,7 +20,7 @@ def accepted(name):
     """The probes that the target does not object to."""
     target = named_target(name)
     graphs = dict(probes(hides_uint8=name == "onert"))
-    return {key: g for key, g in graphs.items() if not any(map(target.refusal, g.nodes))}
+    return {key: g for key, g in graphs.items() if not any(map(target.unsupported, g.nodes))}
 
 
 def results(runtime, graphs):
@@ -29,7 +29,7 @@ def results(runtime, graphs):
     return dict(zip(graphs, run_all(runtime, jobs), strict=True))
 
 
-# test_bystanders.py and test_ethos.py do this for accelerators, which leave the rest to the CPU.
+# test_secondary_targets.py and test_ethos.py do this for accelerators, which leave the rest to the CPU.
 @pytest.mark.parametrize("name", ["litert", "micro", "onert"])
 def test_the_runtime_runs_what_draws_no_objection(name):
     """With the version that circlepass writes, and on floats with LiteRT's values."""
@@ -66,7 +66,7 @@ def test_micro_has_the_types_that_it_runs(op, indices):
         probe.call(op, *operands, np.array(indices, np.int32), like=probe.typed(shape))
         graphs[kind] = probe.finish()
     refused = [isinstance(each, Refused) for each in results("micro", graphs).values()]
-    assert refused == [bool(named_target("micro").refusal(g.nodes[0])) for g in graphs.values()]
+    assert refused == [bool(named_target("micro").unsupported(g.nodes[0])) for g in graphs.values()]
     assert set(refused) == {False, True}
 
 
@@ -102,7 +102,7 @@ def test_who_has_an_operator(op, names):
 )
 def test_an_objection_names_the_fault(target, x, refusal):
     [node] = graph_of(lambda op, x: op.EXP(x), x).nodes
-    assert target.refusal(node) == refusal
+    assert target.unsupported(node) == refusal
 
 
 def test_the_format_picks_the_default_target():

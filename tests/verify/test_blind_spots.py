@@ -9,8 +9,8 @@ from circlepass.ir import DType
 from circlepass.ir.change import Change
 from circlepass.runtime.child import Child
 from circlepass.runtime.sampling import sample
-from circlepass.verify.closeness import is_biased
-from circlepass.verify.regions import Judge
+from circlepass.verify.metrics.closeness import is_biased
+from circlepass.verify.regions.judge import Judge
 from tests.support import SHARED, build, tensor, weights
 from tests.support.command import refusal
 from tests.support.models import graph_of

@@ -11,7 +11,7 @@ from circlepass.runtime.exact import ExactRunner, Overflow
 from circlepass.runtime.float_layers import WithFloatLayers, is_streamed
 from circlepass.runtime.inputs import entries
 from circlepass.runtime.trials import Runner, Trial
-from circlepass.verify import comparable
+from circlepass.verify.metrics import comparable
 from tests.support import build, run, samples, tensor, weights
 from tests.support.samples import SHAPE, gelu_chain
 from tests.verify.test_impostors import late_in_a_delay_line, one_code_of_a_weight

@@ -11,13 +11,13 @@ import tensorflow as tf
 import circlepass
 from circlepass import pipeline
 from circlepass.errors import MismatchError
-from circlepass.passes.flex import tensor_lists
-from circlepass.passes.flex.table import FORMS
+from circlepass.passes.convert.flex import tensor_lists
+from circlepass.passes.convert.flex.table import FORMS
 from circlepass.runtime.child import Child
 from circlepass.runtime.inputs import entries
 from circlepass.runtime.trials import Runner, Trial
 from circlepass.verify import models
-from circlepass.verify.closeness import gap_between
+from circlepass.verify.metrics.closeness import gap_between
 from tests.support import SHARED, build, needs_shared, weights
 from tests.support.flex import converted, flex_model, flex_operators
 

@@ -4,7 +4,7 @@ import circlepass
 from circlepass import MismatchError, assert_parity, load
 from circlepass.formats import pack
 from circlepass.patterns import Pattern, ops
-from circlepass.rewrite import ModelRewrite, Pass
+from circlepass.rewrite import ModelPass, Pass
 from tests.support import build
 from tests.support.command import invoke, refusal
 from tests.support.models import graph_of
@@ -67,7 +67,7 @@ def test_a_wider_interface_draws_no_warning():
 
 
 def test_a_pass_may_not_narrow_the_interface():
-    class Forget(ModelRewrite):
+    class Forget(ModelPass):
         def apply(self, model):
             is_due = len(model.signatures) > 1
             del model.signatures[1:]

@@ -50,7 +50,7 @@ def test_faults_on_rare_values_and_in_single_channels_are_refused(fault, tmp_pat
     ],
     ids=["a table", "an island"],
 )
-def test_faults_in_tables_and_in_rules_that_round_anew_are_refused(target, data, tmp_path):
+def test_faults_in_tables_and_in_rules_that_requantize_are_refused(target, data, tmp_path):
     (path := tmp_path / "in").write_bytes(data)
     with Child() as child:
         answers = [mutants.in_a_rule(child, path, seed, target).answer for seed in range(3)]

@@ -1,4 +1,4 @@
-"""Integers that are rounded anew are held against the float twin."""
+"""Integers that are requantized are held against the float reference."""
 
 import numpy as np
 import pytest
@@ -8,13 +8,13 @@ from circlepass import MismatchError, assert_parity
 from circlepass.formats import load, pack
 from circlepass.ir import DType, Quantization
 from circlepass.ops import BINARY, COMPARISONS, ELEMENTWISE, names
-from circlepass.ops.integer_kernels import fixed_coding
+from circlepass.ops.integer_kernels import fixed_params
 from circlepass.report.text import verdict
 from circlepass.rewrite import Rule
 from circlepass.rewrite.rule import Numbers, Pass
-from circlepass.targets import litert
+from circlepass.targets.litert import cpu as litert
 from circlepass.verify.models import verify_models
-from circlepass.verify.twin import float_twin
+from circlepass.verify.quantized.float_reference import float_twin
 from tests.support import assert_fires, build, run, tensor, weights
 
 SHAPE = 4, 16
@@ -56,7 +56,7 @@ def deep(op, x):
 
 class OneFactor(Rule):
     roots = ("MUL",)
-    numbers = Numbers.ROUNDED
+    numbers = Numbers.REQUANTIZED
     factor = 0.7 * 1.3
 
     def rewrite(self, op, node):
@@ -157,7 +157,7 @@ def test_one_wrong_entry_of_a_table_of_65536_is_found():
 def test_an_original_that_runs_nowhere_counts_as_three_hundredths():
     class Product(Rule):
         roots = ("SQUARE",)
-        numbers = Numbers.ROUNDED
+        numbers = Numbers.REQUANTIZED
 
         def rewrite(self, op, node):
             return op.MUL(node.inputs[0], node.inputs[0], like=node.output)
@@ -190,7 +190,7 @@ def test_models_that_no_cpu_runs_are_compared_by_their_regions():
 def test_assert_fires_holds_such_a_rule_against_the_twin():
     data = build(two_factors, codes(0.02))
     assert_fires(data, [Pass.of(OneFactor)], {"MUL": 1})
-    with pytest.raises(AssertionError, match="float twin"):
+    with pytest.raises(AssertionError, match="float reference"):
         assert_fires(data, [Pass.of(WrongFactor)])
 
 
@@ -205,7 +205,7 @@ def has_int8_kernel(name):
 @pytest.mark.parametrize("name", sorted(filter(has_int8_kernel, ELEMENTWISE | PAIRED)))
 def test_the_twin_of_each_kernel_is_what_that_kernel_computes(name):
     operands = [codes(0.03, -30), codes(0.02, -90)][: 1 + (name in PAIRED)]
-    like = tensor(SHAPE, *(fixed_coding(name, DType.INT8) or (DType.INT8, 0.06, -25)))
+    like = tensor(SHAPE, *(fixed_params(name, DType.INT8) or (DType.INT8, 0.06, -25)))
     data = build(lambda op, *values: op.call(name, *values, like=like), *operands)
     ramp = np.arange(20, 84, dtype=np.int8).reshape(SHAPE)
     inputs = [ramp, ramp[::-1].copy()][: len(operands)]
@@ -269,7 +269,7 @@ def test_each_channel_is_judged(options, steps, place):
 
 def test_every_element_of_a_large_image_counts():
     options, green = {"shape": (1, 224, 224, 3), "units": 3}, np.array([0, 3, 0])
-    with pytest.raises(MismatchError, match="float twin"):
+    with pytest.raises(MismatchError, match="float reference"):
         verified(scaled_layer(**options), scaled_layer(**options, merged=green))
 
 

@@ -54,7 +54,7 @@ def test_every_signature_runs_on_the_gpu(gpu):
     assert ["key1" in note for note in result.notes if note.startswith("In gpu")] == [False, True]
 
 
-def test_the_operator_that_the_gpu_miscomputes_is_named(gpu, tmp_path):
+def test_the_operator_that_the_gpu_miscomputes_is_requested(gpu, tmp_path):
     (path := tmp_path / "in").write_bytes(build(swapped_halves, SHAPE))
     said = refusal("verify", path, path, "--runtime", "gpu", status=1)
     assert "the CONCATENATION, after SPLIT, that gives 'joined'" in said
@@ -109,7 +109,7 @@ def test_integers_in_micro_are_held_against_the_float_twin(micro, zero_point):
         with pytest.raises(MismatchError, match="is the SPACE_TO_BATCH_ND"):
             verify_models(model, model, "micro")
     else:
-        assert "away from the float twin" in verify_models(model, model, "micro").notes[-1]
+        assert "away from the float reference" in verify_models(model, model, "micro").notes[-1]
 
 
 def test_a_model_that_the_runtime_refuses_is_not_called_verified(micro):

@@ -14,8 +14,8 @@ from circlepass.ir import DType, Quantization
 from circlepass.patterns import Pattern, ops
 from circlepass.runtime import child
 from circlepass.runtime.inputs import entries, generated
-from circlepass.verify.closeness import gap_between, typical_size
-from circlepass.verify.whole import Pair, WholeRun
+from circlepass.verify.metrics.closeness import gap_between, typical_size
+from circlepass.verify.model.whole import Pair, WholeRun
 from tests.support import build, run, samples, tensor, weights
 from tests.support.models import graph_of
 from tests.support.samples import SHAPE, blocks, gelu_chain, gelu_model

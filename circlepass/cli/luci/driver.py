@@ -11,13 +11,13 @@ from circlepass.errors import CirclepassError, ModelError, UsageError
 from circlepass.formats import load
 from circlepass.formats.provenance import add_provenance
 from circlepass.ir import Model
-from circlepass.passes.folding.sparsify import Sparsify
-from circlepass.passes.interface.outputs import ChangeOutputs
+from circlepass.passes.canonicalize.folding.sparsify import Sparsify
+from circlepass.passes.convert.interface.outputs import ChangeOutputs
 from circlepass.pipeline import Job, run_job
 from circlepass.report import Report
 from circlepass.rewrite import Pass
 from circlepass.rewrite.registry import PassLike
-from circlepass.targets.unlisted.luci import ANY_TARGET
+from circlepass.targets.luci import ANY_TARGET
 
 UNREADABLE, FAILED = 1, 255
 

@@ -24,7 +24,7 @@ from circlepass.passes.layout.rebuilding import (
     moved_constant,
     rebuild,
 )
-from circlepass.rewrite import ModelRewrite
+from circlepass.rewrite import ModelPass
 from circlepass.rewrite.surgery import Namer, remove_dead
 
 TO_NHWC: Shape = (0, 2, 3, 1)
@@ -36,7 +36,7 @@ _CHANNELS_LAST = {"INSTANCE_NORM", "TRANSPOSE_CONV"} | {
 }
 
 
-class ConvertToNhwc(ModelRewrite):
+class ConvertToNhwc(ModelPass):
     """Have operators on NCHW tensors work in NHWC, between TRANSPOSEs that other passes cancel.
 
     No rule, since other passes remove the TRANSPOSEs by which it would know its own work.

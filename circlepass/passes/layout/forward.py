@@ -6,7 +6,7 @@ from circlepass.ir import Node
 from circlepass.ops import BINARY, UNARY, data_inputs
 from circlepass.passes.layout.island import Island, layout_across
 from circlepass.rewrite import Numbers, Pass, Patch, Rule
-from circlepass.rewrite.guards import require_unshared
+from circlepass.rewrite.guards.structure import require_unshared
 
 
 class Forward(Rule):

@@ -5,10 +5,10 @@ from math import prod
 from circlepass.analysis.axes import keeps_order, permutation
 from circlepass.ir import DYNAMIC, DType, Shape
 from circlepass.ops import REDUCTIONS, UNARY, Builder
+from circlepass.passes.common.views import passed_on, stand_in
 from circlepass.passes.layout.rebuilding import is_axis_blind, keeps_numbers
 from circlepass.patterns import Expr, Node, Patch, Pattern, Value, ops, require
 from circlepass.rewrite import Numbers, Stage
-from circlepass.rewrite.views import passed_on, stand_in
 
 _NO_AXES = "the axes are not listed in a constant"
 _LONGEST_SUM = 256

@@ -77,7 +77,7 @@ def _depth(op: Patch, layer: Node) -> int | None:
     weights = layer.inputs[1]
     is_plain = len(layer.outputs) == 1 and not (layer.option("weights_format") or weights.sparsity)
     shape = weights.static_shape
-    return shape[1] if is_plain and shape and not op.context.target.refusal(layer) else None
+    return shape[1] if is_plain and shape and not op.context.target.unsupported(layer) else None
 
 
 def _chain_from_layer(reshape: Node) -> list[Node] | None:

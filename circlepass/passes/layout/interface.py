@@ -14,7 +14,7 @@ from circlepass.ops import Builder, ShapeError, commit_shapes, settle_shapes
 from circlepass.passes.layout.convert_nchw_to_nhwc import TO_NCHW, TO_NHWC
 from circlepass.passes.layout.layouts import Transposed
 from circlepass.passes.layout.rebuilding import has_plain_type
-from circlepass.rewrite import ModelRewrite, Pass
+from circlepass.rewrite import ModelPass, Pass
 from circlepass.rewrite.surgery import Namer
 
 
@@ -24,7 +24,7 @@ def _outermost(model: Model) -> list[Graph]:
     return [graph for graph in model.entry_graphs if graph not in called]
 
 
-class ChannelsLast(ModelRewrite):
+class ChannelsLast(ModelPass):
     once = True
 
     def __init__(self, side: Literal["inputs", "outputs"]) -> None:
@@ -64,7 +64,7 @@ def _turn(graph: Graph, outer: Value, namer: Namer) -> None:
     graph.add(link, neighbour.position if neighbour else 0)
 
 
-class SingleBatch(ModelRewrite):
+class SingleBatch(ModelPass):
     lossy = "an input whose first dimension was dynamic takes only a batch of 1"
 
     def apply(self, model: Model) -> bool:

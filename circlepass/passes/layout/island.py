@@ -52,7 +52,7 @@ class Island:
     def add(self, node: Node) -> Cost:
         """Take in `node` if it can move. Return what moving the whole island would then add."""
         context = self._op.context
-        if node.is_custom or not fits(node, self._layout) or context.target.refusal(node):
+        if node.is_custom or not fits(node, self._layout) or context.target.unsupported(node):
             return _IMPOSSIBLE
         self.members[node] = None
         for value in (*data_inputs(node), *node.outputs):

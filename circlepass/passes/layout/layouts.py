@@ -22,7 +22,7 @@ from circlepass.analysis.symbols import Symbols, plain_shape
 from circlepass.analysis.views import is_spellable
 from circlepass.ir import Node, Shape, Value
 from circlepass.ops import Builder, reshape_target
-from circlepass.rewrite.views import reshaped_as
+from circlepass.passes.common.views import reshaped_as
 
 
 def stored(value: Value) -> Value | None:

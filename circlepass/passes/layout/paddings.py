@@ -5,9 +5,9 @@ import numpy as np
 from circlepass.analysis.axes import permutation, permuted
 from circlepass.analysis.ranges import lower_bound
 from circlepass.ir import DYNAMIC, Padding
+from circlepass.passes.common.route import Route
 from circlepass.patterns import Expr, Node, Patch, Pattern, Value, constant, ops, require
 from circlepass.rewrite import Numbers, Pass, Rule, Stage
-from circlepass.rewrite.route import Route
 
 
 class NarrowPaddings(Pattern):

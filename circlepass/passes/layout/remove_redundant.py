@@ -2,9 +2,9 @@
 
 from circlepass.analysis.axes import permutation, permuted
 from circlepass.ops import VIEWS, reshape_target
+from circlepass.passes.common.views import passed_on, reshaped_as, stand_in
 from circlepass.patterns import Expr, Node, Patch, Pattern, Value, ops
 from circlepass.rewrite import MatchFailure, Numbers, Stage
-from circlepass.rewrite.views import passed_on, reshaped_as, stand_in
 
 
 class Merge(Pattern):

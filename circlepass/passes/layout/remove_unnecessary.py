@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from circlepass.analysis.views import has_same_shape, reshaped_input
 from circlepass.ir import Node, Value
+from circlepass.passes.common.views import can_stand_for, passed_on, stand_in
 from circlepass.passes.layout.cancel import CancelAcross
 from circlepass.rewrite import Numbers, Pass, Patch, Rule
-from circlepass.rewrite.views import can_stand_for, passed_on, stand_in
 
 
 class RemoveIdentity(Rule):

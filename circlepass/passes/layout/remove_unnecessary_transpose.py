@@ -17,8 +17,8 @@ from circlepass.analysis.axes import (
 from circlepass.analysis.symbols import Symbols, plain_shape
 from circlepass.analysis.views import is_spellable
 from circlepass.ir import Node, Shape, Value
+from circlepass.passes.common.views import passed_on, stand_in
 from circlepass.rewrite import Numbers, Patch, Rule, Stage
-from circlepass.rewrite.views import passed_on, stand_in
 
 _LONGEST_CHAIN = 6
 _FAST_RANK = 4

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from circlepass.analysis.views import reshaped_input
 from circlepass.ir import Node, Value
+from circlepass.passes.common.views import UNSPELLABLE, stand_in
 from circlepass.rewrite import Numbers, Pass, Patch, Rule, require
-from circlepass.rewrite.views import UNSPELLABLE, stand_in
 
 
 class ToReshape(Rule):

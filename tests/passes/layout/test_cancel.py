@@ -203,7 +203,7 @@ class TestForward:
             lambda op, x: op.MUL(x, weights(4, 3, 2)),
         ],
     )
-    def test_moves_only_when_named(self, name, mover, step):
+    def test_moves_only_on_request(self, name, mover, step):
         data = build(lambda op, x: step(op, mover(op, x)), (2, 3, 4))
         assert order_of(assert_fires(data, name)) == order_of(data)[::-1]
         assert_stays(data, None, SILENT)

@@ -60,7 +60,7 @@ def judge(seed, on_reference_run=lambda: None):
             verdict.rewrites.update(names)
             if names:
                 content = pack(model).to_bytes()
-                original.compare(content, any(each.rounds_anew for each in rewrites))
+                original.compare(content, any(each.requantizes for each in rewrites))
             if names and seed % 4 == 0:  # A second run takes as long as the first.
                 check_form(before, load(content), passes, settings, names)
         except Exception as error:
@@ -80,7 +80,7 @@ class _Original:
             except (RuntimeError, ValueError):
                 break
 
-    def compare(self, content, rounds_anew):
+    def compare(self, content, requantizes):
         """The plain kernels must give the same integers, unless a rule said otherwise.
 
         The last bit of a float can flip a code. XNNPACK rounds in its own way, and a rewrite can
@@ -96,7 +96,7 @@ class _Original:
                 assert (new.shape, new.dtype) in [(v.shape, v.dtype) for v in olds], "another type"
                 if any(np.array_equal(*self._codes(output, new, old)) for old in olds):
                     continue
-                assert rounds_anew or has_floats or kernels == "XNNPACK", (
+                assert requantizes or has_floats or kernels == "XNNPACK", (
                     f"output {output} has other integers"
                 )
                 self._hold_against_twin(content, kernels, output)

@@ -128,7 +128,7 @@ class Quantizer:
         probe = Node(
             node.op, *([v.value for v in each] for each in (operands, results)), node.options
         )
-        if find_target("litert", "tflite").refusal(probe):
+        if find_target("litert", "tflite").unsupported(probe):
             return False
         self._add(node, operands, results)
         if node.op not in _KEEP_SCALE and scheme is not None:

@@ -17,9 +17,9 @@ from circlepass.rewrite.engine import Settings, rewrite
 from circlepass.rewrite.registry import builtin_passes, select
 from circlepass.runtime.reference import has_erf, runnable
 from circlepass.targets import find_target
-from circlepass.targets.unlisted.luci import ANY_TARGET
-from circlepass.verify.comparable import with_float_weights
-from circlepass.verify.twin import float_twin, on_codes
+from circlepass.targets.luci import ANY_TARGET
+from circlepass.verify.metrics.comparable import with_float_weights
+from circlepass.verify.quantized.float_reference import float_twin, on_codes
 from tests.support.jitter import jittered_model
 from tests.support.random_graphs import random_model
 
@@ -88,7 +88,7 @@ def judge(seed, on_reference_run=lambda: None):
             names = [each.pass_name for each in rewrites]
             verdict.rewrites.update(names)
             if names:
-                requantizes = any(each.rounds_anew for each in rewrites)
+                requantizes = any(each.requantizes for each in rewrites)
                 judged = original.widened() if requantizes else original
                 content = pack(model).to_bytes()
                 after = load(content)
@@ -106,7 +106,7 @@ def check_form(before, after, passes, settings, fired):
     assert _interface(after, corrects) == _interface(before, corrects), "the interface changed"
     if corrects:
         _check_stored_sizes(before, after)
-    are_named = any(each.is_named for each in passes)
+    are_named = any(each.is_requested for each in passes)
     if not are_named and settings.target.name == "litert":
         is_larger = sum(map(len, after.graphs)) > sum(map(len, before.graphs))
         steps = [step for each in passes if each.name in fired for step in each.steps]

@@ -1,0 +1,1 @@
+"""Builders and base rules that any family of passes may import."""

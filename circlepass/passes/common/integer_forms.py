@@ -1,0 +1,125 @@
+"""Writes a function of one quantized tensor in integer operators: a formula, or a look-up."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from circlepass.analysis.formulas import HUGE, Formula, X
+from circlepass.analysis.functions import Curve
+from circlepass.ir import Array, DType, Node, Quantization, Value
+from circlepass.ops import Builder
+from circlepass.ops.integer_kernels import fixed_params
+from circlepass.ops.quantization import QuantParams, quant_params
+
+_KEEP_CODING = ("MAXIMUM", "MINIMUM")
+_SATURATED = {DType.INT8: 6.5, DType.UINT8: 6.5, DType.INT16: 11.5}
+"""Past this argument, LOGISTIC and TANH give their last code."""
+
+
+def roomy(low: float, high: float, dtype: DType) -> QuantParams:
+    """For a new tensor. A 16-bit kernel that interpolates needs entries just past both ends."""
+    room = 1.125 if dtype is DType.INT16 else 1
+    return QuantParams.spanning(room * low, room * high, dtype)
+
+
+def coded(coding: QuantParams) -> Value:
+    """For `like=`."""
+    return Value(coding.dtype, None, None, coding.quantization)
+
+
+def recoded(op: Builder, value: Value, coding: QuantParams) -> Value:
+    given = quant_params(value)
+    if given == coding:
+        return value
+    if given and {given.dtype, coding.dtype} == {DType.UINT8, DType.INT16}:  # It has no kernel.
+        value = op.QUANTIZE(value, like=coded(signed(coding if given.is_wide else given)))
+    return op.QUANTIZE(value, like=coded(coding))
+
+
+def signed(coding: QuantParams) -> QuantParams:
+    """For uint8, the int8 parameters that hold the same numbers."""
+    is_unsigned = coding.dtype is DType.UINT8
+    return QuantParams(DType.INT8, coding.scale, coding.zero - 128) if is_unsigned else coding
+
+
+def coded_constant(op: Builder, numbers: ArrayLike, coding: QuantParams | DType) -> Value:
+    """Given only a type, in the finest coding."""
+    numbers = np.asarray(numbers)
+    if isinstance(coding, DType):
+        coding = QuantParams.spanning(float(numbers.min()), float(numbers.max()), coding)
+    return op.constant(coding.nearest(numbers), coding.dtype, coding.quantization)
+
+
+def spell(op: Builder, formula: Formula, x: Value, curve: Curve, dtype: DType) -> Value:
+    """`formula` of `x`, computed in `dtype`. Each inner tensor spans just what it can hold."""
+    made: dict[Formula, Value] = {X: x}
+
+    def own_coding(part: Formula, reach: float) -> QuantParams:
+        if part is X and curve.source.dtype is dtype:
+            return curve.source
+        numbers = part.at(curve.x)
+        numbers = np.clip(numbers[np.abs(numbers) < HUGE], -reach, reach)
+        return roomy(numbers.min(initial=0), numbers.max(initial=0), dtype)
+
+    def emit(
+        part: Formula | float, wanted: QuantParams | None = None, reach: float = HUGE
+    ) -> Value:
+        if not isinstance(part, Formula):
+            return coded_constant(op, part, wanted or dtype)
+        if part not in made:
+            coding = wanted if wanted and wanted.dtype is dtype else own_coding(part, reach)
+            fixed = fixed_params(part.op, dtype)
+            shared = coding if part.op in _KEEP_CODING else None
+            operands = [
+                emit(e, shared, _SATURATED[dtype] if fixed else HUGE) for e in part.operands
+            ]
+            made[part] = op.call(part.op, *operands, like=coded(fixed or coding), **part.options)
+        return recoded(op, made[part], wanted) if wanted else made[part]
+
+    if formula is not X:
+        made[X] = recoded(op, x, own_coding(X, np.inf))
+    return emit(formula, curve.result)
+
+
+def padded_first(op: Builder, spread: Node, x: Value) -> Value | None:
+    """That SPACE_TO_BATCH_ND of `x`, with a PAD for its padding. None if it has no constant one."""
+    pairs = np.reshape(spread.inputs[2].ints or (), (-1, 2))
+    if not pairs.any() or x.rank is None:
+        return None
+    padded = op.PAD(x, [[0, 0], *pairs.tolist(), *[[0, 0]] * (x.rank - len(pairs) - 1)])
+    like = Value(x.dtype, spread.output.shape, None, x.quantization)
+    return op.SPACE_TO_BATCH_ND(padded, spread.inputs[1], (0 * pairs).tolist(), like=like)
+
+
+def _by_cast(op: Builder, x: Value, dtype: DType = DType.INT32) -> Value | None:
+    codes = op.CAST(x, like=Value(dtype, x.shape))
+    return op.ADD(codes, 128) if x.dtype is DType.INT8 else codes
+
+
+def _by_wide_cast(op: Builder, x: Value) -> Value | None:
+    """For where a CAST to int32 would take a code for the number that it stands for."""
+    return _by_cast(op, x, DType.INT64)
+
+
+def _by_unsigned(op: Builder, x: Value) -> Value | None:
+    """For where CAST takes no int8."""
+    if x.dtype is not DType.INT8 or x.quantization is None:
+        return None
+    shifted = Quantization.of(x.quantization.scale, x.quantization.zero_point[0] + 128)
+    return _by_cast(op, op.QUANTIZE(x, like=Value(DType.UINT8, x.shape, None, shifted)))
+
+
+Positions = Callable[[Builder, Value], Value | None]
+POSITIONS: tuple[Positions, ...] = (_by_cast, _by_wide_cast, _by_unsigned)
+"""The ways from 8-bit codes to places in a table."""
+
+
+def look_up(op: Builder, x: Value, table: Array, like: Value, positions: Positions) -> Value | None:
+    """`table` has the result's code for each code of `x`, from the lowest."""
+    places = positions(op, x)
+    return places and op.GATHER(
+        op.constant(table, like.dtype, like.quantization), places, like=like
+    )

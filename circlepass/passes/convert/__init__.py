@@ -1,0 +1,1 @@
+"""Passes that turn Flex, custom and composite operators into builtins, or change the interface."""

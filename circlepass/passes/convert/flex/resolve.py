@@ -1,0 +1,49 @@
+"""A Flex operator becomes what the table says, if that expresses its types and attributes."""
+
+from typing import Any
+
+from circlepass.analysis.attributes import attributes, require_expressed
+from circlepass.ir import FLEX, Node
+from circlepass.passes.common.custom import take_over
+from circlepass.passes.convert.flex.forms import Form
+from circlepass.passes.convert.flex.sizes import as_int32
+from circlepass.passes.convert.flex.table import FORMS
+from circlepass.rewrite import Numbers, Patch, Rule, Stage, require
+
+
+def _given(node: Node, form: Form) -> dict[str, Any]:
+    """The attributes that `form` takes. Any other has to be idle."""
+    require_expressed(node, form.attributes)
+    given, stored = dict(form.attributes), attributes(node)
+    for name, default in form.attributes.items():
+        given[name] = stored.get(name.encode(), default)
+        is_sound = type(given[name]) is type(default)
+        require(is_sound, f"the attribute {name} of this {node.kind} is malformed")
+    return given
+
+
+class FlexOperator(Rule):
+    """Turn Flex operators into builtins: those with a twin, Einsum, patches and 3-D pools."""
+
+    name = "resolve_flex_operators"
+    roots = frozenset(FLEX + name for name in FORMS)
+    stage = Stage.PREPARE
+    numbers = Numbers.QUANTIZED
+    grows = True
+    """By a bias of zeros at most."""
+
+    def rewrite(self, op: Patch, node: Node) -> None:
+        form, values = FORMS[node.op.removeprefix(FLEX)], [*node.inputs, *node.outputs]
+        if not node.outputs or not node.input(form.data) or not all(values):
+            return
+        data = node.inputs[form.data]
+        reason = f"no builtin stands in for {node.kind}"
+        require(data.dtype in form.types, f"{reason} on {data.dtype.name.lower()}", data)
+        require(data.rank is None or data.rank in form.ranks, f"{reason} at rank {data.rank}", data)
+        for value in values:
+            require(value.dtype.is_float or not value.quantization, "this is quantized", value)
+        operands = [as_int32(op, v) if n in form.sizes else v for n, v in enumerate(node.inputs)]
+        op.stop_at(*node.inputs)
+        results = form.build(op, operands, _given(node, form))
+        require(len(results) <= len(node.outputs), f"this {node.kind} has too few results")
+        take_over(op, dict(zip(node.outputs, results, strict=False)))

@@ -1,1 +1,0 @@
-"""Passes that spell an operator in plainer ones."""

@@ -1,1 +1,0 @@
-"""Functions of quantized tensors, and floats between integer operators."""

@@ -1,0 +1,1 @@
+"""Lowerings: each states that an operator equals a form in other operators."""

@@ -1,0 +1,127 @@
+"""Integer layers as other layers, with the same codes and scales for each channel."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from circlepass.analysis.layers import Spread
+from circlepass.ir import Array, DType, Padding, Quantization
+from circlepass.passes.common.low_rank import viewed
+from circlepass.passes.common.views import matrices_transposed
+from circlepass.passes.legalize.transpose_conv import block_margins, phases_of, without_margins
+from circlepass.patterns import Expr, Node, Patch, Value, ops, require
+from circlepass.rewrite import Lowering, Numbers, Pass
+
+
+def _scheme(weights: Value, axis: int) -> Quantization:
+    """Of symmetric int8 weights whose channels lie along `axis`, for channels that come first."""
+    scheme, codes = weights.quantization, weights.array
+    if scheme is None or codes is None or scheme.details or weights.dtype is not DType.INT8:
+        scheme = None
+    found = require(scheme, "the weights are no plain int8 constant", weights)
+    require(found.per_tensor or found.axis == axis, "the scales follow another axis", weights)
+    is_symmetric = not found.zero_point.any() and np.min(np.asarray(codes), initial=0) > -128
+    require(is_symmetric, "the weights are not symmetric", weights)
+    return replace(found, axis=0, carried={})
+
+
+def _bias(x: Value, scheme: Quantization, codes: Array) -> Value:
+    step = require(x.quantization, "the input has no scale", x).scale * scheme.scale
+    wide = np.int64 if x.dtype is DType.INT16 else np.int32
+    return Value.constant(codes.astype(wide), quantization=Quantization.of(step))
+
+
+class ProductAsLayer(Lowering):
+    """An NPU streams the weights of a layer, and may multiply two tensors element by element."""
+
+    numbers = Numbers.REQUANTIZED
+
+    def pattern(self) -> Expr:
+        return ops.BATCH_MATMUL.named("node")
+
+    def replacement(self, op: Patch, node: Node) -> Value | None:
+        x, weights = node.inputs
+        rank, shape = x.rank or 0, weights.shape or ()
+        if not x.is_quantized or weights.buffer is None or min(rank, len(shape)) < 2:
+            return None
+        if set(shape[:-2]) - {1} or node.output.dtype is not x.dtype:
+            return None
+        is_flipped = not node.option("adj_y")
+        scheme = _scheme(weights, len(shape) - (1 if is_flipped else 2))
+        codes = np.asarray(weights.array).reshape(shape[-2:])
+        codes = codes.T if is_flipped else codes
+        if node.option("adj_x"):
+            x = matrices_transposed(op, x)
+        result = op.FULLY_CONNECTED(
+            x,
+            op.constant(codes, quantization=scheme),
+            _bias(x, scheme, np.zeros(len(codes))),
+            like=Value(x.dtype, None, None, node.output.quantization),
+            keep_num_dims=True,
+        )
+        return viewed(op, result, require(node.output.shape, "its shape is not known"))
+
+
+class TransposedAsPlain(Lowering):
+    """As for floats, a CONV_2D computes each block of stride x stride results as its channels."""
+
+    numbers = Numbers.REQUANTIZED
+    grows = True  # The kernel is filled up to a multiple of the stride.
+
+    def pattern(self) -> Expr:
+        return ops.TRANSPOSE_CONV.named("node")
+
+    def replacement(self, op: Patch, node: Node) -> Value | None:
+        weights, x, bias = map(node.input, (1, 2, 3))
+        if not x.is_quantized or weights.rank != 4:
+            return None
+        scheme, codes = _scheme(weights, 0), np.asarray(weights.array)
+        offsets = bias.array if bias else np.zeros(len(codes))
+        if offsets is None or offsets.size != len(codes):
+            return None
+        unfit = "its sizes are not fixed, or do not fit its padding"
+        axes = require(Spread.of(node), unfit)
+        extra = [(0, -axis.kernel % axis.stride) for axis in axes]
+        axes = [replace(a, kernel=a.kernel + n) for a, (_, n) in zip(axes, extra, strict=True)]
+        margins = [*map(block_margins, axes)]
+        require(np.min(margins) >= 0, unfit)
+
+        rows, columns = (axis.stride for axis in axes)
+        if not scheme.per_tensor:
+            scheme = Quantization.of(np.tile(scheme.scale, rows * columns))
+        phases = phases_of(np.pad(codes, [(0, 0), *extra, (0, 0)]), axes)
+        blocks = op.CONV_2D(
+            op.PAD(x, [(0, 0), *margins, (0, 0)]) if np.any(margins) else x,
+            op.constant(phases, quantization=scheme),
+            _bias(x, scheme, np.tile(offsets.ravel(), rows * columns)),
+            like=Value(node.output.dtype, None, None, node.output.quantization),
+            padding=Padding.VALID,
+            stride_h=1,
+            stride_w=1,
+            fused_activation_function=op.take_activation(node),
+        )
+        op.stop_at(node.inputs[0])
+        batch, height, width, depth = blocks.shape or ()
+        if rows > 1 and width > 1:
+            lines = viewed(op, blocks, (batch * height, width, rows, depth // rows))
+            blocks = op.TRANSPOSE(lines, [0, 2, 1, 3])
+        whole = viewed(op, blocks, (batch, height * rows, width * columns, len(codes)))
+        return without_margins(op, whole, axes)
+
+
+PASSES = [
+    Pass(
+        "replace_const_batch_matmul_with_fc",
+        "Turn an integer BATCH_MATMUL by a constant matrix into FULLY_CONNECTED.",
+        ProductAsLayer,
+        suits=lambda target: not target.is_litert,
+    ),
+    Pass(
+        "decompose_integer_transpose_conv",
+        "Spell an integer TRANSPOSE_CONV as a CONV_2D and a TRANSPOSE.",
+        TransposedAsPlain,
+        suits=lambda target: target.is_npu,
+    ),
+]

@@ -1,0 +1,175 @@
+"""Weights that are stored in a way that the target refuses. The smallest form wins."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from circlepass.analysis.dynamic_range import WEIGHTED, weight_codes, weight_numbers
+from circlepass.ir import ABSENT, ACTIVATION, DType, Node, Quantization, Value
+from circlepass.ir.constants import dequantized, stored_elements
+from circlepass.ir.sparsity import to_dense
+from circlepass.limits import MAX_FOLDED_BYTES
+from circlepass.ops import LAYERS, RECURRENT
+from circlepass.rewrite import MatchFailure, Numbers, Pass, Patch, Rule, Stage, require
+
+_LOOKUP = "EMBEDDING_LOOKUP"
+_UNREADABLE = "the weights are sparse, or quantized in a way that is not known"
+
+
+class _OnWeights(Rule):
+    stage = Stage.LEGALIZE
+    numbers = Numbers.QUANTIZED
+
+
+def _again(op: Patch, changed: Mapping[Value, Value], **options: Any) -> Value:
+    """The root with other inputs, if that answers what the target has against it."""
+    node, target = op.root, op.context.target
+    if node.op in RECURRENT:
+        op.take_state(node)
+    inputs = [changed.get(value, value) for value in node.inputs]
+    result = op.clone(node, inputs, like=node.output, **options)
+    refusal = target.unsupported(node)
+    require(
+        not refusal or refusal != target.unsupported(op.nodes[-1]), "other weights would not help"
+    )
+    return result
+
+
+def _codes(node: Node) -> list[Value]:
+    if node.op != _LOOKUP:
+        return weight_codes(node) if len(node.outputs) == 1 else []
+    table = node.input(1)
+    is_hybrid = node.output.dtype is DType.FLOAT32 and table.quantization and not table.is_const
+    return [table] if is_hybrid and table.buffer is not None else []
+
+
+def _require_room(value: Value, bytes_each: int) -> None:
+    size = bytes_each * (value.size or 0)
+    require(size <= MAX_FOLDED_BYTES, f"the weights would take {size:,} bytes", value)
+
+
+class ScalesAfterLayer(_OnWeights):
+    """The codes stay as they are, under one scale."""
+
+    roots = ("BATCH_MATMUL", _LOOKUP, "FULLY_CONNECTED")
+
+    def rewrite(self, op: Patch, node: Node) -> Value | None:
+        weights, bias = node.input(1), node.input(2)
+        scheme, rank = weights.quantization, weights.rank or 0
+        if _codes(node) != [weights] or scheme is None or scheme.scale.size < 2:
+            return None
+        axis = rank - (2 if node.option("adj_y") else 1) if node.op == "BATCH_MATMUL" else 0
+        fits = scheme.axis == axis and (weights.shape or ())[axis:][:1] == (scheme.scale.size,)
+        is_plain = not (scheme.details or scheme.zero_point.any() or weights.sparsity)
+        require(fits and is_plain, "the weights do not have just a scale for each result", weights)
+        largest = np.abs(scheme.scale).max()
+        require(0 < largest < np.inf, "the weights' scales are zero or not finite", weights)
+        codes = Value(weights.dtype, weights.shape, None, Quantization.of(largest), weights.buffer)
+        factors = scheme.scale / largest
+        plain = {ACTIVATION: 0} if node.activation else {}
+        result = _again(op, {weights: codes, bias: ABSENT}, **plain)
+        if node.op == _LOOKUP:
+            rows = op.GATHER(factors.reshape(-1, *[1] * (rank - 1)), node.inputs[0])
+            return op.MUL(result, rows, like=node.output)
+        result = op.MUL(result, factors)
+        if bias:
+            result = op.ADD(result, bias if bias.rank == 1 else op.RESHAPE(bias, [-1]))
+        return op.activated(result)
+
+
+class WiderCodes(_OnWeights):
+    roots = (*sorted(LAYERS), "DEQUANTIZE", _LOOKUP)
+    grows = True
+    surcharge = 10
+
+    def rewrite(self, op: Patch, node: Node) -> Value | None:
+        narrow = node.input(0 if node.op == "DEQUANTIZE" else 1)
+        scheme = narrow.quantization
+        if narrow.dtype is not DType.INT4 or narrow.buffer is None or len(node.outputs) > 1:
+            return None
+        if scheme is None or scheme.details or narrow.sparsity:
+            return None
+        _require_room(narrow, 1)
+        codes = stored_elements(narrow)
+        if codes is None:
+            raise MatchFailure(_UNREADABLE, narrow)
+        return _again(op, {narrow: op.constant(codes, DType.INT8, scheme)})
+
+
+class FloatWeights(_OnWeights):
+    roots = (*sorted(WEIGHTED), _LOOKUP)
+    grows = True
+    surcharge = 100
+
+    def rewrite(self, op: Patch, node: Node) -> Value | None:
+        floats = {}
+        for codes in _codes(node):
+            _require_room(codes, 4)
+            numbers = weight_numbers(codes)
+            if numbers is None:
+                raise MatchFailure(_UNREADABLE, codes)
+            floats[codes] = op.constant(numbers)
+        if not floats:
+            return None
+        options = dict.fromkeys(node.options.keys() & {"asymmetric_quantize_inputs"}, False)
+        return _again(op, floats, **options)
+
+
+class FloatConstant(_OnWeights):
+    roots = ("DEQUANTIZE",)
+    grows = True
+    surcharge = 100
+
+    def rewrite(self, op: Patch, node: Node) -> Value | None:
+        stored = node.input(0)
+        if stored.buffer is None or node.output.dtype is not DType.FLOAT32:
+            return None
+        _require_room(stored, 4)
+        codes = None if stored.sparsity else stored_elements(stored)
+        numbers = dequantized(codes, stored.quantization)
+        if numbers is None:
+            raise MatchFailure(_UNREADABLE, stored)
+        return op.constant(numbers)
+
+
+class DenseWeights(_OnWeights):
+    roots = ("DENSIFY",)
+    grows = True
+    surcharge = 100
+
+    def rewrite(self, op: Patch, node: Node) -> Value | None:
+        sparse, kept = node.input(0), stored_elements(node.input(0))
+        if kept is None or not sparse.sparsity or sparse.pinned:
+            return None
+        _require_room(sparse, kept.itemsize)
+        dense = to_dense(kept, sparse.shape or (), sparse.sparsity)
+        return Value.constant(dense, quantization=node.output.quantization)
+
+
+PASSES = [
+    Pass(
+        "densify_weights",
+        "Store sparse weights densely, for a target that has no DENSIFY. The file grows.",
+        DenseWeights,
+        suits=lambda target: target.is_chosen,
+    ),
+    Pass(
+        "move_weight_scales",
+        "Give dynamic-range weights one scale, and move those of their channels into a MUL.",
+        ScalesAfterLayer,
+        suits=lambda target: target.is_chosen,
+    ),
+    Pass(
+        "widen_weights",
+        "Store 4-bit weights as the same codes in 8 bits. The file grows.",
+        WiderCodes,
+        suits=lambda target: target.is_chosen,
+    ),
+    Pass(
+        "dequantize_weights",
+        "Store dynamic-range and float16 weights as float32. The file grows.",
+        *(FloatWeights, FloatConstant),
+        suits=lambda target: target.is_chosen,
+    ),
+]

@@ -1,0 +1,1 @@
+"""Passes on quantized tensors, and on the operators that quantize and dequantize."""

@@ -1,0 +1,216 @@
+"""Spells a float island in integers, operator by operator, with ranges from interval arithmetic."""
+
+from __future__ import annotations
+
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+
+from circlepass.analysis.formulas import HUGE, formulas
+from circlepass.analysis.functions import Curve
+from circlepass.analysis.islands import Island
+from circlepass.analysis.simulation import (
+    POINTWISE,
+    SELECTS,
+    Numbers,
+    as_kernels,
+    intended,
+    sole_number,
+    stored_numbers,
+)
+from circlepass.ir import ACTIVATION, Activation, Array, DType, Node, Value
+from circlepass.ir.constants import is_stored
+from circlepass.ops import CLAMPS, EVALUABLE, MOVEMENT, Builder, compute, names
+from circlepass.ops.evaluation import Undefined
+from circlepass.ops.integer_kernels import fixed_params
+from circlepass.ops.quantization import QuantParams, quant_params
+from circlepass.passes.common.function_rule import has_fault
+from circlepass.passes.common.integer_forms import coded, coded_constant, recoded, roomy, spell
+from circlepass.passes.common.low_rank import viewed
+from circlepass.passes.quantized.selects import extreme_of
+from circlepass.rewrite import MatchFailure, Patch, require
+from circlepass.targets.target import Target
+
+_KEEPING = (MOVEMENT & EVALUABLE) | names("MAXIMUM MINIMUM REDUCE_MAX REDUCE_MIN") | {*SELECTS}
+"""Each result is one of the operands' elements, or 0."""
+_SAMPLES = 1024
+
+
+class _Term(NamedTuple):
+    """A float tensor: the codes that stand for it, or its numbers if it is a constant."""
+
+    content: Value | Array
+    low: float
+    high: float
+
+
+def _constant(numbers: Array) -> _Term:
+    return _Term(numbers, float(numbers.min()), float(numbers.max()))
+
+
+def _runs(target: Target, nodes: list[Node], given: Numbers) -> bool:
+    try:
+        as_kernels(nodes, given)
+    except Undefined:
+        return False
+    return not has_fault(target, nodes)
+
+
+class Translation:
+    def __init__(self, op: Patch, island: Island, dtype: DType) -> None:
+        """The inner tensors get `dtype`."""
+        self._op, self._island, self._dtype = op, island, dtype
+        self._terms: dict[Value, _Term] = {}
+        self._wanted: QuantParams | None = None
+        """Of the operator at hand, if it is the last."""
+
+    def result(self) -> Value:
+        *nodes, quantize = self._island.nodes
+        coding = quant_params(quantize.output)
+        assert coding is not None
+        for node in nodes:
+            is_last = node.output is quantize.inputs[0] and coding.dtype is self._dtype
+            self._wanted = coding if is_last else None
+            if node.output.dtype is DType.FLOAT32:
+                self._terms[node.output] = self._translated(node)
+        return self._codes(self._term(quantize.inputs[0]), coding)
+
+    def _term(self, value: Value) -> _Term:
+        numbers = stored_numbers(value) if is_stored(value) else None
+        return self._terms[value] if numbers is None else _constant(numbers)
+
+    def _codes(self, term: _Term, coding: QuantParams | None = None) -> Value:
+        if not isinstance(term.content, Value):
+            require(np.isfinite(term.content).all(), "a constant is not finite")
+            return coded_constant(self._op, term.content, coding or self._dtype)
+        if coding is None and term.content.dtype is self._dtype:
+            return term.content
+        coding = coding or QuantParams.spanning(term.low, term.high, self._dtype)
+        return recoded(self._op, term.content, coding)
+
+    def _coding(self, low: float, high: float) -> QuantParams:
+        require(max(-low, high) < HUGE, "a value has no bounds")
+        return self._wanted or roomy(low, high, self._dtype)
+
+    def _translated(self, node: Node) -> _Term:
+        x = node.inputs[0]
+        if node.op == "DEQUANTIZE":
+            coding = quant_params(x)
+            return self._term(x) if is_stored(x) or coding is None else _Term(x, *coding.range)
+        varying = [v for v in dict.fromkeys(node.inputs) if sole_number(v) is None]
+        if node.op in POINTWISE and len(varying) == 1 and varying[0].dtype is DType.FLOAT32:
+            term = self._term(varying[0])
+            if isinstance(term.content, Value) and varying[0].shape == node.output.shape:
+                return self._function(term, node, varying[0])
+        if node.op in _KEEPING:
+            return self._chosen(node)
+        if node.op in ("ADD", "DIV", "MUL", "SQUARED_DIFFERENCE", "SUB"):
+            return self._arithmetic(node, *map(self._term, node.inputs))
+        if node.op == "PRELU" and self._dtype is DType.INT8:
+            return self._leaked(*map(self._term, node.inputs))
+        if node.op in ("MEAN", "SOFTMAX", "SUM"):
+            return self._reduced(node, self._term(x))
+        raise MatchFailure(f"{node.kind} has no integer form here", node.output)
+
+    def _function(self, term: _Term, node: Node, argument: Value) -> _Term:
+        """By the cheapest formula that is the function itself."""
+        codes = self._codes(term)
+        source = quant_params(codes)
+        assert source is not None
+        x = source.numbers(np.unique(source.nearest(np.linspace(term.low, term.high, _SAMPLES))))
+        y = intended([node], {argument: x})[node.output]
+        x, y = x[np.isfinite(y)], y[np.isfinite(y)]
+        require(x.size, "a value is never a number", node.output)
+        low, high = float(y.min()), float(y.max())
+        result = self._coding(low, high)
+        curve, best = Curve(source, result, x, np.clip(y, *result.range)), None
+        target = self._op.context.target
+        for formula in formulas(curve, np.inf):
+            errors = np.abs(np.clip(formula.at(x), *result.range) - curve.y)
+            if errors.max() <= max(1e-4 * np.ptp(curve.y), result.scale / 4):
+                spell(trial := Builder(), formula, codes, curve, self._dtype)
+                time = sum(map(target.time, trial.nodes))
+                if (best is None or time < best[0]) and _runs(target, trial.nodes, {codes: x}):
+                    best = time, formula
+        _, formula = require(best, f"{node.kind} has no integer form here", node.output)
+        return _Term(spell(self._op, formula, codes, curve, self._dtype), low, high)
+
+    def _chosen(self, node: Node) -> _Term:
+        name, inputs = node.op, node.inputs
+        floats = [each for each in inputs if each and each.dtype is DType.FLOAT32]
+        if (
+            node.op in SELECTS
+            and inputs[0] not in self._island.sources
+            and not is_stored(inputs[0])
+        ):
+            name = require(extreme_of(node), "this select is no minimum or maximum", node.output)
+            inputs = floats
+        require(not node.activation, f"this {node.kind} has a fused activation", node.output)
+        lows, highs = zip(*(self._term(each)[1:] for each in floats), strict=True)
+        low = max(lows) if name == "MAXIMUM" else min(*lows, 0 if name == "PAD" else np.inf)
+        high = min(highs) if name == "MINIMUM" else max(*highs, 0 if name == "PAD" else -np.inf)
+        is_lone = len(floats) == 1 and not is_stored(floats[0])
+        coding = (
+            quant_params(self._codes(self._term(floats[0]))) if is_lone else self._coding(low, high)
+        )
+        assert coding is not None
+        operands = [self._codes(self._term(v), coding) if v in floats else v for v in inputs]
+        like = Value(coding.dtype, node.output.shape, None, coding.quantization)
+        options = node.options if name == node.op else {}
+        return _Term(self._op.call(name, *operands, like=like, **options), low, high)
+
+    def _arithmetic(self, node: Node, a: _Term, b: _Term) -> _Term:
+        if node.op == "DIV":
+            return self._combined("MUL", a, self._reciprocal(b), node.activation)
+        if node.op != "SQUARED_DIFFERENCE":
+            return self._combined(node.op, a, b, node.activation)
+        wanted, self._wanted = self._wanted, None
+        gap, self._wanted = self._combined("SUB", a, b), wanted
+        return self._combined("MUL", gap, gap)
+
+    def _reciprocal(self, term: _Term) -> _Term:
+        if not isinstance(term.content, Value):
+            with np.errstate(divide="ignore"):
+                return _constant(1 / term.content)
+        argument = Value(DType.FLOAT32, term.content.shape)
+        node = Builder().node("DIV", [1, argument])
+        wanted, self._wanted = self._wanted, None
+        result, self._wanted = self._function(term, node, argument), wanted
+        return result
+
+    def _combined(self, name: str, a: _Term, b: _Term, activation: int = 0) -> _Term:
+        ends = [float(compute(name, {}, *map(np.asarray, each))) for each in product(a[1:], b[1:])]
+        ends = [max(each, 0) for each in ends] if name == "MUL" and a is b else ends
+        bounds = CLAMPS.get(Activation(activation), (-np.inf, np.inf))
+        low, high = np.clip([min(ends), max(ends)], *bounds)
+        first = self._codes(a)
+        operands, like = (
+            (first, first if a is b else self._codes(b)),
+            coded(self._coding(low, high)),
+        )
+        return _Term(
+            self._op.call(name, *operands, like=like, **{ACTIVATION: activation}), low, high
+        )
+
+    def _leaked(self, x: _Term, slope: _Term) -> _Term:
+        ends = [x.high, *(min(x.low, 0) * each for each in slope[1:])]
+        like = coded(self._coding(min(ends), max(ends)))
+        result = self._op.PRELU(self._codes(x), self._codes(slope), like=like)
+        return _Term(result, min(*ends, 0), max(*ends, 0))
+
+    def _reduced(self, node: Node, term: _Term) -> _Term:
+        x, count = node.inputs[0], 1
+        axes = {axis % (x.rank or 1) for axis in node.input(1).ints or ()}
+        if node.op == "SUM":
+            count = int(np.prod([(x.shape or ())[axis] for axis in axes]))
+            require(min((x.shape or ())[a] for a in axes) > 0, "it sums a dynamic size", x)
+        low, high = (0, 1) if node.op == "SOFTMAX" else (count * term.low, count * term.high)
+        coding = fixed_params(node.op, self._dtype) or self._coding(low, high)
+        like = Value(coding.dtype, node.output.shape, None, coding.quantization)
+        operands = [self._codes(term), *node.inputs[1:]]
+        if node.op == "MEAN" and x.rank == node.output.rank == 4 and axes == {1, 2}:
+            # With `keep_dims`, LiteRT takes a kernel that adds a bias of up to half a step.
+            rows = self._op.clone(node, operands, like=coded(coding), keep_dims=False)
+            return _Term(viewed(self._op, rows, node.output.shape or ()), low, high)
+        return _Term(self._op.clone(node, operands, like=like), low, high)

@@ -1,0 +1,116 @@
+"""Takes a part out of a tensor: by operators, or out of a constant however it is stored."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+
+from circlepass.analysis.failure import MatchFailure, require
+from circlepass.analysis.symbols import plain_shape
+from circlepass.analysis.views import is_spellable
+from circlepass.ir import DYNAMIC, Buffer, Quantization, Shape, Value
+from circlepass.ir.constants import is_unpacked
+from circlepass.ops.shapes import with_size
+from circlepass.passes.common.views import UNSPELLABLE, sliced
+from circlepass.passes.slice.parts import LAST, Lookup, Part, Picks
+from circlepass.rewrite import Patch
+
+
+def taken(op: Patch, value: Value, sizes: Shape, part: Part, most_slices: int) -> Value:
+    """`part` of `value`. Up to `most_slices` runs are sliced and joined, which XNNPACK can do."""
+    if isinstance(part.picks, tuple):
+        if len(part.picks) == part.length and part.picks == tuple(range(part.length)):
+            return value
+        if is_unpacked(value):
+            return _from_constant(op, value, part)
+    pick = partial(_picked, op, picks=part.picks, most_slices=most_slices)
+    if part.spans(sizes):
+        return pick(value, part.axis)
+    rounds, rest = divmod(sizes[part.axis], part.length * part.inner)
+    middle = [size for size in (DYNAMIC if rest or rounds < 0 else rounds,) if size != 1]
+    outer = (*sizes[: part.axis], *middle)
+    apart = plain_shape((*outer, part.length, part.stride(sizes)))
+    require(is_spellable(apart) and is_spellable(part.shape_in(sizes)), UNSPELLABLE, value)
+    return op.RESHAPE(pick(op.RESHAPE(value, apart), len(outer)), part.shape_in(sizes))
+
+
+def _picked(op: Patch, value: Value, axis: int, picks: Picks, most_slices: int) -> Value:
+    if isinstance(picks, Lookup):
+        return op.GATHER(value, _listed(op, picks), axis=axis)
+    if picks == LAST:
+        return _strided(op, value, axis, range(-1, 0))
+    starts = [0, *(n for n in range(1, len(picks)) if picks[n] != picks[n - 1] + 1), len(picks)]
+    if len(starts) - 1 <= most_slices:
+        runs = [sliced(op, value, axis, picks[a], b - a) for a, b in pairwise(starts)]
+        return runs[0] if len(runs) == 1 else op.CONCATENATION(*runs, axis=axis)
+    steps = range(picks[0], picks[-1] + 1, max(1, picks[1] - picks[0]))
+    if tuple(steps) == picks and (value.shape or ())[axis] != DYNAMIC:
+        return _strided(op, value, axis, steps)
+    return op.GATHER(value, picks, axis=axis)
+
+
+def _strided(op: Patch, value: Value, axis: int, steps: range) -> Value:
+    sizes = with_size(value.shape or (), axis, len(steps))
+    bounds = zip((0, 0, 1), (steps.start, steps.stop, steps.step), strict=True)
+    begins, ends, strides = (with_size((n,) * len(sizes), axis, own) for n, own in bounds)
+    to_end = sum(1 << place for place, end in enumerate(ends) if not end)
+    result = op.STRIDED_SLICE(value, begins, ends, strides, end_mask=to_end)
+    if result.shape == sizes or (op.context.declared_shape(value) or ())[axis] != DYNAMIC:
+        result.shape = sizes
+        return result
+    # It would clamp its bounds to a shorter axis, so only a view can fix its size.
+    if is_spellable(sizes):
+        return op.RESHAPE(result, sizes)
+    require(len(steps) == 1, UNSPELLABLE, value)
+    return op.EXPAND_DIMS(op.SQUEEZE(result, squeeze_dims=[axis]), axis)
+
+
+def _listed(op: Patch, lookup: Lookup) -> Value:
+    """At rank 1, which keeps the rank of what they index."""
+    indices, rank = lookup.indices, lookup.indices.rank or 0
+    if lookup.column is not None and indices.size != len(lookup):
+        indices = sliced(op, indices, rank - 1, lookup.column, 1)
+    return indices if rank == 1 else op.RESHAPE(indices, [len(lookup)])
+
+
+def can_cut_constant(value: Value, part: Part) -> bool:
+    codes = unpacking.inputs[0] if (unpacking := value.made_by("DEQUANTIZE")) else value
+    if codes.buffer is None or codes.sparsity or codes.opaque or not codes.size:
+        return False
+    if codes.quantization and codes.quantization.details:
+        return False
+    if isinstance(part.picks, Lookup):
+        return codes.is_const
+    shape, bits = codes.shape or (), codes.dtype.bits
+    if bits is None or part.stride(shape) * bits % 8:
+        return False
+    # With one scale left, a kernel may take another path, and round in another way.
+    kept = _cut_scales(codes, part)
+    return kept is None or kept is codes.quantization or np.unique(kept.scale).size > 1
+
+
+def _from_constant(op: Patch, value: Value, part: Part) -> Value:
+    if not can_cut_constant(value, part):
+        raise MatchFailure("this constant is stored in a form that cannot be cut", value)
+    if value.producer is not None:
+        return op.DEQUANTIZE(_from_constant(op, value.producer.inputs[0], part))
+    assert value.buffer is not None
+    shape, bits = value.shape or (), value.dtype.bits or 0
+    rows = value.buffer.read(0, (value.size or 0) * bits // 8)
+    rows = rows.reshape(-1, part.length, part.stride(shape) * bits // 8)
+    kept = Buffer.of(rows.take(np.asarray(part.picks), 1))
+    return Value(value.dtype, part.shape_in(shape), None, _cut_scales(value, part), kept)
+
+
+def _cut_scales(codes: Value, part: Part) -> Quantization | None:
+    whole = codes.quantization
+    # Old converters give a bias the axis of its weights.
+    if whole is None or whole.scale.size <= 1 or (whole.axis != part.axis and codes.rank != 1):
+        return whole
+    rounds = np.arange(whole.scale.size).reshape(-1, part.length, part.inner)
+    places = rounds.take(np.asarray(part.picks), 1).reshape(-1)
+    zero_point = whole.zero_point[places] if whole.zero_point.size > 1 else whole.zero_point
+    return replace(whole, scale=whole.scale[places], zero_point=zero_point, carried={})

@@ -1,0 +1,294 @@
+"""Which operators a delegate takes, before and after a patch.
+
+The delegate and the CPU take turns, each running all that is ready. The delegate then keeps only
+the turn with the most operators, and the earlier of two that are as large.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from heapq import heapify, heappop, heappush
+from itertools import count
+from typing import NamedTuple
+
+from circlepass.analysis.resizing import swapped
+from circlepass.ir import Node, Value
+from circlepass.ir.wiring import Wiring
+from circlepass.ops import EVALUABLE
+from circlepass.rewrite.patch import Context
+from circlepass.rewrite.region import Region
+from circlepass.targets.gpu.delegate import Backend, Delegate
+
+
+class _Place(NamedTuple):
+    turn: int
+    is_accepted: bool
+    is_fixed: bool
+    """It comes of constants alone, and so is work that folding will end."""
+
+
+_CONSTANT = _Place(-1, False, True)
+"""Of a node that gives a constant, or that is about to be folded. It holds up no other."""
+
+
+class Inside(Wiring):
+    """A graph as the delegate sees it: what the CPU reads is an output, with no other reader."""
+
+    def __init__(self, whole: Wiring, is_delegated: Callable[[Node], bool]) -> None:
+        vars(self).update(vars(whole))
+        self._whole, self._is_delegated = whole, is_delegated
+
+    def readers(self, value: Value) -> list[Node]:
+        return [*filter(self._is_delegated, self._whole.readers(value))]
+
+    def is_output(self, value: Value) -> bool:
+        if value.producer is None or not self._is_delegated(value.producer):
+            return False
+        readers = self._whole.readers(value)
+        return self._whole.is_output(value) or not all(map(self._is_delegated, readers))
+
+
+@dataclass
+class Move:
+    """What a patch does to the nodes that it touches, and to any that change sides."""
+
+    old_view: Inside
+    new_view: Inside
+    before: list[Node] = field(default_factory=list)
+    after: list[Node] = field(default_factory=list)
+    """Those that are delegated."""
+    waiting: list[Node] = field(default_factory=list)
+    """The new nodes that it accepts, in partitions that it does not take."""
+    from_cpu: list[Node] = field(default_factory=list)
+    to_cpu: list[Node] = field(default_factory=list)
+    """A removed node leaves its side, and a new one comes to its side."""
+    loses_delegated: bool = False
+    """Whether a delegated node is removed, or comes to the CPU."""
+
+
+class Partitions:
+    """It follows the graph from patch to patch, so that each costs only what it changes."""
+
+    def __init__(self, context: Context, runtime: Delegate) -> None:
+        self._context, self.runtime = context, runtime
+        self._places: dict[Node, _Place] = {}
+        self._members: defaultdict[int, dict[Node, None]] = defaultdict(dict)
+        """The accepted nodes of each turn."""
+        self._by_position: list[tuple[int, int, Node]] = []
+        self._numbers = count()
+        self._proposed: dict[Node, _Place | None] = {}
+        self._fails: defaultdict[Backend, dict[Node, bool]] = defaultdict(dict)
+        nodes, wiring = context.graph.nodes, Wiring()
+        with swapped(context.declared):
+            accepted = [not runtime.unsupported(node) for node in nodes]
+        self._cpu_begins = self._proposed_begins = not accepted[0] or _gives_constant(nodes[0])
+        for node, is_accepted in zip(nodes, accepted, strict=True):
+            self._put(node, self._place(node, is_accepted, self._cpu_begins, wiring, {}))
+        self._taken = self._largest(Counter())
+
+    @staticmethod
+    def of(context: Context, runtime: Delegate) -> Partitions:
+        known: Partitions | None = context.memory.get(runtime)
+        if known is None or not known._catches_up():
+            known = context.memory[runtime] = Partitions(context, runtime)
+        return known
+
+    @property
+    def is_whole(self) -> bool:
+        places = self._places.values()
+        return all(each is _CONSTANT or _side(each, self._taken)[0] for each in places)
+
+    @property
+    def takes_most(self) -> bool:
+        """Whether it has most of the operators, or of their estimated time."""
+        taken = self._members[self._taken]
+        left = [node for node, place in self._places.items() if _side(place, self._taken)[1]]
+        time = self.runtime.total_time
+        return len(taken) > len(left) or time(taken) > time(left)
+
+    def can_run(self, backend: Backend) -> bool:
+        """Whether nothing that is delegated today is sure to fail there."""
+        fails = self._fails[backend]
+        for node in self._members[self._taken]:
+            if node not in fails:
+                with at_declared_sizes(self._context, [node]):
+                    fails[node] = bool(backend.failures.of(node))
+            if fails[node]:
+                return False
+        return True
+
+    def after(self, region: Region, near: Iterable[Node], folding: Collection[Node]) -> Move:
+        """`near` are the nodes that stay, and whose form the patch may change."""
+        changes = self._proposed = self._changes(region, near, folding)
+        growth: Counter[int] = Counter()
+        for node, new in changes.items():
+            for place, step in ((self._places.get(node), -1), (new, 1)):
+                if place and place.is_accepted:
+                    growth[place.turn] += step
+        taken, places = self._largest(growth), self._places
+        move = Move(
+            Inside(Wiring(), lambda node: _side(places.get(node), self._taken)[0]),
+            Inside(
+                region.wiring, lambda node: _side(changes.get(node, places.get(node)), taken)[0]
+            ),
+        )
+        others = () if taken == self._taken else self._members[taken] | self._members[self._taken]
+        for node in {**changes, **dict.fromkeys(others)}:
+            old = self._places.get(node)
+            new = changes.get(node, old)
+            (was, was_on_cpu), (will_be, will_be_on_cpu) = (
+                _side(old, self._taken),
+                _side(new, taken),
+            )
+            move.before += [node] * was
+            move.after += [node] * will_be
+            move.waiting += [node] * bool(new and new.is_accepted and not (old or will_be))
+            move.from_cpu += [node] * (was_on_cpu and not will_be_on_cpu)
+            move.to_cpu += [node] * (will_be_on_cpu and not was_on_cpu)
+            move.loses_delegated |= was and not will_be
+        return move
+
+    def _changes(
+        self, region: Region, near: Iterable[Node], folding: Collection[Node]
+    ) -> dict[Node, _Place | None]:
+        wiring = region.wiring
+        changes: dict[Node, _Place | None] = dict.fromkeys(dying_nodes(region))
+        judged = {
+            node: not self.runtime.unsupported(wiring.wired(node), wiring)
+            for node in (*region.new_nodes, *near)
+            if node not in changes
+        }
+        first = self._first_after(region, changes)
+        is_accepted = judged[first] if first in judged else self._places[first].is_accepted
+        cpu_begins = self._proposed_begins = _gives_constant(first) or not is_accepted
+        stale = (
+            () if cpu_begins == self._cpu_begins else [n for n in self._places if n not in changes]
+        )
+        waiting = judged | dict.fromkeys(stale, True)
+        # Producers come first in nearly all cases, so that few nodes are placed twice.
+        numbers = self._numbers
+        pending = [(-2 if n.graph is None else n.position, next(numbers), n) for n in waiting]
+        heapify(pending)
+        while pending:
+            del waiting[node := heappop(pending)[2]]
+            old = changes.get(node) or self._places.get(node)
+            is_accepted = judged[node] if node in judged else bool(old and old.is_accepted)
+            new = (
+                _CONSTANT
+                if node in folding
+                else self._place(node, is_accepted, cpu_begins, wiring, changes)
+            )
+            if new != old or node in judged:
+                changes[node] = new
+            for reader in _readers(node, region) if new != old else ():
+                if reader not in waiting and changes.get(reader, _CONSTANT) is not None:
+                    waiting[reader] = True
+                    heappush(pending, (reader.position, next(numbers), reader))
+        return changes
+
+    def _first_after(self, region: Region, gone: Collection[Node]) -> Node:
+        """The node that runs first once the patch is applied. Its side takes the first turn."""
+        queue, passed = self._by_position, []
+        while queue and (queue[0][2].graph is None or queue[0][2] in gone):
+            passed.append(heappop(queue))
+        node = queue[0][2] if queue else region.patch.root
+        for each in passed:
+            if each[2].graph is not None:
+                heappush(queue, each)
+        last = max(each.position for each in region.nodes)
+        if region.new_nodes and (node in gone or node.position > last):
+            node = region.new_nodes[0]
+        while sources := [each.producer for each in region.wiring.inputs(node) if each.producer]:
+            node = sources[0]
+        return node
+
+    def _place(
+        self,
+        node: Node,
+        is_accepted: bool,
+        cpu_begins: bool,
+        wiring: Wiring,
+        changes: dict[Node, _Place | None],
+    ) -> _Place:
+        if _gives_constant(node):
+            return _CONSTANT
+        turn, is_fixed = 0, node.op in EVALUABLE
+        for value in wiring.inputs(node):
+            if source := value.producer:
+                place = changes.get(source) or self._places.get(source, _CONSTANT)
+                turn, is_fixed = max(turn, place.turn), is_fixed and place.is_fixed
+            elif value and not value.is_const:
+                is_fixed = False
+        return _Place(turn + (turn + cpu_begins + (not is_accepted)) % 2, is_accepted, is_fixed)
+
+    def _largest(self, growth: Counter[int]) -> int:
+        turns = self._members.keys() | growth.keys()
+        return max(turns, key=lambda t: (len(self._members[t]) + growth[t], -t), default=0)
+
+    def _put(self, node: Node, place: _Place | None) -> None:
+        if old := self._places.pop(node, None):
+            self._members[old.turn].pop(node, None)
+        elif place:
+            heappush(self._by_position, (node.position, next(self._numbers), node))
+        if place:
+            self._places[node] = place
+            if place.is_accepted:
+                self._members[place.turn][node] = None
+
+    def _catches_up(self) -> bool:
+        """Take in the last patch if it was applied, and tell whether that explains the graph."""
+        changes, self._proposed = self._proposed, {}
+        if changes and all((n.graph is None) == (place is None) for n, place in changes.items()):
+            self._cpu_begins = self._proposed_begins
+            for node, place in changes.items():
+                self._put(node, place)
+                for fails in self._fails.values():
+                    fails.pop(node, None)
+            self._taken = self._largest(Counter())
+        return len(self._places) == len(self._context.graph)
+
+
+def _side(place: _Place | None, taken: int) -> tuple[bool, bool]:
+    """Whether a node is delegated, and whether it is work for the CPU."""
+    if place is None:
+        return False, False
+    is_delegated = place.is_accepted and place.turn == taken
+    return is_delegated, not (is_delegated or place.is_fixed)
+
+
+def _gives_constant(node: Node) -> bool:
+    return bool(node.outputs) and node.output.is_const
+
+
+def _readers(node: Node, region: Region) -> list[Node]:
+    """After the patch."""
+    olds = [old for old, new in region.patch.replacements.items() if new.producer is node]
+    fresh = [each for each in region.new_nodes if any(v.producer is node for v in each.inputs)]
+    return [*fresh, *(user for value in (*node.outputs, *olds) for user in value.users)]
+
+
+def dying_nodes(region: Region) -> dict[Node, None]:
+    """The nodes that the patch removes, and those above that only these needed."""
+    gone = dict.fromkeys(node for node in region.nodes if node in region.wiring.removed)
+    pending, read = [*gone], set(region.read)
+    while pending:
+        for node in (value.producer for value in pending.pop().inputs):
+            if node is None or node in gone or not node.is_pure:
+                continue
+            if not any(
+                each.is_visible or each in read or any(user not in gone for user in each.users)
+                for each in node.outputs
+            ):
+                gone[node] = None
+                pending.append(node)
+    return gone
+
+
+def at_declared_sizes(context: Context, nodes: Iterable[Node]) -> AbstractContextManager[None]:
+    """A delegate sees the sizes that the file declares, whatever a caller might resize."""
+    declared = context.declared
+    values = (v for node in nodes for v in (*node.inputs, *node.outputs)) if declared else ()
+    return swapped({value: declared[value] for value in values if value in declared})

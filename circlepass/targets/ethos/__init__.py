@@ -1,0 +1,1 @@
+"""Arm's Ethos-U NPUs, as their compiler Vela sees them."""

@@ -1,0 +1,1 @@
+"""The GPU accelerator of LiteRT, and the older delegate in Android apps."""

@@ -1,0 +1,57 @@
+"""What the GPU delegates share: each runs one partition of a graph, as tensors of four axes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from circlepass.ir.value import Value
+from circlepass.ir.wiring import Wiring
+from circlepass.ops import EVALUABLE
+from circlepass.targets.target import Faults, Target
+
+_SMALL = 1024
+
+
+@dataclass(frozen=True, eq=False)
+class Backend:
+    """The kernels that a delegate runs on some devices."""
+
+    name: str
+    miscompiles: Faults
+    """What it may compute wrongly."""
+    failures: Faults = field(default_factory=Faults)
+    """What never works. A model that hands it one of these has nothing to lose there."""
+    is_fallback: bool = False
+    """It lacks so much that its failures count only in the partition that is taken."""
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Delegate(Target):
+    """Its `types` and `limits` decide the partitions, whichever backend then runs the largest."""
+
+    backends: tuple[Backend, ...] = ()
+
+
+def will_fold(value: Value, wiring: Wiring, depth: int = 8) -> bool:
+    """Whether it comes of constants alone, by steps that no other reader could hold up."""
+    node = value.made_by(*EVALUABLE)
+    if value.is_const or node is None or not depth or not 0 < (value.size or 0) <= _SMALL:
+        return value.is_const
+    operands = [each for each in wiring.inputs(node) if each]
+    is_private = len(wiring.readers(value)) == 1
+    return is_private and all(will_fold(each, wiring, depth - 1) for each in operands)
+
+
+def layout(value: Value) -> tuple[int, ...]:
+    """Batch, height, width and channels. Below rank 4 the first axis is still the batch."""
+    batch, *rest = value.shape or (1,)
+    return (batch, *[1] * (3 - len(rest)), *rest)
+
+
+def aligned(value: Value) -> tuple[int, ...]:
+    """The four axes as broadcasting sees them."""
+    return (1, 1, 1, 1, *(value.shape or ()))[-4:]
+
+
+def is_by_channel(constant: Value) -> bool:
+    return aligned(constant)[:3] == (1, 1, 1)

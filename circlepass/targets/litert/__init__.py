@@ -1,0 +1,1 @@
+"""LiteRT on the CPU, in today's release and in older ones."""

@@ -1,0 +1,137 @@
+"""LiteRT 2.4, with XNNPACK."""
+
+from circlepass.analysis.layers import Spread, has_computed_weights
+from circlepass.analysis.work import FAST_TAPS, elements, pads_a_convolution, products, usual_shape
+from circlepass.ir import DType, Node
+from circlepass.ir.wiring import Wiring
+from circlepass.ops import CIRCLE_ONLY, names
+from circlepass.targets.gpu.accelerator import GPU, GPU_FLOAT16
+from circlepass.targets.gpu.android import ANDROID
+from circlepass.targets.litert.kernels import CPU_KERNELS
+from circlepass.targets.litert.old_runtime import OLD_RUNTIME
+from circlepass.targets.litert.time import xnnpack_time
+from circlepass.targets.micro.cmsis_nn import CMSIS_NN
+from circlepass.targets.target import Costs, Faults, Target, Types
+
+MISSING = names("""
+CALL CONCAT_EMBEDDINGS DELEGATE PLACEHOLDER_FOR_GREATER_OP_CODES STABLEHLO_ABS STABLEHLO_CBRT
+STABLEHLO_BROADCAST_IN_DIM STABLEHLO_CLAMP STABLEHLO_COMPARE STABLEHLO_CONCATENATE STABLEHLO_CONVERT
+STABLEHLO_CONVOLUTION STABLEHLO_COSINE STABLEHLO_CUSTOM_CALL STABLEHLO_DIVIDE STABLEHLO_DOT_GENERAL
+STABLEHLO_DYNAMIC_SLICE STABLEHLO_DYNAMIC_UPDATE_SLICE STABLEHLO_EXPONENTIAL STABLEHLO_FLOOR
+STABLEHLO_IOTA STABLEHLO_LOG STABLEHLO_LOGISTIC STABLEHLO_NEGATE STABLEHLO_OR STABLEHLO_POWER
+STABLEHLO_REDUCE STABLEHLO_REMAINDER STABLEHLO_RESHAPE STABLEHLO_RSQRT STABLEHLO_SELECT
+STABLEHLO_SLICE STABLEHLO_SORT STABLEHLO_SUBTRACT STABLEHLO_TANH STABLEHLO_TRANSPOSE STABLEHLO_WHILE
+""")
+
+TYPES = Types("""
+CEIL L2_POOL_2D SQUARE: float32
+COS FLOOR ROUND SIN: float32 float16
+ADD_N POW: float32 int32
+ELU: float32 int8
+SIGN: float32 float64 int32
+ZEROS_LIKE: float32 int32 int64
+SQUARED_DIFFERENCE: float32 int8 int32
+HARD_SWISH L2_NORMALIZATION LOG_SOFTMAX RELU_0_TO_1 RELU_N1_TO_1: float32 int8 uint8
+BATCH_MATMUL EXP LOG RSQRT SQRT: float32 int8 int16
+ABS FLOOR_DIV: float32 int8 int16 int32
+FLOOR_MOD REDUCE_PROD: float32 int8 int16 int32 int64
+NEG: float32 float16 int8 int16 int32 int64
+AVERAGE_POOL_2D CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED LEAKY_RELU MAX_POOL_2D PRELU RELU RELU6
+    RESIZE_BILINEAR TRANSPOSE_CONV: float32 int8 uint8 int16
+GELU LOGISTIC SOFTMAX TANH: float32 float16 int8 uint8 int16
+DIV: float32 int8 uint8 int16 int32
+QUANTIZE: float32 float16 int8 uint8 int16 int32
+DEQUANTIZE: float16 int8 uint8 int16
+ARG_MAX ARG_MIN: float32 int8 uint8 int32 bool
+DEPTH_TO_SPACE SPACE_TO_DEPTH: float32 int8 uint8 int32 int64
+MEAN PACK REDUCE_MAX REDUCE_MIN SPLIT SPLIT_V SUB SUM: float32 int8 uint8 int16 int32 int64
+ADD GREATER GREATER_EQUAL LESS LESS_EQUAL MAXIMUM MINIMUM MUL:
+    float32 float16 int8 uint8 int16 int32 int64
+RESIZE_NEAREST_NEIGHBOR UNPACK: float32 float16 int8 uint8 int16 int32 bool
+CONCATENATION EQUAL GATHER NOT_EQUAL PAD PADV2 REVERSE_V2:
+    float32 float16 int8 uint8 int16 int32 int64 bool
+LOGICAL_AND LOGICAL_NOT LOGICAL_OR REDUCE_ALL REDUCE_ANY: bool
+CUSTOM:AudioSpectrogram CUSTOM:Convolution2DTransposeBias CUSTOM:MaxUnpooling2D CUSTOM:Mfcc
+    CUSTOM:NumericVerify CUSTOM:TFLite_Detection_PostProcess: *
+""")
+
+LIMITS = Faults("""
+BATCH_MATMUL PAD PADV2: rank>5 -> above rank 5
+BATCH_MATMUL: 0:rank<2|1:rank<2 -> below rank 2
+CONCATENATION L2_NORMALIZATION: fused_activation_function -> with a fused activation
+CONV_2D: !has:2 -> without a bias
+QUANTIZE: out:int32 !int16 -> to int32 from any type but int16
+QUANTIZE: out:uint8 int16|int32 -> to uint8 from a wider integer
+DEPTHWISE_CONV_2D: !has:2 inputs>2 -> without a bias
+""")
+
+COSTS = Costs("""
+RELU_0_TO_1: float32 -> 3
+TRANSPOSE_CONV: has:3 !3:rank=1 -> 9
+""")
+"""XNNPACK hands these back to the plain kernels."""
+
+_SMALL = 1024
+"""With fewer elements, a slow kernel costs less than the operators in its place would."""
+
+
+@COSTS.add(["FULLY_CONNECTED"], 1.5)
+def _is_slower_than_a_product(node: Node, _: Wiring) -> bool:
+    """XNNPACK packs a product's right operand on every run, which one row does not repay."""
+    x = node.input(0).shape or ()
+    return len(x) in (2, 3, 4) and x[-2] > 1 and has_computed_weights(node)
+
+
+@COSTS.add(["MIRROR_PAD"], 30)
+def _copies_element_by_element(node: Node, _: Wiring) -> bool:
+    return elements(node.output) >= _SMALL
+
+
+@COSTS.add(["CONV_2D", "DEPTHWISE_CONV_2D"], 150)
+def _has_too_many_taps(node: Node, _: Wiring) -> bool:
+    """XNNPACK then multiplies one channel at a time, in a kernel that is made for many."""
+    x, kernel = usual_shape(node.input(0)), usual_shape(node.input(1))
+    if len(x) != 4 or len(kernel) != 4 or kernel[1] * kernel[2] <= FAST_TAPS:
+        return False
+    is_depthwise = sorted((kernel[0], kernel[3])) == [1, x[3]]
+    is_depthwise = is_depthwise and (node.op == "DEPTHWISE_CONV_2D" or kernel[3] == 1)
+    return is_depthwise and x[3] >= 8 and elements(node.output) >= _SMALL
+
+
+@COSTS.add(["TRANSPOSE_CONV"], 5)
+def _is_slower_than_a_convolution(node: Node, _: Wiring) -> bool:
+    """Unless the input is so small that the convolution would work mostly on its padding."""
+    axes = Spread.of(node) or ()
+    is_wide = all(axis.inputs >= 8 * (axis.kernel // axis.stride - 1) for axis in axes)
+    return is_wide and any(axis.stride > 1 for axis in axes) and elements(node.output) >= _SMALL
+
+
+@COSTS.add(["BATCH_MATMUL"], 20)
+def _has_a_zero_point(node: Node, _: Wiring) -> bool:
+    """XNNPACK hands it back. Few rows would not repay the packing of another right operand."""
+    right = node.input(1)
+    if right.dtype is not DType.INT8 or not node.output.is_quantized or not right.quantization:
+        return False
+    rows = usual_shape(node.output)[-2:-1] >= (4 if node.option("adj_y") else 16,)
+    return bool(right.quantization.zero_point.any()) and rows and products(node) >= 32 * _SMALL
+
+
+@COSTS.add(["SOFTMAX", "SQUARED_DIFFERENCE"], 4)
+def _is_only_taken_in_float(node: Node, _: Wiring) -> bool:
+    return node.output.dtype is DType.INT8 and elements(node.output) >= _SMALL
+
+
+TARGET = Target(
+    "litert",
+    TYPES,
+    MISSING | CIRCLE_ONLY,
+    LIMITS,
+    CPU_KERNELS.miscompiles,
+    CPU_KERNELS.miscompiles_travel,
+    COSTS,
+    time=xnnpack_time,
+    merges=pads_a_convolution,
+    uses_xnnpack=True,
+    default_for="tflite",
+    secondary_targets=(GPU, GPU_FLOAT16, OLD_RUNTIME, CMSIS_NN, ANDROID),
+)

@@ -1,0 +1,79 @@
+"""Where tflite-runtime 2.14 falls short of today's LiteRT, with XNNPACK or without."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from itertools import groupby
+
+from circlepass.ir.node import Node
+from circlepass.ir.wiring import Wiring
+from circlepass.ops import oldest_runtime
+from circlepass.targets.target import Faults, Target, Types
+
+TESTED = (2, 14)
+
+TYPES = Types("""
+DIV: float32 uint8 int32
+NEG: float32 int32 int64
+MIRROR_PAD: float32 int8 uint8 int16 int32 int64
+RESIZE_NEAREST_NEIGHBOR: float32 int8 uint8 int16
+""")
+
+LIMITS = Faults("""
+EQUAL FLOOR_DIV FLOOR_MOD GREATER GREATER_EQUAL LESS LESS_EQUAL LOGICAL_AND LOGICAL_OR NOT_EQUAL POW
+    PRELU SQUARED_DIFFERENCE: rank>4 broadcasts -> with a broadcast above rank 4
+DIV MAXIMUM MINIMUM SUB: rank>5 broadcasts -> with a broadcast above rank 5
+EQUAL FLOOR GATHER GREATER GREATER_EQUAL LESS LESS_EQUAL LOGISTIC MAXIMUM MINIMUM NOT_EQUAL PAD
+    PADV2 QUANTIZE REVERSE_V2 ROUND SELECT SELECT_V2 STRIDED_SLICE TANH TILE: float16 -> on float16
+FILL SELECT SELECT_V2 SLICE STRIDED_SLICE TILE TRANSPOSE: out:float64 -> on float64
+GELU GREATER LESS_EQUAL PRELU TILE: int16 -> on int16
+QUANTIZE: int8|uint8 out:int16 -> from 8 bits to 16
+FILL: out:uint8 -> on uint8
+SPLIT: int64 -> on int64
+L2_NORMALIZATION: rank>4 -> above rank 4
+TRANSPOSE_CONV: hybrid -> on floats with quantized weights
+""")
+
+MISCOMPILES = Faults()
+
+
+@LIMITS.add(["MUL"], "above rank 4, with an operand that is broadcast along axes apart")
+def _broadcasts_apart(node: Node, _: Wiring) -> bool:
+    full = node.output.shape or ()
+    for value in node.inputs if len(full) > 4 else ():
+        sizes = zip((*[1] * len(full), *(value.shape or ()))[-len(full) :], full, strict=True)
+        runs = groupby(size == 1 for size, wanted in sizes if wanted != 1)
+        if sum(is_broadcast for is_broadcast, _ in runs) > 1:
+            return True
+    return False
+
+
+@MISCOMPILES.add(["PRELU"], "with one slope for several channels")
+def _has_one_slope(node: Node, _: Wiring) -> bool:
+    return node.input(1).size == 1 and (node.input(0).shape or (1,))[-1] != 1
+
+
+@MISCOMPILES.add(["BATCH_MATMUL"], "with adj_x and a right operand that is broadcast")
+def _transposes_and_broadcasts(node: Node, _: Wiring) -> bool:
+    right, result = node.input(1).shape or (), node.output.shape or ()
+    return bool(node.option("adj_x")) and len(right) > 2 and right[-3] == 1 != result[-3:][0]
+
+
+@MISCOMPILES.add(
+    ["CONV_2D", "DEPTHWISE_CONV_2D"], "with SAME padding and a stride beyond its kernel"
+)
+def _pads_negatively(node: Node, _: Wiring) -> bool:
+    kernel, strides = (node.input(1).shape or ())[1:3], (node.option(f"stride_{a}") for a in "hw")
+    is_skipping = any(stride > size for size, stride in zip(kernel, strides, strict=False))
+    return not node.option("padding") and kernel != (1, 1) and is_skipping
+
+
+def too_new_for(release: tuple[int, ...]) -> Faults:
+    faults = Faults()
+    faults.add(["*"], "in a form that came later")(lambda n, _: oldest_runtime(n)[:2] > release)
+    return faults
+
+
+KERNELS = Target("tflite-runtime 2.14", TYPES, (), LIMITS, MISCOMPILES, needs_fixed_sizes=True)
+"""What no operator's version tells."""
+OLD_RUNTIME = replace(KERNELS, limits=LIMITS.joined(too_new_for(TESTED)))

@@ -1,0 +1,27 @@
+"""Every operator that the file format can hold, as luci assumes."""
+
+from circlepass.ir import Node
+from circlepass.ir.wiring import Wiring
+from circlepass.ops import ERF, data
+from circlepass.targets.litert import cpu as litert
+from circlepass.targets.litert.kernels import CPU_KERNELS
+from circlepass.targets.target import Costs, Target
+
+
+class _AnyTarget(Target):
+    """Holds to LiteRT's limits only where no accelerator is likely to know better."""
+
+    def has(self, op: str) -> bool:
+        return True
+
+    def unsupported(self, node: Node, wiring: Wiring | None = None) -> str | None:
+        refusal = None if data(node).quantization else super().unsupported(node)
+        return refusal and refusal.replace("any cannot", "no kernel can", 1)
+
+
+COSTS = Costs()
+COSTS.add(ERF, 100)(lambda *_: True)  # Few runtimes have it, so any builtins are better.
+
+ANY_TARGET = _AnyTarget(
+    "any", litert.TYPES, limits=litert.LIMITS, costs=COSTS, verified_in=(CPU_KERNELS,)
+)

@@ -1,0 +1,1 @@
+"""tflite-micro, with its reference kernels and with CMSIS-NN."""

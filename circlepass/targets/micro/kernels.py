@@ -1,0 +1,94 @@
+"""tflite-micro, with its reference kernels or those of CMSIS-NN."""
+
+from circlepass.ir import Node
+from circlepass.ir.wiring import Wiring
+from circlepass.targets.litert.kernels import CPU_KERNELS
+from circlepass.targets.micro.cmsis_nn import CMSIS_NN
+from circlepass.targets.target import Faults, Target, Types
+
+TYPES = Types("""
+CEIL COS EXP FLOOR FLOOR_DIV FLOOR_MOD L2_POOL_2D LOG NEG ROUND SIN SQRT SQUARE: float32
+ADD_N ARG_MAX ARG_MIN BATCH_TO_SPACE_ND DEPTH_TO_SPACE ELU GATHER HARD_SWISH L2_NORMALIZATION
+    LOG_SOFTMAX MIRROR_PAD PRELU REDUCE_MAX REDUCE_MIN RESIZE_BILINEAR SPACE_TO_BATCH_ND
+    SPACE_TO_DEPTH: float32 int8
+ABS AVERAGE_POOL_2D BATCH_MATMUL CONV_2D DEPTHWISE_CONV_2D EXPAND_DIMS FULLY_CONNECTED LEAKY_RELU
+    LOGISTIC MAX_POOL_2D MEAN RELU RELU6 RESIZE_NEAREST_NEIGHBOR RSQRT SELECT_V2 SOFTMAX SUM TANH
+    TRANSPOSE TRANSPOSE_CONV: float32 int8 int16
+DIV FILL: float32 int8 int32
+ADD MUL PAD PADV2 SPLIT SPLIT_V SQUARED_DIFFERENCE SUB UNPACK: float32 int8 int16 int32
+CAST SLICE STRIDED_SLICE: float32 int8 int16 int32 bool
+GREATER GREATER_EQUAL LESS LESS_EQUAL ZEROS_LIKE: float32 int8 int32 int64
+EQUAL NOT_EQUAL: float32 int8 int32 int64 bool
+MAXIMUM MINIMUM PACK: float32 int8 int16 int32 int64
+CONCATENATION: float32 int8 int16 int32 int64 bool
+QUANTIZE: float32 int8 uint8 int16 int32
+REVERSE_V2: float32 int8 uint8 int16 int32 int64 bool
+DEQUANTIZE: int8 uint8 int16
+LOGICAL_AND LOGICAL_NOT LOGICAL_OR REDUCE_ALL: bool
+CUMSUM GATHER_ND: float32 int8
+DYNAMIC_UPDATE_SLICE: float32 int8 int16 int32
+ASSIGN_VARIABLE BROADCAST_ARGS BROADCAST_TO CALL_ONCE
+    EMBEDDING_LOOKUP IF READ_VARIABLE RESHAPE SHAPE SQUEEZE SVDF
+    UNIDIRECTIONAL_SEQUENCE_LSTM VAR_HANDLE WHILE CUSTOM:CIRCULAR_BUFFER CUSTOM:SignalDelay
+    CUSTOM:SignalEnergy CUSTOM:SignalFftAutoScale CUSTOM:SignalFilterBank CUSTOM:SignalFilterBankLog
+    CUSTOM:SignalFilterBankSpectralSubtraction CUSTOM:SignalFilterBankSquareRoot CUSTOM:SignalFramer
+    CUSTOM:SignalIrfft CUSTOM:SignalOverlapAdd CUSTOM:SignalPCAN CUSTOM:SignalRfft
+    CUSTOM:SignalStacker CUSTOM:SignalWindow CUSTOM:TFLM_DECODE CUSTOM:TFLite_Detection_PostProcess
+    CUSTOM:ethos-u: *
+""")
+
+LIMITS = Faults("""
+CONCATENATION REVERSE_V2: rank>6 -> above rank 6
+BATCH_MATMUL BROADCAST_TO PAD PADV2 SLICE TRANSPOSE: rank>5|out:rank>5 -> above rank 5
+L2_NORMALIZATION PRELU STRIDED_SLICE: rank>4 -> above rank 4
+BATCH_MATMUL: 0:rank<2|1:rank<2 -> below rank 2
+BATCH_MATMUL CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED SVDF TRANSPOSE_CONV
+    UNIDIRECTIONAL_SEQUENCE_LSTM: hybrid -> on floats with quantized weights
+CONCATENATION L2_NORMALIZATION: fused_activation_function -> with a fused activation
+CONCATENATION: inputs>10 -> with more than 10 inputs
+DEPTHWISE_CONV_2D: !has:2 inputs>2 -> without a bias
+FULLY_CONNECTED: weights_format -> with shuffled weights
+BATCH_MATMUL: int16 1:int8 -> on int16 with int8 weights
+QUANTIZE: out:uint8 !int8 -> to uint8 from any type but int8
+QUANTIZE: uint8 !out:int8 -> from uint8 to any type but int8
+QUANTIZE: out:int32 float32|int32 -> to int32 from this type
+ARG_MAX ARG_MIN: out:int64 -> to int64
+ARG_MAX ARG_MIN: 1:int64 -> with an int64 axis
+FILL: computed:0 -> without a constant shape
+GATHER: 1:int64 -> with int64 indices
+UNIDIRECTIONAL_SEQUENCE_LSTM: !has:1|has:10|has:16|has:21|!fused_activation_function=4
+    -> except as a plain cell with TANH
+PAD PADV2: 1:int64|computed:1 -> without constant int32 sizes
+CAST: out:float16|out:float64|out:int64|out:uint8 -> to this type
+STRIDED_SLICE: ellipsis_mask|new_axis_mask -> with an ellipsis or a new axis
+""")
+
+MISCOMPILES = Faults()
+
+
+@MISCOMPILES.add(["SPACE_TO_BATCH_ND"], "that pads with a zero point other than 0")
+def _pads_with_another_code(node: Node, _: Wiring) -> bool:
+    """The kernel fills in the code 0."""
+    scheme, margins = node.output.quantization, node.input(2).ints
+    is_shifted = node.output.is_quantized and scheme and scheme.zero_point.any()
+    return bool(is_shifted and (margins is None or any(margins)))
+
+
+@MISCOMPILES.add(["RELU6"], "into another scale")
+def _rescales(node: Node, _: Wiring) -> bool:
+    """The kernel only clamps the codes."""
+    return node.output.is_quantized and node.output.quantization != node.inputs[0].quantization
+
+
+UNTESTED = " in CMSIS-NN (untested by CI)"
+
+TARGET = Target(
+    "micro",
+    TYPES,
+    limits=LIMITS.joined(CMSIS_NN.limits.joined(CMSIS_NN.miscompiles), UNTESTED),
+    miscompiles=MISCOMPILES,
+    resizes_inputs=False,
+    runtime="micro",
+    verified_in=(CPU_KERNELS,),
+    is_litert=False,
+)

@@ -1,0 +1,1 @@
+"""Samsung ONE's runtime for .circle files."""

@@ -1,1 +1,0 @@
-"""Runtimes that `--target` does not offer."""

@@ -1,0 +1,137 @@
+"""Holds what a runtime's integer kernels compute against the float reference, beside LiteRT's CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from circlepass.errors import MismatchError
+from circlepass.formats import tensor_numbers
+from circlepass.ir import Array, Graph, Model, Node, Value
+from circlepass.ir.constants import is_unpacked
+from circlepass.ir.copying import Copier, model_of
+from circlepass.ops import RECURRENT
+from circlepass.runtime.child import OutOfTime, RunFailure
+from circlepass.runtime.destination import deploy, fix_sizes
+from circlepass.runtime.inputs import entries
+from circlepass.runtime.trials import Results, Runner, Trial
+from circlepass.verify.device.culprit import Bench
+from circlepass.verify.metrics.comparable import as_stored
+from circlepass.verify.quantized.distance import (
+    SECOND_LOOK,
+    Distances,
+    Yardstick,
+    most_strained,
+    trial_count,
+    varied,
+)
+from circlepass.verify.quantized.float_reference import holds_codes, on_codes
+
+_OBSERVED_TRIALS = 6
+
+
+def shipped_distances(bench: Bench, model: Model, first: Sequence[Array]) -> Distances | None:
+    """Of the output nearest to its limit, on inputs like `first`. None if they show nothing.
+
+    Raises MismatchError if an output or one operator is further from the twin than rounding is.
+    """
+    if any(node.op in RECURRENT for node in model.nodes()):
+        return None  # The twin would round as the CPU's own cell does.
+    reference = as_stored(model, "litert")
+    coded, ways = on_codes(model.main), entries(reference)[:1]
+    for count in (trial_count(model), SECOND_LOOK * trial_count(model)):
+        try:
+            stick = Yardstick(bench.cpu, reference, ways, partial(varied, first=first), count)
+        except OutOfTime:
+            raise
+        except RunFailure:
+            return None
+        _, distances = _measured(bench, model, stick)
+        worst = most_strained(d for n, d in distances.items() if model.main.outputs[n] in coded)
+        if worst is None or not worst.needs_second_look:
+            break
+    if not stick.results:
+        return None if worst is None or worst.is_too_far else worst
+    where = f"in {bench.destination.runtime}"
+    # A deep model's own noise hides a fault, so each operator also runs alone.
+    if fault := _first_fault(bench, reference, [*stick.exact][:_OBSERVED_TRIALS]):
+        raise MismatchError(f"{where} the result is not that of the CPU: {fault}")
+    if worst is not None and worst.is_too_far:
+        raise MismatchError(f"{where} an output {worst}, and no one operator accounts for that")
+    return worst if worst is not None and worst.is_telling else None
+
+
+def _measured(bench: Bench, model: Model, stick: Yardstick) -> tuple[Results, dict[int, Distances]]:
+    """The runtime's results, and for each output its distance beside the CPU's larger one."""
+    run = deploy(bench.destination, model, [trial.inputs for trial in stick.exact])
+    found = {
+        trial: [
+            new.reshape(old.shape) if new.size == old.size else new
+            for old, new in zip(exact, results, strict=True)
+        ]
+        for (trial, exact), results in zip(stick.exact.items(), run.results, strict=True)
+    }
+    cpu = [stick.deviations(each) for each in stick.results.values()]
+    return found, {
+        place[1]: min(
+            (Distances.between(each.get(place), after) for each in cpu or [{}]),
+            key=lambda each: each.strain,
+        )
+        for place, after in stick.deviations(found).items()
+    }
+
+
+def _first_fault(bench: Bench, model: Model, trials: Sequence[Trial]) -> str | None:
+    """Each operator on codes gets the CPU's own values. One step is no fault, wherever it leads."""
+    numbers = tensor_numbers(model.main)
+    nodes = [node for node in model.main.nodes if _can_run_alone(node)]
+    wanted = {numbers[value] for node in nodes for value in _computed_inputs(node)}
+    seen = Runner(bench.cpu, model, entries(model)).observe(dict.fromkeys(trials, wanted))
+    nodes = [n for n in nodes if all(numbers[v] in seen[0] for v in _computed_inputs(n))]
+    if not nodes:
+        return None
+    draws = [[each[numbers[v]] for n in nodes for v in _computed_inputs(n)] for each in seen]
+    apart = model_of(_side_by_side(nodes))
+    fix_sizes(apart.main, [array.shape for array in draws[0]])
+    try:
+        stick = Yardstick(bench.cpu, apart, entries(apart), lambda _: draws, len(draws))
+        found, distances = _measured(bench, apart, stick)
+    except OutOfTime:
+        raise
+    except RunFailure:
+        return None  # A cut can make a form that one of the two refuses.
+    for output, node in enumerate(each for each in nodes for _ in each.outputs):
+        if stick.results and output in distances and distances[output].is_too_far:
+            steps = min(
+                max(_steps(cpu[trial][output], found[trial][output]) for trial in found)
+                for cpu in stick.results.values()
+            )
+            if steps > 1:
+                place = f"the {node.kind} that gives {node.output.name!r}"
+                return f"the first to differ is {place}, which {distances[output]}"
+    return None
+
+
+def _steps(old: Array, new: Array) -> float:
+    if old.shape != new.shape:
+        return np.inf
+    return float(np.abs(old.astype(np.float64) - new).max(initial=0))
+
+
+def _computed_inputs(node: Node) -> list[Value]:
+    return [value for value in dict.fromkeys(node.inputs) if value and value.buffer is None]
+
+
+def _can_run_alone(node: Node) -> bool:
+    is_packed = any(map(is_unpacked, _computed_inputs(node)))
+    is_plain = node.is_pure and not node.subgraphs and not is_packed
+    return is_plain and all(map(holds_codes, node.outputs)) and bool(_computed_inputs(node))
+
+
+def _side_by_side(nodes: Sequence[Node]) -> Graph:
+    """Each reads inputs of its own, and gives outputs."""
+    copies = [Copier().node(node) for node in nodes]
+    inputs = [value for node in copies for value in _computed_inputs(node)]
+    return Graph(inputs, [value for node in copies for value in node.outputs], copies)

@@ -1,0 +1,193 @@
+"""Runs a model where it will be shipped, and holds that against LiteRT's CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+
+from circlepass.errors import MismatchError, UsageError
+from circlepass.ir import Array, Model, Shape, Value
+from circlepass.ir.copying import copy_model, model_of
+from circlepass.runtime.child import Child, OutOfTime, RunFailure
+from circlepass.runtime.destination import Unavailable, deploy, destination, fix_sizes
+from circlepass.runtime.given import Given
+from circlepass.runtime.inputs import Entry, entries, generated
+from circlepass.runtime.trials import Runner, Trial
+from circlepass.verify.blame import Step, WrongRewrite, traced
+from circlepass.verify.device.culprit import Bench
+from circlepass.verify.device.integer_kernels import shipped_distances
+from circlepass.verify.metrics.comparable import as_stored
+from circlepass.verify.quantized.float_reference import on_codes
+from circlepass.verify.verdict import Verification
+
+_TRIALS = 2
+
+
+class _NotDelegated(RunFailure):
+    pass
+
+
+@dataclass(frozen=True)
+class Origin:
+    """How a model came about."""
+
+    steps: Sequence[Step]
+    replay: Callable[[int], Model]
+    """The model after the first so many steps."""
+
+
+@contextmanager
+def judging_child(original: Model, reference: str, shipped_to: str | None) -> Iterator[Child]:
+    """The runtime in which both models run: `reference`, unless only tflite-micro runs the file."""
+    with Child(reference) as child, Child("micro") as micro:
+        is_alone = shipped_to == "micro" and not _runs(child, original) and _runs(micro, original)
+        yield micro if is_alone else child
+
+
+def _runs(child: Child, model: Model) -> bool:
+    try:
+        model = as_stored(model, child.runtime)
+        way = entries(model)[0]
+        trials = (Trial(0, [*inputs.values()]) for inputs in generated(way))
+        Runner(child, model, [way]).search(child.kernels[0], [trials], 1)
+    except RunFailure:
+        return False
+    return True
+
+
+def check_shipped(
+    result: Verification,
+    cpu: Child,
+    model: Model,
+    runtime: str,
+    given: Given,
+    progress: Callable[[str], None],
+    is_asked_for: bool = True,
+    origin: Origin | None = None,
+) -> None:
+    """Add to `result` what `runtime` makes of `model`.
+
+    Raises MismatchError if a step of its `origin` made it wrong there. A fault that the input came
+    with is that error only if the runtime `is_asked_for`, and else a warning.
+    """
+    if cpu.runtime == runtime == "micro":
+        result.notes.append("LiteRT refuses this file, so it was run in tflite-micro alone.")
+        result.runtime = runtime
+        return
+    progress(f"Running in {runtime}")
+    try:
+        with destination(runtime) as (child, device):
+            bench, where = Bench(cpu, child, model.format), runtime + f" ({device})" * bool(device)
+            try:
+                result.notes += _findings(bench, model, given, where)
+            except (MismatchError, RunFailure) as symptom:
+                if origin is not None and not isinstance(symptom, OutOfTime | _NotDelegated):
+                    _trace(symptom, origin, partial(_is_wrong, bench, given), runtime)
+                raise
+    except Unavailable as lack:
+        if is_asked_for:
+            raise UsageError(str(lack)) from None
+        result.notes.append(f"Not run in {runtime}: {lack}.")
+    except RunFailure as failure:
+        result.warnings.append(f"It could not be checked in {runtime}: {failure}")
+        if is_asked_for:
+            result.status = "partly_verified" if result.method else "not_verified"
+    except MismatchError as error:
+        if is_asked_for or isinstance(error, WrongRewrite):
+            raise
+        result.warnings.append(f"The input is not right there either: {error}.")
+    else:
+        result.runtime = runtime
+
+
+def _trace(
+    symptom: Exception, origin: Origin, is_wrong: Callable[[Model], bool], runtime: str
+) -> None:
+    """Raise the error that names a step, if the model was right before the steps."""
+    if origin.steps and not is_wrong(origin.replay(0)):
+        if isinstance(symptom, RunFailure):
+            symptom = MismatchError(f"only the original runs in {runtime}: {symptom}")
+        error = traced(symptom, origin.steps, lambda step: is_wrong(origin.replay(step.number)))
+        raise error from None
+
+
+def _is_wrong(bench: Bench, given: Given, model: Model) -> bool:
+    try:
+        _findings(bench, model, given, "")
+    except _NotDelegated:
+        return False
+    except (MismatchError, RunFailure):
+        return True
+    return False
+
+
+def _findings(bench: Bench, model: Model, given: Given, where: str) -> list[str]:
+    """A sentence for each signature that the runtime can call."""
+    ways = entries(model) if bench.destination.runtime.startswith("gpu") else entries(model)[:1]
+    labels = ["" if way.signature is None else f", signature {way.signature!r}" for way in ways]
+    return [
+        f"In {where}{label}: {_checked(bench, model, way, given)}."
+        for label, way in zip(labels, ways, strict=True)
+    ]
+
+
+def _checked(bench: Bench, model: Model, way: Entry, given: Given) -> str:
+    shipped = model if way.signature is None else model_of(way.graph, model.format)
+    trials = _trials(way, given)
+    inputs = way.graph.inputs
+    if any(array.shape != _stored_shape(v) for v, array in zip(inputs, trials[0], strict=True)):
+        shipped = _at_sizes(shipped, (array.shape for array in trials[0]))
+    if model.format == "circle" and bench.destination.runtime != "onert":
+        shipped = replace(shipped, format="tflite", spare=[], metadata=[])
+    run = deploy(bench.destination, shipped, trials)
+    if run.left_to_cpu is None:
+        raise _NotDelegated("the GPU takes none of its operators")
+    error, note = 0.0, None
+    judged = set(shipped.main.outputs)
+    coded = judged & on_codes(shipped.main) if bench.destination.runtime == "micro" else set()
+    if coded and (distances := shipped_distances(bench, shipped, trials[0])):
+        judged -= coded
+        note = f"{distances.after:.2g} away from the float reference, and the CPU {distances.before:.2g}"
+        if not judged:
+            return f"the outputs are {note}"
+    places = [n for n, value in enumerate(shipped.main.outputs) if value in judged]
+    for arrays, expected, found in zip(
+        trials, bench.expected(shipped, trials), run.results, strict=True
+    ):
+        values = [shipped.main.outputs[n] for n in places]
+        distance = bench.distance(
+            values, *([each[n] for n in places] for each in (expected, found))
+        )
+        error = max(error, distance.absolute)
+        if distance.relative > 1 and (fault := bench.first_fault(shipped.main, arrays)):
+            raise MismatchError(
+                f"in {bench.destination.runtime} the outputs differ by {distance.absolute:.2g} "
+                f"from those of the CPU: {fault}"
+            )
+    if note:
+        return f"the integer outputs are {note}; the others are within {error:.2g} of the CPU's"
+    left = f"; {run.left_to_cpu:,} operators are left to the CPU" * bool(run.left_to_cpu)
+    return f"the outputs are within {error:.2g} of the CPU's{left}"
+
+
+def _stored_shape(value: Value) -> Shape:
+    """These runtimes cannot resize, and take a dynamic dimension for the size stored beside it."""
+    stored = value.carried.get("stored_shape")
+    return tuple(stored.get("shape", ())) if stored else tuple(map(abs, value.shape or ()))
+
+
+def _trials(way: Entry, given: Given) -> list[list[Array]]:
+    if way.signature in given:
+        arrays = {value: given[way.signature][key] for key, value in way.inputs.items()}
+        return [[arrays[value] for value in way.graph.inputs]]
+    fixed = entries(_at_sizes(model_of(way.graph), map(_stored_shape, way.graph.inputs)))[0]
+    return [list(each.values()) for each in islice(generated(fixed), _TRIALS)]
+
+
+def _at_sizes(model: Model, shapes: Iterable[Shape]) -> Model:
+    model = copy_model(model)
+    fix_sizes(model.main, shapes)
+    return model

@@ -1,0 +1,1 @@
+"""These modules compare two whole models."""

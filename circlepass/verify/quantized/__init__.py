@@ -1,0 +1,1 @@
+"""These modules judge requantized results against a float reference."""

@@ -1,0 +1,157 @@
+"""The float reference of an integer model: its weights de-quantized, the same clamps, no rounding."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from circlepass.ir import Array, DType, Graph, Model, Node, Value
+from circlepass.ir.constants import dequantized, stored_elements
+from circlepass.ir.copying import copy_model
+from circlepass.ops import LAYERS, MEASURES, Builder, data
+from circlepass.ops.integer_kernels import SHARE_A_SCALE, ignores_scales
+
+_CODES = DType.INT8, DType.UINT8, DType.INT16
+_CONVERSIONS = "QUANTIZE", "DEQUANTIZE"
+
+
+def holds_codes(value: Value) -> bool:
+    """Whether it is an 8-bit or 16-bit tensor that is computed, and stands for real numbers."""
+    scheme = value.quantization
+    return (
+        value.dtype in _CODES
+        and value.buffer is None
+        and scheme is not None
+        and scheme.per_tensor
+        and 0 < scheme.scale[0] < np.inf
+    )
+
+
+def on_codes(graph: Graph) -> set[Value]:
+    """The values that integer arithmetic has a part in."""
+    found = set(filter(holds_codes, graph.values))
+    for node in graph.nodes:
+        is_fed = node.op not in MEASURES and not found.isdisjoint(node.inputs)
+        if is_fed or any(map(on_codes, node.subgraphs)):
+            found.update(node.outputs)
+    return found
+
+
+def float_twin(model: Model) -> Model:
+    """It takes the same inputs, and gives real numbers where the model gives codes.
+
+    An operator with state, or one that reads quantized values as plain integers, stays as it is.
+    """
+    model = copy_model(model)
+    called = {graph for node in model.nodes() for graph in node.subgraphs}
+    for graph in model.graphs:
+        widening = _Widening(graph)
+        outputs = {
+            v: widening.codes(v) if graph in called else widening.real(v) for v in graph.outputs
+        }
+        for position, node in enumerate(widening.op.nodes):
+            graph.add(node, position)
+        graph.set_interface(graph.inputs, [outputs[value] for value in graph.outputs])
+        for signature in (each for each in model.signatures if each.graph is graph):
+            # In some files a signature names inner tensors.
+            graph.spare += [value for _, value in (*signature.inputs, *signature.outputs)]
+            signature.outputs = [(key, outputs.get(v, v)) for key, v in signature.outputs]
+    model.spare, model.metadata = [], []
+    return model
+
+
+class _Widening:
+    """Takes the nodes out of a graph, and collects the twin's in `op`."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.op = Builder()
+        self._reals: dict[Value, Value] = {}
+        self._unrounded: set[Value] = set()
+        """Those whose codes nothing computes any more."""
+        for node in graph.nodes:
+            graph.remove(node)
+            if operands := self._real_operands(node):
+                self._widen(node, operands)
+            else:
+                node.inputs = [*map(self.codes, node.inputs)]
+                self.op.nodes.append(node)
+
+    def real(self, value: Value) -> Value:
+        if holds_codes(value) and value not in self._reals:
+            self._reals[value] = self._add("DEQUANTIZE", value, _float_like(value))
+        return self._reals.get(value, value)
+
+    def codes(self, value: Value) -> Value:
+        if value in self._unrounded:
+            self._unrounded.remove(value)
+            self._add("QUANTIZE", self._reals[value], value)
+        return value
+
+    def _add(self, op: str, source: Value, result: Value) -> Value:
+        self.op.nodes.append(Node(op, [source], [result]))
+        return result
+
+    def _real_operands(self, node: Node) -> list[Value] | None:
+        if not _is_real_arithmetic(node):
+            return None
+        stored = {v: _numbers(node, v) for v in node.inputs if v.buffer and _is_coded(node, v)}
+        constants = {v: Value.constant(each) for v, each in stored.items() if each is not None}
+        if len(constants) < len(stored):
+            return None
+        return [constants.get(value) or self.real(value) for value in node.inputs]
+
+    def _widen(self, node: Node, operands: list[Value]) -> None:
+        coded = [value for value in node.outputs if holds_codes(value)]
+        reals = {value: _float_like(value) for value in coded}
+        results = [reals.get(value, value) for value in node.outputs]
+        if node.op in _CONVERSIONS:
+            self.op.nodes.append(Node("MUL", [operands[0], self.op.constant(1.0)], results))
+        else:
+            self.op.nodes.append(Node(node.op, operands, results, node.options))
+        for value, real in reals.items():
+            if node.op not in SHARE_A_SCALE:
+                low, high = real_range(value)
+                real = self.op.MINIMUM(self.op.MAXIMUM(real, low, like=real), high, like=real)
+            self._reals[value] = real
+        self._unrounded.update(coded)
+
+
+def real_range(value: Value) -> tuple[float, float]:
+    limits = np.iinfo(value.dtype.numpy or np.int8)
+    ends = dequantized(np.array([limits.min, limits.max]), value.quantization)
+    assert ends is not None
+    return float(ends[0]), float(ends[1])
+
+
+def _float_like(value: Value) -> Value:
+    return Value(DType.FLOAT32, value.shape)
+
+
+def _is_real_arithmetic(node: Node) -> bool:
+    values = [value for value in (*node.inputs, *node.outputs) if value]
+    coded = [value for value in values if value.is_quantized or value.dtype in _CODES]
+    if not any(map(holds_codes, coded)) or not all(v.buffer or holds_codes(v) for v in coded):
+        return False
+    if not node.is_pure or node.subgraphs or ignores_scales(node) or node.option("weights_format"):
+        return False
+    if node.op.startswith("GATHER") and node.inputs[1] in coded:
+        return False
+    return node.op not in SHARE_A_SCALE or all(value.is_quantized for value in coded)
+
+
+def _is_coded(node: Node, stored: Value) -> bool:
+    return stored.is_quantized or stored.dtype in _CODES or _is_bias(node, stored)
+
+
+def _is_bias(node: Node, stored: Value) -> bool:
+    return node.op in LAYERS and stored is node.input(3 if node.op == "TRANSPOSE_CONV" else 2)
+
+
+def _numbers(node: Node, stored: Value) -> Array | None:
+    codes = None if stored.sparsity else stored_elements(stored)
+    if codes is None or not _is_bias(node, stored) or stored.dtype.is_float:
+        return dequantized(codes, stored.quantization)
+    # The kernels add a bias to the sum of products as it is, whatever scale it declares.
+    source, weights = data(node).quantization, node.inputs[1].quantization
+    if source is None or weights is None or weights.scale.size not in (1, codes.size):
+        return None
+    return np.asarray(codes * weights.scale.astype(np.float64) * source.scale[0], np.float32)

@@ -1,0 +1,1 @@
+"""These modules judge one rewrite alone, in its own region."""

@@ -1,0 +1,30 @@
+"""What the check of one region showed."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from circlepass.verify.metrics.closeness import TOLERANCE, Error
+from circlepass.verify.quantized.distance import Distances
+
+UNREACHED = "no input reaches it"
+DROWNED = "rounding drowns its result"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """With neither a fault nor a doubt, the change is right, and a wrong one would have shown."""
+
+    fault: str | None = None
+    doubt: str | None = None
+    error: Error = field(default=Error())
+    tolerance: float = TOLERANCE
+    kernels: tuple[str, ...] = ()
+    distances: Distances | None = None
+    """If it was judged against the float reference."""
+    is_proof: bool = False
+    """It ran on every code of its only input."""
+
+    @property
+    def is_right(self) -> bool:
+        return self.fault is None and self.doubt is None
