@@ -22,8 +22,8 @@ class Workaround(Rule):
     numbers = Numbers.EXACT
     shares = True
     mends_interpreters = False
-    """An accelerator's miscompiles are in its kernels. Most of an interpreter's come from how it shares
-    memory, and would only move on to the next view."""
+    """An accelerator's miscompiles are in its kernels. Most of an interpreter's come from how it
+    shares memory, and would only move on to the next view."""
 
     def form(self, op: Patch, node: Node) -> Value | Sequence[Value] | None:
         """What replaces each result of `node`."""

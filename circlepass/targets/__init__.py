@@ -1,4 +1,4 @@
-"""The runtimes that a model can be meant for. Each module here but `target` defines one `TARGET`.
+"""The runtimes that a model can be meant for.
 
 `--help` lists them, so none is imported before it is needed.
 """
@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import importlib
-import pkgutil
 from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING
@@ -18,13 +17,24 @@ if TYPE_CHECKING:
     from circlepass.targets.target import Target
 
 
+_MODULES = {
+    "ethos-u55": "ethos.u55",
+    "ethos-u65": "ethos.u65",
+    "ethos-u85": "ethos.u85",
+    "gpu": "gpu.phone",
+    "litert": "litert.cpu",
+    "micro": "micro.kernels",
+    "onert": "onert.kernels",
+}
+"""Each of these defines one `TARGET`."""
+
+
 def target_names() -> list[str]:
-    files = [each.name for each in pkgutil.iter_modules(__path__) if not each.ispkg]
-    return sorted(name.replace("_", "-") for name in files if name != "target")
+    return list(_MODULES)
 
 
 def _defined(name: str) -> Target:
-    target: Target = importlib.import_module(f"{__name__}.{name.replace('-', '_')}").TARGET
+    target: Target = importlib.import_module(f"{__name__}.{_MODULES[name]}").TARGET
     return target
 
 

@@ -182,7 +182,7 @@ class Target:
         )
 
     def with_hidden_miscompiles(self, model: Model) -> Target:
-        """Folding a SHAPE can bring a secondary target's miscompiles to light, so they count as its own."""
+        """Folding a SHAPE can bring a secondary target's miscompiles to light."""
         if not any(node.op == "SHAPE" for node in model.nodes()):
             return self
         return reduce(

@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from tests.rewrite.test_secondary_targets import PITFALLS, computed_weights, large_factors
 
 import circlepass
 from circlepass.formats import load
@@ -17,6 +16,7 @@ from circlepass.targets import find_target, named_target, target_names
 from circlepass.targets.target import Costs, Faults, Target, Types
 from tests.passes.test_targets import MODELS, attention, rms_norm
 from tests.rewrite.test_aliasing import in_place, moved_unit_axis, residual
+from tests.rewrite.test_secondary_targets import PITFALLS, computed_weights, large_factors
 from tests.support import build, run_passes, tensor, weights
 
 
@@ -47,7 +47,7 @@ def results(target):
 
 def renamed(target):
     others = {
-        k: tuple(map(renamed, getattr(target, k))) for k in ("secondary targets", "verified_in")
+        k: tuple(map(renamed, getattr(target, k))) for k in ("secondary_targets", "verified_in")
     }
     return replace(target, name="copy", **others)
 
@@ -68,7 +68,7 @@ def test_a_copy_under_another_name_gives_the_same_bytes(name):
         ("onert", {"limits": Faults()}),
         ("micro", {"resizes_inputs": True}),
         ("micro", {"verified_in": ()}),
-        (None, {"secondary targets": ()}),
+        (None, {"secondary_targets": ()}),
     ],
     ids=lambda each: next(iter(each)) if isinstance(each, dict) else None,
 )

@@ -5,7 +5,6 @@ from functools import cache
 
 import numpy as np
 import pytest
-from tests.targets.test_secondary_targets import probed_graphs
 
 import circlepass
 from circlepass.formats import load, pack
@@ -21,6 +20,7 @@ from tests.support.kernels import WINDOW, inputs_of
 from tests.support.parity import assert_same_values, random_inputs, run
 from tests.support.runtimes import Refused, run_all
 from tests.support.samples import SHAPE, gelu_chain
+from tests.targets.test_secondary_targets import probed_graphs
 
 IMAGE = (1, 4, 4, 4)
 CODES, MASK = tensor((16, 16), DType.INT8, 0.03, -7), tensor((3, 4), DType.BOOL)

@@ -29,7 +29,7 @@ def results(runtime, graphs):
     return dict(zip(graphs, run_all(runtime, jobs), strict=True))
 
 
-# test_secondary_targets.py and test_ethos.py do this for accelerators, which leave the rest to the CPU.
+# test_secondary_targets.py and test_ethos.py do this for accelerators.
 @pytest.mark.parametrize("name", ["litert", "micro", "onert"])
 def test_the_runtime_runs_what_draws_no_objection(name):
     """With the version that circlepass writes, and on floats with LiteRT's values."""

@@ -26,7 +26,7 @@ _GPU_SPEEDUP = 100
 
 def check_miscompiles(region: Region, may_refuse: bool, is_curable: Callable[[Node], bool]) -> None:
     """Raise a MatchFailure if the patch brings a fault that was not there. With `may_refuse`, a
-    secondary target's refusal is none. Nor is the target's miscompile in a reader that `is_curable`."""
+    secondary target's refusal is none. Nor is a miscompile in a reader that `is_curable`."""
     target, wiring = region.patch.context.target, region.wiring
     read = [v for v in region.read if len(v.users) <= MANY_READERS or wiring.is_output(v)]
     readers = [user for value in (*region.patch.replacements, *read) for user in value.users]
@@ -143,7 +143,7 @@ def _loss_in_delegate(
             fault = _failure(backend, move, region)
             if fault and (may_refuse or (is_lowering and not partitions.takes_most)):
                 continue
-            fault = fault or _new_miscompile(backend, move, may_refuse)
+            fault = fault or _miscompile_in_partition(backend, move, may_refuse)
             if not (fault or may_refuse or is_lowering):
                 fault = _waiting_failure(backend, move, region)
             if fault and partitions.can_run(backend):
@@ -152,7 +152,7 @@ def _loss_in_delegate(
     return fault if fault and any(map(partitions.can_run, runtime.backends)) else None
 
 
-def _new_miscompile(backend: Backend, move: Move, may_refuse: bool) -> str | None:
+def _miscompile_in_partition(backend: Backend, move: Move, may_refuse: bool) -> str | None:
     """A listed form may be right by luck, so only one at the same shapes may take its place."""
 
     def forms(nodes: list[Node], wiring: Wiring) -> list[tuple[Node, tuple[str, object]]]:

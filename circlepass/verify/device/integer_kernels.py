@@ -1,4 +1,4 @@
-"""Holds what a runtime's integer kernels compute against the float reference, beside LiteRT's CPU."""
+"""Holds what a runtime's integer kernels compute against the float reference, beside the CPU."""
 
 from __future__ import annotations
 

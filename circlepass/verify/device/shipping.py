@@ -150,7 +150,8 @@ def _checked(bench: Bench, model: Model, way: Entry, given: Given) -> str:
     coded = judged & on_codes(shipped.main) if bench.destination.runtime == "micro" else set()
     if coded and (distances := shipped_distances(bench, shipped, trials[0])):
         judged -= coded
-        note = f"{distances.after:.2g} away from the float reference, and the CPU {distances.before:.2g}"
+        before, after = distances
+        note = f"{after:.2g} away from the float reference, and the CPU {before:.2g}"
         if not judged:
             return f"the outputs are {note}"
     places = [n for n, value in enumerate(shipped.main.outputs) if value in judged]

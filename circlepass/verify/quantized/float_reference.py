@@ -1,4 +1,4 @@
-"""The float reference of an integer model: its weights de-quantized, the same clamps, no rounding."""
+"""The float reference of an integer model: de-quantized weights, the same clamps, no rounding."""
 
 from __future__ import annotations
 
