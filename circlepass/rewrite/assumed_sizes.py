@@ -30,8 +30,8 @@ class ReliesOnSize(MatchFailure):
 class AssumedSizes:
     """Follows the rewrites of one entry graph, and of the graphs that it calls."""
 
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
+    def __init__(self, graph: Graph, can_split: bool) -> None:
+        self._graph, self._can_split = graph, can_split
         self._known: set[InputBound] = set()
         """What is proved of the inputs, or will be enforced in the end."""
         self._original: set[InputBound] | None = None
@@ -47,7 +47,8 @@ class AssumedSizes:
         self._known, self._assumes_all = found.bounds, assumes_all
         every = ((value, axis) for value in self._graph.inputs for axis in range(value.rank or 0))
         for value, axis in every if assumes_all else found.nearly_enforced:
-            if may_assume and can_check_size(value) and (value.shape or ())[axis] > 0:
+            can_check = can_check_size(value, self._assumes_all, self._can_split)
+            if may_assume and can_check and (value.shape or ())[axis] > 0:
                 self._assumed.update((value, axis, bound) for bound in Bound)
         shown = found.shapes
         if not self._assumed <= self._known:
@@ -102,7 +103,7 @@ class AssumedSizes:
             facts = [{(value, axis, bound) for bound in Bound} for axis in range(value.rank or 0)]
             axes = [n for n, both in enumerate(facts) if both <= self._known and both & missing]
             if axes and value.users:
-                add_size_check(self._graph, value, axes, self._assumes_all)
+                add_size_check(self._graph, value, axes, self._assumes_all, self._can_split)
                 is_changed = True
         self._original = None
         return is_changed

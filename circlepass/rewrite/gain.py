@@ -91,6 +91,9 @@ def _is_clear_gain(
     context = region.patch.context
     if rule.spends and context.target.uses_xnnpack:
         return True  # It keeps XNNPACK's partition whole, which no region's time shows.
+    is_across_transpose = any(node.op == "TRANSPOSE" for node in region.nodes)
+    if is_across_transpose and rule.stage is Stage.POLISH and context.target.uses_xnnpack:
+        return True  # That TRANSPOSE can then cancel, as it does around a group norm.
     # Fewer operators are a gain, unless only views go and a new kind comes for them.
     is_shorter = len(region.new_nodes) < len(region.wiring.removed)
     if is_shorter and (before or new.isdisjoint(node.kind for node in region.new_nodes)):

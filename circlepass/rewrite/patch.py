@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from circlepass.ir import ACTIVATION, Activation, Graph, Model, Node, Shape, Value
 from circlepass.ops import CIRCLE_ONLY, CLAMPS, Builder, Operand
+from circlepass.ops.versions import operator_version
 from circlepass.targets.target import Target
 
 _Item = TypeVar("_Item")
@@ -90,6 +91,10 @@ class Patch(Builder):
         operands = node.inputs if inputs is None else inputs
         twin = self.node(node.op, operands, node.options | options, [model])
         twin.custom_options = node.custom_options
+        # The writer keeps a stamp that the input got by with, and delegates go by that stamp.
+        understated = self.context.model.carried.get("understated")
+        if understated and understated.get((twin.op, operator_version(twin))) == node.version:
+            twin.version = node.version
         return twin.output
 
     def take_activation(self, node: Node) -> int:

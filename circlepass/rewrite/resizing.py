@@ -49,7 +49,7 @@ class Resizing:
         # LiteRT-LM sets sizes itself, and hands over a cache that no check may copy.
         is_for_lm = is_for_litert_lm(model)
         for graph in graphs:
-            sizes = self._assumed.setdefault(graph, AssumedSizes(graph))
+            sizes = self._assumed.setdefault(graph, AssumedSizes(graph, target.has("SPLIT_V")))
             self._loose |= sizes.shapes_for_rules(not target.resizes_inputs, not is_for_lm)
         return any(
             self._loose.get(value, value.shape) != shape
@@ -61,6 +61,10 @@ class Resizing:
         """Hear of a patch that is about to be applied, or raise a MatchFailure to stop it."""
         for node in () if is_requested else filter(is_size_check, region.nodes):
             raise MatchFailure("this operator makes the model refuse other sizes", node.output)
+        for old, new in region.patch.replacements.items():
+            if old.is_visible and new.producer and is_size_check(new.producer):
+                # A check is known by its result's name, which would become that of the output.
+                raise MatchFailure("an output cannot be the result of a check of sizes", old)
         check_magic_sizes(region, rule)
         is_trusted = (
             is_requested or rule.trusts_sizes

@@ -31,8 +31,9 @@ class _Reordering(Rule):
             return
         if not x.shape or x.shape[-1] == DYNAMIC or not all(keeps_numbers(n.output) for n in chain):
             return
-        symbols = Symbols()
-        order = order_after(chain, symbols)
+        # A RESHAPE to fixed sizes settles the order, whatever sizes its input has.
+        is_settled = chain[0].op == "RESHAPE" and bool(chain[0].output.size)
+        order = order_after(chain[is_settled:], Symbols())
         if order and (split := _with_channels_in_order(order, x.shape[-1])):
             op.stop_at(*(value for each in chain for value in each.inputs[1:]))
             self.reorder(op, x, node.output, *split)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from circlepass.analysis.slices import read_block
+from circlepass.analysis.views import is_spellable
 from circlepass.ir import DType
 from circlepass.match.expressions import anything
 from circlepass.ops import BINARY, broadcast
@@ -120,6 +121,28 @@ class Stacked(InsideTransformer):
         return op.CONCATENATION(*(op.RESHAPE(each, piece) for each in node.inputs), axis=axis)
 
 
+class ExpandedInput(Pattern):
+    """XNNPACK has no EXPAND_DIMS, which splits nothing if it comes first. A speech model turns its
+    input, and then makes an image of it at a length that no RESHAPE can name."""
+
+    stage = Stage.POLISH
+
+    def pattern(self, x: Expr, order: Expr, axis: Expr) -> Expr:
+        source = x.where(lambda value: value.is_input, dtype="float32")
+        return ops.EXPAND_DIMS(ops.TRANSPOSE(source, constant(order)), constant(axis))
+
+    def replacement(self, op: Patch, x: Value, order: Value, axis: Value) -> Value | None:
+        old = op.root.output
+        if is_spellable(old.shape) or not old.rank or old.rank > _MAX_RANK or not old.users:
+            return None
+        if not (order.ints and axis.ints and op.context.remembered(_has_attention)):
+            return None
+        place = axis.ints[0] % old.rank
+        axes = [each % (old.rank - 1) for each in order.ints]
+        axes = [each + (each >= place) for each in axes]
+        return op.TRANSPOSE(op.EXPAND_DIMS(x, place), [*axes[:place], place, *axes[place:]])
+
+
 PASSES = [
     Pass(
         "remove_broadcast_before_arithmetic",
@@ -130,7 +153,7 @@ PASSES = [
         "keep_transformer_in_xnnpack",
         "In a graph with attention, spell indexing and stacking with SLICE and CONCATENATION, "
         "which XNNPACK has.",
-        *(Indexed, Stacked),
+        *(Indexed, Stacked, ExpandedInput),
         suits=lambda target: target.uses_xnnpack,
     ),
 ]
