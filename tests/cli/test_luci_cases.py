@@ -11,7 +11,7 @@ from tests.support.command import invoke
 from tests.support.parity import random_inputs
 
 FOLDER = SHARED / "luci" / "cases"
-CASES = json.loads((FOLDER / "cases.json").read_text()) if FOLDER.is_dir() else []
+CASES = json.loads((FOLDER / "cases.json").read_text()) if SHARED.is_dir() else []
 
 pytestmark = needs_shared
 

@@ -8,8 +8,9 @@ import pytest
 
 import circlepass
 from circlepass import MismatchError, ModelError
-from tests.support import SHARED, build, ops_of, samples
+from tests.support import build, ops_of, samples
 from tests.support.command import invoke, refusal, valid
+from tests.support.models import shared_paths
 
 MODEL = samples.gelu_model()
 WITH_LABELS = samples.with_zip(samples.gelu_model(count=1), labels=b"cat\ndog\n")
@@ -190,7 +191,7 @@ def test_damage_anywhere_in_a_header_is_told_or_harmless(lm):
     assert refused > 200
 
 
-@pytest.mark.parametrize("path", sorted(SHARED.glob("models/bundles/*")), ids=lambda p: p.name)
+@pytest.mark.parametrize("path", shared_paths("models/bundles/*"), ids=lambda p: p.name)
 def test_shared_bundles(path, tmp_path):
     result = circlepass.optimize(path, strict=True)
     result.save(tmp_path / "out")

@@ -10,8 +10,8 @@ from circlepass.formats import load, pack
 from circlepass.ir import DYNAMIC, DType, Padding
 from circlepass.ir.copying import model_of
 from circlepass.ops import Builder, ShapeError, commit_shapes, infer, partial_ints, settle_shapes
-from tests.support import SHARED, build, needs_shared, run, tensor, weights
-from tests.support.models import graph_of
+from tests.support import build, needs_shared, run, tensor, weights
+from tests.support.models import graph_of, shared_paths
 from tests.support.parity import random_inputs
 
 IMAGE = (2, 6, 8, 4)
@@ -223,7 +223,7 @@ def test_symbols_tell_equal_sizes_from_unknown_ones():
 @needs_shared
 @pytest.mark.parametrize("folder", ["luci/cases", "models/exporters"])
 def test_static_shapes_of_real_files_are_confirmed(folder):
-    for path in sorted((SHARED / folder).glob("*.*l*e")):
+    for path in shared_paths(f"{folder}/*.*l*e"):
         graph = load(path.read_bytes()).main
         declared = {value: value.static_shape for value in graph.outputs}
         settle_shapes(graph)

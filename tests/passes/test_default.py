@@ -54,6 +54,4 @@ def test_also_lends_no_other_pass_its_lossy_form():
 @pytest.mark.parametrize("case", recorded() if SHARED.is_dir() else [], ids=" ".join)
 def test_results_are_as_recorded(case):
     """If this one is better, run tools/record_results.py."""
-    if not (SHARED / "models" / case.path).exists():
-        pytest.skip("the model is absent")
     assert result_of(case) == recorded()[case]

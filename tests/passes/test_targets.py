@@ -8,6 +8,7 @@ from circlepass.ir import DType
 from circlepass.rewrite.registry import builtin_passes
 from circlepass.targets import named_target
 from tests.support import SHARED, build, needs_shared, run, run_passes, tensor, weights
+from tests.support.models import shared_paths
 from tests.support.parity import random_inputs
 from tests.support.runtimes import Refused, run_all
 
@@ -119,7 +120,7 @@ def test_small_models(target, format):
 def test_exported_models(target):
     folder = SHARED / "models/exporters"
     paths = [folder / f"{name}.tflite" for name in EXPORTED]
-    paths += sorted(folder.glob("*.circle")) if target == "onert" else []
+    paths += shared_paths("models/exporters/*.circle") if target == "onert" else []
     assert_all_run(target, {path.name: path.read_bytes() for path in paths})
 
 

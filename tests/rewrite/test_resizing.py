@@ -28,7 +28,7 @@ from tests.support.elsewhere import standings
 from tests.support.models import graph_of
 from tests.support.parity import random_inputs
 from tests.support.random_graphs import random_model
-from tests.support.resizing import other_shapes, outcomes_when_resized
+from tests.support.resizing import other_shapes, outcomes_when_resized, with_fixed_sizes
 
 
 def last_step(op, x):
@@ -302,6 +302,17 @@ def test_the_default_pipeline_keeps_the_checks_of_an_earlier_run():
     for_gpu = run_passes(build(scaled_sum, (1, 16, 8)), target="gpu")[0]
     with pytest.raises(RuntimeError):
         run(run_passes(for_gpu)[0], [weights(1, 40, 8)])
+
+
+def test_a_check_does_not_become_an_output():
+    def body(op, x):
+        same = op.SUB(x, 0.0)
+        return same, op.TANH(same)
+
+    after = run_passes(with_fixed_sizes(build(body, (1, 4, 4)), [2]), target="gpu")[0]
+    assert any(map(is_size_check, load(after).nodes()))
+    with pytest.raises(RuntimeError):
+        run(after, [weights(1, 4, 5)])
 
 
 def test_an_input_that_only_gives_its_size_keeps_a_reader():

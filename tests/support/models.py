@@ -17,9 +17,18 @@ SHARED = Path(__file__).parents[2].parent / "shared"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the shared models are absent")
 
 
+def shared_paths(pattern):
+    """The samples that match. There may be none only where the samples are absent altogether."""
+    paths = sorted(SHARED.glob(pattern))
+    assert paths or not SHARED.is_dir(), f"no shared sample matches {pattern}"
+    return paths
+
+
 def shared_files(folder):
-    """A mark that gives a test each model under `folder` as `path`, or skips it."""
+    """A mark that gives a test each model under `folder` as `path`. It skips the test only
+    where the samples are absent altogether."""
     paths = sorted(p for p in (SHARED / folder).rglob("*") if p.suffix in (".tflite", ".circle"))
+    assert paths or not SHARED.is_dir(), f"the shared samples hold no model under {folder}"
     return pytest.mark.parametrize("path", paths, ids=[path.name for path in paths])
 
 

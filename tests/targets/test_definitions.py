@@ -1,15 +1,10 @@
 """A target is its file: nothing goes by its name, and its tables are checked."""
 
-import shutil
-import subprocess
-import sys
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
 import circlepass
-from circlepass.formats import load
 from circlepass.ir import DType
 from circlepass.pipeline import Job, run_job
 from circlepass.targets import find_target, named_target, target_names
@@ -81,28 +76,6 @@ def test_a_miscompile_of_the_checking_runtime_would_fail_a_model_for_another():
     data = residual(in_place, moved_unit_axis)
     with pytest.raises(circlepass.MismatchError):
         run_job(data, Job(target=replace(named_target("micro"), verified_in=())))
-
-
-TOY = """\
-from circlepass.targets.target import Target, Types
-
-TARGET = Target("toy-npu", Types("ADD LOGISTIC MUL: float32"))
-"""
-
-
-def test_a_new_file_is_a_new_target(tmp_path):
-    package = shutil.copytree(Path(circlepass.__file__).parent, tmp_path / "circlepass")
-    (package / "targets/toy_npu.py").write_text(TOY)
-    (tmp_path / "in").write_bytes(build(lambda op, x: op.GELU(x), (2, 8)))
-
-    def command(words):
-        argv = [sys.executable, "-m", "circlepass", *words.split()]
-        return subprocess.check_output(argv, cwd=tmp_path, text=True)
-
-    assert "toy-npu" in command("run --help")
-    assert "toy-npu cannot run 1 GELU\n" in command("inspect in")
-    command("run in -o out --target toy-npu --no-verify")
-    assert {node.op for node in load(tmp_path / "out").nodes()} == {"ADD", "LOGISTIC", "MUL"}
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from circlepass.ir import DType
 from circlepass.targets.ethos.quantizer import LIMITS
 from tests.support import SILENT, assert_fires, assert_stays, build, ops_of, run_passes, weights
 from tests.support.command import ROOT
-from tests.support.models import SHARED, needs_shared
+from tests.support.models import needs_shared, shared_paths
 from tests.support.npu import codes, in_vela
 from tests.support.quantizer import quantized, quantizer_python
 
@@ -166,7 +166,7 @@ def test_the_quantizer_fails_on_a_floor_of_lower_rank():
 
 @needs_shared
 def test_the_float_samples_end_wholly_on_the_npu():
-    paths = sorted(SHARED.glob("models/quantized/*_f32.tflite"))
+    paths = shared_paths("models/quantized/*_f32.tflite")
     prepared = [run_passes(signed(path.read_bytes()), None, TARGET)[0] for path in paths]
     assert prepared and not any({"EXP", "LOG", "SQUARE"} & {*ops_of(each)} for each in prepared)
     for data in quantized(prepared):

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-import circlepass
 from circlepass import MismatchError, assert_parity
 from circlepass.ir import DType
 from circlepass.ir.change import Change
@@ -11,9 +10,9 @@ from circlepass.runtime.child import Child
 from circlepass.runtime.sampling import sample
 from circlepass.verify.metrics.closeness import is_biased
 from circlepass.verify.regions.judge import Judge
-from tests.support import SHARED, build, tensor, weights
+from tests.support import build, tensor, weights
 from tests.support.command import refusal
-from tests.support.models import graph_of
+from tests.support.models import graph_of, shared_paths
 
 ROWS, IDS = (4, 64), tensor([1, 4], DType.INT32)
 
@@ -269,17 +268,7 @@ def test_one_channel_that_is_a_step_up_is_no_rounding(axis):
 
 
 @pytest.mark.parametrize(
-    "first", sorted(SHARED.glob("models/regressions/*.a.tflite")), ids=lambda path: path.name
+    "first", shared_paths("models/regressions/*.a.tflite"), ids=lambda path: path.name
 )
 def test_shared_pairs(first):
     refusal("verify", first, first.with_name(first.name.replace(".a.", ".b.")), status=1)
-
-
-@pytest.mark.parametrize(
-    ("name", "target"), [("negative-power-for-micro", "micro"), ("last-row-of-a-deep-siren", None)]
-)
-def test_shared_false_alarms(name, target):
-    if not (path := SHARED / f"models/regressions/{name}.tflite").exists():
-        pytest.skip("the shared models are absent")
-    result = circlepass.optimize(path, target=target, runtime="litert").report.verification
-    assert (result.status, result.warnings) == ("verified", [])

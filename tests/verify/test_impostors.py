@@ -11,7 +11,7 @@ from circlepass.ir import DType, Quantization
 from circlepass.patterns import Pattern, ops
 from tests.support import SHARED, build, needs_shared, tensor, weights
 from tests.support.command import invoke, refusal
-from tests.support.models import graph_of
+from tests.support.models import graph_of, shared_paths
 from tests.support.samples import SHAPE
 
 
@@ -170,7 +170,9 @@ def outcome(source, passes, **keywords):
 IMPOSTORS = SHARED / "models/impostors"
 
 
-@pytest.mark.parametrize("first", sorted(IMPOSTORS.glob("*.a.tflite")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "first", shared_paths("models/impostors/*.a.tflite"), ids=lambda path: path.name
+)
 def test_shared_pairs(first):
     second = first.with_name(first.name.replace(".a.", ".b."))
     refusal("verify", "--strict", first, second, status=1)

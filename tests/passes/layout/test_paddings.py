@@ -55,7 +55,9 @@ def test_padding_that_shows_stays(options, because):
 
 def test_by_default_only_where_the_target_is_no_slower_with_it():
     assert_stays(pooled(), None, "litert runs the new form slower")
-    assert "PADV2" not in ops_of(assert_fires(pooled(), None, target="micro"))
+    assert_stays(pooled(), None, "gains too little to bring in PAD", target="micro")
+    with_pad = pooled(first=lambda op, x: op.RELU(op.PAD(x, AROUND)))
+    assert "PADV2" not in ops_of(assert_fires(with_pad, None, target="micro"))
 
 
 def test_quantized_zero_is_the_zero_point():

@@ -14,7 +14,6 @@ from tests.support import (
     assert_stays,
     build,
     ops_of,
-    run_passes,
     tensor,
     weights,
 )
@@ -50,8 +49,12 @@ def tensor_like(x):
     ],
 )
 def test_a_mirror_pad_stays_inside_xnnpack(x, widths, mode):
-    data = mirrored(x, widths, mode)
-    after = assert_fires(data, None)
+    data, target = mirrored(x, widths, mode), None
+    if mode == 1 and x == (2, 3, 12, 12):
+        # Android's delegate leaves the symmetric mode to the CPU, and would fail on the slices.
+        assert_stays(data, None, "fails on STRIDED_SLICE on a batch")
+        target = "litert"
+    after = assert_fires(data, None, target=target)
     assert is_whole_in_xnnpack(after) and not is_whole_in_xnnpack(data)
 
 
@@ -188,4 +191,6 @@ def test_computed_weights_at_rank_4_are_a_product():
         return op.FULLY_CONNECTED(x, keys, None, keep_num_dims=True)
 
     data = build(body, (1, 1, 6, 4), (5, 4))
-    assert is_whole_in_xnnpack(run_passes(data)[0]) and not is_whole_in_xnnpack(data)
+    after = assert_fires(data, None, target="litert")
+    assert is_whole_in_xnnpack(after) and not is_whole_in_xnnpack(data)
+    assert_stays(data, None, "Android's GPU delegate fails on BATCH_MATMUL with adj_x or adj_y")

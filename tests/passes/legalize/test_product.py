@@ -54,6 +54,7 @@ def test_by_default_only_where_it_is_faster():
     def model(rows):
         return build(lambda op, x, w: op.FULLY_CONNECTED(x, w, None), (rows, 4), (5, 4))
 
-    assert_fires(model(32), None, {"BATCH_MATMUL": 1})
-    assert_stays(model(1), None, SILENT)
+    assert_fires(model(32), None, {"BATCH_MATMUL": 1}, target="litert")
+    assert_stays(model(32), None, "Android's GPU delegate fails on BATCH_MATMUL")
+    assert_stays(model(1), None, SILENT, target="litert")
     assert_stays(model(32), None, SILENT, target="micro")

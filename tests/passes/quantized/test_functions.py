@@ -72,7 +72,7 @@ def test_an_inner_value_lives_on_for_its_other_reader():
         op = Calibrating(op, x)
         half = op.MUL(x, 0.5)
         cube = op.MUL(op.MUL(op.MUL(x, GELU_BEND), x), x)
-        return half, op.MUL(half, op.ADD(op.TANH(op.MUL(op.ADD(x, cube), GELU_SLOPE)), 1))
+        return op.MUL(half, op.ADD(op.TANH(op.MUL(op.ADD(x, cube), GELU_SLOPE)), 1)), half
 
     fires(build(body, codes()), "fuse_gelu", {"MUL": 1, "GELU": 1})
 

@@ -339,6 +339,11 @@ def test_masked_scores_that_are_also_an_output_keep_their_values():
 @shared_files("models/exporters")
 def test_each_float_site_of_the_exporters_is_reported_once(path):
     facts = json.loads((path.parent / "manifest.json").read_text())[path.stem]
-    states = sites_of(path.read_bytes())
-    assert len(states) == (0 if "int8" in path.stem else facts["masked_softmax_sites"])
-    assert "left" not in states
+    for target in (None, "litert"):
+        outcome = run_passes(path.read_bytes(), target=target)[1]
+        left = [s.reason for s in outcome.sites if (s.kind, s.state) == ("masked_softmax", "left")]
+        count = sum(site.kind == "masked_softmax" for site in outcome.sites)
+        assert count == (0 if "int8" in path.stem else facts["masked_softmax_sites"])
+        if not left:
+            break
+        assert target is None and all("GPU" in reason for reason in left)

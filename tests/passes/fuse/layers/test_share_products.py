@@ -7,19 +7,20 @@ from tests.support.resizing import with_fixed_sizes
 PASS = "share_fully_connected"
 
 
-def layer(op, store=plain):
-    matrix = op.constant(weights(5, 6)) if store is plain else store(op, weights(5, 6))
-    bias = op.constant(weights(5))
+def layer(op, store=plain, units=5, depth=6):
+    numbers = weights(units, depth) / (depth // 6)
+    matrix = op.constant(numbers) if store is plain else store(op, numbers)
+    bias = op.constant(weights(units))
     return lambda x, **options: op.FULLY_CONNECTED(x, matrix, bias, **options)
 
 
-def unrolled(steps, store=plain):
+def unrolled(steps, store=plain, units=5):
     def body(op, x):
-        shared, state = layer(op, store), None
+        shared, state = layer(op, store, units, x.shape[-1]), None
         for step in steps(op, x):
             gates = shared(step)
             if state is not None:
-                gates = op.ADD(gates, op.FULLY_CONNECTED(state, weights(5, 5), None))
+                gates = op.ADD(gates, op.FULLY_CONNECTED(state, weights(units, units), None))
             state = op.TANH(gates)
         return state
 
@@ -31,13 +32,14 @@ def unpacked(op, x):
 
 
 def sliced(op, x):
-    return [op.RESHAPE(op.SLICE(x, [0, n, 0], [-1, 1, -1]), [-1, 6]) for n in (2, 1, 0)]
+    return [op.RESHAPE(op.SLICE(x, [0, n, 0], [-1, 1, -1]), [-1, x.shape[-1]]) for n in (2, 1, 0)]
 
 
 @pytest.mark.parametrize("store", [plain, half, int8])
 @pytest.mark.parametrize(("steps", "batch"), [(unpacked, 2), (sliced, -1)])
 def test_the_input_products_of_all_steps_become_one(steps, batch, store):
-    data = with_fixed_sizes(build(unrolled(steps, store), (batch, 3, 6)), [2])
+    # The layer is large enough for the saving to pay for the new option keep_num_dims.
+    data = with_fixed_sizes(build(unrolled(steps, store, 16), (batch, 3, 192)), [2])
     passes = None if steps is unpacked else PASS  # Slices would let a caller resize the steps.
     assert ops_of(assert_fires(data, passes))["FULLY_CONNECTED"] == 3
 

@@ -30,6 +30,7 @@ from tests.support import (
     tensor,
     weights,
 )
+from tests.support.resizing import with_fixed_sizes
 
 BOTH = ["fuse_layernorm", "fuse_rmsnorm"]
 CHAIN = {"MEAN": 2, "SUB": 1, "SQUARE": 1, "ADD": 2, "RSQRT": 1, "MUL": 2}
@@ -313,7 +314,11 @@ def test_other_scales_do_not():
 @shared_files("models/exporters")
 def test_the_default_pipeline_counts_each_float_norm_of_the_exporters_once(path):
     entry = json.loads((SHARED / "models/exporters/manifest.json").read_text())[path.stem]
-    found = sites(run_passes(path.read_bytes())[1])
+    data = path.read_bytes()
+    if "composite" in path.stem:
+        # Its norms are norms only for a batch of 1, and no size is proved through a composite.
+        data = with_fixed_sizes(data)
+    found = sites(run_passes(data)[1])
     for kind in ("layernorm", "rmsnorm"):
         states = [state for each, state in found if each == kind]
         assert len(states) == (0 if path.stem.endswith("int8") else entry[f"{kind}_sites"])
