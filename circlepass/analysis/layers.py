@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from circlepass.ir import Array, DType, Node, Padding, Value
+from circlepass.ir import Array, DType, Node, Value
 from circlepass.ir.constants import is_stored
-from circlepass.ops import names
+from circlepass.ops import Window, names
 
 LINEAR_LAYERS = names("BATCH_MATMUL CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED")
 """A factor on their first input, or on their result, can move to their other inputs."""
@@ -82,25 +82,24 @@ class Layer:
         return self.node.op == "TRANSPOSE_CONV"
 
 
-@dataclass(frozen=True)
-class Spread:
-    """One axis of a TRANSPOSE_CONV: `size` rows from `start` on, of all that the filter reaches."""
+@dataclass(frozen=True, kw_only=True)
+class TransposedWindow(Window):
+    """One axis of a TRANSPOSE_CONV, whose window slides over the result. That holds `size` rows
+    from `start` on, of all that the filter reaches."""
 
     inputs: int
-    kernel: int
-    stride: int
     size: int
     start: int = 0
 
     @staticmethod
-    def of(node: Node) -> list[Spread] | None:
-        """Its height and width, if they are fixed and LiteRT accepts them."""
+    def both_of(node: Node) -> list[TransposedWindow] | None:
+        """The height and the width, if they are fixed and LiteRT accepts them."""
         sizes, kernel, source = node.inputs[0].ints, node.inputs[1].shape, node.inputs[2]
         if not (sizes and kernel and source.size and source.shape) or sizes != node.output.shape:
             return None
         axes = [
-            Spread(source.shape[place], kernel[place], node.option(name), sizes[place])
-            for place, name in ((1, "stride_h"), (2, "stride_w"))
+            TransposedWindow(kernel[n], node.option(name), inputs=source.shape[n], size=sizes[n])
+            for n, name in ((1, "stride_h"), (2, "stride_w"))
         ]
         if not all(axis.stride > 0 and axis.leads_back(node.option("padding")) for axis in axes):
             return None
@@ -108,18 +107,18 @@ class Spread:
 
     @property
     def excess(self) -> int:
-        return (self.inputs - 1) * self.stride + self.kernel - self.size
+        return len(self.reads(range(self.inputs), self.size)) - self.size
 
     @property
     def natural_start(self) -> int:
         return max(0, self.excess // 2)
 
     def leads_back(self, padding: int) -> bool:
-        reach = 1 if padding == Padding.SAME else self.kernel
-        return (self.size + self.stride - reach) // self.stride == self.inputs
+        """Whether a convolution of the result with this padding has the size of the input."""
+        return Window.of(self.taps, self.stride, padding).count(self.size) == self.inputs
 
     @property
-    def margins(self) -> tuple[int, int]:
+    def filter_margins(self) -> tuple[int, int]:
         """The zeros before and after the filter that make `start` the natural one."""
         end = self.excess - self.start
         return max(0, end - self.start - 1), max(0, self.start - end)

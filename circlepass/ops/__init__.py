@@ -26,8 +26,8 @@ from circlepass.ops.propagation import (
 from circlepass.ops.shapes import ShapeError, broadcast, infer, product
 from circlepass.ops.table import elementwise, layers, making, movement, recurrent, reductions
 from circlepass.ops.table.elementwise import ERF, ERFC, GELU_BEND, GELU_SLOPE
-from circlepass.ops.table.layers import SHUFFLED_FLOAT
-from circlepass.ops.table.movement import reshape_target
+from circlepass.ops.table.layers import SHUFFLED_FLOAT, margins, windows_of
+from circlepass.ops.table.movement import pad_widths, reshape_target
 from circlepass.ops.table.slicing import AxisCut, axis_cuts
 from circlepass.ops.versions import (
     first_runtime,
@@ -38,6 +38,7 @@ from circlepass.ops.versions import (
     operators_after,
     understated_versions,
 )
+from circlepass.ops.windows import Margin, Window
 
 BINARY = of_kind(elementwise.Binary)
 CIRCLE_ONLY = having("is_circle_only")

@@ -10,11 +10,12 @@ from circlepass.ir import DYNAMIC, Array, DType, Node, Padding, Shape, Value
 from circlepass.limits import MAX_FOLDED_BYTES
 from circlepass.ops.axes import Axes, Sources, aligned
 from circlepass.ops.builder import Builder
-from circlepass.ops.entry import Operator, entry
+from circlepass.ops.entry import Operator, entry, entry_of
 from circlepass.ops.evaluation import expect, finished
 from circlepass.ops.partial import sizes_in
 from circlepass.ops.shapes import ShapeError, agreed, broadcast, dims, product, total
 from circlepass.ops.table.making import Shaped
+from circlepass.ops.windows import Margin, Window
 
 SHUFFLED_FLOAT = 127
 """A `weights_format` of FULLY_CONNECTED that only Circle has."""
@@ -109,30 +110,58 @@ class BatchMatmul(Layer):
         return [*aligned({0: left[:-2], 1: right[:-2]}), {0: rows}, {1: columns}]
 
 
-def _windows(node: Node, size: int, window: int, axis: str) -> int:
-    stride = node.option(f"stride_{axis}")
-    if node.option("padding") == Padding.SAME:
-        return DYNAMIC if size == DYNAMIC else -(-size // stride)
-    reach = (window - 1) * node.option(f"dilation_{axis}_factor") + 1
-    return DYNAMIC if DYNAMIC in (size, window) else max(0, int((size - reach + stride) // stride))
+class Windowed(Operator):
+    """It slides a window along each axis between the batch and the channels."""
+
+    def taps(self, node: Node) -> Shape:
+        return node.option("filter_height"), node.option("filter_width")
+
+    def windows(self, node: Node) -> list[Window]:
+        taps, padding = self.taps(node), node.option("padding")
+        return [
+            Window.of(n, node.option(f"stride_{a}"), padding, node.option(f"dilation_{a}_factor"))
+            for n, a in zip(taps, "dhw"[-len(taps) :], strict=True)
+        ]
+
+    def channels(self, node: Node) -> int:
+        return dims(node.inputs[0])[-1]
+
+    def shape(self, node: Node) -> Shape:
+        batch, *sizes, _ = dims(node.inputs[0])
+        counts = [each.count(n) for each, n in zip(self.windows(node), sizes, strict=True)]
+        return batch, *counts, self.channels(node)
 
 
-def _overlap(node: Node, axis: str, size: int, count: int, taps: int) -> list[tuple[slice, slice]]:
+def windows_of(node: Node) -> list[Window]:
+    """The windows of a 2D convolution or pool. There are none unless its kernel has a shape."""
+    kind = entry_of(node.op)
+    is_known = isinstance(kind, Pool) or len(node.input(1).static_shape or ()) == 4
+    return kind.windows(node) if is_known and isinstance(kind, Windowed) else []
+
+
+def margins(node: Node) -> list[Margin] | None:
+    """What a convolution's or a pool's own padding adds to the height and the width, if known."""
+    windows, sizes = windows_of(node), (node.inputs[0].shape or ())[1:3]
+    if len(windows) != 2 or len(sizes) != 2 or min(each.stride for each in windows) < 1:
+        return None
+    if node.option("padding") == Padding.SAME and DYNAMIC in sizes:
+        return None
+    return [*map(Window.margin, windows, sizes)]
+
+
+def _overlap(window: Window, size: int) -> list[tuple[slice, slice]]:
     """For each tap along one axis: the results that it adds to, and the inputs that it reads."""
-    stride, dilation = node.option(f"stride_{axis}"), node.option(f"dilation_{axis}_factor")
-    expect(stride > 0 and dilation > 0)
-    padding = max(0, (count - 1) * stride + (taps - 1) * dilation + 1 - size)
-    before = padding // 2 if node.option("padding") == Padding.SAME else 0
-    pairs = []
-    for offset in range(-before, taps * dilation - before, dilation):
+    expect(window.stride > 0 and window.dilation > 0)
+    starts, stride, pairs = window.starts(size), window.stride, []
+    for offset in (starts.start + each for each in window.offsets):
         first = max(0, -(offset // stride))
-        length = max(0, min(count, (size - 1 - offset) // stride + 1) - first)
+        length = max(0, min(len(starts), (size - 1 - offset) // stride + 1) - first)
         start = first * stride + offset
         pairs.append((slice(first, first + length), slice(start, start + length * stride, stride)))
     return pairs
 
 
-class Convolution(Layer):
+class Convolution(Layer, Windowed):
     defaults: ClassVar = {f"dilation_{axis}_factor": 1 for axis in "dhw"}
     required = 2
 
@@ -152,19 +181,19 @@ class Convolution(Layer):
 class Convolution2D(Convolution):
     clamps = True
 
-    def shape(self, node: Node) -> Shape:
-        (batch, height, width, _), kernel = dims(node.inputs[0]), dims(node.inputs[1])
-        rows = _windows(node, height, kernel[1], "h")
-        channels = kernel[0] if node.op == "CONV_2D" else kernel[3]
-        return batch, rows, _windows(node, width, kernel[2], "w"), channels
+    def taps(self, node: Node) -> Shape:
+        _, height, width, _ = dims(node.inputs[1])
+        return height, width
+
+    def channels(self, node: Node) -> int:
+        return dims(node.inputs[1])[0 if node.op == "CONV_2D" else 3]
 
     def evaluate(self, node: Node, x: Array, weights: Array, bias: Array | None = None) -> Array:
         is_depthwise, taps = node.op == "DEPTHWISE_CONV_2D", math.prod(weights.shape[1:3])
         expect(taps <= _MAX_TAPS and (len(weights) == 1 or not is_depthwise))
         image, weights = _wide(node, taps * (1 if is_depthwise else x.shape[3]), x, weights)
         sums = np.zeros(node.output.shape or ())
-        rows = _overlap(node, "h", x.shape[1], sums.shape[1], weights.shape[1])
-        columns = _overlap(node, "w", x.shape[2], sums.shape[2], weights.shape[2])
+        rows, columns = map(_overlap, self.windows(node), x.shape[1:3])
         for (i, (to_rows, from_rows)), (j, (to_columns, from_columns)) in itertools.product(
             enumerate(rows), enumerate(columns)
         ):
@@ -187,10 +216,12 @@ class Convolution2D(Convolution):
 
 @entry("CONV_3D", "1@2.5")
 class Convolution3D(Convolution):
-    def shape(self, node: Node) -> Shape:
-        (batch, *sizes, _), (*window, _, channels) = dims(node.inputs[0]), dims(node.inputs[1])
-        steps = zip(sizes, window, "dhw", strict=True)
-        return (batch, *(_windows(node, *each) for each in steps), channels)
+    def taps(self, node: Node) -> Shape:
+        depth, height, width, _, _ = dims(node.inputs[1])
+        return depth, height, width
+
+    def channels(self, node: Node) -> int:
+        return dims(node.inputs[1])[-1]
 
 
 @entry(
@@ -206,15 +237,10 @@ class TransposedConvolution(Layer, Shaped):
 
 @entry("AVERAGE_POOL_2D MAX_POOL_2D", "3@2.3 int16; 2@1.14 int8; 1@1.5")
 @entry("L2_POOL_2D", "1@1.5")
-class Pool(Operator):
+class Pool(Windowed):
     options = "Pool2D"
     clamps = True
     axes = Axes(fixed=(1, 2))
-
-    def shape(self, node: Node) -> Shape:
-        batch, height, width, channels = dims(node.inputs[0])
-        rows = _windows(node, height, node.option("filter_height"), "h")
-        return batch, rows, _windows(node, width, node.option("filter_width"), "w"), channels
 
 
 class Resize(Operator):

@@ -21,6 +21,7 @@ from circlepass.ops.shapes import (
     with_size,
 )
 from circlepass.ops.table.conversions import SameShape
+from circlepass.ops.windows import Margin
 
 
 class Movement(Operator):
@@ -153,6 +154,12 @@ class Pack(Join):
         found: Sources = [dict.fromkeys(places, axis) for axis in range(rank)]
         found.insert(normal_axis(node.option("axis"), rank + 1), None)
         return found
+
+
+def pad_widths(node: Node) -> list[Margin] | None:
+    """What a PAD, PADV2 or MIRROR_PAD adds to each axis, if that is constant."""
+    widths = node.inputs[1].ints
+    return None if widths is None else list(zip(widths[::2], widths[1::2], strict=False))
 
 
 class Padded(Movement):

@@ -4,7 +4,8 @@ import numpy as np
 
 from circlepass.analysis.axes import permutation, permuted
 from circlepass.analysis.ranges import lower_bound
-from circlepass.ir import DYNAMIC, Padding
+from circlepass.ir import DYNAMIC
+from circlepass.ops import pad_widths, windows_of
 from circlepass.passes.common.route import Route
 from circlepass.patterns import Expr, Node, Patch, Pattern, Value, constant, ops, require
 from circlepass.rewrite import Numbers, Pass, Rule, Stage
@@ -69,24 +70,19 @@ def _filler(node: Node) -> float | None:
 
 def _fills_no_window(pad: Node, moves: list[Node], pool: Node) -> bool:
     """Whether each window of `pool` holds an element that is no padding."""
-    flat, shape = pad.inputs[1].ints, pool.inputs[0].shape
-    if flat is None or len(flat) != 8 or not shape:
+    pads, shape = tuple(pad_widths(pad) or ()), pool.inputs[0].shape
+    if len(pads) != 4 or not shape:
         return False
-    pads = tuple(zip(flat[::2], flat[1::2], strict=True))
     for axes in map(permutation, moves):
         if axes is None:
             return False
         pads = permuted(pads, axes)
     if any((*pads[0], *pads[3])):
         return False
-    for axis, name in ((1, "height"), (2, "width")):
-        size, (before, after) = shape[axis], pads[axis]
-        window, stride = pool.option(f"filter_{name}"), pool.option(f"stride_{name[0]}")
-        if pool.option("padding") == Padding.SAME:
-            # The pool's own border moves the outer windows further from the real elements.
-            border = window - 1 if size == DYNAMIC else max(0, window - (size % stride or stride))
-            before, after = before + border // 2, after + border - border // 2
-        if max(before, after) >= window or size == sum(pads[axis]):
+    for window, size, added in zip(windows_of(pool), shape[1:3], pads[1:3], strict=True):
+        # The pool's own border moves the outer windows further from the real elements.
+        border = window.margin() if size == DYNAMIC else window.margin(size)
+        if np.add(added, border).max() >= window.taps or size == sum(added):
             return False
     return True
 

@@ -10,6 +10,7 @@ import numpy as np
 from circlepass.analysis.layers import Layer
 from circlepass.analysis.work import FAST_TAPS
 from circlepass.ir import Array, Padding
+from circlepass.ops import windows_of
 from circlepass.passes.common.views import cropped
 from circlepass.patterns import Expr, Node, Patch, Value, ops, require
 from circlepass.rewrite import Lowering, Pass
@@ -64,12 +65,12 @@ class SumOfSmallKernels(Lowering):
         x, whole = layer.source, (range(sizes[0]), range(sizes[1]))
         rates = [node.option(f"dilation_{axis}_factor") for axis in "hw"]
         is_same = node.option("padding") == Padding.SAME
-        strides = [node.option(f"stride_{axis}") for axis in "hw"]
-        centred = _interleaved(whole) if is_same and max(strides) <= 2 else None
+        windows = windows_of(node)
+        stride = max(each.stride for each in windows)
+        centred = _interleaved(whole) if is_same and stride <= 2 else None
         if is_same and not centred:
-            require(max(strides) == 1, "its padding depends on the size of its input", x)
-            reaches = [(size - 1) * rate for size, rate in zip(sizes, rates, strict=True)]
-            x = op.PAD(x, [(0, 0), *((n // 2, n - n // 2) for n in reaches), (0, 0)])
+            require(stride == 1, "its padding depends on the size of its input", x)
+            x = op.PAD(x, [(0, 0), *(each.margin() for each in windows), (0, 0)])
         zeros, parts = op.constant(np.zeros(layer.channels)), list[Value]()
         for rows, columns in centred or _tiles(*sizes):
             unread = {

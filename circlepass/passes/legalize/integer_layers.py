@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from circlepass.analysis.layers import Spread
+from circlepass.analysis.layers import TransposedWindow
 from circlepass.ir import Array, DType, Padding, Quantization
 from circlepass.passes.common.low_rank import viewed
 from circlepass.passes.common.views import matrices_transposed
@@ -82,9 +82,9 @@ class TransposedAsPlain(Lowering):
         if offsets is None or offsets.size != len(codes):
             return None
         unfit = "its sizes are not fixed, or do not fit its padding"
-        axes = require(Spread.of(node), unfit)
-        extra = [(0, -axis.kernel % axis.stride) for axis in axes]
-        axes = [replace(a, kernel=a.kernel + n) for a, (_, n) in zip(axes, extra, strict=True)]
+        axes = require(TransposedWindow.both_of(node), unfit)
+        extra = [(0, -axis.taps % axis.stride) for axis in axes]
+        axes = [replace(a, taps=a.taps + n) for a, (_, n) in zip(axes, extra, strict=True)]
         margins = [*map(block_margins, axes)]
         require(np.min(margins) >= 0, unfit)
 

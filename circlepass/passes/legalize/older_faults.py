@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from circlepass.analysis.windows import Window, margins
 from circlepass.ir import DYNAMIC, Padding
+from circlepass.ops import margins, windows_of
 from circlepass.passes.common.views import matrices_transposed
 from circlepass.patterns import Expr, Node, Patch, Value, ops, require
 from circlepass.rewrite import Lowering, MatchFailure, Numbers, Pass
@@ -35,7 +35,7 @@ class StatedSkips(Workaround):
     mends_interpreters = True
 
     def form(self, op: Patch, node: Node) -> Value | None:
-        windows = Window.both_of(node)
+        windows = windows_of(node)
         skipping = [each for each in windows if each.stride > each.taps]
         if node.option("padding") != Padding.SAME or not skipping:
             return None

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from circlepass.analysis.windows import Window, margins
 from circlepass.ir import Node, Padding, Value
-from circlepass.ops import product
+from circlepass.ops import margins, product, windows_of
 from circlepass.passes.common.low_rank import viewed
 from circlepass.passes.common.views import cropped
 from circlepass.patterns import Expr, ops
@@ -27,7 +26,7 @@ class ShorterStride(Workaround):
         self._longest = longest
 
     def form(self, op: Patch, node: Node) -> Value | None:
-        x, windows = node.inputs[0], Window.both_of(node)
+        x, windows = node.inputs[0], windows_of(node)
         if max((each.stride for each in windows), default=1) <= 1:
             return None
         around = require(margins(node), _DYNAMIC, x)
@@ -40,7 +39,7 @@ class ShorterStride(Workaround):
         elif is_padded:
             # A pool leaves the margin out of its windows, so it has to keep its own padding.
             strides = [1, 1]
-            starts = [w.reach // 2 - m[0] for w, m in zip(windows, around, strict=True)]
+            starts = [(w.span - 1) // 2 - m[0] for w, m in zip(windows, around, strict=True)]
         padding = Padding.SAME if is_padded else Padding.VALID
         operands = [x, *node.inputs[1:]]
         dense = op.clone(node, operands, padding=padding, stride_h=strides[0], stride_w=strides[1])
@@ -67,7 +66,7 @@ class PatchesAsChannels(Lowering):
         return ops.CONV_2D.named("node")
 
     def replacement(self, op: Patch, node: Node) -> Value | None:
-        (x, weights), windows = node.inputs[:2], Window.both_of(node)
+        (x, weights), windows = node.inputs[:2], windows_of(node)
         scheme, codes = weights.quantization, weights.array
         if not x.is_quantized or scheme is None or codes is None or not x.shape:
             return None

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from circlepass.analysis.layers import Layer, Spread
+from circlepass.analysis.layers import Layer, TransposedWindow
 from circlepass.ir import Array, Padding
 from circlepass.passes.common.views import cropped
 from circlepass.patterns import Expr, Node, Patch, Value, ops, require
@@ -38,9 +38,11 @@ class BlocksFromChannels(Lowering):
         layer = Layer.of(node, node.op)
         if layer is None or (kernel := layer.weights.const) is None:
             return None
-        axes = require(Spread.of(node), "its sizes are not fixed, or do not fit its padding")
+        axes = require(
+            TransposedWindow.both_of(node), "its sizes are not fixed, or do not fit its padding"
+        )
         rows, columns = axes
-        is_even = all(axis.kernel % axis.stride == 0 for axis in axes)
+        is_even = all(axis.taps % axis.stride == 0 for axis in axes)
         require(is_even, "the kernel is no multiple of the stride", layer.weights)
         is_line = rows.stride == 1 or columns.stride == columns.size == 1
         require(is_line or rows.stride == columns.stride, "the strides differ", node.output)
@@ -68,15 +70,15 @@ class BlocksFromChannels(Lowering):
         return without_margins(op, whole, axes)
 
 
-def phases_of(kernel: Array, axes: Sequence[Spread]) -> Array:
+def phases_of(kernel: Array, axes: Sequence[TransposedWindow]) -> Array:
     """The CONV_2D's kernel, whose channels run over a block's rows, columns and channels."""
     (rows, columns), (channels, _, _, depth) = axes, kernel.shape
-    taps = [axis.kernel // axis.stride for axis in axes]
+    taps = [axis.taps // axis.stride for axis in axes]
     phases = kernel.reshape(channels, taps[0], rows.stride, taps[1], columns.stride, depth)
     return phases[:, ::-1, :, ::-1].transpose(2, 4, 0, 1, 3, 5).reshape(-1, *taps, depth)
 
 
-def without_margins(op: Patch, whole: Value, axes: Sequence[Spread]) -> Value:
+def without_margins(op: Patch, whole: Value, axes: Sequence[TransposedWindow]) -> Value:
     """The result, out of the whole blocks that hold it."""
     (rows, columns), (_, height, width, _) = axes, whole.shape or ()
     top, left = (axis.start % axis.stride for axis in axes)
@@ -84,10 +86,10 @@ def without_margins(op: Patch, whole: Value, axes: Sequence[Spread]) -> Value:
     return cropped(op, whole, window)
 
 
-def block_margins(axis: Spread) -> tuple[int, int]:
+def block_margins(axis: TransposedWindow) -> tuple[int, int]:
     """The zeros around the input with which a VALID convolution gives just the blocks needed."""
     first, end = axis.start // axis.stride, -(-(axis.start + axis.size) // axis.stride)
-    return axis.kernel // axis.stride - 1 - first, end - axis.inputs
+    return axis.taps // axis.stride - 1 - first, end - axis.inputs
 
 
 PASSES = [

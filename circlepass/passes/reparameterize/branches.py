@@ -14,11 +14,12 @@ from circlepass.analysis.precision import require_precision
 from circlepass.analysis.views import is_spellable
 from circlepass.ir import DYNAMIC, DType, Node, Padding, Shape, Value
 from circlepass.ir.constants import is_unpacked
-from circlepass.ops import VIEWS
+from circlepass.ops import VIEWS, Window, pad_widths, windows_of
+from circlepass.ops.windows import trial_sizes
 from circlepass.passes.common.views import UNSPELLABLE, reshaped
 from circlepass.passes.reparameterize.kernels import POINT, Form, Kernel
 from circlepass.passes.reparameterize.projection import PACKED, Projection
-from circlepass.passes.reparameterize.windows import UNALIGNED, Window, trial_sizes
+from circlepass.passes.reparameterize.windows import UNALIGNED
 from circlepass.rewrite import Patch, require
 
 FILTERS = LINEAR_LAYERS | {"AVERAGE_POOL_2D"}
@@ -61,19 +62,18 @@ def link_of(node: Node | None) -> Link | None:
         return affine_link(step, -1)
     if node.op in VIEWS:
         return _diagonal(node, node.inputs[0], POINT, 1)
-    if node.op == "PAD" and (pads := node.inputs[1].ints) and len(pads) == 8:
-        windows = Window(pads=(pads[2], pads[3])), Window(pads=(pads[4], pads[5]))
-        is_spatial = not any((*pads[:2], *pads[6:])) and min(pads) >= 0
+    if node.op == "PAD" and (pads := pad_widths(node)) and len(pads) == 4:
+        windows = Window(pads=pads[1]), Window(pads=pads[2])
+        is_spatial = not any(pads[0] + pads[3]) and min(map(min, pads)) >= 0
         return _diagonal(node, node.inputs[0], windows, 1) if is_spatial else None
     return _pool(node) if node.op == "AVERAGE_POOL_2D" else None
 
 
 def _convolution(layer: Layer) -> Link | None:
-    node, (_, height, width, depth) = layer.node, layer.weights.shape or ()
+    node, depth = layer.node, (layer.weights.shape or ())[-1]
     inputs, is_depthwise = (layer.source.shape or (0,))[-1], node.op == "DEPTHWISE_CONV_2D"
     groups = inputs if is_depthwise else inputs // depth
-    windows = Window.of(node, "h", height), Window.of(node, "w", width)
-    form = Form(inputs, layer.channels, max(groups, 1), windows)
+    form = Form(inputs, layer.channels, max(groups, 1), tuple(windows_of(node)))
     is_whole = groups > 0 and not layer.channels % groups and not inputs % groups
     if not is_whole or np.prod(form.shape) != layer.weights.size or layer.source.rank != 4:
         return None
@@ -100,8 +100,8 @@ def affine_link(step: Step, axis: int) -> Link | None:
 
 def _pool(node: Node) -> Link | None:
     """A pool leaves its own padding out of the count, which no convolution does."""
-    source, height, width = node.inputs[0], *map(node.option, ("filter_height", "filter_width"))
-    windows = Window.of(node, "h", height), Window.of(node, "w", width)
+    source, windows = node.inputs[0], tuple(windows_of(node))
+    height, width = (each.taps for each in windows)
     if source.rank != 4 or min(height, width) < 1:
         return None
     for window, size in zip(windows, (source.shape or ())[1:3], strict=True):

@@ -18,8 +18,8 @@ import numpy as np
 from circlepass.analysis.layers import Layer
 from circlepass.analysis.precision import require_precision
 from circlepass.ir import Array, Node, Padding, Value
+from circlepass.ops import Window, windows_of
 from circlepass.passes.reparameterize.projection import PACKED
-from circlepass.passes.reparameterize.windows import Window
 from circlepass.rewrite import Pass, Patch, Rule, Stage, require
 from circlepass.rewrite.weights import stored_like
 
@@ -41,10 +41,13 @@ class ConvolveFirst(Rule):
         resizes = [each.made_by("RESIZE_NEAREST_NEIGHBOR") for each in parts]
         if not any(resizes) or (layer := Layer.of(node, "CONV_2D")) is None:
             return None
-        _, taps, width, depth = layer.weights.shape or ()
-        windows = {Window.of(node, "h", taps), Window.of(node, "w", width)}
+        _, taps, _, depth = layer.weights.shape or ()
         sizes = [(each.shape or (0,))[-1] for each in parts]
-        if windows != {Window(taps, pads=None)} or min(sizes) < 1 or sum(sizes) != depth:
+        if (
+            {*windows_of(node)} != {Window(taps, pads=None)}
+            or min(sizes) < 1
+            or sum(sizes) != depth
+        ):
             return None
         places = [n for n, each in enumerate(resizes) if each and _fits(each, taps)]
         if not places:

@@ -11,7 +11,8 @@ import numpy as np
 
 from circlepass.ir import Array, Shape
 from circlepass.limits import MAX_FOLDED_BYTES
-from circlepass.passes.reparameterize.windows import HOLES, Window, in_a_row, side_by_side
+from circlepass.ops import Window
+from circlepass.passes.reparameterize.windows import HOLES, in_a_row, side_by_side
 from circlepass.rewrite import require
 
 POINT = (Window(), Window())

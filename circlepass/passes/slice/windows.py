@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from circlepass.analysis.windows import Window, margins
 from circlepass.ir import DYNAMIC, Node, Value
-from circlepass.ops import names
+from circlepass.ops import margins, names, windows_of
 from circlepass.passes.common.views import sliced
 from circlepass.passes.slice.parts import Part, Step, only
 from circlepass.rewrite import Patch
@@ -24,14 +23,13 @@ def _stretch(node: Node, part: Part) -> range | None:
 
 def through_window(node: Node, part: Part) -> Step | None:
     axis, wanted = part.axis, _stretch(node, part)
-    if axis not in (1, 2) or wanted is None or (both := margins(node)) is None:
+    if axis not in (1, 2) or wanted is None or margins(node) is None:
         return None
-    window, margin = Window.both_of(node)[axis - 1], both[axis - 1]
-    size = (node.inputs[0].shape or ())[axis]
-    start = max(0, wanted[0] * window.stride - margin[0])
-    stop = min(size, wanted[-1] * window.stride - margin[0] + window.reach + 1)
+    window, size = windows_of(node)[axis - 1], (node.inputs[0].shape or ())[axis]
+    read = window.reads(wanted, size)
+    start, stop = max(0, read.start), min(size, read.stop)
     # SAME pads the stretch too, and the results that see those zeros have to be cut off.
-    is_padded = window.reach > 0 and not node.option("padding")
+    is_padded = window.pads is None
     if is_padded and (window.stride > 1 or 2 * (stop - start) > size):
         return None
 

@@ -5,10 +5,9 @@ from __future__ import annotations
 from itertools import combinations
 from math import prod
 
-from circlepass.analysis.windows import margins
 from circlepass.ir import DYNAMIC, DType, Node, Shape, Value
 from circlepass.ir.wiring import Wiring
-from circlepass.ops import VIEWS, data, names
+from circlepass.ops import VIEWS, data, margins, names
 from circlepass.targets.target import Faults
 
 _LAYERS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV")

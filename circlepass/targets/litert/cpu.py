@@ -1,6 +1,6 @@
 """LiteRT 2.4, with XNNPACK."""
 
-from circlepass.analysis.layers import Spread, has_computed_weights
+from circlepass.analysis.layers import TransposedWindow, has_computed_weights
 from circlepass.analysis.work import FAST_TAPS, elements, pads_a_convolution, products, usual_shape
 from circlepass.ir import DType, Node
 from circlepass.ir.wiring import Wiring
@@ -101,8 +101,8 @@ def _has_too_many_taps(node: Node, _: Wiring) -> bool:
 @COSTS.add(["TRANSPOSE_CONV"], 5)
 def _is_slower_than_a_convolution(node: Node, _: Wiring) -> bool:
     """Unless the input is so small that the convolution would work mostly on its padding."""
-    axes = Spread.of(node) or ()
-    is_wide = all(axis.inputs >= 8 * (axis.kernel // axis.stride - 1) for axis in axes)
+    axes = TransposedWindow.both_of(node) or ()
+    is_wide = all(axis.inputs >= 8 * (axis.taps // axis.stride - 1) for axis in axes)
     return is_wide and any(axis.stride > 1 for axis in axes) and elements(node.output) >= _SMALL
 
 

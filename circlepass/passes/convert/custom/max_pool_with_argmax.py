@@ -4,43 +4,18 @@ One-hot filters lay each window out along the last axis, ARG_MAX finds the place
 and arithmetic turns that place into the index (row * width + column) * channels + channel.
 """
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from circlepass.analysis.attributes import Attribute, attributes
-from circlepass.ir import DType, Node, Padding, Value
+from circlepass.ir import DType, Node, Padding, Shape, Value
 from circlepass.limits import MAX_FOLDED_BYTES
+from circlepass.ops import Window
 from circlepass.passes.convert.custom.resolver import Resolver, spellings
 from circlepass.rewrite import Patch, require
 
 _PADDINGS: dict[Attribute, Padding] = {b"SAME": Padding.SAME, b"VALID": Padding.VALID}
 _LARGEST = float(np.finfo(np.float32).max)
 _MAX_WINDOW = _MAX_CHANNELS = 4096
-
-
-@dataclass(frozen=True)
-class _Axis:
-    """Height or width."""
-
-    size: int
-    window: int
-    stride: int
-    padding: Padding
-
-    @property
-    def count(self) -> int:
-        reach = self.size if self.padding is Padding.SAME else self.size - self.window + 1
-        return -(-reach // self.stride)
-
-    @property
-    def pads(self) -> tuple[int, int]:
-        total = max((self.count - 1) * self.stride + self.window - self.size, 0)
-        return total // 2, total - total // 2
-
-    @property
-    def starts(self) -> range:
-        return range(-self.pads[0], self.count * self.stride - self.pads[0], self.stride)
 
 
 def _spatial(attribute: Attribute) -> tuple[int, ...]:
@@ -50,16 +25,18 @@ def _spatial(attribute: Attribute) -> tuple[int, ...]:
     return sizes[1:3]
 
 
-def _places(op: Patch, x: Value, batch: int, rows: _Axis, columns: _Axis, channels: int) -> Value:
+def _places(op: Patch, x: Value, shape: Shape, rows: Window, columns: Window) -> Value:
     """For each window and channel, the place of the first maximum, counted row by row."""
+    batch, height, width, channels = shape
     # Halved and clamped, numbers keep their order, the filters' zeros meet no infinity, and the
     # padding lies below them all. The halves refuse another width, whose indices would be wrong.
-    halves = np.full((columns.size, 1), 0.5, np.float32)
+    halves = np.full((width, 1), 0.5, np.float32)
     x = op.MAXIMUM(op.MINIMUM(op.MUL(x, halves), 0.75 * _LARGEST), -0.75 * _LARGEST)
-    if any(rows.pads + columns.pads):
-        x = op.PADV2(x, [(0, 0), rows.pads, columns.pads, (0, 0)], -_LARGEST)
-    area = rows.window * columns.window
-    filters = op.constant(np.eye(area).reshape(area, rows.window, columns.window, 1))
+    pads = [(0, 0), rows.margin(height), columns.margin(width), (0, 0)]
+    if np.any(pads):
+        x = op.PADV2(x, pads, -_LARGEST)
+    area = rows.taps * columns.taps
+    filters = op.constant(np.eye(area).reshape(area, rows.taps, columns.taps, 1))
     zeros = op.constant(np.zeros(area))
     options = {"padding": Padding.VALID, "stride_h": rows.stride, "stride_w": columns.stride}
     windows = [
@@ -67,17 +44,17 @@ def _places(op: Patch, x: Value, batch: int, rows: _Axis, columns: _Axis, channe
         for plane in op.node("SPLIT", [3, x], {"num_splits": channels}).outputs
     ]
     joined = op.CONCATENATION(*windows, axis=3)
-    apart = op.RESHAPE(joined, [batch, rows.count, columns.count, channels, area])
+    apart = op.RESHAPE(joined, [batch, rows.count(height), columns.count(width), channels, area])
     return op.ARG_MAX(apart, 4, output_type=DType.INT32)
 
 
-def _offsets(op: Patch, places: Value, rows: _Axis, columns: _Axis) -> Value:
+def _offsets(op: Patch, places: Value, width: int, rows: Window, columns: Window) -> Value:
     """From a window's corner to its place, in pixels of the image."""
     place = op.CAST(places, like=Value(DType.FLOAT32, places.shape))
     # A little more than 1 / width, so that rounding never leaves a whole quotient just short.
-    row = op.FLOOR(op.MUL(place, (1 + 0.5 / (rows.window * columns.window)) / columns.window))
-    column = op.ADD(place, op.NEG(op.MUL(row, columns.window)))
-    return op.ADD(op.MUL(row, columns.size), column)
+    row = op.FLOOR(op.MUL(place, (1 + 0.5 / (rows.taps * columns.taps)) / columns.taps))
+    column = op.ADD(place, op.NEG(op.MUL(row, columns.taps)))
+    return op.ADD(op.MUL(row, width), column)
 
 
 class MaxPoolWithArgmax(Resolver):
@@ -100,25 +77,27 @@ class MaxPoolWithArgmax(Resolver):
         require(given.get(b"padding") in _PADDINGS, "the padding is neither SAME nor VALID")
         padding = _PADDINGS[given[b"padding"]]
         windows, strides = _spatial(given.get(b"ksize")), _spatial(given.get(b"strides"))
-        rows, columns = map(_Axis, (height, width), windows, strides, [padding] * 2)
-        require(rows.count > 0 and columns.count > 0, "the window is larger than the image", x)
+        rows, columns = map(Window.of, windows, strides, [padding] * 2)
+        fits = rows.count(height) > 0 and columns.count(width) > 0
+        require(fits, "the window is larger than the image", x)
         require(
-            rows.window * columns.window <= _MAX_WINDOW
+            rows.taps * columns.taps <= _MAX_WINDOW
             and channels <= _MAX_CHANNELS
-            and rows.window * width + columns.window <= 2**24  # Where floats count exactly.
+            and rows.taps * width + columns.taps <= 2**24  # Where floats count exactly.
             and 8 * counted * height * width * channels <= MAX_FOLDED_BYTES,
             "the image or the window is too large",
         )
         values = op.MAX_POOL_2D(
             x,
             padding=padding,
-            filter_height=rows.window,
-            filter_width=columns.window,
+            filter_height=rows.taps,
+            filter_width=columns.taps,
             stride_h=rows.stride,
             stride_w=columns.stride,
         )
-        offsets = _offsets(op, _places(op, x, batch, rows, columns, channels), rows, columns)
-        n, top, left, channel = np.ix_(range(counted), rows.starts, columns.starts, range(channels))
+        offsets = _offsets(op, _places(op, x, shape, rows, columns), width, rows, columns)
+        starts = rows.starts(height), columns.starts(width)
+        n, top, left, channel = np.ix_(range(counted), *starts, range(channels))
         corners = ((n * height + top) * width + left) * channels + channel
         whole = op.CAST(offsets, like=Value(index_type, offsets.shape))
         return [values, op.ADD(op.MUL(whole, channels), corners)]

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from circlepass.analysis.offsets import constant_difference, measured
-from circlepass.analysis.windows import Window
 from circlepass.ir import Node, Padding, Value
-from circlepass.ops import BINARY, UNARY
+from circlepass.ops import BINARY, UNARY, Window, windows_of
 from circlepass.passes.fuse.layers.windows import (
     CONVOLUTIONS,
     as_image,
@@ -32,7 +33,7 @@ class FuseDilation(Rule):
     def rewrite(self, op: Patch, node: Node) -> Value | None:
         conv, steps = _way_from_convolution(node.inputs[0])
         spread = conv and before_views(conv.inputs[0]).made_by("SPACE_TO_BATCH_ND")
-        if conv is None or spread is None or not (windows := Window.both_of(conv)):
+        if conv is None or spread is None or not (windows := windows_of(conv)):
             return None
         (x, block, pads), (_, again, crops) = spread.inputs, node.inputs
         pairs = [(spread.output, conv.inputs[0]), (conv.output, node.inputs[0])]
@@ -49,11 +50,10 @@ class FuseDilation(Rule):
         margins = np.zeros((2, 2), int)
         for axis, rate, margin in zip(axes, rates, kept, strict=True):
             window = windows[axis - 1]
-            own = window.same_margin() if conv.option("padding") == Padding.SAME else (0, 0)
-            margins[axis - 1] = margin + np.multiply(own, rate)
+            margins[axis - 1] = margin + np.multiply(window.margin(), rate)
             windows[axis - 1] = Window(window.taps, 1, window.dilation * rate)
         require(margins.min() >= 0, "more is cropped than was padded")
-        is_same = np.array_equal(margins, [each.same_margin() for each in windows])
+        is_same = np.array_equal(margins, [replace(each, pads=None).margin() for each in windows])
         image = as_image(op, x, axes)
         if margins.any() and not is_same:
             image = op.PAD(image, [[0, 0], *margins.tolist(), [0, 0]])

@@ -5,7 +5,8 @@ import numpy as np
 from circlepass.analysis.affine import IMMODERATE, SCALES, SHIFTS, Step, is_moderate
 from circlepass.analysis.layers import Layer
 from circlepass.analysis.precision import RAW_UNIT, is_raw, require_precision
-from circlepass.ir import Array, Node, Padding, Shape, Value
+from circlepass.ir import Array, Node, Shape, Value
+from circlepass.ops import windows_of
 from circlepass.rewrite import Pass, Patch, Rule, require
 from circlepass.rewrite.weights import rebuilt, scaled
 
@@ -70,10 +71,7 @@ class ShiftIntoBias(FuseIntoReaders):
     def fused(self, op: Patch, layer: Layer, x: Value, numbers: Array) -> Value:
         result, weights = layer.node.output, require(layer.weights.const, _OTHER_CODES)
         if weights.ndim == 4:
-            is_padded = layer.node.option("padding") == Padding.SAME and weights.shape[1:3] != (
-                1,
-                1,
-            )
+            is_padded = any(each.pads is None for each in windows_of(layer.node))
             require(not is_padded, "the convolution's padding would have to be shifted too")
             numbers = np.tile(numbers, weights.shape[1] * weights.shape[2])
             weights = weights.reshape(layer.channels, -1)

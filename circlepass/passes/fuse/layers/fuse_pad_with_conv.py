@@ -1,7 +1,9 @@
 """A PAD becomes the SAME padding of the convolution that reads it."""
 
-from circlepass.analysis.windows import Window
+from dataclasses import replace
+
 from circlepass.ir import Node, Padding, Value
+from circlepass.ops import windows_of
 from circlepass.passes.fuse.layers.windows import (
     CONVOLUTIONS,
     as_image,
@@ -21,7 +23,7 @@ class FusePad(Rule):
     shares = True
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
-        padded, windows = before_views(node.inputs[0]), Window.both_of(node)
+        padded, windows = before_views(node.inputs[0]), windows_of(node)
         pad = padded.made_by("PAD")
         if pad is None or node.option("padding") != Padding.VALID or not windows:
             return None
@@ -30,7 +32,7 @@ class FusePad(Rule):
         if not (axes and margins and x.shape):
             return None
         for axis, margin, size in zip(axes, margins, x.shape[1:-1], strict=True):
-            is_same = windows[axis - 1].pads_as_same(margin, size)
+            is_same = replace(windows[axis - 1], pads=margin).is_same(size)
             require(is_same, "SAME padding adds other zeros, at this size or another", padded)
         inputs = [as_image(op, x, axes), *node.inputs[1:]]
         return op.clone(node, inputs, like=node.output, padding=Padding.SAME)

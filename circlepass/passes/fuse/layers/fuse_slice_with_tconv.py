@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from circlepass.analysis.layers import Layer, Spread
+from circlepass.analysis.layers import Layer, TransposedWindow
 from circlepass.analysis.slices import read_block
 from circlepass.ir import Padding
 from circlepass.patterns import Expr, Node, Patch, Pattern, Value, ops, require
@@ -21,13 +21,13 @@ _NO_PADDING = "no padding of the layer gives this window"
 
 
 @dataclass(frozen=True)
-class Window:
+class Crop:
     layer: Layer
-    axes: tuple[Spread, ...]
+    axes: tuple[TransposedWindow, ...]
     channels: slice
 
     @staticmethod
-    def of(node: Node) -> Window:
+    def of(node: Node) -> Crop:
         whole = node.inputs[0]
         layer = Layer.of(whole.producer, "TRANSPOSE_CONV")
         if layer is None or not layer.weights.is_const:
@@ -39,13 +39,13 @@ class Window:
         require(size == node.output.shape, "the slice also adds or drops axes")
         require(size[:1] == (whole.shape or ())[:1], "the SLICE cuts the batch")
         axes = []
-        for place, old in enumerate(require(Spread.of(layer.node), _NO_PADDING), 1):
-            require(old.stride <= old.kernel, "the layer's stride exceeds its filter")
+        for place, old in enumerate(require(TransposedWindow.both_of(layer.node), _NO_PADDING), 1):
+            require(old.stride <= old.taps, "the layer's stride exceeds its filter")
             axes.append(replace(old, size=size[place], start=old.start + begin[place]))
-        return Window(layer, tuple(axes), slice(begin[3], begin[3] + size[3]))
+        return Crop(layer, tuple(axes), slice(begin[3], begin[3] + size[3]))
 
     def computed(self, op: Patch, padding: Padding) -> Value:
-        layer, margins = self.layer, [axis.margins for axis in self.axes]
+        layer, margins = self.layer, [axis.filter_margins for axis in self.axes]
         weights, bias = layer.weights, [layer.bias] if layer.bias else []
         channels = len(range(layer.channels)[self.channels])
         if padding == Padding.VALID:
@@ -73,7 +73,7 @@ class SliceAsPadding(SlicedLayer):
         return super().pattern() | ops.STRIDED_SLICE(ops.TRANSPOSE_CONV, ...).where(rank=4)
 
     def replacement(self, op: Patch) -> Value:
-        window = Window.of(op.root)
+        window = Crop.of(op.root)
         for padding in (Padding.VALID, Padding.SAME):
             if all(a.leads_back(padding) and a.start == a.natural_start for a in window.axes):
                 return window.computed(op, padding)
@@ -87,7 +87,7 @@ class SliceAsWiderFilter(SlicedLayer):
     grows = True
 
     def replacement(self, op: Patch) -> Value:
-        window = Window.of(op.root)
+        window = Crop.of(op.root)
         require(all(axis.leads_back(Padding.SAME) for axis in window.axes), _NO_PADDING)
         return window.computed(op, Padding.SAME)
 
@@ -98,7 +98,7 @@ class SliceOfSmallerResult(SlicedLayer):
     only_on_request = True
 
     def replacement(self, op: Patch) -> Value:
-        window = Window.of(op.root)
+        window = Crop.of(op.root)
         same = [replace(axis, size=axis.inputs * axis.stride) for axis in window.axes]
         same = [replace(axis, start=axis.natural_start) for axis in same]
         begin = [wanted.start - axis.start for wanted, axis in zip(window.axes, same, strict=True)]

@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from circlepass.analysis.resizing import swapped
 from circlepass.analysis.symbols import Symbols
 from circlepass.analysis.views import is_spellable
-from circlepass.analysis.windows import Margin, Window
 from circlepass.ir import Node, Value
-from circlepass.ops import VIEWS
+from circlepass.ops import VIEWS, Margin, pad_widths, windows_of
 from circlepass.rewrite.patch import Context, Patch
 
 CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D")
@@ -22,12 +21,11 @@ def before_views(value: Value) -> Value:
 
 
 def spatial_margins(pad: Node) -> list[Margin] | None:
-    """Of a PAD that leaves the batch, the channels and the meaning of codes alone."""
-    widths = pad.inputs[1].ints
-    if not widths or min(widths) < 0 or any(widths[:2] + widths[-2:]):
+    """The margins of a PAD that leaves the batch, the channels and the quantization alone."""
+    widths = pad_widths(pad)
+    if not widths or min(map(min, widths)) < 0 or any(widths[0] + widths[-1]):
         return None
-    is_kept = pad.inputs[0].quantization == pad.output.quantization
-    return list(zip(widths[2:-2:2], widths[3:-2:2], strict=True)) if is_kept else None
+    return widths[1:-1] if pad.inputs[0].quantization == pad.output.quantization else None
 
 
 def spatial_axes(
@@ -46,7 +44,7 @@ def spatial_axes(
         if all(
             len(image) == 4
             and other == tuple(image[axis] for axis in (0, *axes, 3))
-            and all(image[axis] == 1 == Window.both_of(conv)[axis - 1].taps for axis in idle)
+            and all(image[axis] == 1 == windows_of(conv)[axis - 1].taps for axis in idle)
             for other, image in shapes
         ):
             return axes
@@ -63,7 +61,7 @@ def as_image(op: Patch, x: Value, axes: tuple[int, ...]) -> Value:
 
 
 def shaped_as(op: Patch, image: Value, axes: tuple[int, ...], like: Value) -> Value:
-    """The way back."""
+    """`image` in the shape of `like`, which undoes `as_image`."""
     if len(axes) == 2:
         return image
     if is_spellable(like.shape):

@@ -2,8 +2,8 @@ import itertools
 
 import pytest
 
-from circlepass.analysis.windows import Window
 from circlepass.ir import DType, Padding
+from circlepass.ops import Window
 from tests.passes.fuse.layers.integers import TYPES, layer, ranged
 from tests.support import SILENT, assert_fires, assert_stays, build, weights
 from tests.support.layers import RELU, C, conv, int8
@@ -68,4 +68,4 @@ def test_same_padding_is_told_by_where_the_windows_lie():
         first = -(max(0, (count - 1) * stride + taps - size) // 2)
         starts = [*range(-before, size + after - taps + 1, stride)]
         is_same = starts == [first + n * stride for n in range(count)]
-        assert Window(taps, stride, 1).pads_as_same((before, after), size) == is_same
+        assert Window(taps, stride, 1, (before, after)).is_same(size) == is_same
