@@ -14,13 +14,24 @@ from circlepass.analysis.failure import MatchFailure
 from circlepass.analysis.resizing import Shapes, followed_shapes, resizable, swapped
 from circlepass.analysis.sizes import is_small_integer
 from circlepass.ir import Graph, Value
+from circlepass.ir.copying import reachable_graphs
 from circlepass.rewrite.gain import CLEAR_GAIN
 from circlepass.rewrite.other_sizes import holds_at_other_sizes
 from circlepass.rewrite.patch import Context
 from circlepass.rewrite.region import Region
-from circlepass.rewrite.replay import replayed_shapes
+from circlepass.rewrite.replay import replayed_patches, replayed_shapes
 from circlepass.rewrite.rule import Rule
-from circlepass.rewrite.size_checks import add_size_check, can_check_size, is_checked_everywhere
+from circlepass.rewrite.size_checks import (
+    add_size_check,
+    can_check_size,
+    is_checked_everywhere,
+    runs_check,
+)
+
+RESIZABLE = (
+    "a caller can resize the input, and this holds only at the declared sizes: "
+    "fix those with --input-shape, or name the pass"
+)
 
 
 class ReliesOnSize(MatchFailure):
@@ -37,14 +48,14 @@ class AssumedSizes:
         self._original: set[InputBound] | None = None
         """What was proved when a rewrite first relied on an assumption. None until then."""
         self._assumed: set[InputBound] = set()
-        self._assumes_all = False
+        self._assumes_all = self._may_assume = False
         self.doubtful: Shapes = {}
         """The shapes without the assumptions, where they differ from those that rules see."""
 
     def shapes_for_rules(self, assumes_all: bool, may_assume: bool) -> Shapes:
         """The shapes that still look dynamic, with all sizes assumed or the nearly enforced."""
         found = resizable(self._graph, self._known)
-        self._known, self._assumes_all = found.bounds, assumes_all
+        self._known, self._assumes_all, self._may_assume = found.bounds, assumes_all, may_assume
         every = ((value, axis) for value in self._graph.inputs for axis in range(value.rank or 0))
         for value, axis in every if assumes_all else found.nearly_enforced:
             can_check = can_check_size(value, self._assumes_all, self._can_split)
@@ -84,11 +95,45 @@ class AssumedSizes:
         may_check = self._assumes_all or (is_harmless and _is_worth_a_check(region))
         if not (may_check or self._enforces(region, needed)):
             result = next(iter(region.patch.replacements))
-            raise ReliesOnSize("this would be wrong once an input is resized", result)
+            raise ReliesOnSize(RESIZABLE, result)
+        self._rely_on(needed)
+        self.doubtful = _differing(shapes)
+
+    def fix_for(self, region: Region, rule: Rule) -> bool:
+        """Fix as few input sizes as let `rule` rewrite the region's root. Tell if any were new."""
+        context, root = region.patch.context, region.patch.root
+        if context.graph not in reachable_graphs([self._graph]):
+            return False
+        free = [
+            {(value, axis, bound) for bound in Bound}
+            for value in self._graph.inputs
+            for axis, size in enumerate(value.shape or ())
+            if self._may_assume and size > 0 and runs_check(context.target, value, axis)
+        ]
+        free = [bounds for bounds in free if not bounds <= self._known]
+
+        def applies(fixed: list[set[InputBound]]) -> bool:
+            shapes = resizable(self._graph, self._known.union(*fixed)).shapes
+            declared = {value: value.shape for value in shapes}
+            with swapped(shapes):
+                patches = replayed_patches(context, rule, root, declared)
+                results = (patch.replacements.items() for patch in patches)
+                return any(all(old.shape == new.shape for old, new in each) for each in results)
+
+        if not free or not applies(free):
+            return False
+        # If the rule has a form for any size, a guard has refused that one.
+        for bounds in () if applies([]) else [*free]:
+            if applies(others := [each for each in free if each is not bounds]):
+                free = others
+        self._assumed.update(*free)
+        self._rely_on(set().union(*free))
+        return True
+
+    def _rely_on(self, bounds: set[InputBound]) -> None:
         if self._original is None:
             self._original = set(self._known)
-        self._known |= needed
-        self.doubtful = _differing(shapes)
+        self._known |= bounds
 
     def add_checks(self) -> bool:
         """Enforce each size that was relied on, unless the original or the result does so.

@@ -100,11 +100,9 @@ class _Engine:
                 self._would_requantize.remove(name)
                 self._settings = self._requantizing(name)
                 self._serve(target)
-            self._check_count()
-            while self._resizing.add_size_checks():
-                self._record(Rewrite(len(self._outcome.rewrites) + 1, SIZE_CHECK, "SizeCheck"))
+            while self._fix_sizes():
+                self._probed_at = -1
                 self._serve(target)
-                self._check_count()
         self._update_graphs()
         if self._outcome.rewrites:
             self._model.drop_spare()
@@ -122,6 +120,22 @@ class _Engine:
             self._settle(RuleIndex(early))
             if any(map(self._has_late_work, self._model.graphs)):
                 self._settle(self._index)
+
+    def _fix_sizes(self) -> bool:
+        """Fix the input sizes that the target needs, or else enforce those that were relied on."""
+        self._check_count()
+        if self._resizing.fix_needed_sizes(self._retry_at_declared_sizes):
+            return True
+        if is_changed := self._resizing.add_size_checks():
+            self._record(Rewrite(len(self._outcome.rewrites) + 1, SIZE_CHECK, "SizeCheck"))
+        return is_changed
+
+    def _retry_at_declared_sizes(self) -> None:
+        """Sweep the operators that the target finds fault with, or that a rule has missed."""
+        fault = self._settings.target.fault
+        for graph in filter(self._is_usable, self._model.graphs):
+            missed = {each.node for each in self._misses.get(graph, ())}
+            self._sweep(graph, self._index, [n for n in graph.nodes if n in missed or fault(n)])
 
     def _requantizing(self, name: str) -> Settings:
         return replace(self._settings, requantizing=self._settings.requantizing | {name})
@@ -174,7 +188,7 @@ class _Engine:
                 count = -1
                 while count < len(rewrites) and self._is_usable(graph):
                     count = len(rewrites)
-                    self._sweep(graph, index)
+                    self._sweep(graph, index, graph.nodes)
 
     def _is_usable(self, graph: Graph) -> bool:
         if graph not in self._numbers:  # It has lost its last caller.
@@ -208,7 +222,7 @@ class _Engine:
         self._update_graphs()
         return changed
 
-    def _sweep(self, graph: Graph, index: RuleIndex) -> None:
+    def _sweep(self, graph: Graph, index: RuleIndex, nodes: list[Node]) -> None:
         self._context = Context(self._model, graph, self._settings.target, self._settings.explain)
         self._context.declared, self._context.fruitless = self._resizing.declared, self._fruitless
         self._legalizer = Legalizer(self._index, self._context)
@@ -217,7 +231,7 @@ class _Engine:
         self._namer: surgery.Namer | None = None
         self._misses[graph] = []
         self._calls_changed = False
-        worklist = Worklist(index, graph.nodes)
+        worklist = Worklist(index, nodes)
         for node, stage in worklist:
             self._context.scratch.clear()
             is_chosen = stage is Stage.LEGALIZE

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from circlepass.analysis.resizing import Shapes
 from circlepass.analysis.sizes import Sizes
 from circlepass.ir import Node, Value
-from circlepass.rewrite.patch import Patch
+from circlepass.rewrite.patch import Context, Patch
 from circlepass.rewrite.region import Region
 from circlepass.rewrite.rule import Rule
 
@@ -19,13 +20,17 @@ def replayed_shapes(region: Region, rule: Rule, declared: Shapes) -> Shapes | No
 
     The caller has changed the graph's shapes, and `declared` stands for the context's.
     """
-    context = region.patch.context
-    memory = {key: item for key, item in context.memory.items() if key is not Sizes}
-    context = replace(context, memory=memory, scratch={}, fruitless=set(), declared=declared)
-    for patch in rule.patches(context, region.patch.root):
-        if isinstance(patch, Patch) and (shapes := _shapes_if_same(region, patch)) is not None:
+    for patch in replayed_patches(region.patch.context, rule, region.patch.root, declared):
+        if (shapes := _shapes_if_same(region, patch)) is not None:
             return shapes
     return None
+
+
+def replayed_patches(context: Context, rule: Rule, root: Node, declared: Shapes) -> Iterator[Patch]:
+    """What `rule` proposes at `root`, without what the context has learnt of other shapes."""
+    memory = {key: item for key, item in context.memory.items() if key is not Sizes}
+    context = replace(context, memory=memory, scratch={}, fruitless=set(), declared=declared)
+    return (p for p in rule.patches(context, root) if isinstance(p, Patch) and p.replacements)
 
 
 def _shapes_if_same(region: Region, other: Patch) -> Shapes | None:

@@ -7,6 +7,7 @@ the exceptions: sizes that rules see, and that the result then enforces.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain, islice
@@ -18,7 +19,7 @@ from circlepass.analysis.sizes import Sizes
 from circlepass.ir import Graph, Model, Node, Value
 from circlepass.ir.copying import reachable_graphs
 from circlepass.ops import ShapeError, completed, inferred_shapes, refine
-from circlepass.rewrite.assumed_sizes import AssumedSizes, ReliesOnSize
+from circlepass.rewrite.assumed_sizes import RESIZABLE, AssumedSizes, ReliesOnSize
 from circlepass.rewrite.guards.magic_sizes import check_magic_sizes
 from circlepass.rewrite.patch import Context
 from circlepass.rewrite.region import Region
@@ -38,6 +39,8 @@ class Resizing:
         self.declared: Shapes = {}
         """The shapes of the values that rules now see as more dynamic than they are."""
         self._has_relied = False
+        self._blocked: list[tuple[Region, Rule]] | None = None
+        """During a trial at the declared sizes, the patches that only resizing stands against."""
         self.has_refused = False
         """A rewrite can leave the shapes below it too loose, so a fresh look may allow more."""
 
@@ -66,6 +69,9 @@ class Resizing:
                 # A check is known by its result's name, which would become that of the output.
                 raise MatchFailure("an output cannot be the result of a check of sizes", old)
         check_magic_sizes(region, rule)
+        if self._blocked is not None:
+            self._blocked.append((region, rule))
+            raise MatchFailure(RESIZABLE, next(iter(region.patch.replacements)))
         is_trusted = (
             is_requested or rule.trusts_sizes
         ) and region.patch.context.target.resizes_inputs
@@ -75,6 +81,24 @@ class Resizing:
         except ReliesOnSize:
             self._has_relied = True
             raise
+
+    def fix_needed_sizes(self, sweep: Callable[[], None]) -> bool:
+        """Fix the input sizes that keep an unsupported operator in place. Tell if there were any.
+
+        `sweep` runs rules at the declared sizes. No patch is admitted meanwhile, so each near miss
+        then gives either a reason that holds for the fixed shapes, or resizing as its reason.
+        """
+        if not self._loose:
+            return False
+        self._blocked = blocked = list[tuple[Region, Rule]]()
+        sweep()
+        self._blocked = None
+        return any(
+            sizes.fix_for(region, rule)
+            for region, rule in blocked
+            if _removes_fault(region)
+            for sizes in self._assumed.values()
+        )
 
     def add_size_checks(self) -> bool:
         """Have the result refuse the sizes at which it is wrong, and tell if that changed it."""
@@ -138,7 +162,7 @@ class Resizing:
         for old, new in region.patch.replacements.items():
             if old.shape != new.shape:
                 self.has_refused = True
-                raise MatchFailure("this would be wrong, or fail, once an input is resized", old)
+                raise MatchFailure(RESIZABLE, old)
         return self.declared.update(declared)
 
     def times(self, region: Region) -> tuple[float, float]:
@@ -158,6 +182,12 @@ class Resizing:
             fresh = {v for node in nodes for v in (*node.inputs, *node.outputs)} - values
             values = values | fresh
         return {value: self.declared[value] for value in values if value in self.declared}
+
+
+def _removes_fault(region: Region) -> bool:
+    fault = region.patch.context.target.fault
+    old, new = (Counter(map(fault, nodes)) for nodes in (region.wiring.removed, region.new_nodes))
+    return any(old - new)
 
 
 def _touched(region: Region) -> set[Value]:

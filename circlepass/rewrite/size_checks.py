@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from circlepass.ir import DYNAMIC, DType, Graph, Node, Value
 from circlepass.ops import Builder
 from circlepass.rewrite.surgery import Namer
+from circlepass.targets.target import Target
 
 SIZE_CHECK = "refuse_other_sizes"
 """The rewrite's name in the report, and the start of its tensors' names."""
@@ -23,6 +24,14 @@ def can_check_size(value: Value, is_all: bool = False, can_split: bool = True) -
     if not can_split:
         return is_all and value.dtype in (DType.FLOAT32, DType.INT32) and bool(value.size)
     return value.dtype in _SPLIT_TYPES or value.dtype in _EXACT_IN_FLOAT32
+
+
+def runs_check(target: Target, value: Value, axis: int) -> bool:
+    """Whether `target` supports the operators that check this axis of `value`."""
+    if not can_check_size(value):
+        return False
+    _checked(op := Builder(), value, [axis], is_all=False)
+    return not any(map(target.unsupported, op.nodes))
 
 
 def is_checked_everywhere(value: Value) -> bool:

@@ -1,5 +1,6 @@
 """After `resize_tensor_input` on a model of fixed shapes, the result is right or refuses."""
 
+from dataclasses import replace
 from itertools import chain, permutations, product
 
 import numpy as np
@@ -11,6 +12,7 @@ from circlepass.ir import DType, Value
 from circlepass.patterns import Pattern, ops
 from circlepass.rewrite import Pass, Rule
 from circlepass.rewrite.engine import Settings, rewrite
+from circlepass.rewrite.registry import builtin_passes, select
 from circlepass.rewrite.size_checks import add_size_check, is_size_check
 from circlepass.targets import find_target
 from tests.support import (
@@ -290,7 +292,7 @@ def test_a_small_gain_does_not():
     data = build(lambda op, x: conv(op, op.TANH(two_layers(op, x)), 512, 3), (1, 8, 8, 4))
     after, outcome = run_passes(data)
     assert ops_of(after)["CONV_2D"] == 3
-    assert any("once an input is resized" in each.miss.reason for each in outcome.misses)
+    assert any("a caller can resize" in each.miss.reason for each in outcome.misses)
 
 
 def test_the_gpu_gets_no_check_for_a_rewrite_that_holds_at_any_size():
@@ -323,6 +325,61 @@ def test_an_input_that_only_gives_its_size_keeps_a_reader():
     data = build(body, (1, 6), (1, 4))
     after = run_passes(data, target="gpu")[0]
     assert_right_or_refused(data, after, [weights(1, 9), weights(1, 4)])
+
+
+def without(data, *kinds):
+    """The default pipeline's result for a LiteRT that lacks these operators."""
+    model, litert = load(data), find_target(None, "tflite")
+    target = replace(litert, missing={*litert.missing, *kinds})
+    lowerings = [each.as_default() for each in builtin_passes().values() if each.decomposes]
+    outcome = rewrite(model, [*select(None, target), *lowerings], Settings(target))
+    return pack(model).to_bytes(), outcome
+
+
+def checked_axes(data):
+    return [node.inputs[2].ints[0] for node in load(data).nodes() if is_size_check(node)]
+
+
+NEEDED = {
+    "DEPTH_TO_SPACE": (lambda op, x: op.DEPTH_TO_SPACE(op.TANH(x), block_size=2), [1, 2, 3]),
+    "REVERSE_V2": (lambda op, x: op.REVERSE_V2(op.TANH(x), [3]), [1, 2, 3]),
+    "GATHER": (lambda op, x: op.GATHER(op.TANH(x), [2, 0], axis=2), [1, 2, 3]),
+    "RESIZE_NEAREST_NEIGHBOR": (lambda op, x: op.RESIZE_NEAREST_NEIGHBOR(x, [6, 8]), [1, 2, 3]),
+    "TILE": (lambda op, x: op.TILE(op.TANH(x), [1, 2, 1, 3]), []),
+    "HARD_SWISH": (lambda op, x: op.HARD_SWISH(x), []),
+}
+
+
+@pytest.mark.parametrize("kind", NEEDED)
+def test_an_unsupported_operator_goes_and_the_sizes_that_this_takes_are_checked(kind):
+    body, axes = NEEDED[kind]
+    data = build(body, (1, 3, 4, 8))
+    after = without(data, kind)[0]
+    assert not ops_of(after)[kind]
+    assert checked_axes(after) == axes
+    assert_same_values(data, after)
+    assert not outcomes_when_resized(data, after)["wrong"]
+    assert without(after, kind)[0] == after
+
+
+def test_a_target_that_cannot_check_sizes_is_told_to_fix_them():
+    data = build(NEEDED["REVERSE_V2"][0], (1, 3, 4, 8))
+    after, outcome = without(data, "REVERSE_V2", "SPLIT_V")
+    assert ops_of(after) == ops_of(data)
+    (reason,) = {each.miss.reason for each in outcome.misses}
+    assert "a caller can resize" in reason
+    assert "--input-shape" in reason
+
+
+def test_a_reason_that_holds_at_the_declared_sizes_is_given_as_it_is():
+    def body(op, x):
+        return op.RESIZE_NEAREST_NEIGHBOR(x, [6, 8], align_corners=True)
+
+    after, outcome = without(build(body, (1, 3, 4, 8)), "RESIZE_NEAREST_NEIGHBOR")
+    reasons = " ".join(each.miss.reason for each in outcome.misses)
+    assert "aligns corners" in reasons
+    assert "dynamic" not in reasons
+    assert not has_size_check(after)
 
 
 def checked(shape, dtype):

@@ -166,8 +166,12 @@ def test_a_stride_past_several_taps_gets_margins_unless_the_size_is_dynamic():
     after = circlepass.optimize(data, ["avoid_older_faults"], oldest_runtime="2.14").data
     assert ops_of(after) == {"PAD": 1, "CONV_2D": 1}
     assert [each.is_right for each in judged("2.14", data, after)] == [False, True]
-    [left] = circlepass.optimize(data, oldest_runtime="2.14").report.obstacles  # It can be resized.
-    assert "the image is dynamic" in left
+    unasked = circlepass.optimize(data, oldest_runtime="2.14").data
+    kinds = [node.op for node in circlepass.load(unasked).nodes()]
+    assert kinds == ["SPLIT_V", "SPLIT_V", "PAD", "CONV_2D"]  # It refuses other heights and widths.
+    assert judged("2.14", data, unasked)[1].is_right
+    [left] = circlepass.optimize(build(body, (1, -1, 5, 4)), oldest_runtime="2.14").report.obstacles
+    assert "may miscompute CONV_2D" in left
 
 
 def large_factors(op, x):
