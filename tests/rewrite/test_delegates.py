@@ -10,6 +10,7 @@ from circlepass.rewrite.guards.partitions import Partitions
 from tests.support import assert_fires, assert_stays, build, ops_of, run_passes, tensor, weights
 from tests.support.elsewhere import compare, loss, random_tflite, standings
 from tests.support.parity import random_inputs
+from tests.support.samples import gelu_model
 
 SAME = {"padding": 0, "stride_h": 1, "stride_w": 1}
 IMAGE = (1, 4, 4, 4)
@@ -137,6 +138,17 @@ def test_a_listed_miscompile_gives_way_only_to_the_same_form():
     assert_stays(build(in_rows, (2, 3, 4)), None, "miscomputes MUL")
 
 
+def test_a_patch_does_not_visit_all_the_turns_below_it(monkeypatch):
+    place, visits = Partitions._place, []
+    monkeypatch.setattr(Partitions, "_place", lambda *given: visits.append(1) or place(*given))
+    counts = []
+    for count in (10, 40):
+        visits.clear()
+        assert ops_of(run_passes(gelu_model(count=count), "fuse_gelu")[0])["GELU"] == count
+        counts.append(len(visits))
+    assert 0 < counts[1] < 5 * counts[0]
+
+
 def test_partitions_that_follow_the_patches_equal_fresh_ones(monkeypatch):
     follow, seen = Partitions.of, []
 
@@ -144,12 +156,15 @@ def test_partitions_that_follow_the_patches_equal_fresh_ones(monkeypatch):
         known, fresh = follow(context, runtime), Partitions(context, runtime)
         # A node that is about to be folded counts as a constant already.
         if not any(map(reads_only_constants, context.graph.nodes)):
-            seen.append(known._places == fresh._places)
+            nodes = context.graph.nodes
+            seen.append([*map(known.place_of, nodes)] == [*map(fresh.place_of, nodes)])
         return known
 
     monkeypatch.setattr(Partitions, "of", staticmethod(checked))
     for seed in range(40):
         run_passes(random_tflite(seed))
+    # Each GELU that is fused joins two turns.
+    run_passes(gelu_model(count=8))
     assert len(seen) > 100
     assert all(seen)
 

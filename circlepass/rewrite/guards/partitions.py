@@ -34,6 +34,39 @@ _CONSTANT = _Place(-1, False, True)
 """Of a node that gives a constant, or that is about to be folded. It holds up no other."""
 
 
+_SHIFT_TRIES = 8
+"""At how many turns below a patch it is asked whether the rest of the graph moves as one."""
+
+
+class _Shift(NamedTuple):
+    """All turns from `start` on come `step` later. The turns that this skips are empty."""
+
+    start: int = 0
+    step: int = 0
+
+    def of(self, place: _Place | None) -> _Place | None:
+        is_moved = place and self.step and place.turn >= self.start
+        return place._replace(turn=place.turn + self.step) if place and is_moved else place
+
+    def origin(self, turn: int) -> int | None:
+        if turn >= self.start + self.step:
+            return turn - self.step
+        return turn if turn < self.start else None
+
+    @property
+    def gap(self) -> slice:
+        """What the new turns replace, in a list of turns."""
+        return slice(self.start + min(self.step, 0), self.start)
+
+
+@dataclass
+class _Turn:
+    """Nodes refer to it, so that it can get another number without a visit to each."""
+
+    number: int
+    nodes: dict[Node, None] = field(default_factory=dict)
+
+
 class Inside(Wiring):
     """A graph as the delegate sees it: what the CPU reads is an output, with no other reader."""
 
@@ -74,9 +107,11 @@ class Partitions:
 
     def __init__(self, context: Context, runtime: Delegate) -> None:
         self._context, self.runtime = context, runtime
-        self._places: dict[Node, _Place] = {}
-        self._members: defaultdict[int, dict[Node, None]] = defaultdict(dict)
-        """The accepted nodes of each turn."""
+        self._places: dict[Node, tuple[_Turn, _Place]] = {}
+        self._turns: list[_Turn] = []
+        self._sizes: list[int] = []
+        """How many accepted nodes each turn has."""
+        self._shift = _Shift()
         self._by_position: list[tuple[int, int, Node]] = []
         self._numbers = count()
         self._proposed: dict[Node, _Place | None] = {}
@@ -86,8 +121,9 @@ class Partitions:
             accepted = [not runtime.unsupported(node) for node in nodes]
         self._cpu_begins = self._proposed_begins = not accepted[0] or _gives_constant(nodes[0])
         for node, is_accepted in zip(nodes, accepted, strict=True):
+            self._queue(node)
             self._put(node, self._place(node, is_accepted, self._cpu_begins, wiring, {}))
-        self._taken = self._largest(Counter())
+        self._taken = _largest(self._sizes)
 
     @staticmethod
     def of(context: Context, runtime: Delegate) -> Partitions:
@@ -96,23 +132,34 @@ class Partitions:
             known = context.memory[runtime] = Partitions(context, runtime)
         return known
 
+    def place_of(self, node: Node) -> _Place | None:
+        if node not in self._places:
+            return None
+        turn, place = self._places[node]
+        return place if turn.number == place.turn else _Place(turn.number, *place[1:])
+
+    def _members(self, turn: int | None) -> dict[Node, None]:
+        """The accepted nodes of a turn."""
+        is_filled = turn is not None and turn < len(self._sizes) and self._sizes[turn]
+        return self._turns[turn].nodes if turn is not None and is_filled else {}
+
     @property
     def is_whole(self) -> bool:
-        places = self._places.values()
+        places = map(self.place_of, self._places)
         return all(each is _CONSTANT or _side(each, self._taken)[0] for each in places)
 
     @property
     def takes_most(self) -> bool:
         """Whether it has most of the operators, or of their estimated time."""
-        taken = self._members[self._taken]
-        left = [node for node, place in self._places.items() if _side(place, self._taken)[1]]
+        taken = self._members(self._taken)
+        left = [node for node in self._places if _side(self.place_of(node), self._taken)[1]]
         time = self.runtime.total_time
         return len(taken) > len(left) or time(taken) > time(left)
 
     def can_run(self, backend: Backend) -> bool:
         """Whether nothing that is delegated today is sure to fail there."""
         fails = self._fails[backend]
-        for node in self._members[self._taken]:
+        for node in self._members(self._taken):
             if node not in fails:
                 with at_declared_sizes(self._context, [node]):
                     fails[node] = bool(backend.failures.of(node))
@@ -123,22 +170,28 @@ class Partitions:
     def after(self, region: Region, near: Iterable[Node], folding: Collection[Node]) -> Move:
         """`near` are the nodes that stay, and whose form the patch may change."""
         changes = self._proposed = self._changes(region, near, folding)
-        growth: Counter[int] = Counter()
-        for node, new in changes.items():
-            for place, step in ((self._places.get(node), -1), (new, 1)):
-                if place and place.is_accepted:
-                    growth[place.turn] += step
-        taken, places = self._largest(growth), self._places
+        shift, sizes = self._shift, [*self._sizes]
+        for old in map(self.place_of, changes):
+            if old and old.is_accepted:
+                sizes[old.turn] -= 1
+        sizes[shift.gap] = [0] * shift.step
+        for new in changes.values():
+            if new and new.is_accepted:
+                sizes += [0] * (new.turn + 1 - len(sizes))
+                sizes[new.turn] += 1
+        taken = _largest(sizes)
+
+        def new_place(node: Node) -> _Place | None:
+            return changes[node] if node in changes else shift.of(self.place_of(node))
+
         move = Move(
-            Inside(Wiring(), lambda node: _side(places.get(node), self._taken)[0]),
-            Inside(
-                region.wiring, lambda node: _side(changes.get(node, places.get(node)), taken)[0]
-            ),
+            Inside(Wiring(), lambda node: _side(self.place_of(node), self._taken)[0]),
+            Inside(region.wiring, lambda node: _side(new_place(node), taken)[0]),
         )
-        others = () if taken == self._taken else self._members[taken] | self._members[self._taken]
-        for node in {**changes, **dict.fromkeys(others)}:
-            old = self._places.get(node)
-            new = changes.get(node, old)
+        origin = shift.origin(taken)
+        others = {} if origin == self._taken else self._members(origin) | self._members(self._taken)
+        for node in changes | others:
+            old, new = self.place_of(node), new_place(node)
             (was, was_on_cpu), (will_be, will_be_on_cpu) = (
                 _side(old, self._taken),
                 _side(new, taken),
@@ -162,19 +215,25 @@ class Partitions:
             if node not in changes
         }
         first = self._first_after(region, changes)
-        is_accepted = judged[first] if first in judged else self._places[first].is_accepted
+        is_accepted = judged[first] if first in judged else self._places[first][1].is_accepted
         cpu_begins = self._proposed_begins = _gives_constant(first) or not is_accepted
         stale = (
             () if cpu_begins == self._cpu_begins else [n for n in self._places if n not in changes]
         )
         waiting = judged | dict.fromkeys(stale, True)
         # Producers come first in nearly all cases, so that few nodes are placed twice.
-        numbers = self._numbers
-        pending = [(-2 if n.graph is None else n.position, next(numbers), n) for n in waiting]
+        pending = [self._entry(node) for node in waiting]
         heapify(pending)
+        self._shift, tries = _Shift(), 0 if stale else _SHIFT_TRIES
+        reached = max((entry[0] for entry in pending), default=0)
         while pending:
-            del waiting[node := heappop(pending)[2]]
-            old = changes.get(node) or self._places.get(node)
+            if tries and pending[0][0] > reached:
+                reached, tries = pending[0][0], tries - 1
+                if shift := self._shift_from(reached, changes):
+                    self._shift = shift
+                    break
+            del waiting[node := heappop(pending)[-1]]
+            old = changes.get(node) or self.place_of(node)
             is_accepted = judged[node] if node in judged else bool(old and old.is_accepted)
             new = (
                 _CONSTANT
@@ -186,8 +245,29 @@ class Partitions:
             for reader in _readers(node, region) if new != old else ():
                 if reader not in waiting and changes.get(reader, _CONSTANT) is not None:
                     waiting[reader] = True
-                    heappush(pending, (reader.position, next(numbers), reader))
+                    heappush(pending, self._entry(reader))
         return changes
+
+    def _entry(self, node: Node) -> tuple[int, int, int, Node]:
+        if node not in self._places:
+            return -2, -2, next(self._numbers), node
+        return self._places[node][0].number, node.position, next(self._numbers), node
+
+    def _shift_from(self, start: int, changes: dict[Node, _Place | None]) -> _Shift | None:
+        """Each node waits for one in its own turn or in the turn before. So if the whole turn
+        before `start` has moved to one place, and is still the last so far, the others follow."""
+        pairs = [(self.place_of(node), new) for node, new in changes.items()]
+        ends = {new.turn for old, new in pairs if old and new and old.turn == start - 1}
+        if start < 2 or len(ends) != 1 or (end := ends.pop()) < 0 or (start - 1 - end) % 2:
+            return None
+        for old, new in pairs:
+            if new and (new.turn > end or (old and old.is_fixed != new.is_fixed)):
+                return None
+        left = Counter(old.turn for old, _ in pairs if old)
+        emptied = self._turns[min(end + 1, start - 1) : start]
+        if end + 1 == start or any(left[turn.number] < len(turn.nodes) for turn in emptied):
+            return None
+        return _Shift(start, end + 1 - start)
 
     def _first_after(self, region: Region, gone: Collection[Node]) -> Node:
         """The node that runs first once the patch is applied. Its side takes the first turn."""
@@ -218,37 +298,59 @@ class Partitions:
         turn, is_fixed = 0, node.op in EVALUABLE
         for value in wiring.inputs(node):
             if source := value.producer:
-                place = changes.get(source) or self._places.get(source, _CONSTANT)
+                place = changes.get(source) or self.place_of(source) or _CONSTANT
                 turn, is_fixed = max(turn, place.turn), is_fixed and place.is_fixed
             elif value and not value.is_const:
                 is_fixed = False
         return _Place(turn + (turn + cpu_begins + (not is_accepted)) % 2, is_accepted, is_fixed)
 
-    def _largest(self, growth: Counter[int]) -> int:
-        turns = self._members.keys() | growth.keys()
-        return max(turns, key=lambda t: (len(self._members[t]) + growth[t], -t), default=0)
+    def _put(self, node: Node, place: _Place) -> None:
+        while place.turn >= len(self._turns):
+            self._turns.append(_Turn(len(self._turns)))
+            self._sizes.append(0)
+        turn = _Turn(place.turn) if place is _CONSTANT else self._turns[place.turn]
+        self._places[node], turn.nodes[node] = (turn, place), None
+        if place.is_accepted:
+            self._sizes[place.turn] += 1
 
-    def _put(self, node: Node, place: _Place | None) -> None:
-        if old := self._places.pop(node, None):
-            self._members[old.turn].pop(node, None)
-        elif place:
-            heappush(self._by_position, (node.position, next(self._numbers), node))
-        if place:
-            self._places[node] = place
-            if place.is_accepted:
-                self._members[place.turn][node] = None
+    def _take_out(self, node: Node) -> None:
+        turn, place = self._places.pop(node)
+        del turn.nodes[node]
+        if place.is_accepted:
+            self._sizes[turn.number] -= 1
+        for fails in self._fails.values():
+            fails.pop(node, None)
+
+    def _queue(self, node: Node) -> None:
+        heappush(self._by_position, (node.position, next(self._numbers), node))
+
+    def _apply(self, changes: dict[Node, _Place | None], shift: _Shift) -> None:
+        for node, place in changes.items():
+            if node in self._places:
+                self._take_out(node)
+            elif place:
+                self._queue(node)
+        if shift.step:
+            self._sizes[shift.gap] = [0] * shift.step
+            self._turns[shift.gap] = [_Turn(0) for _ in range(shift.step)]
+            for number, turn in enumerate(self._turns):
+                turn.number = number
+        for node, place in changes.items():
+            if place:
+                self._put(node, place)
+        self._taken = _largest(self._sizes)
 
     def _catches_up(self) -> bool:
         """Take in the last patch if it was applied, and tell whether that explains the graph."""
         changes, self._proposed = self._proposed, {}
         if changes and all((n.graph is None) == (place is None) for n, place in changes.items()):
             self._cpu_begins = self._proposed_begins
-            for node, place in changes.items():
-                self._put(node, place)
-                for fails in self._fails.values():
-                    fails.pop(node, None)
-            self._taken = self._largest(Counter())
+            self._apply(changes, self._shift)
         return len(self._places) == len(self._context.graph)
+
+
+def _largest(sizes: list[int]) -> int:
+    return sizes.index(max(sizes)) if sizes else 0
 
 
 def _side(place: _Place | None, taken: int) -> tuple[bool, bool]:
