@@ -1,56 +1,50 @@
 """Follows the axes of a tensor, the source, through views, TRANSPOSEs and broadcasts.
 
 An axis is a loop over the source's elements, with a size and a stride. A TRANSPOSE reorders loops,
-and a view cuts and joins them. Three questions are answered from that:
+and a view cuts and joins them. Two questions are answered from that:
 
     in what order do the elements end up?       `order_after`
     which whole axes does each dimension hold?  `moved`
-    where does this one axis go?                `moved_axis`
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 from circlepass.analysis.symbols import Symbols
 from circlepass.ir import DYNAMIC, Node, Shape, Value
-from circlepass.ops import VIEWS, product
+from circlepass.ops import VIEWS, Loop, loops_of, product
 
 MOVERS = ("RESHAPE", "TRANSPOSE")
 
 _Item = TypeVar("_Item")
 
 
-class Loop(NamedTuple):
-    size: int
-    stride: int
-
-
 Order: TypeAlias = list[Loop]
 """Nested loops over the source, outermost first. With one loop or none, nothing has moved."""
-Axes: TypeAlias = tuple[int, ...]
-Layout: TypeAlias = tuple[Axes, ...]
+AxisList: TypeAlias = tuple[int, ...]
+Layout: TypeAlias = tuple[AxisList, ...]
 """For each dimension of a value, the source's axes that it holds. One of size 1 holds none."""
 
 
-def permutation(node: Node) -> Axes | None:
+def permutation(node: Node) -> AxisList | None:
     """That of a TRANSPOSE, without negative entries."""
     axes = node.inputs[1].ints if node.op == "TRANSPOSE" else None
     return None if axes is None else tuple(axis % len(axes) for axis in axes)
 
 
-def permuted(items: Sequence[_Item], axes: Axes) -> tuple[_Item, ...]:
+def permuted(items: Sequence[_Item], axes: AxisList) -> tuple[_Item, ...]:
     """A shape or a permutation after a TRANSPOSE by `axes`."""
     return tuple(items[axis] for axis in axes)
 
 
-def inverse(axes: Axes) -> Axes:
+def inverse(axes: AxisList) -> AxisList:
     return tuple(map(axes.index, range(len(axes))))
 
 
-def keeps_order(shape: Shape, axes: Axes) -> bool:
+def keeps_order(shape: Shape, axes: AxisList) -> bool:
     """Whether the permutation `axes` moves only axes of size 1."""
     longer = [axis for axis in axes if shape[axis] != 1]
     return longer == sorted(longer)
@@ -62,11 +56,6 @@ def origins(old: Shape, new: Shape) -> tuple[int | None, ...] | None:
     if [old[axis] for axis in longer] != [size for size in new if size != 1]:
         return None
     return tuple(None if size == 1 else longer.pop(0) for size in new)
-
-
-def loops_of(shape: Shape) -> Order:
-    """One loop for each axis, those of size 1 included."""
-    return [Loop(size, product(shape[axis + 1 :])) for axis, size in enumerate(shape)]
 
 
 def joined(loops: Iterable[Loop]) -> Order:
@@ -116,18 +105,6 @@ def order_after(moves: Sequence[Node], symbols: Symbols) -> Order | None:
     return order
 
 
-def moved_axis(move: Node, axis: int) -> int | None:
-    """Where a view or a TRANSPOSE puts `axis`, if it stays one. Both count from the back."""
-    before, after = move.inputs[0].shape, move.output.shape
-    if not before or not after:
-        return None
-    if move.op == "TRANSPOSE":
-        axes = permutation(move)
-        return axes.index(axis % len(axes)) - len(axes) if axes else None
-    loop, loops = loops_of(before)[axis], loops_of(after)[::-1]
-    return -1 - loops.index(loop) if DYNAMIC not in loop and loop in loops else None
-
-
 def own_layout(source: Shape) -> Layout:
     return tuple(() if size == 1 else (axis,) for axis, size in enumerate(source))
 
@@ -136,7 +113,7 @@ def flat(groups: Iterable[Iterable[_Item]]) -> tuple[_Item, ...]:
     return tuple(each for group in groups for each in group)
 
 
-def extent(axes: Axes, source: Shape) -> int:
+def extent(axes: AxisList, source: Shape) -> int:
     return product(permuted(source, axes))
 
 
@@ -156,7 +133,7 @@ def moved(node: Node, layout: Layout, source: Value) -> Layout | None:
     return None if places is None else tuple(() if n is None else layout[n] for n in places)
 
 
-def _regrouped(axes: Axes, view: Value, source: Value) -> Layout | None:
+def _regrouped(axes: AxisList, view: Value, source: Value) -> Layout | None:
     """`axes`, in their order, as the dimensions of `view`."""
     symbols, shape = Symbols(), view.shape or ()
     sizes = symbols.shape(source) or ()

@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from circlepass.analysis.failure import require
 from circlepass.ir import DYNAMIC, Node, Shape, Value
-from circlepass.ops import axis_cuts, data
+from circlepass.ops import AxisCut, axis_cuts, data, worked_axes
 
 _CUTS = ("GATHER", "SLICE", "SPLIT", "SPLIT_V", "STRIDED_SLICE", "UNPACK")
+_COMPUTED = "its sizes or axes are computed"
 _LONGEST = 2**31 - 1
 """Stands in for a dynamic size."""
 
@@ -45,11 +47,11 @@ def read_block(value: Value) -> Block | None:
     if (node := value.made_by(*_CUTS)) is None:
         return None
     source = data(node)
-    if source.shape is None or (slices := _slices(node, value, len(source.shape))) is None:
+    if source.shape is None or (cuts := _cuts(node, value)) is None:
         return None
     begin, size = [], []
-    for length, part in zip(source.shape, slices, strict=True):
-        taken = range(_LONGEST if length == DYNAMIC else length)[part or slice(0)]
+    for length, each in zip(source.shape, cuts.values(), strict=True):
+        taken = range(_LONGEST if length == DYNAMIC else length)[each.cut or slice(0)]
         if not taken or taken.step != 1 or (length == DYNAMIC and len(taken) != _LONGEST):
             return None
         begin.append(taken.start)
@@ -67,25 +69,40 @@ def read_cut(value: Value) -> Cut | None:
     return None
 
 
-def _slices(node: Node, value: Value, rank: int) -> list[slice | None] | None:
-    """One for each axis of the source, and None where it is not known."""
+def kept_ranges(node: Node, result: Value) -> dict[int, range]:
+    """What a slice, a split or a REVERSE_V2 keeps along each axis that it does not leave alone."""
+    source, kept = data(node), {}
+    for axis, each in require(_cuts(node, result), _COMPUTED).items():
+        if not each.keeps_all(size := (source.shape or ())[axis]):
+            require(size != DYNAMIC, "it cuts a dynamic axis", source)
+            kept[axis] = range(size)[require(each.cut, _COMPUTED)]
+    return kept
+
+
+def _cuts(node: Node, value: Value) -> dict[int, AxisCut] | None:
+    """What `value` gets of each axis of the source. None if the graph computes the axes."""
     if node.op in ("SLICE", "STRIDED_SLICE"):
         cuts = axis_cuts(node)
-        return None if cuts is None else [each.cut for each in cuts if each.axis is not None]
-    axis, piece = _piece(node, value)
-    return [piece if each == axis % rank else slice(None) for each in range(rank)]
+        return None if cuts is None else {each.axis: each for each in cuts if each.axis is not None}
+    rank = data(node).rank or 0
+    axes = [node.option("axis") % rank] if rank and node.op == "GATHER" else worked_axes(node)
+    if axes is None:
+        return None
+    pieces = {axis: _piece(node, value, axis) for axis in axes}
+    return {axis: AxisCut(axis, pieces.get(axis, slice(None)), DYNAMIC) for axis in range(rank)}
 
 
-def _piece(node: Node, value: Value) -> tuple[int, slice | None]:
-    """The one axis that the operator cuts, and what `value` gets of it."""
+def _piece(node: Node, value: Value, axis: int) -> slice | None:
+    """What `value` gets of an axis that the operator works along, if that is known."""
     place = node.outputs.index(value)
+    if node.op == "REVERSE_V2":
+        return slice(None, None, -1)
     if node.op == "UNPACK":
-        return node.option("axis"), slice(place, place + 1)
+        return slice(place, place + 1)
     if node.op == "GATHER":
         indices = node.inputs[1].ints or (-1,)
         run = slice(indices[0], indices[0] + len(indices))
         is_run = run.start >= 0 and indices == tuple(range(run.start, run.stop))
-        return node.option("axis"), run if is_run and not node.option("batch_dims") else None
-    axis = node.inputs[0 if node.op == "SPLIT" else 2].ints
-    sizes = [v.shape[axis[0]] if axis and v.shape else DYNAMIC for v in node.outputs[: place + 1]]
-    return (axis or (0,))[0], None if DYNAMIC in sizes else slice(sum(sizes[:-1]), sum(sizes))
+        return run if is_run and not node.option("batch_dims") else None
+    sizes = [each.shape[axis] if each.shape else DYNAMIC for each in node.outputs[: place + 1]]
+    return None if DYNAMIC in sizes else slice(sum(sizes[:-1]), sum(sizes))

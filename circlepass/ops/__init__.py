@@ -1,6 +1,5 @@
 """What is true of each operator, in every format and runtime."""
 
-from circlepass.ops.axes import Axes
 from circlepass.ops.builder import Builder, Operand
 from circlepass.ops.conditions import Condition, rows
 from circlepass.ops.entry import (
@@ -10,10 +9,14 @@ from circlepass.ops.entry import (
     data_position,
     entry_of,
     having,
+    indexing_map,
     names,
     of_kind,
+    passed_axes,
+    worked_axes,
 )
 from circlepass.ops.evaluation import CLAMPS, compute, evaluate
+from circlepass.ops.indexing_map import Axes, AxisCut, Direct, Regrouped, Sliding
 from circlepass.ops.partial import FIRST_SYMBOL, MAX_ELEMENTS, Partial, Tracer, partial_ints
 from circlepass.ops.propagation import (
     commit_shapes,
@@ -23,12 +26,13 @@ from circlepass.ops.propagation import (
     refine,
     settle_shapes,
 )
-from circlepass.ops.shapes import ShapeError, broadcast, infer, product
+from circlepass.ops.shapes import Loop, ShapeError, broadcast, infer, loops_of, padded, product
 from circlepass.ops.table import elementwise, layers, making, movement, recurrent, reductions
 from circlepass.ops.table.elementwise import ERF, ERFC, GELU_BEND, GELU_SLOPE
 from circlepass.ops.table.layers import SHUFFLED_FLOAT, margins, windows_of
 from circlepass.ops.table.movement import pad_widths, reshape_target
-from circlepass.ops.table.slicing import AxisCut, axis_cuts
+from circlepass.ops.table.reductions import reduced_count
+from circlepass.ops.table.slicing import axis_cuts
 from circlepass.ops.versions import (
     first_runtime,
     is_overstated,

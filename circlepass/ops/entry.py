@@ -7,7 +7,7 @@ from typing import Any, ClassVar, TypeVar
 
 from circlepass.ir import OPTION_DEFAULTS, DType, Node, Value
 from circlepass.ir.options import STATEFUL
-from circlepass.ops.axes import Axes, Sources
+from circlepass.ops.indexing_map import Axes, Direct, IndexingMap, Regrouped
 
 OPERATORS: dict[str, Operator] = {}
 
@@ -90,9 +90,9 @@ class Operator:
     def data_places(self, node: Node) -> range:
         return range(len(node.inputs)) if self.all_data else range(self.data, self.data + 1)
 
-    def sources(self, node: Node) -> Sources | None:
-        """How axes pass through `node`, all of whose ranks are known."""
-        return self.axes.sources(node, self.data_places(node)) if self.axes else None
+    def indexing(self, node: Node) -> IndexingMap | None:
+        """The indexing map of `node`, all of whose ranks are known."""
+        return self.axes.indexing(node, self.data_places(node)) if self.axes else None
 
 
 _Kind = TypeVar("_Kind", bound=type[Operator])
@@ -139,11 +139,39 @@ def data_inputs(node: Node) -> list[Value]:
     return [node.input(place) for place in entry_of(node.op).data_places(node)]
 
 
-def axis_sources(node: Node) -> Sources | None:
-    """How axes pass through `node`, or None where that is not known."""
+def indexing_map(node: Node) -> IndexingMap | None:
+    """What each axis of the results of `node` reads, or None where that is not known."""
     if any(value and value.shape is None for value in (*node.inputs, *node.outputs)):
         return None
-    return entry_of(node.op).sources(node)
+    try:
+        found = entry_of(node.op).indexing(node)
+    except (IndexError, ValueError):  # The ranks do not fit, which shape inference reports.
+        return None
+    return found if found is not None and len(found) == node.output.rank else None
+
+
+def axis_sources(node: Node) -> list[Direct | None]:
+    """The indexing map with only the axes that pass straight through. It is empty if unknown."""
+    return [each if isinstance(each, dict) else None for each in indexing_map(node) or ()]
+
+
+def passed_axes(node: Node, place: int = 0) -> dict[int, int]:
+    """Where the axes of one input end up, if they stay whole. All count from the back."""
+    found: dict[int, int] = {}
+    rank, entries = node.inputs[place].rank or 0, indexing_map(node) or []
+    for back, each in enumerate(reversed(entries), 1):
+        if isinstance(each, Regrouped):
+            found |= {axis - rank: -back for axis in each.whole[::-1] if axis - rank not in found}
+        elif isinstance(each, dict) and place in each:
+            found[each[place] - rank] = -back
+    return found
+
+
+def worked_axes(node: Node) -> list[int] | None:
+    """The axes of its data that `node` reduces, joins, splits or moves along, if they are fixed."""
+    axes, rank = entry_of(node.op).axes, data(node).rank
+    along = None if axes is None or rank is None else axes.along(node, rank)
+    return None if along is None else sorted(along)
 
 
 def chosen_type(node: Node, option: str, default: DType, result: int = 0) -> DType:

@@ -23,6 +23,11 @@ class TensorType(NamedTuple):
     shape: Shape | None
 
 
+class Loop(NamedTuple):
+    size: int
+    stride: int
+
+
 def infer(node: Node) -> list[TensorType] | None:
     """One type for each result, or None for an operator without a rule."""
     entry = entry_of(node.op)
@@ -65,6 +70,16 @@ def product(sizes: Iterable[int]) -> int:
     return DYNAMIC if DYNAMIC in sizes else math.prod(sizes)
 
 
+def loops_of(shape: Shape) -> list[Loop]:
+    """One loop over the elements for each axis, those of size 1 included."""
+    return [Loop(size, product(shape[axis + 1 :])) for axis, size in enumerate(shape)]
+
+
+def padded(shape: Shape | None, rank: int = 4) -> Shape:
+    """`shape` as broadcasting sees it at that rank."""
+    return (1,) * (rank - len(shape or ())) + (shape or ())
+
+
 def total(sizes: Iterable[int]) -> int:
     sizes = tuple(sizes)
     return DYNAMIC if DYNAMIC in sizes else sum(sizes)
@@ -92,7 +107,7 @@ def broadcast(first: Shape, second: Shape) -> Shape:
         return first
     rank = max(len(first), len(second))
     merged = []
-    for a, b in zip(*((1,) * (rank - len(each)) + each for each in (first, second)), strict=True):
+    for a, b in zip(padded(first, rank), padded(second, rank), strict=True):
         if a != b and a not in (1, DYNAMIC) and b not in (1, DYNAMIC):
             raise ShapeError(f"the shapes {list(first)} and {list(second)} do not broadcast")
         merged.append(b if a == 1 or (a == DYNAMIC and b != 1) else a)

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from circlepass.analysis.axes import moved, moved_axis, order_after, own_layout
+from circlepass.analysis.axes import moved, order_after, own_layout
 from circlepass.analysis.symbols import Symbols
-from circlepass.ops import Builder
+from circlepass.ops import Builder, passed_axes
 from tests.support import tensor
 
 
@@ -64,4 +64,4 @@ def test_whole_axes(shape, steps, wanted):
     ],
 )
 def test_one_axis(shape, step, axis, wanted):
-    assert moved_axis(*moves(shape, step), axis) == wanted
+    assert passed_axes(*moves(shape, step)).get(axis) == wanted

@@ -1,10 +1,10 @@
 """Circle's own operators, with their definitions in TFLite's builtins."""
 
 from circlepass.ir import DYNAMIC, Activation, Node, Shape, Value
-from circlepass.ops.axes import Axes
 from circlepass.ops.builder import Builder
 from circlepass.ops.entry import Operator, entry
 from circlepass.ops.evaluation import CLAMPS
+from circlepass.ops.indexing_map import Axes
 from circlepass.ops.shapes import dims, normal_axis, product, unknown
 from circlepass.ops.table.conversions import SameShape
 

@@ -5,9 +5,9 @@ import numpy as np
 from circlepass.ir import Array, DType, Node, Shape
 from circlepass.ir.constants import dequantized
 from circlepass.ir.sparsity import to_dense
-from circlepass.ops.axes import Axes
 from circlepass.ops.entry import Operator, entry
 from circlepass.ops.evaluation import expect
+from circlepass.ops.indexing_map import Axes
 from circlepass.ops.partial import Partial, Tracer
 from circlepass.ops.shapes import dims
 

@@ -10,9 +10,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 from circlepass.ir import ACTIVATION, Array, DType, Node, Shape
-from circlepass.ops.axes import Axes, Sources
 from circlepass.ops.entry import Operator, entry
 from circlepass.ops.evaluation import compute, expect, expect_no_overflow, finished, is_integer
+from circlepass.ops.indexing_map import Axes, IndexingMap
 from circlepass.ops.partial import Partial, Tracer, is_symbol
 from circlepass.ops.shapes import broadcast, dims
 
@@ -259,6 +259,6 @@ class SelectRows(Operator):
             condition = condition.reshape(-1, *[1] * (first.ndim - 1))
         return np.where(condition, first, second)
 
-    def sources(self, node: Node) -> Sources | None:
+    def indexing(self, node: Node) -> IndexingMap | None:
         is_by_element = len({each.rank for each in node.inputs}) == 1
-        return Axes().sources(node, range(3)) if is_by_element else None
+        return Axes().indexing(node, range(3)) if is_by_element else None

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from circlepass.ir import DYNAMIC, Array, DType, Node, Shape
-from circlepass.ops.axes import Sources
 from circlepass.ops.entry import Operator, chosen_type, entry
 from circlepass.ops.evaluation import expect, result_shape
+from circlepass.ops.indexing_map import IndexingMap
 from circlepass.ops.partial import Partial, Tracer, sizes_in
 from circlepass.ops.shapes import dims, normal_axis, unknown
 from circlepass.ops.table.conversions import SameShape
@@ -20,7 +20,7 @@ def _expect_within(indices: Array, sizes: int | Shape) -> None:
     expect(((indices >= 0) & (indices < np.array(sizes))).all())
 
 
-def _along(place: int, start: int, stop: int) -> Sources:
+def _along(place: int, start: int, stop: int) -> IndexingMap:
     return [{place: axis} for axis in range(start, stop)]
 
 
@@ -45,7 +45,7 @@ class Gather(Movement):
         chosen = indices.reshape(len(rows), 1, -1, *[1] * (rows.ndim - 3))
         return np.take_along_axis(rows, chosen, 2).reshape(result_shape(node))
 
-    def sources(self, node: Node) -> Sources | None:
+    def indexing(self, node: Node) -> IndexingMap | None:
         table, indices = (len(dims(each)) for each in node.inputs)
         axis = normal_axis(node.option("axis"), table)
         if node.option("batch_dims"):
@@ -70,7 +70,7 @@ class GatherNd(Movement):
         _expect_within(indices, table.shape[: indices.shape[-1]])
         return table[tuple(np.moveaxis(indices, -1, 0))]
 
-    def sources(self, node: Node) -> Sources | None:
+    def indexing(self, node: Node) -> IndexingMap | None:
         table, (*places, depth) = map(dims, node.inputs)
         if depth == DYNAMIC:
             return None
@@ -90,7 +90,7 @@ class EmbeddingLookup(Operator):
         _expect_within(indices, len(table))
         return table[indices]
 
-    def sources(self, node: Node) -> Sources:
+    def indexing(self, node: Node) -> IndexingMap:
         indices, table = (len(dims(each)) for each in node.inputs)
         return [*_along(0, 0, indices), *_along(1, 1, table)]
 

@@ -8,10 +8,10 @@ import numpy as np
 
 from circlepass.ir import DYNAMIC, Array, DType, Node, Padding, Shape, Value
 from circlepass.limits import MAX_FOLDED_BYTES
-from circlepass.ops.axes import Axes, Sources, aligned
 from circlepass.ops.builder import Builder
 from circlepass.ops.entry import Operator, entry, entry_of
 from circlepass.ops.evaluation import expect, finished
+from circlepass.ops.indexing_map import Axes, IndexingMap, Regrouped, Sliding, aligned
 from circlepass.ops.partial import sizes_in
 from circlepass.ops.shapes import ShapeError, agreed, broadcast, dims, product, total
 from circlepass.ops.table.making import Shaped
@@ -70,13 +70,14 @@ class FullyConnected(Layer):
         sums = rows.reshape(-1, weights.shape[1]) @ weights.T
         return _biased(node, x, sums.reshape(node.output.shape or ()), bias)
 
-    def sources(self, node: Node) -> Sources | None:
+    def indexing(self, node: Node) -> IndexingMap | None:
         x, weights = map(dims, node.inputs[:2])
         if node.option("weights_format"):
             return None
         if len(x) == node.output.rank and x[-1] == weights[-1] != DYNAMIC:
-            return super().sources(node)
-        return [*[None] * (len(dims(node.output)) - 1), self.axes.channel_sources(node)]
+            return super().indexing(node)
+        rows = None if node.option("keep_num_dims") else Regrouped()
+        return [*[rows] * (len(dims(node.output)) - 1), self.axes.channel_sources(node)]
 
     def lower(self, op: Builder, node: Node) -> Value | None:
         x, weights, *bias = node.inputs
@@ -103,7 +104,7 @@ class BatchMatmul(Layer):
         right = right.swapaxes(-1, -2) if node.option("adj_y") else right
         return _biased(node, left, np.matmul(*_wide(node, left.shape[-1], left, right)))
 
-    def sources(self, node: Node) -> Sources:
+    def indexing(self, node: Node) -> IndexingMap:
         left, right = map(dims, node.inputs)
         rows = len(left) - (1 if node.option("adj_x") else 2)
         columns = len(right) - (2 if node.option("adj_y") else 1)
@@ -130,6 +131,13 @@ class Windowed(Operator):
         batch, *sizes, _ = dims(node.inputs[0])
         counts = [each.count(n) for each, n in zip(self.windows(node), sizes, strict=True)]
         return batch, *counts, self.channels(node)
+
+    def indexing(self, node: Node) -> IndexingMap | None:
+        found = super().indexing(node)
+        for axis, window in enumerate(self.windows(node), 1):
+            if found and min(window.taps, window.stride) > 0:
+                found[axis] = {0: axis} if window == Window() else Sliding(axis, {0: window})
+        return found
 
 
 def windows_of(node: Node) -> list[Window]:
@@ -202,15 +210,12 @@ class Convolution2D(Convolution):
             sums[:, to_rows, to_columns] += term
         return _biased(node, x, sums, bias)
 
-    def sources(self, node: Node) -> Sources | None:
-        found, (x, weights) = super().sources(node), map(dims, node.inputs[:2])
+    def indexing(self, node: Node) -> IndexingMap | None:
+        found, (x, weights) = super().indexing(node), map(dims, node.inputs[:2])
         if found and (x[-1] != weights[-1] or x[-1] == DYNAMIC):
             found[-1] = None  # Its channels come in groups.
-        elif found and node.op == "DEPTHWISE_CONV_2D":
-            found[-1] = {0: 3} | (found[-1] or {})
-        for axis, name in enumerate(("stride_h", "stride_w"), 1):
-            if found and weights[axis] == node.option(name) == 1:
-                found[axis] = {0: axis}
+        elif found and node.op == "DEPTHWISE_CONV_2D" and isinstance(found[-1], dict):
+            found[-1][0] = 3
         return found
 
 

@@ -2,18 +2,20 @@
 
 from collections.abc import Callable
 from functools import reduce
+from itertools import accumulate
 
 import numpy as np
 
 from circlepass.ir import DYNAMIC, Array, Node, Shape, Value
-from circlepass.ops.axes import Axes, Sources
 from circlepass.ops.entry import Operator, entry
 from circlepass.ops.evaluation import expect, result_shape
+from circlepass.ops.indexing_map import Axes, IndexingMap, Regrouped, Sliding
 from circlepass.ops.partial import Partial, Tracer, partial_ints, sizes_in
 from circlepass.ops.shapes import (
     ShapeError,
     agreed,
     dims,
+    loops_of,
     normal_axis,
     product,
     total,
@@ -21,7 +23,7 @@ from circlepass.ops.shapes import (
     with_size,
 )
 from circlepass.ops.table.conversions import SameShape
-from circlepass.ops.windows import Margin
+from circlepass.ops.windows import Margin, Window
 
 
 class Movement(Operator):
@@ -40,6 +42,11 @@ class View(Movement):
 
     def trace(self, tracer: Tracer, node: Node) -> Partial | None:
         return tracer.elements(node.inputs[0])
+
+    def indexing(self, node: Node) -> IndexingMap:
+        before, after = loops_of(dims(node.inputs[0])), loops_of(dims(node.output))
+        fixed = {axis: loop for axis, loop in enumerate(before) if DYNAMIC not in loop}
+        return [Regrouped(tuple(n for n in fixed if fixed[n] == loop)) for loop in after]
 
 
 def reshape_target(
@@ -109,7 +116,7 @@ class Transpose(Movement):
     def evaluate(self, _: Node, x: Array, permutation: Array) -> Array:
         return x.transpose(permutation.tolist())
 
-    def sources(self, node: Node) -> Sources | None:
+    def indexing(self, node: Node) -> IndexingMap | None:
         order = node.inputs[1].ints
         return None if order is None else [{0: axis % len(order)} for axis in order]
 
@@ -120,6 +127,12 @@ class Join(Movement):
     def trace(self, tracer: Tracer, node: Node) -> Partial | None:
         parts = [part for part in map(tracer.elements, node.inputs) if part is not None]
         return sum(parts, ())
+
+
+def _end_to_end(axis: int | None, sizes: list[int]) -> Sliding:
+    whole, parts = sum(sizes), zip(sizes, accumulate(sizes), strict=True)
+    windows = (Window(pads=(end - size, whole - end)) for size, end in parts)
+    return Sliding(axis, dict(enumerate(windows)))
 
 
 @entry("CONCATENATION", axes=Axes(option="axis"))
@@ -138,6 +151,13 @@ class Concatenation(Join):
         expect(not node.activation)
         return np.concatenate([np.atleast_1d(part) for part in parts], node.option("axis"))
 
+    def indexing(self, node: Node) -> IndexingMap | None:
+        if found := super().indexing(node):
+            axis = node.option("axis") % len(found)
+            sizes = [dims(each)[axis] for each in node.inputs]
+            found[axis] = None if DYNAMIC in sizes else _end_to_end(axis, sizes)
+        return found
+
 
 @entry("PACK", "5@2.23 float8; 4@2.13 uint32; 3@2.3 int16; 2@1.14 int8; 1@1.11")
 class Pack(Join):
@@ -149,10 +169,12 @@ class Pack(Join):
     def evaluate(self, node: Node, *parts: Array) -> Array:
         return np.stack(parts, node.option("axis"))
 
-    def sources(self, node: Node) -> Sources:
+    def indexing(self, node: Node) -> IndexingMap:
         rank, places = len(dims(node.inputs[0])), range(len(node.inputs))
-        found: Sources = [dict.fromkeys(places, axis) for axis in range(rank)]
-        found.insert(normal_axis(node.option("axis"), rank + 1), None)
+        found: IndexingMap = [dict.fromkeys(places, axis) for axis in range(rank)]
+        found.insert(
+            normal_axis(node.option("axis"), rank + 1), _end_to_end(None, [1] * len(places))
+        )
         return found
 
 
@@ -177,6 +199,14 @@ class Padded(Movement):
 class Pad(Padded):
     def evaluate(self, _: Node, x: Array, widths: Array, filler: Array | None = None) -> Array:
         return np.pad(x, widths, constant_values=0 if filler is None else filler.reshape(()))
+
+    def indexing(self, node: Node) -> IndexingMap | None:
+        if (widths := pad_widths(node)) is None:
+            return None
+        return [
+            Sliding(axis, {0: Window(pads=pads)}) if any(pads) else {0: axis}
+            for axis, pads in enumerate(widths)
+        ]
 
 
 @entry("MIRROR_PAD", "3@2.12 int16; 2@2.3 int8; 1@1.13.1")

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from circlepass.ir import DYNAMIC, Array, DType, Node, Shape
-from circlepass.ops.axes import Axes
-from circlepass.ops.entry import Operator, chosen_type, entry
+from circlepass.ops.entry import Operator, chosen_type, entry, worked_axes
 from circlepass.ops.evaluation import expect, expect_no_overflow, finished, is_integer
+from circlepass.ops.indexing_map import Axes
 from circlepass.ops.partial import Partial, Tracer, sizes_in
-from circlepass.ops.shapes import dims, normal_axis, unknown
+from circlepass.ops.shapes import dims, normal_axis, product, unknown
 from circlepass.ops.table.conversions import SameShape
 
 
@@ -24,6 +24,12 @@ class Reducing(Operator):
             return unknown(len(shape) if keep else None)
         axes = {normal_axis(axis, len(shape)) for axis in listed} if shape else set()
         return tuple(1 if a in axes else n for a, n in enumerate(shape) if keep or a not in axes)
+
+
+def reduced_count(node: Node) -> int:
+    """How many elements a reduction or a CUMSUM takes together. It is DYNAMIC unless fixed."""
+    axes = worked_axes(node)
+    return DYNAMIC if axes is None else product(dims(node.inputs[0])[axis] for axis in axes)
 
 
 @entry("MEAN", "3@2.4 int16; 2@1.14 int8; 1@1.6", reducer=np.mean, rounds_by_place=True)

@@ -1,42 +1,20 @@
 """Operators that cut parts out of a tensor."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
 from circlepass.ir import DYNAMIC, Array, Node, Shape
-from circlepass.ops.axes import Axes, Sources
 from circlepass.ops.entry import entry, entry_of
 from circlepass.ops.evaluation import expect, result_shape
+from circlepass.ops.indexing_map import Axes, AxisCut, IndexingMap
 from circlepass.ops.partial import Partial, Tracer, partial_ints
 from circlepass.ops.shapes import agreed, dims, normal_axis, unknown, with_size
 from circlepass.ops.table.movement import Movement, named_axis
 
 
-class AxisCut(NamedTuple):
-    """What a SLICE or STRIDED_SLICE does along one axis."""
-
-    axis: int | None
-    """Of the input. None for a new axis."""
-    cut: slice | None
-    """The elements that it keeps, or None where that is not known."""
-    length: int
-    is_dropped: bool = False
-
-    def keeps_all(self, size: int) -> bool:
-        if self.cut is None or size == DYNAMIC:
-            return self.cut in (
-                slice(None),
-                slice(None, None, 1),
-                slice(0, None),
-                slice(0, None, 1),
-            )
-        return range(size)[self.cut] == range(size)
-
-
 def axis_cuts(node: Node) -> list[AxisCut] | None:
-    """Of a SLICE or STRIDED_SLICE: one for each axis of the input and each new one, in order."""
+    """A SLICE or STRIDED_SLICE has a cut for each axis of its input and each new one, in order."""
     kind = entry_of(node.op)
     bounds = [each for each in map(partial_ints, node.inputs[1:]) if each is not None]
     is_known = node.inputs[0].shape is not None and len(bounds) == len(node.inputs) - 1
@@ -65,12 +43,14 @@ class Slicing(Movement):
         sizes, cuts = tracer.elements(node.inputs[0]), self.cuts(node, *bounds)
         return sizes[cuts[-1].cut] if sizes and cuts[-1].cut else None
 
-    def sources(self, node: Node) -> Sources | None:
+    def indexing(self, node: Node) -> IndexingMap | None:
         if (cuts := axis_cuts(node)) is None:
             return None
-        shape, kept = dims(node.inputs[0]), [each for each in cuts if not each.is_dropped]
+        shape = dims(node.inputs[0])
         return [
-            {0: c.axis} if c.axis is not None and c.keeps_all(shape[c.axis]) else None for c in kept
+            {0: each.axis} if each.axis is not None and each.keeps_all(shape[each.axis]) else each
+            for each in cuts
+            if not each.is_dropped
         ]
 
 

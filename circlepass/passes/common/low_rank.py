@@ -1,6 +1,6 @@
 """Builds moves and broadcasts of any rank from operators of rank 4.
 
-Axes that move together become one, and what still does not fit is done in several steps.
+AxisList that move together become one, and what still does not fit is done in several steps.
 """
 
 from __future__ import annotations
@@ -12,17 +12,18 @@ from typing import TypeAlias
 
 import numpy as np
 
-from circlepass.analysis.axes import Axes, Layout, extent, flat, permuted
+from circlepass.analysis.axes import AxisList, Layout, extent, flat, permuted
 from circlepass.analysis.failure import require
 from circlepass.ir import DYNAMIC, DType, Shape, Value
 from circlepass.limits import MAX_FOLDED_BYTES
+from circlepass.ops import padded
 from circlepass.passes.common.views import reshaped
 from circlepass.rewrite.patch import Patch
 
 RANK = 4
 
-Step: TypeAlias = Callable[[Value, Mapping[int, int]], Value]
-"""From a value of rank 4, and for each of its dimensions to work on, the axis that it was."""
+RankFourStep: TypeAlias = Callable[[Value, Mapping[int, int]], Value]
+"""A step takes a value of rank 4, and for each dimension to work on, the axis that it was."""
 
 
 def viewed(op: Patch, value: Value, shape: Shape) -> Value:
@@ -34,13 +35,8 @@ def viewed(op: Patch, value: Value, shape: Shape) -> Value:
     stored = value.storage or value
     if stored.buffer is None or stored.sparsity:
         return reshaped(op, value, shape)
-    twin = Value(stored.dtype, shape, quantization=stored.quantization, buffer=stored.buffer)
-    return twin if stored is value else op.DEQUANTIZE(twin)
-
-
-def padded(shape: Shape | None, rank: int = RANK) -> Shape:
-    """As broadcasting sees it at that rank."""
-    return (1,) * (rank - len(shape or ())) + (shape or ())
+    copy = Value(stored.dtype, shape, quantization=stored.quantization, buffer=stored.buffer)
+    return copy if stored is value else op.DEQUANTIZE(copy)
 
 
 def grouped(kinds: Sequence[Hashable], rank: int = RANK) -> Layout:
@@ -49,7 +45,7 @@ def grouped(kinds: Sequence[Hashable], rank: int = RANK) -> Layout:
     treat a batch apart."""
     if len(kinds) <= rank:
         return ((),) * (rank - len(kinds)) + tuple((axis,) for axis in range(len(kinds)))
-    groups: list[Axes] = [(axis,) for axis, kind in enumerate(kinds) if kind is not None]
+    groups: list[AxisList] = [(axis,) for axis, kind in enumerate(kinds) if kind is not None]
     place = 1
     while len(groups) >= rank and place < len(groups):
         if kinds[groups[place - 1][0]] == kinds[groups[place][0]]:
@@ -63,7 +59,9 @@ def sizes(groups: Layout, shape: Shape) -> Shape:
     return tuple(extent(group, shape) for group in groups)
 
 
-def along(op: Patch, x: Value, shape: Shape, lengths: Mapping[int, int], step: Step) -> Value:
+def along(
+    op: Patch, x: Value, shape: Shape, lengths: Mapping[int, int], step: RankFourStep
+) -> Value:
     """Work along some axes of `x`, taken as of `shape`, which then have these `lengths`.
 
     The result has the elements in their order, in whatever shape the last step left.
@@ -145,12 +143,12 @@ def aligned(
     ]
 
 
-def transposed(op: Patch, x: Value, shape: Shape, axes: Axes) -> Value:
+def transposed(op: Patch, x: Value, shape: Shape, axes: AxisList) -> Value:
     """`x`, taken as of `shape`, with its axes in that order. For its shape, see `along`."""
     goal = [axis for axis in axes if shape[axis] != 1]
     order = tuple(sorted(goal))
 
-    def breaks(step: tuple[Layout, Axes]) -> int:
+    def breaks(step: tuple[Layout, AxisList]) -> int:
         places = [goal.index(axis) for axis in flat(permuted(*step))]
         return sum(b != a + 1 for a, b in pairwise([-1, *places, len(goal)]))
 
@@ -163,7 +161,7 @@ def transposed(op: Patch, x: Value, shape: Shape, axes: Axes) -> Value:
     return x
 
 
-def _steps(order: Axes) -> Iterator[tuple[Layout, Axes]]:
+def _steps(order: AxisList) -> Iterator[tuple[Layout, AxisList]]:
     """Each way to cut `order` into at most 4 runs, with each permutation of those."""
     for count in range(1, RANK):
         for cuts in combinations(range(1, len(order)), count):

@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 
 from circlepass.analysis.algebra import Polynomial
-from circlepass.analysis.axes import Axes, Layout, extent, flat, lies_within
+from circlepass.analysis.axes import AxisList, Layout, extent, flat, lies_within
 from circlepass.analysis.moments import CENTRED, INVERSE, MEAN, POWER, VARIANCE, Formula, Parameter
 from circlepass.analysis.norms import Norm
 from circlepass.ir import DYNAMIC, DType, Node, Shape, Value
@@ -70,7 +70,7 @@ def placed(op: Patch, norm: Norm, factor: Parameter | float) -> Factor:
     return _in_layout(op, norm, factor, groups)
 
 
-def vector(op: Patch, norm: Norm, factor: Parameter | float, axes: Axes) -> Value | None:
+def vector(op: Patch, norm: Norm, factor: Parameter | float, axes: AxisList) -> Value | None:
     """A scale or a bias as one entry for each place on `axes`, if it varies along just those."""
     size = extent(axes, norm.moments.sizes)
     if not isinstance(factor, Parameter):
@@ -78,7 +78,7 @@ def vector(op: Patch, norm: Norm, factor: Parameter | float, axes: Axes) -> Valu
     return _in_layout(op, norm, factor, (axes,)) if flat(factor.layout) == axes else None
 
 
-def vectors(op: Patch, norm: Norm, axes: Axes) -> tuple[Value, Value, Factor, Factor]:
+def vectors(op: Patch, norm: Norm, axes: AxisList) -> tuple[Value, Value, Factor, Factor]:
     """The gamma and beta of an operator, and the scale and bias that are left to follow it.
 
     What varies along other axes stays outside, and so does a bias that follows such a scale.
@@ -92,7 +92,7 @@ def vectors(op: Patch, norm: Norm, axes: Axes) -> tuple[Value, Value, Factor, Fa
     return gamma, beta or zeros, 1.0, 0.0 if beta else placed(op, norm, norm.bias)
 
 
-def as_rows(op: Patch, norm: Norm, value: Value, ranks: Container[int]) -> tuple[Value, Axes]:
+def as_rows(op: Patch, norm: Norm, value: Value, ranks: Container[int]) -> tuple[Value, AxisList]:
     """`value`, which is laid out like x, with just the normalised axes in its last dimension."""
     require(norm.is_trailing, "the normalised axes are not the last ones", norm.x)
     others, axes = flat(norm.layout[: norm.dimensions[0]]), flat(norm.layout[norm.dimensions[0] :])

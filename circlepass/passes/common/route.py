@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from circlepass.analysis.axes import moved_axis
 from circlepass.ir import Node, Value
-from circlepass.ops import VIEWS
+from circlepass.ops import VIEWS, passed_axes
 from circlepass.rewrite.patch import Patch
 
 _MAX_MOVES = 4
@@ -20,7 +19,7 @@ class Route:
 
     @staticmethod
     def of_moves(end: Value) -> Route:
-        """Back from `end`, through reshapes and transposes."""
+        """The route that leads to `end` through reshapes and transposes."""
         values = [end]
         while (move := values[0].made_by("TRANSPOSE", *VIEWS)) and len(values) <= _MAX_MOVES:
             values.insert(0, move.inputs[0])
@@ -39,7 +38,7 @@ class Route:
         """Where the last axis of `start` ends up, counted from the back, if it stays one axis."""
         axis: int | None = -1
         for move in self.moves:
-            axis = None if axis is None else moved_axis(move, axis)
+            axis = None if axis is None else passed_axes(move).get(axis)
         return axis
 
     def followed(self, op: Patch, new: Value) -> Value:

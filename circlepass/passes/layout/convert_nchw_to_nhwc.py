@@ -13,8 +13,9 @@ from circlepass.ops import (
     entry_of,
     having,
     settle_shapes,
+    worked_axes,
 )
-from circlepass.passes.layout.fuse_mean import reduced_axes, reduced_first
+from circlepass.passes.layout.fuse_mean import reduced_first
 from circlepass.passes.layout.layouts import Transposed, stored
 from circlepass.passes.layout.rebuilding import (
     MOVABLE,
@@ -70,7 +71,7 @@ def _can_convert(node: Node) -> bool:
         return fits(node, _NHWC) and any(v.rank == 4 for v in data_inputs(node))
     source = node.inputs[0]
     is_image = source.rank == 4 and has_plain_type(source) and not stored(source)
-    return is_image and reduced_axes(node) is not None and is_axis_blind(node)
+    return is_image and bool(worked_axes(node)) and is_axis_blind(node)
 
 
 def _working_channels_last(graph: Graph) -> set[Node]:

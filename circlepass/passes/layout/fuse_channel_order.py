@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import numpy as np
 
-from circlepass.analysis.axes import MOVERS, Loop, Order, joined, order_after
+from circlepass.analysis.axes import MOVERS, Order, joined, order_after
 from circlepass.analysis.symbols import Symbols, plain_shape
 from circlepass.analysis.views import is_spellable
 from circlepass.ir import DYNAMIC, Array, Node, Value
-from circlepass.ops import UNARY, data_position, names
+from circlepass.ops import UNARY, Loop, data_position, indexing_map, names
 from circlepass.passes.layout.rebuilding import has_plain_type, is_axis_blind, keeps_numbers
 from circlepass.passes.layout.remove_unnecessary_transpose import chain_to, gathering
 from circlepass.rewrite import Numbers, Pass, Patch, Rule, Stage
 from circlepass.rewrite.weights import can_reorder, reordered
 
 _DENSE = names("CONV_2D FULLY_CONNECTED TRANSPOSE_CONV")
-_BY_CHANNEL = UNARY | names("AVERAGE_POOL_2D DEPTHWISE_CONV_2D MAX_POOL_2D PAD")
 _MAX_STEPS = 8
 
 
@@ -131,8 +130,9 @@ def _can_read(value: Value, count: int, steps: int) -> bool:
         elif node.op == "DEPTHWISE_CONV_2D":
             fits = all(can_reorder(each, -1, count) for each in others if each)
         else:
-            is_by_channel = node.op in _BY_CHANNEL and is_axis_blind(node)
-            fits = is_by_channel and (node.output.shape or ())[-1:] == (count,)
+            channels = {data_position(node.op): (value.rank or 0) - 1}
+            fits = len(node.outputs) == 1 and all(each.is_const for each in others if each)
+            fits = fits and (indexing_map(node) or [])[-1:] == [channels] and is_axis_blind(node)
         if not fits or not (node.op in _DENSE or _can_read(node.output, count, steps - 1)):
             return False
     return True

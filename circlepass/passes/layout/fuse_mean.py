@@ -4,7 +4,7 @@ from math import prod
 
 from circlepass.analysis.axes import keeps_order, permutation
 from circlepass.ir import DYNAMIC, DType, Shape
-from circlepass.ops import REDUCTIONS, UNARY, Builder
+from circlepass.ops import REDUCTIONS, UNARY, Builder, worked_axes
 from circlepass.passes.common.views import passed_on, stand_in
 from circlepass.passes.layout.rebuilding import is_axis_blind, keeps_numbers
 from circlepass.patterns import Expr, Node, Patch, Pattern, Value, ops, require
@@ -16,14 +16,9 @@ _LONGEST_SUM = 256
 within a few times that of two short sums. At 224 x 224 it is thousands of times that."""
 
 
-def reduced_axes(node: Node) -> set[int] | None:
-    listed, rank = node.inputs[1].ints, node.inputs[0].rank
-    return {axis % rank for axis in listed} if listed and rank else None
-
-
 def reduced_first(op: Builder, node: Node, source: Value, axes: Shape) -> tuple[Value, Shape]:
     """For `node` on TRANSPOSE(source, axes): `node` on `source`, and the permutation still due."""
-    gone = {axes[axis] for axis in reduced_axes(node) or ()}
+    gone = {axes[axis] for axis in worked_axes(node) or ()}
     like = Value(node.output.dtype, None, None, node.output.quantization)
     result = op.node(node.op, [source, sorted(gone)], node.options, [like]).output
     left = [axis for axis in axes if node.option("keep_dims") or axis not in gone]
@@ -40,7 +35,7 @@ class MeanOfMean(Pattern):
         return ops.MEAN(ops.MEAN(x, ...).named("inner"), ...)
 
     def replacement(self, op: Patch, x: Value, inner: Node) -> Value | None:
-        first, second = (require(reduced_axes(each), _NO_AXES) for each in (inner, op.root))
+        first, second = ({*require(worked_axes(each), _NO_AXES)} for each in (inner, op.root))
         left = [a for a in range(x.rank or 0) if inner.option("keep_dims") or a not in first]
         axes, old = sorted(first.union(left[axis] for axis in second)), op.root.output
         shape = op.context.declared_shape(x) or ()
@@ -73,7 +68,7 @@ class MeanOfTranspose(Pattern):
                 return None
             x = op.clone(function, [x])
         axes = require(permutation(move), _NO_AXES)
-        require(reduced_axes(op.root), _NO_AXES)
+        require(worked_axes(op.root), _NO_AXES)
         result, due = reduced_first(op, op.root, x, axes)
         if result.shape is None or not keeps_order(result.shape, due):
             return None

@@ -8,12 +8,10 @@ from typing import TypeAlias
 import numpy as np
 
 from circlepass.analysis.axes import (
-    Loop,
     by_axis,
     inverse,
     joined,
     keeps_order,
-    loops_of,
     origins,
     permutation,
     permuted,
@@ -21,7 +19,7 @@ from circlepass.analysis.axes import (
 from circlepass.analysis.symbols import Symbols, plain_shape
 from circlepass.analysis.views import is_spellable
 from circlepass.ir import Node, Shape, Value
-from circlepass.ops import Builder, reshape_target
+from circlepass.ops import Builder, Loop, loops_of, padded, reshape_target
 from circlepass.passes.common.views import reshaped_as
 
 
@@ -33,10 +31,10 @@ def stored(value: Value) -> Value | None:
 
 
 def _padded(shape: Shape, rank: int) -> Shape:
-    """As broadcasting sees it."""
+    """`shape` as broadcasting sees it, without the leading 1s that exceed `rank`."""
     while len(shape) > rank and shape[0] == 1:
         shape = shape[1:]
-    return (1,) * (rank - len(shape)) + shape
+    return padded(shape, rank)
 
 
 class Transposed:
@@ -143,7 +141,7 @@ class Reshaped:
     def is_unchanged(self, value: Value) -> bool:
         old, new = self._sizes(value), self._moved(value)
         is_broadcast = new != self._new or stored(value) is not None
-        return old == new or (is_broadcast and (1,) * (len(self._new) - len(old)) + old == new)
+        return old == new or (is_broadcast and padded(old, len(self._new)) == new)
 
     def is_twin(self, value: Value, other: Value, link: Node) -> bool:
         is_view = link.op == "RESHAPE" and other.shape is not None

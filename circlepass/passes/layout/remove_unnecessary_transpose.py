@@ -4,19 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from circlepass.analysis.axes import (
-    MOVERS,
-    Loop,
-    Order,
-    by_axis,
-    joined,
-    loops_of,
-    order_after,
-    permuted,
-)
+from circlepass.analysis.axes import MOVERS, Order, by_axis, joined, order_after, permuted
 from circlepass.analysis.symbols import Symbols, plain_shape
 from circlepass.analysis.views import is_spellable
 from circlepass.ir import Node, Shape, Value
+from circlepass.ops import Loop, loops_of
 from circlepass.passes.common.views import passed_on, stand_in
 from circlepass.rewrite import Numbers, Patch, Rule, Stage
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from circlepass.ir import DYNAMIC, DType, Node
+from circlepass.ops import worked_axes
 from circlepass.rewrite import Numbers, Patch, Rule, Stage, require
 
 
@@ -15,10 +16,10 @@ class SplitVToSplit(Rule):
     numbers = Numbers.EXACT
 
     def rewrite(self, op: Patch, node: Node) -> None:
-        source, _, axis = node.inputs
-        if not axis.ints or not source.shape:
+        source, axes = node.inputs[0], worked_axes(node)
+        if not axes:
             return
-        along = axis.ints[0] % len(source.shape)
+        along = axes[0]
         sizes = {result.shape[along] if result.shape else DYNAMIC for result in node.outputs}
         if len(sizes) != 1 or min(sizes) <= 0:
             return

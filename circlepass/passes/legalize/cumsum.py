@@ -5,7 +5,7 @@ from __future__ import annotations
 from circlepass.analysis.integers import Spans
 from circlepass.ir import DType, Node, Value
 from circlepass.ir.constants import reads_only_constants
-from circlepass.ops import product
+from circlepass.ops import product, worked_axes
 from circlepass.passes.common.low_rank import cast, viewed
 from circlepass.rewrite import Pass, Patch, require
 from circlepass.rewrite.workaround import Workaround
@@ -24,7 +24,7 @@ class PlainCumsum(Workaround):
         x, shape = node.inputs[0], node.inputs[0].shape
         if not shape or x.size == 0 or reads_only_constants(node):
             return None
-        axis = require(node.inputs[1].ints, "its axis is computed")[0] % len(shape)
+        axis = require(worked_axes(node), "its axis is computed")[0]
         if x.dtype is DType.INT32:  # GPUs have no CUMSUM of integers.
             is_small = max(map(abs, Spans().of(node.output))) <= _EXACT_IN_FLOAT16
             require(is_small, "nothing proves that floats hold these sums", node.output)

@@ -6,7 +6,7 @@ import numpy as np
 
 from circlepass.analysis.downstream import require_free_rounding
 from circlepass.ir import Node, Value
-from circlepass.ops import VIEWS, names, product
+from circlepass.ops import VIEWS, names, reduced_count, worked_axes
 from circlepass.passes.common.views import reshaped
 from circlepass.rewrite import Pass, Patch, Rule, Stage, require
 from circlepass.rewrite.guards.float16 import LARGEST
@@ -44,8 +44,7 @@ def _unscaled(value: Value) -> tuple[Value, float]:
 
 def _count(reduction: Node) -> int:
     """How many elements go into each result."""
-    shape, axes = reduction.inputs[0].shape, reduction.inputs[1].ints
-    count = product(shape[a] for a in {a % len(shape) for a in axes}) if shape and axes else 0
+    count = reduced_count(reduction) if worked_axes(reduction) else 0
     require(count > 0, "the number of terms is not fixed", reduction.output)
     return count
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from math import isqrt
 
 from circlepass.ir import DYNAMIC, Node, Shape, Value
-from circlepass.ops import product
+from circlepass.ops import product, worked_axes
 from circlepass.passes.common.low_rank import transposed, viewed
 from circlepass.rewrite import Numbers, Pass, Patch, require
 from circlepass.rewrite.workaround import Workaround
@@ -23,9 +23,7 @@ class _Regrouped(Workaround):
         x, shape = node.inputs[0], node.inputs[0].shape or ()
         if not x.is_quantized or not shape:
             return None
-        axes = sorted(
-            {a % len(shape) for a in require(node.inputs[1].ints, "its axes are computed")}
-        )
+        axes = require(worked_axes(node), "its axes are computed")
         batch = [0] * (shape[0] == DYNAMIC and 0 not in axes)
         require(min(shape[len(batch) :]) > 0, "the shape is dynamic", x)
         return viewed(op, self.averaged(op, node, batch, axes), node.output.shape or ())

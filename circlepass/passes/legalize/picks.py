@@ -7,9 +7,10 @@ from itertools import pairwise
 
 import numpy as np
 
+from circlepass.analysis.slices import kept_ranges
 from circlepass.ir import DYNAMIC, Node, Value
 from circlepass.ir.constants import reads_only_constants
-from circlepass.ops import axis_cuts, product
+from circlepass.ops import product
 from circlepass.ops.shapes import with_size
 from circlepass.passes.common.low_rank import viewed
 from circlepass.passes.common.views import passed_on
@@ -75,24 +76,11 @@ def _runs(places: Sequence[int]) -> list[range]:
 
 
 class SteppedSlice(_Pick):
-    roots = ("STRIDED_SLICE",)
+    roots = ("REVERSE_V2", "STRIDED_SLICE")
 
     def places(self, node: Node) -> dict[int, range] | None:
-        shape, places = node.inputs[0].shape or (), {}
-        for each in require(axis_cuts(node), _COMPUTED):
-            if each.axis is not None and not each.keeps_all(size := shape[each.axis]):
-                require(size != DYNAMIC, "it cuts a dynamic axis", node.inputs[0])
-                places[each.axis] = range(size)[require(each.cut, _COMPUTED)]
+        places = kept_ranges(node, node.output)
         return places if all(places.values()) else None
-
-
-class Reversal(_Pick):
-    roots = ("REVERSE_V2",)
-
-    def places(self, node: Node) -> dict[int, range]:
-        shape = node.inputs[0].shape or ()
-        axes = [axis % len(shape) for axis in require(node.inputs[1].ints, _COMPUTED)]
-        return {axis: range(shape[axis])[::-1] for axis in axes}
 
 
 class FixedGather(_Pick):
@@ -147,7 +135,7 @@ PASSES = [
         "decompose_fixed_picks",
         "Spell a GATHER at constant places, REVERSE_V2, a stepped slice or a nearest resize that "
         "the target refuses with slices, TILE or TRANSPOSE.",
-        *(SteppedSlice, Reversal, FixedGather, NearestNeighbours),
+        *(SteppedSlice, FixedGather, NearestNeighbours),
         suits=lambda target: target.is_npu,
     ),
     Pass(

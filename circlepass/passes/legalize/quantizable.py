@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from circlepass.analysis.ranges import lower_bound
-from circlepass.passes.common.low_rank import padded
+from circlepass.ops import padded
 from circlepass.patterns import Expr, Node, Patch, Value, ops, require
 from circlepass.rewrite import Lowering, Numbers, Pass
 from circlepass.rewrite.workaround import Workaround

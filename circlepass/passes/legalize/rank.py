@@ -5,16 +5,26 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from circlepass.analysis.axes import permutation
+from circlepass.analysis.slices import kept_ranges
 from circlepass.ir import DYNAMIC, Node, Shape, Value
 from circlepass.ir.constants import is_stored, is_unpacked, reads_only_constants
-from circlepass.ops import ELEMENTWISE, PADS, REDUCTIONS, axis_cuts, data, names, product
+from circlepass.ops import (
+    ELEMENTWISE,
+    PADS,
+    REDUCTIONS,
+    data,
+    names,
+    pad_widths,
+    padded,
+    product,
+    worked_axes,
+)
 from circlepass.passes.common.low_rank import (
     RANK,
     aligned,
     along,
     cast,
     expanded,
-    padded,
     sliced,
     tiled,
     transposed,
@@ -93,31 +103,10 @@ class Transpose(AtRankFour):
 
 
 class Slice(AtRankFour):
-    roots = ("SLICE", "STRIDED_SLICE")
+    roots = names("REVERSE_V2 SLICE SPLIT SPLIT_V STRIDED_SLICE UNPACK")
 
     def results(self, op: Patch, node: Node, x: Value, shape: Shape) -> list[Value]:
-        cuts = {}
-        for each in require(axis_cuts(node), _COMPUTED):
-            if each.axis is not None and not each.keeps_all(size := shape[each.axis]):
-                require(size != DYNAMIC, "it cuts a dynamic axis", x)
-                cuts[each.axis] = range(size)[require(each.cut, _COMPUTED)]
-        return [sliced(op, x, shape, cuts)]
-
-
-class Split(AtRankFour):
-    roots = ("SPLIT", "SPLIT_V", "UNPACK")
-
-    def results(self, op: Patch, node: Node, x: Value, shape: Shape) -> list[Value]:
-        if node.op == "UNPACK":
-            axis, lengths = node.option("axis") % len(shape), [1] * len(node.outputs)
-        else:
-            axis = require(node.inputs[0 if node.op == "SPLIT" else 2].ints, _COMPUTED)[0]
-            axis %= len(shape)
-            lengths = [(each.shape or ())[axis] for each in node.outputs]
-        require(DYNAMIC not in (*lengths, shape[axis]), "it cuts a dynamic axis", x)
-        ends = np.cumsum(lengths).tolist()
-        cuts = (range(end - length, end) for end, length in zip(ends, lengths, strict=True))
-        return [sliced(op, x, shape, {axis: cut}) for cut in cuts]
+        return [sliced(op, x, shape, kept_ranges(node, each)) for each in node.outputs]
 
 
 class Join(AtRankFour):
@@ -155,7 +144,7 @@ class AlongOneAxis(AtRankFour):
     def results(self, op: Patch, node: Node, x: Value, shape: Shape) -> list[Value] | None:
         if not shape:
             return None
-        axis = (require(node.inputs[1].ints, _COMPUTED)[0] if node.input(1) else -1) % len(shape)
+        axis = require(worked_axes(node), _COMPUTED)[0]
         rest = [_place(shape, axis)] * bool(node.input(1))
         return [op.clone(node, [viewed(op, x, _around(shape, axis)), *rest])]
 
@@ -166,7 +155,7 @@ class Reduce(AtRankFour):
     def results(self, op: Patch, node: Node, x: Value, shape: Shape) -> list[Value] | None:
         if not shape or (node.op == "MEAN" and not x.dtype.is_float):  # Each step would round.
             return None
-        axes = {axis % len(shape) for axis in require(node.inputs[1].ints, _COMPUTED)}
+        axes = require(worked_axes(node), _COMPUTED)
         runs: list[int] = []
         reduced = {}
         for axis, size in enumerate(shape):
@@ -187,23 +176,14 @@ class Pad(AtRankFour):
     roots = PADS
 
     def results(self, op: Patch, node: Node, x: Value, shape: Shape) -> list[Value]:
-        widths = np.reshape(require(node.inputs[1].ints, _COMPUTED), (-1, 2)).tolist()
+        widths = require(pad_widths(node), _COMPUTED)
         lengths = {a: n for a, n in enumerate(node.output.shape or ()) if any(widths[a])}
 
         def step(part: Value, axes: Mapping[int, int]) -> Value:
-            rows = [widths[axes[place]] if place in axes else [0, 0] for place in range(RANK)]
+            rows = [widths[axes[place]] if place in axes else (0, 0) for place in range(RANK)]
             return op.clone(node, [part, rows, *node.inputs[2:]])
 
         return [along(op, x, shape, lengths, step)]
-
-
-class Reverse(AtRankFour):
-    roots = ("REVERSE_V2",)
-
-    def results(self, op: Patch, node: Node, x: Value, shape: Shape) -> list[Value]:
-        axes = [axis % len(shape) for axis in require(node.inputs[1].ints, _COMPUTED)]
-        require(all(shape[axis] != DYNAMIC for axis in axes), "it reverses a dynamic axis", x)
-        return [sliced(op, x, shape, {axis: range(shape[axis])[::-1] for axis in axes})]
 
 
 class Tile(AtRankFour):
@@ -343,7 +323,7 @@ PASSES = [
     Pass(
         "decompose_to_rank_4",
         "Spell an operator at rank 4, where the target fails at its rank or its broadcast.",
-        *(Elementwise, Transpose, Slice, Split, Join, AlongOneAxis, Reduce, Pad, Reverse, Tile),
+        *(Elementwise, Transpose, Slice, Join, AlongOneAxis, Reduce, Pad, Tile),
         *(FullyConnected, FlatRows, MergedBatches, View),
     ),
     Pass(

@@ -2,6 +2,7 @@
 
 from circlepass.analysis.precision import require_precision
 from circlepass.ir import DYNAMIC, Node, Value
+from circlepass.ops import reduced_count
 from circlepass.passes.common.route import Route
 from circlepass.passes.common.views import reshaped
 from circlepass.passes.reparameterize.paths import (
@@ -54,27 +55,20 @@ class LayerLast(Faster):
         axis, hops = -1, []
         for each in (*route.moves, node):
             source = source_of(op.context, each)
-            if source is None or (after := carried(each, source, axis)) is None:
+            if source is None or (after := carried(each, source).get(axis)) is None:
                 return None
             axis = after
             hops.append(Hop(each, source, axis))
         require_precision(layer.bias_numbers, node.output)
         bias = None
         if node.op == "SUM" and layer.bias_numbers.any():
-            bias = stored_like(op, _terms(node) * layer.bias_numbers, layer.bias)
+            count = reduced_count(node)
+            require(count != DYNAMIC, "the bias is summed over a size that is not fixed")
+            bias = stored_like(op, count * layer.bias_numbers, layer.bias)
         x = reshaped(op, layer.source, (*(route.start.shape or ())[:-1], layer.inputs))
         x = Path(route.start, -1, tuple(hops)).repeated(op, x, layer.inputs)
         activation = op.take_activation(layer.node) or op.take_activation(node)
         return layer.applied(op, x, axis, bias=bias, activation=activation)
-
-
-def _terms(node: Node) -> int:
-    """How many elements a SUM adds up."""
-    shape, count = node.inputs[0].shape or (), 1
-    for axis in {each % len(shape) for each in node.inputs[1].ints or ()}:
-        require(shape[axis] != DYNAMIC, "the bias is summed over a size that is not fixed")
-        count *= shape[axis]
-    return count
 
 
 PASSES = [

@@ -9,7 +9,7 @@ from math import inf, prod
 
 from circlepass.ir import DYNAMIC, DType, Node, Shape, Value
 from circlepass.ir.constants import is_unpacked
-from circlepass.ops import broadcast
+from circlepass.ops import broadcast, padded
 from circlepass.passes.common.views import reshaped
 from circlepass.rewrite import Patch, Rule, Stage
 
@@ -37,7 +37,7 @@ def _operands(node: Node) -> tuple[Factor, Factor] | None:
         return Factor(left, bool(node.option("adj_x"))), Factor(right, bool(node.option("adj_y")))
     depth, rows = (right.shape or ())[-1], (node.output.shape or ())[:-1]
     batch = (left.shape or ())[:-1]
-    is_plain = (left.shape or ())[-1] == depth and batch == (1,) * (len(batch) - len(rows)) + rows
+    is_plain = (left.shape or ())[-1] == depth and batch == padded(rows, len(batch))
     return (Factor(left), Factor(right, True)) if is_plain and right.rank == 2 else None
 
 

@@ -8,11 +8,10 @@ from math import prod
 
 import numpy as np
 
-from circlepass.analysis.axes import moved_axis
 from circlepass.analysis.views import is_spellable
 from circlepass.ir import ACTIVATION, DYNAMIC, Node, Padding, Shape, Value
 from circlepass.ir.constants import is_unpacked
-from circlepass.ops import VIEWS, names
+from circlepass.ops import VIEWS, names, passed_axes
 from circlepass.passes.common.views import UNSPELLABLE
 from circlepass.rewrite import Patch, require
 from circlepass.rewrite.patch import Context
@@ -51,23 +50,14 @@ def source_of(context: Context, node: Node) -> Value | None:
     return source if is_known and source.shape and node.output.shape else None
 
 
-def carried(node: Node, source: Value, axis: int) -> int | None:
-    """Where `axis` of `source` is in the result, counted from the back, if it passes untouched."""
+def carried(node: Node, source: Value) -> dict[int, int]:
+    """Where the fixed axes of `source` that pass untouched end up. All count from the back."""
     before, after = source.shape or (), node.output.shape or ()
-    if before[axis] == DYNAMIC:
-        return None
-    if node.op in MOVES:
-        return moved_axis(node, axis)
-    if node.op in ("MEAN", "SUM"):
-        gone = {each % len(before) - len(before) for each in node.inputs[1].ints or ()}
-        shift = 0 if node.option("keep_dims") else sum(each > axis for each in gone)
-        return None if axis in gone else axis + shift
-    if node.op == "GATHER":
-        along = node.option("axis") % len(before) - len(before)
-        return None if axis == along else axis if axis > along else axis + len(before) - len(after)
-    if node.op in BLENDS | RESIZES and axis != -1:
-        return None
-    return axis if before[axis] == after[axis] else None
+    if node.op == "BROADCAST_TO":  # Its operand names every size, so the table passes no axis.
+        passed = {n: n for n in range(-1, -1 - len(before), -1) if before[n] == after[n]}
+    else:
+        passed = passed_axes(node, node.inputs.index(source))
+    return {old: new for old, new in passed.items() if before[old] != DYNAMIC}
 
 
 @dataclass(frozen=True)
@@ -119,8 +109,8 @@ class Path:
                 return
             axis = None
             if path.axis is not None:
-                axes = range(-1, -1 - (source.rank or 0), -1)
-                axis = next((n for n in axes if carried(node, source, n) == path.axis), None)
+                axes = carried(node, source)
+                axis = next((n for n in axes if axes[n] == path.axis), None)
                 if axis is None:
                     return
             path = Path(source, axis, (Hop(node, source, path.axis), *path.hops))

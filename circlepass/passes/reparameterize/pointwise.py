@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from circlepass.ir import DType, Node, Value
-from circlepass.ops import ELEMENTWISE
+from circlepass.ops import ELEMENTWISE, padded
 from circlepass.passes.reparameterize.move_layers import Faster
 from circlepass.passes.reparameterize.paths import COPIES, MOVES, Path, source_of
 from circlepass.rewrite import Pass, Patch
@@ -32,7 +32,7 @@ def _is_pointwise(node: Node) -> bool:
 def _laid_out(op: Patch, constant: Value, axis: int | None, beside: Value) -> Value:
     shape = () if constant.size == 1 or axis is None else (constant.size or 0, *[1] * (-1 - axis))
     rank = constant.rank or 0
-    if rank <= (beside.rank or 0) and constant.shape == (1,) * (rank - len(shape)) + shape:
+    if rank <= (beside.rank or 0) and constant.shape == padded(shape, rank):
         return constant
     return op.constant(np.asarray(constant.const).reshape(shape))
 

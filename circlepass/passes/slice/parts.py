@@ -83,7 +83,7 @@ class Extent(Enum):
 Need: TypeAlias = Part | Extent
 
 
-class Step(NamedTuple):
+class SliceStep(NamedTuple):
     needs: Sequence[Need]
     """One for each input."""
     build: Callable[[Patch, list[Value], list[Value]], list[Value]]

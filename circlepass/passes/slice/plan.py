@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from circlepass.ir import Node, Value
 from circlepass.ir.constants import is_unpacked
-from circlepass.passes.slice.parts import Extent, Need, Part, Step, sizes_of, together
+from circlepass.passes.slice.parts import Extent, Need, Part, SliceStep, sizes_of, together
 from circlepass.passes.slice.selections import CUTS
 from circlepass.passes.slice.steps import step_through
 from circlepass.passes.slice.taking import taken
@@ -23,7 +23,7 @@ class Planned(NamedTuple):
     node: Node
     need: Need
     """Of each of its results."""
-    step: Step | None
+    step: SliceStep | None
     """None if nothing of it is needed any more, as of the sizes that a RESHAPE was given."""
 
 
@@ -73,7 +73,7 @@ class Narrowed:
             if step is not None and isinstance(need, Part):
                 self._build(node, need, step)
 
-    def _build(self, node: Node, part: Part, step: Step) -> None:
+    def _build(self, node: Node, part: Part, step: SliceStep) -> None:
         pairs = zip(node.inputs, step.needs, strict=True)
         inputs = [self.part_of(value, need) for value, need in pairs if need is not Extent.NOTHING]
         like = [

@@ -10,12 +10,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 from math import prod
 
-from circlepass.analysis.axes import Loop, joined, order_after
+from circlepass.analysis.axes import joined, order_after
 from circlepass.analysis.layers import Layer
 from circlepass.analysis.symbols import Symbols, plain_shape
 from circlepass.analysis.views import is_spellable
-from circlepass.ir import DYNAMIC, Node, Shape, Value
-from circlepass.ops import VIEWS
+from circlepass.ir import DYNAMIC, Node, Value
+from circlepass.ops import VIEWS, Loop
+from circlepass.passes.common.low_rank import viewed
 from circlepass.passes.common.views import UNSPELLABLE, reshaped
 from circlepass.rewrite import Pass, Patch, Rule, Stage, require
 
@@ -123,7 +124,7 @@ def _mixture(op: Patch, heads: _Heads, shares: Value, rows: int) -> Value:
 def _by_head(op: Patch, heads: _Heads, x: Value, backwards: bool) -> Value:
     """[batch, heads, rows, any] through each head's weights. Not every runtime broadcasts those
     over a batch, so the batch joins the rows."""
-    weights = _in_shape(op, heads.layer.weights, (1, heads.count, heads.depth, heads.width))
+    weights = viewed(op, heads.layer.weights, (1, heads.count, heads.depth, heads.width))
     if heads.batch == 1:
         return op.BATCH_MATMUL(x, weights, adj_y=not backwards)
     batch, count, rows, features = x.shape or ()
@@ -138,14 +139,7 @@ def _tokens(op: Patch, heads: _Heads) -> Value:
 
 
 def _bias(op: Patch, heads: _Heads) -> Value:
-    return _in_shape(op, heads.layer.bias, (1, heads.count, 1, heads.depth))
-
-
-def _in_shape(op: Patch, constant: Value, shape: Shape) -> Value:
-    """It shares the bytes, so the file does not grow."""
-    stored = constant.storage or constant
-    twin = Value(stored.dtype, shape, buffer=stored.buffer)
-    return twin if stored is constant else op.DEQUANTIZE(twin)
+    return viewed(op, heads.layer.bias, (1, heads.count, 1, heads.depth))
 
 
 PASSES = [

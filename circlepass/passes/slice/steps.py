@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 from circlepass.analysis.dynamic_range import weight_codes
 from circlepass.analysis.views import is_spellable
-from circlepass.ir import DYNAMIC, Node, Shape, Value
+from circlepass.ir import Node, Shape, Value
 from circlepass.ir.constants import is_unpacked
-from circlepass.ops import LAYERS, VIEWS, axis_cuts, axis_sources, entry_of
+from circlepass.ops import (
+    LAYERS,
+    PADS,
+    VIEWS,
+    AxisCut,
+    Direct,
+    Regrouped,
+    Sliding,
+    axis_cuts,
+    entry_of,
+    indexing_map,
+)
 from circlepass.passes.slice.parts import (
     FIRST,
     LAST,
@@ -19,7 +28,7 @@ from circlepass.passes.slice.parts import (
     Lookup,
     Need,
     Part,
-    Step,
+    SliceStep,
     is_dynamic,
     only,
     regrouped,
@@ -27,7 +36,7 @@ from circlepass.passes.slice.parts import (
 )
 from circlepass.passes.slice.selections import SLICES, finished, read_selections
 from circlepass.passes.slice.taking import can_cut_constant
-from circlepass.passes.slice.windows import WINDOWED, through_padding, through_window
+from circlepass.passes.slice.windows import through_join, through_padding, through_window
 from circlepass.rewrite import Patch
 from circlepass.rewrite.patch import Context
 
@@ -35,18 +44,14 @@ _VECTOR = 16
 """Rows of a multiple of this lie wholly in a kernel's vector loop, wherever they are."""
 
 
-def step_through(context: Context, node: Node, part: Part) -> Step | None:
-    """None where `node` has to compute everything."""
+def step_through(context: Context, node: Node, part: Part) -> SliceStep | None:
+    """How `node` computes only `part`. None where it has to compute everything."""
     tensors = [each for each in (*node.inputs, *node.outputs) if each]
     if node.is_stateful or any(each.shape is None or 0 in each.shape for each in tensors):
         return None
     if any(v.quantization and not v.quantization.per_tensor for v in tensors if not v.buffer):
         return None
-    step = _KINDS.get(node.op, _by_table)(context, node, part)
-    if step is None and node.op in WINDOWED:
-        step = through_window(node, part)
-    if step is None and node.op in ("PAD", "PADV2"):
-        step = through_padding(node, part)
+    step = _by_map(context, node, part)
     if step is None:
         return None
     for place, (value, need) in enumerate(zip(node.inputs, step.needs, strict=True)):
@@ -67,15 +72,30 @@ def _may_cut(node: Node, place: int, need: Part, sizes: Shape) -> bool:
 
 
 def _again(node: Node, op: Patch, inputs: list[Value], like: list[Value]) -> list[Value]:
-    twin = op.node(node.op, inputs, node.options, like)
-    twin.custom_options = node.custom_options
-    return twin.outputs
+    clone = op.node(node.op, inputs, node.options, like)
+    clone.custom_options = node.custom_options
+    return clone.outputs
 
 
-def _by_table(context: Context, node: Node, part: Part) -> Step | None:
-    sources = (axis_sources(node) or [None] * (part.axis + 1))[part.axis]
-    if not sources or _normalizes(node, sources):
-        return None
+def _by_map(context: Context, node: Node, part: Part) -> SliceStep | None:
+    entries = indexing_map(node)
+    match entry := entries[part.axis] if entries else None:
+        case Regrouped():
+            return (_view if node.op in VIEWS else _rows)(context, node, part)
+        case Sliding() if node.op in PADS:
+            return through_padding(node, part, entry.windows[0])
+        case Sliding() if entry_of(node.op).all_data:
+            return through_join(node, part, entry)
+        case Sliding():
+            return through_window(node, part, entry.windows[0])
+        case dict() | AxisCut() if node.op in SLICES:
+            return _slice(context, node, part, entry)
+        case dict() if entry and not _normalizes(node, entry):
+            return _direct(context, node, part, entry)
+    return None
+
+
+def _direct(context: Context, node: Node, part: Part, sources: Direct) -> SliceStep | None:
     size = sizes_of(context, node.output)[part.axis]
     needs: list[Need] = [Extent.ALL] * len(node.inputs)
     for place, axis in sources.items():
@@ -86,12 +106,12 @@ def _by_table(context: Context, node: Node, part: Part) -> Step | None:
             needs[place] = replace(need, axis=axis)
         else:
             return None
-    return Step(needs, partial(_again, node))
+    return SliceStep(needs, partial(_again, node))
 
 
 def _at_other_size(part: Part, size: int, own: int, is_alone: bool) -> Part | None:
-    """For an input whose size is not known to be the result's. It may be a 1 that is broadcast,
-    which is its own first and last element."""
+    """The part of an input whose size is not known to be the result's. It may be a 1 that is
+    broadcast, which is its own first and last element."""
     if (part.length, part.inner) != (size, 1) or not (is_dynamic(size) or is_dynamic(own)):
         return None
     if part.picks in (LAST, (size - 1,)):
@@ -99,46 +119,40 @@ def _at_other_size(part: Part, size: int, own: int, is_alone: bool) -> Part | No
     return replace(part, length=own) if part.picks == FIRST or is_alone else None
 
 
-def _normalizes(node: Node, sources: dict[int, int]) -> bool:
+def _normalizes(node: Node, sources: Direct) -> bool:
     """Whether it is the last step of a norm along this axis, which runtimes fuse if it is whole."""
     others = (value for place, value in enumerate(node.inputs) if place not in sources)
     return node.op in ("DIV", "MUL") and any(each.made_by("RSQRT", "SQRT") for each in others)
 
 
-def _view(context: Context, node: Node, part: Part) -> Step | None:
+def _view(context: Context, node: Node, part: Part) -> SliceStep | None:
     sizes = sizes_of(context, node.output)
     need = regrouped(part, part.stride(sizes), sizes_of(context, node.inputs[0]))
     if need is None:
         return None
     if is_spellable(shape := part.shape_in(sizes)):
-        return Step(
+        return SliceStep(
             only(node, 0, need, Extent.NOTHING),
             lambda op, inputs, like: [op.RESHAPE(inputs[0], shape, like=like[0])],
         )
     names_axes = node.op == "EXPAND_DIMS" or node.option("squeeze_dims")
-    return Step(only(node, 0, need), partial(_again, node)) if names_axes else None
+    return SliceStep(only(node, 0, need), partial(_again, node)) if names_axes else None
 
 
-def _layer(context: Context, node: Node, part: Part) -> Step | None:
-    """Its rows may be all the leading axes of its input, flattened."""
-    sources = axis_sources(node)
-    if part.axis or sources is None or sources[0] or node.option("keep_num_dims"):
-        return _by_table(context, node, part)
+def _rows(context: Context, node: Node, part: Part) -> SliceStep | None:
+    """The rows of a FULLY_CONNECTED are all the leading axes of its input, flattened."""
     depth, sizes = sizes_of(context, node.inputs[1])[-1], sizes_of(context, node.inputs[0])
     need = regrouped(part, part.inner * depth, sizes)
-    return Step(only(node, 0, need), partial(_again, node)) if need else None
+    return SliceStep(only(node, 0, need), partial(_again, node)) if need else None
 
 
-def _slice(context: Context, node: Node, part: Part) -> Step | None:
-    source, cuts = node.inputs[0], axis_cuts(node)
-    if cuts is None or not all(each.cut for each in cuts):
-        return None
-    cut = [each for each in cuts if not each.is_dropped][part.axis]
-    if (axis := cut.axis) is None:
+def _slice(context: Context, node: Node, part: Part, entry: Direct | AxisCut) -> SliceStep | None:
+    source, axis = node.inputs[0], entry.axis if isinstance(entry, AxisCut) else entry[0]
+    if axis is None or not all(each.cut for each in axis_cuts(node) or ()):
         return None
     size, own = sizes_of(context, node.output)[part.axis], sizes_of(context, source)[axis]
     need = replace(part, axis=axis)
-    if not cut.keeps_all((source.shape or ())[axis]):
+    if isinstance(entry, AxisCut):
         kept = next((each.picks.get(axis) for each in read_selections(node) or ()), None)
         if not isinstance(kept, tuple) or isinstance(part.picks, Lookup):
             return None
@@ -147,47 +161,7 @@ def _slice(context: Context, node: Node, part: Part) -> Step | None:
         need = Part(axis, own, tuple(kept[pick] for pick in part.picks))
     elif own != size:
         return None
-    return Step(
+    return SliceStep(
         only(node, 0, need, Extent.NOTHING),
         lambda op, inputs, like: [finished(op, node, inputs[0], axis, like[0])],
     )
-
-
-def _join(context: Context, node: Node, part: Part) -> Step | None:
-    result, axis = node.output, part.axis
-    shape = result.shape or ()
-    if axis != node.option("axis") % len(shape):
-        return _by_table(context, node, part)
-    if isinstance(part.picks, Lookup) or shape[axis] == DYNAMIC or node.activation:
-        return None
-    if part.length * part.inner != shape[axis]:
-        return None
-    if any(each.quantization != result.quantization for each in node.inputs):
-        return None
-    places = [pick * part.inner + n for pick in part.picks for n in range(part.inner)]
-    needs: list[Need] = []
-    start = 0
-    for value in node.inputs:
-        size = (value.shape or ())[axis] if node.op == "CONCATENATION" else 1
-        if size == DYNAMIC:
-            return None
-        own = places[bisect_left(places, start) : bisect_left(places, start + size)]
-        need = Part(axis, size, tuple(place - start for place in own))
-        needs.append(Extent.ALL if need.is_everything else need if own else Extent.NOTHING)
-        start += size
-    return Step(needs, partial(_joined, node))
-
-
-def _joined(node: Node, op: Patch, inputs: list[Value], like: list[Value]) -> list[Value]:
-    if len(inputs) == 1 and node.op == "CONCATENATION":
-        return inputs
-    count = {"values_count": len(inputs)} if node.op == "PACK" else {}
-    return op.node(node.op, inputs, node.options | count, like).outputs
-
-
-_KINDS: dict[str, Callable[[Context, Node, Part], Step | None]] = {
-    **dict.fromkeys(VIEWS, _view),
-    **dict.fromkeys(SLICES, _slice),
-    **dict.fromkeys(("CONCATENATION", "PACK"), _join),
-    "FULLY_CONNECTED": _layer,
-}

@@ -1,14 +1,14 @@
-"""A stretch of a convolution, a pool or a padded tensor comes from a stretch of its input."""
+"""Slices through the axes that slide: of convolutions, pools, PADs and concatenations."""
 
 from __future__ import annotations
 
-from circlepass.ir import DYNAMIC, Node, Value
-from circlepass.ops import margins, names, windows_of
-from circlepass.passes.common.views import sliced
-from circlepass.passes.slice.parts import Part, Step, only
-from circlepass.rewrite import Patch
+from bisect import bisect_left
 
-WINDOWED = names("AVERAGE_POOL_2D CONV_2D DEPTHWISE_CONV_2D MAX_POOL_2D")
+from circlepass.ir import DYNAMIC, Node, Value
+from circlepass.ops import Sliding, Window, pad_widths
+from circlepass.passes.common.views import sliced
+from circlepass.passes.slice.parts import Extent, Lookup, Need, Part, SliceStep, only
+from circlepass.rewrite import Patch
 
 
 def _stretch(node: Node, part: Part) -> range | None:
@@ -21,11 +21,10 @@ def _stretch(node: Node, part: Part) -> range | None:
     return range(picks[0], picks[-1] + 1) if picks[-1] - picks[0] < len(picks) else None
 
 
-def through_window(node: Node, part: Part) -> Step | None:
-    axis, wanted = part.axis, _stretch(node, part)
-    if axis not in (1, 2) or wanted is None or margins(node) is None:
+def through_window(node: Node, part: Part, window: Window) -> SliceStep | None:
+    if (wanted := _stretch(node, part)) is None:
         return None
-    window, size = windows_of(node)[axis - 1], (node.inputs[0].shape or ())[axis]
+    axis, size = part.axis, (node.inputs[0].shape or ())[part.axis]
     read = window.reads(wanted, size)
     start, stop = max(0, read.start), min(size, read.stop)
     # SAME pads the stretch too, and the results that see those zeros have to be cut off.
@@ -39,22 +38,43 @@ def through_window(node: Node, part: Part) -> Step | None:
             return [result]
         return [sliced(op, result, axis, wanted[0] - start, len(wanted))]
 
-    return Step(only(node, 0, Part(axis, size, tuple(range(start, stop)))), build)
+    return SliceStep(only(node, 0, Part(axis, size, tuple(range(start, stop)))), build)
 
 
-def through_padding(node: Node, part: Part) -> Step | None:
+def through_padding(node: Node, part: Part, window: Window) -> SliceStep | None:
     source, axis, wanted = node.inputs[0], part.axis, _stretch(node, part)
-    widths = list(node.inputs[1].ints or ())
-    if wanted is None or not widths or source.quantization != node.output.quantization:
+    if wanted is None or source.quantization != node.output.quantization:
         return None
-    size, before = (source.shape or ())[axis], widths[2 * axis]
-    start, stop = wanted.start - before, wanted.stop - before
-    if not (inside := tuple(range(max(0, start), min(size, stop)))):
+    size, widths = (source.shape or ())[axis], pad_widths(node) or []
+    read = window.reads(wanted, size)
+    if not (inside := tuple(range(max(0, read.start), min(size, read.stop)))):
         return None
-    widths[2 * axis : 2 * axis + 2] = max(0, -start), max(0, stop - size)
+    widths[axis] = max(0, -read.start), max(0, read.stop - size)
 
     def build(op: Patch, inputs: list[Value], _: list[Value]) -> list[Value]:
-        pairs = list(zip(widths[::2], widths[1::2], strict=True))
-        return [op.clone(node, [inputs[0], pairs, *inputs[2:]]) if any(widths) else inputs[0]]
+        is_padded = any(map(any, widths))
+        return [op.clone(node, [inputs[0], widths, *inputs[2:]]) if is_padded else inputs[0]]
 
-    return Step(only(node, 0, Part(axis, size, inside)), build)
+    return SliceStep(only(node, 0, Part(axis, size, inside)), build)
+
+
+def through_join(node: Node, part: Part, entry: Sliding) -> SliceStep | None:
+    result, whole = node.output, (node.output.shape or ())[part.axis]
+    if isinstance(part.picks, Lookup) or part.length * part.inner != whole or node.activation:
+        return None
+    if any(each.quantization != result.quantization for each in node.inputs):
+        return None
+    places = [pick * part.inner + n for pick in part.picks for n in range(part.inner)]
+    needs: list[Need] = []
+    for before, after in map(Window.margin, entry.windows.values()):
+        own = places[bisect_left(places, before) : bisect_left(places, whole - after)]
+        need = Part(part.axis, whole - before - after, tuple(place - before for place in own))
+        needs.append(Extent.ALL if need.is_everything else need if own else Extent.NOTHING)
+
+    def build(op: Patch, inputs: list[Value], like: list[Value]) -> list[Value]:
+        if len(inputs) == 1 and entry.axis is not None:
+            return inputs
+        count = {"values_count": len(inputs)} if entry.axis is None else {}
+        return op.node(node.op, inputs, node.options | count, like).outputs
+
+    return SliceStep(needs, build)

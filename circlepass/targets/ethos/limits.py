@@ -7,7 +7,7 @@ from math import prod
 
 from circlepass.ir import DYNAMIC, DType, Node, Shape, Value
 from circlepass.ir.wiring import Wiring
-from circlepass.ops import VIEWS, data, margins, names
+from circlepass.ops import VIEWS, data, margins, names, padded
 from circlepass.targets.target import Faults
 
 _LAYERS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV")
@@ -64,7 +64,7 @@ def sizes(value: Value) -> Shape:
 
 def _image(value: Value) -> Shape:
     """At rank 4 or more."""
-    return (1,) * (4 - (value.rank or 0)) + sizes(value)
+    return padded(sizes(value))
 
 
 def _is_padded(node: Node) -> bool:

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from math import prod
 
-from circlepass.analysis.axes import joined, loops_of, permutation, permuted
+from circlepass.analysis.axes import joined, permutation, permuted
 from circlepass.analysis.work import FAST_TAPS, elements, products, usual_shape
 from circlepass.ir import Node
-from circlepass.ops import BINARY, LAYERS, MOVEMENT, PADS, REDUCTIONS, data, rows
+from circlepass.ops import BINARY, LAYERS, MOVEMENT, PADS, REDUCTIONS, data, loops_of, rows
 from circlepass.targets.cpu_time import CALL, ELEMENT, is_free, moved
 
 _PER_RESULT = {

@@ -45,6 +45,19 @@ def test_a_channel_shuffle_goes_into_the_layers_on_either_side(store):
         assert "TRANSPOSE" not in ops_of(assert_fires(build(body, (-1, *IMAGE[1:])), PASS))
 
 
+@pytest.mark.parametrize(
+    "between",
+    [
+        lambda op, x: op.RESIZE_BILINEAR(x, [6, 7]),
+        lambda op, x: op.MEAN(x, [1], keep_dims=True),
+        lambda op, x: op.MUL(x, weights(5, 1)),
+    ],
+)
+def test_the_order_passes_whatever_treats_each_channel_alike(between):
+    data = build(lambda op, x: conv(op, between(op, shuffle(op, x))), (-1, *IMAGE[1:]))
+    assert "TRANSPOSE" not in ops_of(assert_fires(data, PASS))
+
+
 def test_integers_keep_their_codes():
     def body(op, x):
         kernel = int8(op, weights(12, 3, 3, 12))
@@ -69,6 +82,8 @@ def test_a_pixel_shuffle_moves_runs_of_channels():
         lambda op, x: [y := conv(op, x), shuffle(op, y)],
         lambda op, x: [y := shuffle(op, x), conv(op, y)],
         lambda op, x: dwconv(op, shuffle(op, x)),
+        lambda op, x: conv(op, op.MUL(shuffle(op, x), weights(12))),
+        lambda op, x: conv(op, op.SOFTMAX(shuffle(op, x), beta=1.0)),
         lambda op, x: conv(op, dwconv(op, shuffle(op, x), times=2)),
         lambda op, x: conv(op, op.PAD(shuffle(op, x), [[0, 0]] * 3 + [[1, 0]])),
         lambda op, x: op.CONV_2D(shuffle(op, x), weights(4, 1, 1, 6), weights(4), **STRIDES),

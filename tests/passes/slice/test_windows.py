@@ -34,12 +34,11 @@ def test_a_convolution_reads_only_the_rows_under_its_windows(options, start, rea
 
 
 @pytest.mark.parametrize("start", [0, 20, 63])
-def test_an_average_counts_the_same_elements_at_an_edge(start):
+@pytest.mark.parametrize("pool", ["AVERAGE_POOL_2D", "L2_POOL_2D"])
+def test_an_average_counts_the_same_elements_at_an_edge(start, pool):
     def body(op, x):
         window = {"filter_height": 3, "filter_width": 3, "stride_h": 1, "stride_w": 1}
-        return rows(
-            op, op.AVERAGE_POOL_2D(conv(op, x, 1), padding=Padding.SAME, **window), start, 1
-        )
+        return rows(op, op.call(pool, conv(op, x, 1), padding=Padding.SAME, **window), start, 1)
 
     [shape] = shapes_of(assert_fires(build(body, IMAGE), NAME), "CONV_2D")
     assert shape[1] <= 3

@@ -11,7 +11,7 @@ from functools import partial
 from circlepass.analysis.attention import Attention, read_attention
 from circlepass.analysis.axes import permutation
 from circlepass.ir import DType, Node, Shape, Value
-from circlepass.ops import Builder
+from circlepass.ops import Builder, padded
 from circlepass.passes.common.views import reshaped
 from circlepass.passes.convert.composites.calls import composite, is_decomposition
 from circlepass.rewrite import Patch, Rule
@@ -27,10 +27,6 @@ def _decomposition(scale: float, op: Builder, *operands: Value) -> Value:
     for mask in operands[3:]:
         scores = op.ADD(scores, mask)
     return op.TRANSPOSE(op.BATCH_MATMUL(op.SOFTMAX(scores, beta=1.0), value), _SWAP)
-
-
-def _at_rank_4(shape: Shape) -> Shape:
-    return (1,) * (4 - len(shape)) + shape
 
 
 def _scores_shape(attention: Attention) -> Shape | None:
@@ -53,7 +49,7 @@ def _scores_shape(attention: Attention) -> Shape | None:
         return None
     if mask is not None and (mask.static_shape or ())[-1:] != (keys,):
         return None
-    return _at_rank_4(shape)
+    return padded(shape)
 
 
 def _transposed(op: Builder, value: Value, batch: Shape, order: Shape) -> Value:
@@ -81,7 +77,7 @@ class OdmlAttention(Rule):
         operands = [_transposed(op, value, batch, order) for value, order in orders]
         op.keep(*sources)
         if (mask := attention.mask) is not None:
-            sizes = _at_rank_4(mask.shape or ())
+            sizes = padded(mask.shape or ())
             operands.append(
                 reshaped(op, mask, (1, sizes[0], *sizes[2:]) if shape[1] == 1 else sizes)
             )

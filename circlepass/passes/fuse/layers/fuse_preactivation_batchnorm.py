@@ -10,6 +10,7 @@ from circlepass.analysis.affine import IMMODERATE, MAX_SHIFT, Step, chain
 from circlepass.analysis.layers import Layer
 from circlepass.analysis.precision import MAX_LOSS, loss, require_precision
 from circlepass.ir import Activation, Array, Node, Value
+from circlepass.ops import passed_axes
 from circlepass.passes.common.route import Route
 from circlepass.passes.fuse.layers.fuse_input_affine import MAX_READERS, reader
 from circlepass.rewrite import MatchFailure, Pass, Patch, Rule, require
@@ -75,8 +76,7 @@ def _readers(result: Value) -> list[tuple[Layer, Route]] | None:
     for user in result.users:
         values = [result]
         while user.op == "MEAN" and (following := user.output.sole_user):
-            rank, axes = values[-1].rank or 1, user.inputs[1].ints
-            if axes is None or any(axis % rank == rank - 1 for axis in axes):
+            if passed_axes(user).get(-1) != -1:
                 return None
             values, user = [*values, user.output], following
         layer = reader(user, values[-1], "CONV_2D", "FULLY_CONNECTED")
