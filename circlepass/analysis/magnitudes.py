@@ -14,11 +14,11 @@ from circlepass.analysis.work import elements, products, usual_shape
 from circlepass.ir import Activation, Array, Node, Value
 from circlepass.ir.constants import is_stored, is_unpacked
 from circlepass.ops import CLAMPS, LAYERS, MOVEMENT, data, names
+from circlepass.ops.intervals import FIXED_RANGES
 
 _SAMPLE = 1 << 14
 _LONGEST_CHAIN = 4
-_LIMITS = {"COS": 1, "LOGISTIC": 1, "RELU6": 6, "RELU_0_TO_1": 1, "RELU_N1_TO_1": 1, "SIN": 1}
-_LIMITS |= {"L2_NORMALIZATION": 1, "SIGN": 1, "SOFTMAX": 1, "TANH": 1}
+_LIMITS = {op: each.high for op, each in FIXED_RANGES.items() if each.high < math.inf}
 _POWERS = {"RSQRT": -0.5, "SQRT": 0.5, "SQUARE": 2.0, "SQUARED_DIFFERENCE": 2.0}
 _KNOWN = LAYERS | MOVEMENT | {*_LIMITS, *_POWERS} | names("ABS ADD DIV MUL NEG RELU SUB")
 

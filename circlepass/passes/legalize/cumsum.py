@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from circlepass.analysis.integers import Spans
+from circlepass.analysis.ranges import Ranges
 from circlepass.ir import DType, Node, Value
 from circlepass.ir.constants import reads_only_constants
 from circlepass.ops import product, worked_axes
@@ -26,7 +26,7 @@ class PlainCumsum(Workaround):
             return None
         axis = require(worked_axes(node), "its axis is computed")[0]
         if x.dtype is DType.INT32:  # GPUs have no CUMSUM of integers.
-            is_small = max(map(abs, Spans().of(node.output))) <= _EXACT_IN_FLOAT16
+            is_small = max(map(abs, Ranges().of(node.output))) <= _EXACT_IN_FLOAT16
             require(is_small, "nothing proves that floats hold these sums", node.output)
             x = cast(op, x, DType.FLOAT32)
         elif not x.dtype.is_float:

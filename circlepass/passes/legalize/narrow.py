@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from circlepass.analysis.integers import COPYING, Spans
+from circlepass.analysis.ranges import Ranges
 from circlepass.ir import DType, Node, Value
 from circlepass.ops import COMPARISONS, PADS, REDUCTIONS, names
 from circlepass.ops.entry import entry_of
+from circlepass.ops.intervals import COPYING
 from circlepass.passes.common.low_rank import cast
 from circlepass.rewrite import Numbers, Pass, Patch, Rule, Stage, require
 from circlepass.rewrite.region import Region
@@ -27,7 +28,7 @@ class _Converter:
     """Builds wide values anew in other types, from as far up as that gives the same as a CAST."""
 
     def __init__(self, op: Patch) -> None:
-        self._op, self.fits = op, Spans().fits_int32
+        self._op, self.fits = op, Ranges().fits_int32
         self._done: dict[tuple[Value, DType], Value] = {}
 
     def converted(self, value: Value, dtype: DType = DType.INT32) -> Value:
@@ -155,7 +156,7 @@ class CountInFloats(Workaround):
         x, axis = node.inputs
         if x.dtype is not DType.INT32:
             return None
-        is_small = max(map(abs, Spans().of(node.output))) <= _EXACT_IN_FLOAT16
+        is_small = max(map(abs, Ranges().of(node.output))) <= _EXACT_IN_FLOAT16
         require(is_small, "nothing proves that floats hold these sums", node.output)
         floats = cast(op, x, DType.FLOAT32)
         return cast(op, op.clone(node, [floats, axis], like=floats), x.dtype)

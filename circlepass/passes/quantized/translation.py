@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -19,11 +18,17 @@ from circlepass.analysis.simulation import (
     sole_number,
     stored_numbers,
 )
-from circlepass.ir import ACTIVATION, Activation, Array, DType, Node, Value
+from circlepass.ir import ACTIVATION, Array, DType, Node, Value
 from circlepass.ir.constants import is_stored
-from circlepass.ops import CLAMPS, EVALUABLE, MOVEMENT, Builder, compute, names
+from circlepass.ops import (
+    EVALUABLE,
+    Builder,
+    reduced_count,
+    worked_axes,
+)
 from circlepass.ops.evaluation import Undefined
 from circlepass.ops.integer_kernels import fixed_params
+from circlepass.ops.intervals import CHOOSING, Interval, combined, result_range, squared
 from circlepass.ops.quantization import QuantParams, quant_params
 from circlepass.passes.common.function_rule import has_fault
 from circlepass.passes.common.integer_forms import coded, coded_constant, recoded, roomy, spell
@@ -32,8 +37,7 @@ from circlepass.passes.quantized.selects import extreme_of
 from circlepass.rewrite import MatchFailure, Patch, require
 from circlepass.targets.target import Target
 
-_KEEPING = (MOVEMENT & EVALUABLE) | names("MAXIMUM MINIMUM REDUCE_MAX REDUCE_MIN") | {*SELECTS}
-"""Each result is one of the operands' elements, or 0."""
+_KEEPING = CHOOSING & EVALUABLE
 _SAMPLES = 1024
 
 
@@ -41,12 +45,11 @@ class _Term(NamedTuple):
     """A float tensor: the codes that stand for it, or its numbers if it is a constant."""
 
     content: Value | Array
-    low: float
-    high: float
+    range: Interval
 
 
 def _constant(numbers: Array) -> _Term:
-    return _Term(numbers, float(numbers.min()), float(numbers.max()))
+    return _Term(numbers, Interval(float(numbers.min()), float(numbers.max())))
 
 
 def _runs(target: Target, nodes: list[Node], given: Numbers) -> bool:
@@ -80,13 +83,16 @@ class Translation:
         numbers = stored_numbers(value) if is_stored(value) else None
         return self._terms[value] if numbers is None else _constant(numbers)
 
+    def _range_of(self, node: Node) -> Interval:
+        return result_range(node, lambda value: self._term(value).range)
+
     def _codes(self, term: _Term, coding: QuantParams | None = None) -> Value:
         if not isinstance(term.content, Value):
             require(np.isfinite(term.content).all(), "a constant is not finite")
             return coded_constant(self._op, term.content, coding or self._dtype)
         if coding is None and term.content.dtype is self._dtype:
             return term.content
-        coding = coding or QuantParams.spanning(term.low, term.high, self._dtype)
+        coding = coding or QuantParams.spanning(*term.range, self._dtype)
         return recoded(self._op, term.content, coding)
 
     def _coding(self, low: float, high: float) -> QuantParams:
@@ -97,7 +103,11 @@ class Translation:
         x = node.inputs[0]
         if node.op == "DEQUANTIZE":
             coding = quant_params(x)
-            return self._term(x) if is_stored(x) or coding is None else _Term(x, *coding.range)
+            return (
+                self._term(x)
+                if is_stored(x) or coding is None
+                else _Term(x, Interval(*coding.range))
+            )
         varying = [v for v in dict.fromkeys(node.inputs) if sole_number(v) is None]
         if node.op in POINTWISE and len(varying) == 1 and varying[0].dtype is DType.FLOAT32:
             term = self._term(varying[0])
@@ -108,7 +118,7 @@ class Translation:
         if node.op in ("ADD", "DIV", "MUL", "SQUARED_DIFFERENCE", "SUB"):
             return self._arithmetic(node, *map(self._term, node.inputs))
         if node.op == "PRELU" and self._dtype is DType.INT8:
-            return self._leaked(*map(self._term, node.inputs))
+            return self._leaked(node)
         if node.op in ("MEAN", "SOFTMAX", "SUM"):
             return self._reduced(node, self._term(x))
         raise MatchFailure(f"{node.kind} has no integer form here", node.output)
@@ -118,7 +128,7 @@ class Translation:
         codes = self._codes(term)
         source = quant_params(codes)
         assert source is not None
-        x = source.numbers(np.unique(source.nearest(np.linspace(term.low, term.high, _SAMPLES))))
+        x = source.numbers(np.unique(source.nearest(np.linspace(*term.range, _SAMPLES))))
         y = intended([node], {argument: x})[node.output]
         x, y = x[np.isfinite(y)], y[np.isfinite(y)]
         require(x.size, "a value is never a number", node.output)
@@ -134,7 +144,7 @@ class Translation:
                 if (best is None or time < best[0]) and _runs(target, trial.nodes, {codes: x}):
                     best = time, formula
         _, formula = require(best, f"{node.kind} has no integer form here", node.output)
-        return _Term(spell(self._op, formula, codes, curve, self._dtype), low, high)
+        return _Term(spell(self._op, formula, codes, curve, self._dtype), Interval(low, high))
 
     def _chosen(self, node: Node) -> _Term:
         name, inputs = node.op, node.inputs
@@ -147,18 +157,19 @@ class Translation:
             name = require(extreme_of(node), "this select is no minimum or maximum", node.output)
             inputs = floats
         require(not node.activation, f"this {node.kind} has a fused activation", node.output)
-        lows, highs = zip(*(self._term(each)[1:] for each in floats), strict=True)
-        low = max(lows) if name == "MAXIMUM" else min(*lows, 0 if name == "PAD" else np.inf)
-        high = min(highs) if name == "MINIMUM" else max(*highs, 0 if name == "PAD" else -np.inf)
+        if name == node.op:
+            bounds = self._range_of(node)
+        else:
+            bounds = combined(name, *(self._term(each).range for each in floats))
         is_lone = len(floats) == 1 and not is_stored(floats[0])
         coding = (
-            quant_params(self._codes(self._term(floats[0]))) if is_lone else self._coding(low, high)
+            quant_params(self._codes(self._term(floats[0]))) if is_lone else self._coding(*bounds)
         )
         assert coding is not None
         operands = [self._codes(self._term(v), coding) if v in floats else v for v in inputs]
         like = Value(coding.dtype, node.output.shape, None, coding.quantization)
         options = node.options if name == node.op else {}
-        return _Term(self._op.call(name, *operands, like=like, **options), low, high)
+        return _Term(self._op.call(name, *operands, like=like, **options), bounds)
 
     def _arithmetic(self, node: Node, a: _Term, b: _Term) -> _Term:
         if node.op == "DIV":
@@ -180,37 +191,27 @@ class Translation:
         return result
 
     def _combined(self, name: str, a: _Term, b: _Term, activation: int = 0) -> _Term:
-        ends = [float(compute(name, {}, *map(np.asarray, each))) for each in product(a[1:], b[1:])]
-        ends = [max(each, 0) for each in ends] if name == "MUL" and a is b else ends
-        bounds = CLAMPS.get(Activation(activation), (-np.inf, np.inf))
-        low, high = np.clip([min(ends), max(ends)], *bounds)
-        first = self._codes(a)
-        operands, like = (
-            (first, first if a is b else self._codes(b)),
-            coded(self._coding(low, high)),
-        )
-        return _Term(
-            self._op.call(name, *operands, like=like, **{ACTIVATION: activation}), low, high
-        )
+        is_square = name == "MUL" and a is b
+        exact = squared(a.range) if is_square else combined(name, a.range, b.range)
+        bounds, first = exact.clamped(activation), self._codes(a)
+        second, like = first if a is b else self._codes(b), coded(self._coding(*bounds))
+        result = self._op.call(name, first, second, like=like, **{ACTIVATION: activation})
+        return _Term(result, bounds)
 
-    def _leaked(self, x: _Term, slope: _Term) -> _Term:
-        ends = [x.high, *(min(x.low, 0) * each for each in slope[1:])]
-        like = coded(self._coding(min(ends), max(ends)))
-        result = self._op.PRELU(self._codes(x), self._codes(slope), like=like)
-        return _Term(result, min(*ends, 0), max(*ends, 0))
+    def _leaked(self, node: Node) -> _Term:
+        bounds = self._range_of(node)
+        like = coded(self._coding(*bounds))
+        operands = [self._codes(self._term(each)) for each in node.inputs]
+        return _Term(self._op.PRELU(*operands, like=like), bounds)
 
     def _reduced(self, node: Node, term: _Term) -> _Term:
-        x, count = node.inputs[0], 1
-        axes = {axis % (x.rank or 1) for axis in node.input(1).ints or ()}
-        if node.op == "SUM":
-            count = int(np.prod([(x.shape or ())[axis] for axis in axes]))
-            require(min((x.shape or ())[a] for a in axes) > 0, "it sums a dynamic size", x)
-        low, high = (0, 1) if node.op == "SOFTMAX" else (count * term.low, count * term.high)
-        coding = fixed_params(node.op, self._dtype) or self._coding(low, high)
+        x, bounds = node.inputs[0], self._range_of(node)
+        require(node.op != "SUM" or reduced_count(node) > 0, "it sums a dynamic size", x)
+        coding = fixed_params(node.op, self._dtype) or self._coding(*bounds)
         like = Value(coding.dtype, node.output.shape, None, coding.quantization)
         operands = [self._codes(term), *node.inputs[1:]]
-        if node.op == "MEAN" and x.rank == node.output.rank == 4 and axes == {1, 2}:
+        if node.op == "MEAN" and x.rank == node.output.rank == 4 and worked_axes(node) == [1, 2]:
             # With `keep_dims`, LiteRT takes a kernel that adds a bias of up to half a step.
             rows = self._op.clone(node, operands, like=coded(coding), keep_dims=False)
-            return _Term(viewed(self._op, rows, node.output.shape or ()), low, high)
-        return _Term(self._op.clone(node, operands, like=like), low, high)
+            return _Term(viewed(self._op, rows, node.output.shape or ()), bounds)
+        return _Term(self._op.clone(node, operands, like=like), bounds)

@@ -1,6 +1,6 @@
 import numpy as np
 
-from circlepass.analysis.integers import Spans
+from circlepass.analysis.ranges import Ranges
 from circlepass.ir import DType
 from circlepass.passes.common.low_rank import cast
 from tests.support import assert_fires, build, ops_of, run, tensor, weights
@@ -16,16 +16,16 @@ def corners(op, *offsets):
 
 
 def test_a_value_is_not_searched_once_for_each_path_to_it(monkeypatch):
-    graph, searched, search = graph_of(corners, *[IDS] * 8), [], Spans._find_needed
+    graph, searched, search = graph_of(corners, *[IDS] * 8), [], Ranges._find_needed
 
     def counted(self, value, depth):
         searched.append(value)
         assert len(searched) < 1000
         return search(self, value, depth)
 
-    monkeypatch.setattr(Spans, "_find_needed", counted)
-    assert Spans().of(graph.nodes[0].output) == (0, 63)
-    assert not Spans().fits_int32(graph.inputs[0])
+    monkeypatch.setattr(Ranges, "_find_needed", counted)
+    assert Ranges().of(graph.nodes[0].output) == (0, 63)
+    assert not Ranges().fits_int32(graph.inputs[0])
 
 
 def test_huge_terms_of_a_valid_index_do_not_wrap_around():
