@@ -15,6 +15,7 @@ from circlepass.pipeline import Job, run_job
 from circlepass.report import Report
 from circlepass.rewrite.registry import PassLike
 from circlepass.runtime.given import InputSource
+from circlepass.targets.target import Target
 from circlepass.verify.bundles import verify_files
 from circlepass.verify.verdict import require_proof
 
@@ -44,7 +45,7 @@ def optimize(
     verify: bool = True,
     *,
     skip: Iterable[PassLike] = (),
-    target: str | None = None,
+    target: str | os.PathLike[str] | Target | None = None,
     inputs: InputSource | None = None,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     runtime: str | None = None,
@@ -53,6 +54,7 @@ def optimize(
     strict: bool = False,
     also: Iterable[PassLike] = (),
     oldest_runtime: str | None = None,
+    avoid: Iterable[str] = (),
 ) -> Result:
     """Rewrite a model, and check in the interpreter that it still computes the same.
 
@@ -64,7 +66,8 @@ def optimize(
         passes=None if passes is None else _listed(passes),
         also=_listed(also),
         skip=_listed(skip),
-        target=target,
+        target=os.fspath(target) if isinstance(target, os.PathLike) else target,
+        avoid=[avoid] if isinstance(avoid, str) else list(avoid),
         oldest_runtime=oldest_runtime,
         verify=verify,
         inputs=inputs,

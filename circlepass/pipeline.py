@@ -31,8 +31,8 @@ from circlepass.runtime.child import DESTINATIONS, Child, reference_runtime
 from circlepass.runtime.footprint import measure
 from circlepass.runtime.given import Given, InputSource, given_inputs
 from circlepass.targets import find_target
-from circlepass.targets.gpu.litert_lm import as_run
 from circlepass.targets.litert.releases import back_to
+from circlepass.targets.own import avoided_operators
 from circlepass.targets.target import Target
 from circlepass.verify.blame import WrongRewrite
 from circlepass.verify.device.shipping import Origin, check_shipped, judging_child
@@ -51,6 +51,7 @@ class Job:
     plugins: Sequence[Pass] = ()
     target: str | Target | None = None
     oldest_runtime: str | None = None
+    avoid: Sequence[str] = ()
     verify: bool = True
     strict: bool = False
     inputs: InputSource | None = None
@@ -106,7 +107,7 @@ def _run_model(loaded: Model, job: Job, is_ours: bool) -> tuple[Packed, Report]:
     model = history.start(is_last_use=is_ours and not job.verify)
     given = given_inputs(job.inputs, model)
     times = estimated_times(model, target) if named else []
-    shipped_to = (job.runtime or target.runtime) if job.verify else None
+    shipped_to = (job.runtime or target.backend.runtime) if job.verify else None
     with judging_child(loaded, reference_runtime(job.runtime), shipped_to) as child:
         judge = Judge(child, loaded.format, job.progress)
         while True:
@@ -167,7 +168,7 @@ def _attempt(
 def _destination(job: Job, target: Target, model: Model) -> str | None:
     if job.runtime is not None:
         return job.runtime if job.runtime in DESTINATIONS else None
-    return None if job.target is None else target.runtime or fallback_runtime(model, target)
+    return None if job.target is None else target.backend.runtime or fallback_runtime(model, target)
 
 
 class _History:
@@ -181,9 +182,13 @@ class _History:
         self._steps: list[Rewrite] = []
         target = job.target
         if not isinstance(target, Target):
-            target = as_run(find_target(target, original.format), original)
+            target = find_target(target, original.format)
         if job.oldest_runtime is not None:
             target = back_to(job.oldest_runtime, target, original.format)
+        if job.avoid:
+            present = {node.op for node in original.nodes()}
+            target = target.avoiding(avoided_operators(job.avoid, present))
+        target = target.adapted(original)
         named = job.passes
         if named is not None and job.input_shapes:
             named = [*named, *_SHAPE_PASSES]

@@ -26,14 +26,14 @@ SHORTEST = 2e-6
 
 
 def estimate(model):
-    return TARGET.total_time(model.main.nodes)
+    return TARGET.cost.total(model.main.nodes)
 
 
 def timed_operators(model):
     """The kind, the seconds and the estimate of each."""
     with Child() as child:
         found = operator_seconds(child, model, next(generated(entries(model)[0])))
-    return [(node.kind, t, TARGET.time(node)) for node, t in found.items() if t >= SHORTEST]
+    return [(node.kind, t, TARGET.cost.time(node)) for node, t in found.items() if t >= SHORTEST]
 
 
 def print_operators(timed):

@@ -35,9 +35,12 @@ _NAMES: dict[str, Any] = {
 @click.option("--skip", **_NAMES, help="Leave this pass out.")
 @click.option(
     "--target",
-    type=click.Choice(target_names(), case_sensitive=False),
-    help="The runtime that is to run the result.  [default: litert, or onert for .circle]",
+    metavar="NAME|FILE.py",
+    shell_complete=common.completing(target_names),
+    help=f"The runtime that is to run the result: {', '.join(target_names())}, or a file that "
+    "describes your own.  [default: litert, or onert for .circle]",
 )
+@click.option("--avoid", multiple=True, metavar="OP", help="Keep this operator out of the result.")
 @click.option(
     "--oldest-runtime", metavar="2.14", help="The oldest TensorFlow Lite that is to run the result."
 )
@@ -59,6 +62,8 @@ def command(
     passes: tuple[str, ...],
     also: tuple[str, ...],
     skip: tuple[str, ...],
+    avoid: tuple[str, ...],
+    target: str | None,
     shapes: tuple[str, ...],
     verify: bool,
     strict: bool,
@@ -77,6 +82,8 @@ def command(
         input_shapes=dict(map(_shape, shapes)),
         also=_split(also),
         skip=_split(skip),
+        avoid=_split(avoid),
+        target=target and find_target(target, "tflite"),
         verify=verify and not check,
         strict=strict and not check,
         **options,

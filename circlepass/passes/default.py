@@ -62,3 +62,19 @@ PIPELINE = (
     "lower_operator_versions", "move_weights_inside", "correct_stored_sizes",
 )
 # fmt: on
+
+OPTIONAL = (
+    "convolve_before_upsampling",
+    "correct_stored_sizes",
+    "hoist_attention_masks",
+    "keep_group_norm_channels_last",
+    "keep_masks_in_float16",
+    "keep_norms_in_float16",
+    "keep_sums_in_float16",
+    "keep_transformer_in_xnnpack",
+    "lower_operator_versions",
+    "move_weights_inside",
+    "remove_exp_from_activations",
+    "reorder_attention_projections",
+)
+"""These passes of the pipeline pay only on some runtimes. They run where a target lists them."""

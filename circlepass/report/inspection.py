@@ -17,7 +17,6 @@ from circlepass.report.placement import cannot_run
 from circlepass.rewrite.engine import Settings, rewrite
 from circlepass.rewrite.registry import select
 from circlepass.targets import all_targets
-from circlepass.targets.gpu.litert_lm import as_run
 from circlepass.targets.target import Target
 
 FORMAT_VERSION = 1
@@ -59,7 +58,7 @@ def inspection(model: Model) -> dict[str, Any]:
         "associated_files": associated_files(model),
         "oldest_runtime": None if oldest is None else asdict(oldest),
         "targets": {
-            each.name: _readiness(model, as_run(each, model))
+            each.name: _readiness(model, each.adapted(model))
             for each in all_targets()
             if each.for_model(model) is each
         },

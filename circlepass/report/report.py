@@ -15,12 +15,11 @@ from circlepass import __version__
 from circlepass.formats import dropped_metadata, write_file
 from circlepass.ir import Graph, Model
 from circlepass.report.oldest_runtime import OldestRuntime, RuntimeChange
-from circlepass.report.placement import Stretch, stretches
+from circlepass.report.placement import Stretch, obstacles, stretches
 from circlepass.report.quantizing import advice
-from circlepass.rewrite import Pass, Rule
+from circlepass.rewrite import Pass
 from circlepass.rewrite.engine import Settings
-from circlepass.rewrite.legalizer import obstacles
-from circlepass.rewrite.outcome import Outcome, Site
+from circlepass.rewrite.outcome import Outcome, Rewrite, Site
 from circlepass.runtime.footprint import Footprint
 from circlepass.verify.verdict import Verification
 
@@ -150,14 +149,9 @@ class Report:
         return plain(report_text(self))
 
 
-def _growth(passes: Sequence[Pass], fired: set[str], before: Summary, after: Summary) -> list[str]:
+def _growth(rewrites: Sequence[Rewrite], before: Summary, after: Summary) -> list[str]:
     """What it cost to store weights in a way that the target takes."""
-    causes = [
-        each.name
-        for each in passes
-        if each.name in fired and each.decomposes
-        if any(isinstance(step, Rule) and step.grows and step.surcharge for step in each.steps)
-    ]
+    causes = dict.fromkeys(each.pass_name for each in rewrites if each.widens_weights)
     growth = after.bytes - before.bytes
     amount = f"by {growth:,} bytes, to {after.bytes / before.bytes:.1f} times its size"
     return [f"With {' and '.join(causes)}, the file grew {amount}."] * bool(causes and growth > 0)
@@ -175,11 +169,11 @@ def make_report(
     kinds: dict[tuple[str, str], Rewrites] = {}
     examples = []
     for step in outcome.rewrites:
-        key = step.pass_name, step.rule
-        if key not in kinds:
-            kinds[key] = Rewrites(*key, step.lossy)
-            examples.append(step.graphs)
-        kinds[key].places.append(Place(step.number, step.subgraph, step.tensor))
+        for key in ((step.pass_name, step.rule), *step.later_steps):
+            if key not in kinds:
+                kinds[key] = Rewrites(*key, step.lossy)
+                examples.append(step.graphs)
+            kinds[key].places.append(Place(step.number, step.subgraph, step.tensor))
     misses = [Explanation(m.pass_name, m.subgraph, m.tensor, m.miss.reason) for m in outcome.misses]
     named = {each.name for each in passes if each.is_requested}
     notes = outcome.notes + [
@@ -188,13 +182,13 @@ def make_report(
         if each.pass_name in named and each.miss.is_unsupported
     ]
     shown = [m.miss for m in outcome.misses if settings.explain or m.pass_name in named]
-    if any(each.by_secondary for each in shown) and not settings.target.takes_one_partition:
+    if any(each.by_secondary for each in shown) and settings.target.default_for:
         notes.append(f"--target {settings.target.name} allows what only other runtimes rule out.")
     notes += [f"{each.pass_name} is lossy: {each.lossy}." for each in kinds.values() if each.lossy]
     notes += [
         f"Metadata {name} no longer fits, and was dropped." for name in dropped_metadata(model)
     ]
-    notes += _growth(passes, {each.pass_name for each in outcome.rewrites}, *summaries)
+    notes += _growth(outcome.rewrites, *summaries)
     notes += advice(model, settings.target)
     left = obstacles(model, settings.target, outcome.misses) if passes else []
     return Report(

@@ -19,7 +19,7 @@ def estimated_times(model: Model, target: Target) -> list[float]:
     for graph in model.entry_graphs:
         with suppress(ShapeError):
             settle_shapes(graph)
-    return [target.total_time(graph.nodes) for graph in model.entry_graphs]
+    return [target.cost.total(graph.nodes) for graph in model.entry_graphs]
 
 
 def slowdown(before: list[float], model: Model, target: Target, passes: list[str]) -> list[str]:

@@ -15,7 +15,6 @@ from circlepass.analysis.resizing import Shapes, followed_shapes, resizable, swa
 from circlepass.analysis.sizes import is_small_integer
 from circlepass.ir import Graph, Value
 from circlepass.ir.copying import reachable_graphs
-from circlepass.rewrite.gain import CLEAR_GAIN
 from circlepass.rewrite.other_sizes import holds_at_other_sizes
 from circlepass.rewrite.patch import Context
 from circlepass.rewrite.region import Region
@@ -224,4 +223,5 @@ def _is_worth_a_check(region: Region) -> bool:
         if any(map(context.target.fault, region.wiring.removed)):
             return True
         before, after = region.times()
-        return before - after > (1 - CLEAR_GAIN) * context.target.total_time(context.graph.nodes)
+        whole = context.target.cost.total(context.graph.nodes)
+        return context.objective.is_clear_gain(whole, whole - before + after)

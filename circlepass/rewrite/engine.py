@@ -7,29 +7,28 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from operator import gt
 
 from circlepass.analysis.failure import MatchFailure
+from circlepass.cost.features import features
+from circlepass.cost.objective import Objective, TooLittleSaved
 from circlepass.errors import CirclepassError, PassError
 from circlepass.ir import Graph, Model, Node, Value
 from circlepass.ir.change import Change
 from circlepass.ir.copying import copy_model, reachable_graphs
 from circlepass.ops import ShapeError, settle_shapes
 from circlepass.rewrite import surgery
-from circlepass.rewrite.gain import REQUANTIZING_GAIN, Requantizes, features
-from circlepass.rewrite.guards import structure as guards
+from circlepass.rewrite.admission import Admission, NoProgress, requantizes
 from circlepass.rewrite.guards.layers import requantizes_inputs
 from circlepass.rewrite.legalizer import Legalizer
 from circlepass.rewrite.outcome import NearMiss, Outcome, Place, Rewrite, closest
 from circlepass.rewrite.patch import Context, Patch
 from circlepass.rewrite.region import Region
 from circlepass.rewrite.resizing import Resizing
-from circlepass.rewrite.rule import ModelPass, Numbers, Pass, Rule, Stage
+from circlepass.rewrite.rule import ModelPass, Pass, Rule, Stage
 from circlepass.rewrite.second_forms import to_second_form
 from circlepass.rewrite.sites import SiteLog
 from circlepass.rewrite.size_checks import SIZE_CHECK
 from circlepass.rewrite.worklist import RuleIndex, Worklist
-from circlepass.targets.specialised import specialised
 from circlepass.targets.target import Target
 
 _REWRITES_PER_NODE = 200
@@ -44,8 +43,6 @@ class Settings:
     """A named pass may give a file operators that its usual runtimes lack."""
     stop_after: int | None = None
     explain: bool = False
-    requantizing: frozenset[str] = frozenset()
-    """The passes that save the NPU enough cycles to requantize where they need not."""
     left_out: frozenset[Place] = frozenset()
     """Rewrites that have failed their check."""
     on_rewrite: Callable[[Rewrite, Change | None], None] = field(default=lambda *_: None)
@@ -62,21 +59,23 @@ def rewrite(model: Model, passes: Sequence[Pass], settings: Settings) -> Outcome
         return Outcome()
     if model.frozen:
         return Outcome(notes=[f"The model was left as it is: {model.frozen}."])
-    return _Engine(model, passes, settings).run()
+    objective = Objective(must_run=settings.target.default_for is None)
+    settings = replace(settings, target=settings.target.adapted(model))
+    return _Engine(model, passes, settings, objective).run()
 
 
 class _Engine:
-    def __init__(self, model: Model, passes: Sequence[Pass], settings: Settings) -> None:
-        settings = replace(settings, target=specialised(settings.target, model))
+    def __init__(
+        self, model: Model, passes: Sequence[Pass], settings: Settings, objective: Objective
+    ) -> None:
         self._model, self._settings, self._outcome = model, settings, Outcome()
-        self._passes = passes
+        self._passes, self._objective = passes, objective
         owners = {step: owner for owner in reversed(passes) for step in owner.steps}
         steps = dict.fromkeys(step for owner in passes for step in owner.steps)
         self._rules = [(owners[step], step) for step in steps if isinstance(step, Rule)]
         self._edits = [(owners[step], step) for step in steps if isinstance(step, ModelPass)]
         self._index = RuleIndex(self._rules)
-        self._permits = guards.Permits(sizes={graph: len(graph) for graph in model.graphs})
-        self._features = features(model.nodes())
+        self._admission = Admission(model, settings.beyond_target)
         self._would_requantize: set[str] = set()
         self._all_named = all(each.is_requested for each in passes)
         self._budget = 1000 + _REWRITES_PER_NODE * sum(map(len, model.graphs))
@@ -85,20 +84,18 @@ class _Engine:
         self._sites = SiteLog(self._outcome.sites)
         self._fruitless: set[Hashable] = set()
         self._replaced: Counter[Value] = Counter()
-        self._spelt: Counter[tuple[Value, str]] = Counter()
-        """How often a decomposition took apart the operator that gave a value."""
         self._resizing, self._probed_at = Resizing(), -1
         called = set(reachable_graphs(model.entry_graphs))
         self._root_graphs = [graph for graph in model.graphs if graph not in called]
         self._root_graphs += model.entry_graphs
 
     def run(self) -> Outcome:
-        target = self._settings.target.with_hidden_miscompiles(self._model)
+        target = self._settings.target
         with suppress(_Stopped):
             self._serve(target)
             while name := next(filter(self._repays, sorted(self._would_requantize)), None):
                 self._would_requantize.remove(name)
-                self._settings = self._requantizing(name)
+                self._objective = self._objective.letting_requantize(name)
                 self._serve(target)
             while self._fix_sizes():
                 self._probed_at = -1
@@ -137,21 +134,22 @@ class _Engine:
             missed = {each.node for each in self._misses.get(graph, ())}
             self._sweep(graph, self._index, [n for n in graph.nodes if n in missed or fault(n)])
 
-    def _requantizing(self, name: str) -> Settings:
-        return replace(self._settings, requantizing=self._settings.requantizing | {name})
-
     def _repays(self, name: str) -> bool:
         """Try on a copy whether that pass saves enough of the whole model's time to requantize."""
         trial, target = copy_model(self._model), self._settings.target
-        quiet = replace(self._requantizing(name), stop_after=None, on_rewrite=lambda *_: None)
-        _Engine(trial, self._passes, quiet)._serve(target)
-        before, after = (target.total_time(each.nodes()) for each in (self._model, trial))
-        return after <= (1 - REQUANTIZING_GAIN) * before
+        quiet = replace(self._settings, stop_after=None, on_rewrite=lambda *_: None)
+        _Engine(trial, self._passes, quiet, self._objective.letting_requantize(name))._serve(target)
+        before, after = (target.cost.total(each.nodes()) for each in (self._model, trial))
+        return after <= (1 - self._objective.requantizing_gain) * before
+
+    def _context_of(self, graph: Graph) -> Context:
+        settings = self._settings
+        return Context(self._model, graph, settings.target, settings.explain, self._objective)
 
     def _has_late_work(self, graph: Graph) -> bool:
-        legalizer = Legalizer(self._index, Context(self._model, graph, self._settings.target))
+        legalizer = Legalizer(self._index, self._context_of(graph))
         return self._is_usable(graph) and any(
-            Stage.LOWER in self._index[node.op] or legalizer.choices(node) for node in graph.nodes
+            Stage.LOWER in self._index[node.op] or legalizer.chains(node) for node in graph.nodes
         )
 
     def _settle(self, index: RuleIndex) -> None:
@@ -160,12 +158,12 @@ class _Engine:
         self._edit([each for each in self._edits if not each[1].waits])
         self._probe_inputs()
         while True:
-            count, known = len(self._outcome.rewrites), len(self._features)
+            count, known = len(self._outcome.rewrites), len(self._admission.features)
             with self._resizing.as_dynamic():
                 self._sweep_all(index)
             is_stale = self._resizing.has_refused and count < len(self._outcome.rewrites)
             # What one graph has brought in, the graphs before it may now use too.
-            is_stale |= len(self._features) > known and len(self._model.graphs) > 1
+            is_stale |= len(self._admission.features) > known and len(self._model.graphs) > 1
             edited = self._edit(self._edits)
             if not self._probe_inputs() and not edited and not is_stale:
                 return
@@ -223,11 +221,11 @@ class _Engine:
         return changed
 
     def _sweep(self, graph: Graph, index: RuleIndex, nodes: list[Node]) -> None:
-        self._context = Context(self._model, graph, self._settings.target, self._settings.explain)
+        self._context = self._context_of(graph)
         self._context.declared, self._context.fruitless = self._resizing.declared, self._fruitless
         self._legalizer = Legalizer(self._index, self._context)
         self._number = self._numbers[graph]
-        self._features |= features(graph.nodes)
+        self._admission.features |= features(graph.nodes)
         self._namer: surgery.Namer | None = None
         self._misses[graph] = []
         self._calls_changed = False
@@ -235,7 +233,7 @@ class _Engine:
         for node, stage in worklist:
             self._context.scratch.clear()
             is_chosen = stage is Stage.LEGALIZE
-            rules = self._legalizer.choices(node) if is_chosen else index[node.op][stage]
+            rules = self._legalizer.chains(node) if is_chosen else index[node.op][stage]
             for owner, rule in rules:
                 propose = partial(self._propose, owner, rule, node)
                 if rule.trusts_sizes or owner.is_requested:
@@ -285,28 +283,17 @@ class _Engine:
         tensor = next(iter(patch.replacements))
         if self._is_left_out(owner, rule, self._number, tensor.name):
             return MatchFailure("the rewrite failed its check", tensor)
-        permits = replace(
-            self._permits,
-            features=self._features,
-            may_requantize=owner.name in self._settings.requantizing,
-        )
-        if owner.is_requested:
-            beyond = self._settings.beyond_target
-            permits = replace(permits, is_requested=True, sizes={}, beyond_target=beyond)
-        if rule.stage is Stage.LEGALIZE and self._settings.target.unsupported(patch.root):
-            permits = replace(permits, is_interim=partial(self._legalizer.can_mend, rule))
-        if rule.stage is Stage.PREPARE and self._settings.target.leaves_to_cpu(patch.root):
-            permits = replace(permits, is_curable=self._legalizer.can_cure)
         try:
             region = Region(patch)
-            if not self._is_progress(rule, region):
-                return None
-            self._resizing.check(region, partial(guards.check, region, rule, permits))
+            admit = partial(self._admission.check, region, owner, rule, self._legalizer)
+            self._resizing.check(region, admit)
             self._resizing.admit(region, rule, owner.is_requested)
+        except NoProgress:
+            return None
         except MatchFailure as miss:
             if miss.by_secondary and to_second_form(patch):
                 return self._judge(owner, rule, patch) or miss
-            if isinstance(miss, Requantizes):
+            if isinstance(miss, TooLittleSaved):
                 self._would_requantize.add(owner.name)
             return miss
         return region
@@ -314,34 +301,21 @@ class _Engine:
     def _is_left_out(
         self, owner: Pass, step: Rule | ModelPass, subgraph: int = 0, tensor: str | None = None
     ) -> bool:
-        rule = owner.name, type(step).__name__
+        rule = owner.name, step.title
         return not self._settings.left_out.isdisjoint([rule, (*rule, subgraph, tensor)])
-
-    def _is_progress(self, rule: Rule, region: Region) -> bool:
-        """A patch that is no step forward is no near miss either."""
-        if rule.shrinks and len(region.new_nodes) >= len(region.nodes):
-            return False
-        if rule.saves_time and not gt(*self._resizing.times(region)):
-            return False
-        if not Stage.PREPARE < rule.stage < Stage.LOWER:
-            return True
-        # The legalizer counts on its cheapest form, which a guard may refuse every time.
-        made = ((old, new.producer) for old, new in region.patch.replacements.items())
-        is_futile = any(node and self._spelt[old, node.op] > 1 for old, node in made)
-        return not (is_futile or self._legalizer.would_undo(region))
 
     def _apply(self, owner: Pass, rule: Rule, region: Region) -> list[Node]:
         self._check_count(max(self._replaced[old] for old in region.patch.replacements))
         record = self._describe(owner, rule)
         record.subgraph, record.tensor = self._number, next(iter(region.patch.replacements)).name
         olds, news = zip(*region.patch.replacements.items(), strict=True)
-        declared, requantizes = self._resizing.declared, rule.numbers is Numbers.REQUANTIZED
-        requantizes |= requantizes_inputs(region)
-        change = Change(region.nodes, olds, region.new_nodes, news, declared, requantizes)
-        record.requantizes = requantizes
+        record.requantizes = requantizes(region, rule) or requantizes_inputs(region)
+        record.later_steps = region.patch.later_steps
+        is_larger = region.added_bytes > self._objective.formula_bytes
+        record.widens_weights = is_larger and rule.stage is Stage.LEGALIZE
+        declared = self._resizing.declared
+        change = Change(region.nodes, olds, region.new_nodes, news, declared, record.requantizes)
         self._record(record, change)
-        if rule.stage is Stage.LEGALIZE:
-            self._spelt.update((old, region.patch.root.op) for old in olds)
         self._sites.hand_on(region)
         self._calls_changed |= any(n.subgraphs for n in (*region.nodes, *region.new_nodes))
         self._namer = self._namer or surgery.Namer(self._context.graph)
@@ -354,7 +328,7 @@ class _Engine:
 
     def _describe(self, owner: Pass, step: Rule | ModelPass) -> Rewrite:
         number = len(self._outcome.rewrites) + 1
-        return Rewrite(number, owner.name, type(step).__name__, lossy=step.lossy)
+        return Rewrite(number, owner.name, step.title, lossy=step.lossy)
 
     def _record(self, record: Rewrite, change: Change | None = None) -> None:
         self._outcome.rewrites.append(record)

@@ -1,89 +1,104 @@
-"""Finds the cheapest chain of decompositions that ends in what the target runs.
-
-It only chooses. The engine applies the first step like any rewrite, and then asks again for each
-new operator.
-"""
+"""Finds the cheapest chain of lowerings that ends in what the target runs, as one patch."""
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
-from math import inf
+from typing import NamedTuple
 
-from circlepass.analysis.edges import is_edge
 from circlepass.analysis.failure import MatchFailure
 from circlepass.analysis.resizing import swapped
-from circlepass.ir import Model, Node
-from circlepass.rewrite.gain import CLEAR_GAIN
-from circlepass.rewrite.guards import structure as guards
-from circlepass.rewrite.outcome import NearMiss
+from circlepass.cost.cost import Cost
+from circlepass.ir import Node
+from circlepass.ops import completed
+from circlepass.rewrite.guards.layers import requantizes_inputs
+from circlepass.rewrite.guards.structure import check_numbers, check_structure
 from circlepass.rewrite.patch import Context, Patch
 from circlepass.rewrite.region import Region
-from circlepass.rewrite.rule import Pass, Rule, Stage
+from circlepass.rewrite.rule import Numbers, Pass, Rule, Stage
 from circlepass.rewrite.worklist import RuleIndex
-from circlepass.targets.target import PLAIN_COST, Target
-from circlepass.wording import counted
 
 _LONGEST_CHAIN = 4
-_STEP_COST = 1e-3
-"""Of two chains to one form the shorter wins, so that none goes round in a circle."""
+
+
+class _Form(NamedTuple):
+    """What one operator becomes by a lowering, and by all the lowerings that then follow."""
+
+    owner: Pass
+    rule: Rule
+    region: Region
+    cost: Cost
+    is_legal: bool
 
 
 class Legalizer:
     def __init__(self, index: RuleIndex, context: Context) -> None:
-        self._index, self._context, self._target = index, context, context.target
+        self._index, self._context = index, context
+        self._target, self._objective = context.target, context.objective
 
-    def choices(self, node: Node) -> list[tuple[Pass, Rule]]:
-        """The decompositions to try on `node`: the named ones, and then from the cheapest."""
-        rules = self._rules(node)
-        if not rules:
+    def chains(self, node: Node) -> list[tuple[Pass, Rule]]:
+        """The rules to try on `node`, from the best. Each one's patch holds a whole chain."""
+        if not (rules := self._rules(node)):
             return []
         with self._declared(node):
-            is_refused = bool(self._target.unsupported(node))
-            is_wrong = not is_refused and bool(self._target.miscompiles.of(node))
-            own = inf if is_wrong else self._to_beat(node)
-            rules = [
-                (owner, rule) for owner, rule in rules if owner.is_requested or own > PLAIN_COST
-            ]
-            costs = {rule: self._cost(rule, node, _LONGEST_CHAIN, is_wrong) for _, rule in rules}
-        # Where nothing helps a refused operator, the rules and the guards get to say why.
-        tried = [
-            (owner, rule)
-            for owner, rule in rules
-            if owner.is_requested or costs[rule] < own or (is_refused and costs[rule] == inf)
-        ]
-        return sorted(tried, key=lambda each: (not each[0].is_requested, costs[each[1]]))
-
-    def can_mend(self, rule: Rule, node: Node) -> bool:
-        """Whether `rule` may emit a node that the target refuses."""
-        return self._is_seam(rule, node) or self._final_cost(node) < inf
-
-    def can_cure(self, node: Node) -> bool:
-        """Whether the target runs `node` wrongly, and would run another form of it."""
-        is_wrong = self._target.miscompiles.of(node) and not self._target.unsupported(node)
-        return bool(is_wrong and self.choices(node))
-
-    def _is_seam(self, rule: Rule, node: Node) -> bool:
-        return node.op in rule.materializations and self._target.takes_one_partition
+            better = {form.rule: form.owner for form in self._better_forms(node, _LONGEST_CHAIN)}
+            is_stuck = self._target.stops_at(node)
+        # Where nothing helps an operator, the rules and the guards get to say why.
+        others = {rule: owner for owner, rule in rules if is_stuck or owner.is_requested}
+        ordered = sorted((better | others).items(), key=lambda each: not each[1].is_requested)
+        return [(owner, _Chain(rule, self._index)) for rule, owner in ordered]
 
     def would_undo(self, region: Region) -> bool:
-        """Whether a decomposition would take a fusion's result apart, with nothing gained."""
+        """Whether a lowering could take a fusion's result apart again, with nothing gained."""
         known = {node.op for node in region.nodes}
-        if not any(self._gives_way(node) for node in region.new_nodes if node.op not in known):
-            return False
-        before, after = (sum(map(self._final_cost, n)) for n in (region.nodes, region.new_nodes))
-        return after >= before
-
-    def _gives_way(self, node: Node) -> bool:
-        """To a decomposition that is named, or that the target runs faster."""
-        rules = self._rules(node)
-        own = self._to_beat(node) if rules else inf
-        return any(
-            self._cost(rule, node, _LONGEST_CHAIN) < (inf if owner.is_requested else own)
-            for owner, rule in rules
-            if owner.is_requested or PLAIN_COST < own < inf
+        fresh = (node for node in region.new_nodes if node.op not in known)
+        runnable = (node for node in fresh if not self._target.stops_at(node))
+        forms = {node: self._better_forms(node, _LONGEST_CHAIN) for node in runnable}
+        if not any(forms.values()) or any(map(self._target.stops_at, region.nodes)):
+            return any(form.owner.is_requested for each in forms.values() for form in each)
+        # A guard may refuse the cheapest form, so the fusion has to pay with the dearest.
+        time = self._target.cost.time
+        after = sum(
+            max((form.cost.time for form in forms.get(node, ())), default=time(node))
+            for node in region.new_nodes
         )
+        return after >= sum(map(time, region.nodes))
+
+    def curable_readers(self, region: Region) -> set[Node]:
+        """The readers that the target would miscompute after the patch, and can be lowered."""
+        readers = {user for old in region.patch.replacements for user in old.users}
+        wired = {reader: region.wiring.wired(reader) for reader in readers}
+        return {
+            reader
+            for reader, node in wired.items()
+            if self._target.miscompiles.of(node) and not self._target.unsupported(node)
+            if self.chains(node)
+        }
+
+    def complete(self, rule: Rule, patch: Patch, steps: int = _LONGEST_CHAIN) -> None:
+        """Lower each new node of `patch` in its turn, within so many steps in all."""
+        patch.requantizes = rule.numbers is Numbers.REQUANTIZED
+        may_materialize = self._target.unsupported(patch.root) is not None
+        for node in Region(patch).new_nodes:
+            is_conversion = may_materialize and node.op in rule.materializations
+            if is_conversion and self._target.leaves_to_cpu(node):
+                patch.materialized.add(node)
+                continue
+            for form in self._better_forms(node, steps - 1):
+                if self._may_follow(form):
+                    _splice(patch, form)
+                    break
+
+    def _may_follow(self, form: _Form) -> bool:
+        """A step that nothing needs is left for later if it has a drawback, and is judged alone."""
+        is_needed = self._target.fault(form.region.patch.root) is not None
+        if form.rule.lossy or (form.cost.has_error and not is_needed):
+            return False
+        try:
+            check_structure(form.region, form.rule)
+        except MatchFailure:
+            return False
+        return True
 
     def _rules(self, node: Node) -> Sequence[tuple[Pass, Rule]]:
         return self._index[node.op].get(Stage.LEGALIZE, ()) if node.outputs else ()
@@ -93,72 +108,88 @@ class Legalizer:
         values = (*node.inputs, *node.outputs)
         return swapped({value: self._context.declared_shape(value) for value in values if value})
 
-    def _own_cost(self, node: Node) -> float:
-        return inf if self._target.stops_at(node) else self._target.cost(node)
+    def _better_forms(self, node: Node, steps: int) -> list[_Form]:
+        """The legal forms that `node` should give way to, from the best."""
+        target, rules = self._target, self._rules(node) if steps else ()
+        if rules and not (target.fault(node) or target.cost.is_slow(node)):
+            rules = [(owner, rule) for owner, rule in rules if owner.is_requested]
+        forms = filter(None, (self._form(owner, rule, node, steps) for owner, rule in rules))
+        better = [form for form in forms if form.is_legal and self._beats(form, node)]
+        rank = self._objective.rank
+        return sorted(better, key=lambda form: (not form.owner.is_requested, rank(form.cost)))
 
-    def _to_beat(self, node: Node) -> float:
-        """Cycles are estimates, so a form that an NPU runs gives way only to a clear gain."""
-        is_estimate = self._target.is_npu and not self._target.unsupported(node)
-        return self._own_cost(node) * (CLEAR_GAIN if is_estimate else 1)
-
-    def _final_cost(self, node: Node, steps: int = _LONGEST_CHAIN) -> float:
-        """Of what `node` ends as, within so many steps."""
-        own = self._to_beat(node)
-        costs = [
-            (not owner.is_requested, cost)
-            for owner, rule in (self._rules(node) if steps else ())
-            if owner.is_requested or own > PLAIN_COST
-            if (cost := self._cost(rule, node, steps)) < (inf if owner.is_requested else own)
-        ]
-        return min(costs)[1] if costs else self._own_cost(node)
-
-    def _cost(self, rule: Rule, node: Node, steps: int, shuns_miscompiles: bool = False) -> float:
-        """Of the cheapest chain that begins with `rule`."""
+    def _beats(self, form: _Form, node: Node) -> bool:
         target = self._target
-        for form in self._forms(rule, node):
-            nodes = form.new_nodes
-            # A guard may yet refuse the next step, which must not break a model that ran.
-            if any(
-                any(map(t, nodes)) and not t(node) for t in (target.unsupported, target.stops_at)
-            ):
-                continue
-            if not (
-                shuns_miscompiles
-                and any(target.miscompiles.of(each, form.wiring) for each in nodes)
-            ):
-                rest = sum(
-                    PLAIN_COST if self._is_seam(rule, each) else self._final_cost(each, steps - 1)
-                    for each in nodes
-                )
-                return _STEP_COST + rule.surcharge + rest
-        return inf
+        if form.owner.is_requested:
+            return True
+        if target.falls_back(node):
+            return form.cost.time < target.cost.time(node)
+        if target.fault(node):
+            return True
+        is_faster = self._objective.is_clear_gain(target.cost.time(node), form.cost.time)
+        return is_faster and not form.cost.unsupported
 
-    def _forms(self, rule: Rule, node: Node) -> Iterator[Region]:
+    def _form(self, owner: Pass, rule: Rule, node: Node, steps: int) -> _Form | None:
+        form = None
         for patch in rule.patches(self._context, node):
             if isinstance(patch, Patch) and patch.replacements:
                 with suppress(MatchFailure):
-                    guards.check_numbers(form := Region(patch), rule)
-                    yield form
+                    check_numbers(Region(patch), rule)
+                    self.complete(rule, patch, steps)
+                    region = Region(patch)
+                    cost = region.costs(patch.requantizes or requantizes_inputs(region))[1]
+                    form = _Form(owner, rule, region, cost, self._is_legal(region))
+                    if form.is_legal:
+                        break
+        return form
+
+    def _is_legal(self, region: Region) -> bool:
+        target = self._target
+        nodes = (node for node in region.new_nodes if node not in region.patch.materialized)
+        return not any(
+            target.stops_at(node) or target.miscompiles.of(node, region.wiring) for node in nodes
+        )
 
 
-def obstacles(model: Model, target: Target, misses: Sequence[NearMiss]) -> list[str]:
-    """A sentence for each fault that is left, with the reason if a decomposition gave one."""
-    reasons = {each.node: each.miss.reason for each in reversed(misses) if each.is_decomposition}
-    meant = target.for_model(model)
-    found = Counter((f, reasons.get(node)) for node in model.nodes() for f in _faults(meant, node))
-    return [f"{needs_quantizing(target)}."] * (meant is not target) + [
-        f"{fault} ({counted(count, 'operator')} left{f': {reason}' if reason else ''})."
-        for (fault, reason), count in found.items()
-    ]
+class _Chain(Rule):
+    """A lowering whose patches come completed. In all else it is that lowering."""
+
+    def __init__(self, first: Rule, index: RuleIndex) -> None:
+        self._first, self._index = first, index
+        for trait in ("stage", "numbers", "lossy", "only_on_request", "shares", "trusts_sizes"):
+            setattr(self, trait, getattr(first, trait))
+
+    @property
+    def title(self) -> str:
+        return self._first.title
+
+    def patches(self, context: Context, node: Node) -> Iterator[Patch | MatchFailure]:
+        for offer in self._first.patches(context, node):
+            if isinstance(offer, Patch) and offer.replacements:
+                with suppress(MatchFailure):  # The guards then give the reason.
+                    Legalizer(self._index, context).complete(self._first, offer)
+            yield offer
 
 
-def needs_quantizing(target: Target) -> str:
-    return f"{target.name} runs only integers: quantize this model, and then optimize it again"
-
-
-def _faults(target: Target, node: Node) -> list[str]:
-    if refusal := target.unsupported(node):
-        return [] if target.falls_back(node) and is_edge(node) else [refusal]
-    return [
-        f"{target.name} may miscompute {node.kind} {what}" for what in target.miscompiles.of(node)
-    ]
+def _splice(patch: Patch, form: _Form) -> None:
+    """Put `form` in the place of the new node of `patch` that it lowers."""
+    step = form.region.patch
+    made = {value for node in step.nodes for value in node.outputs}
+    for old, new in step.replacements.items():
+        if new in made:
+            new.shape = completed(new.shape, old.shape)
+            new.quantization = new.quantization or old.quantization
+    place = patch.nodes.index(step.root)
+    for node in patch.nodes[place + 1 :]:
+        node.inputs = [step.replacements.get(value, value) for value in node.inputs]
+    patch.nodes[place:place] = step.nodes
+    patch.replacements = {
+        old: step.replacements.get(new, new) for old, new in patch.replacements.items()
+    }
+    # A step may reach up through the graph, past where the first one had stopped.
+    patch.boundary = (patch.boundary | step.boundary) - step.kept
+    patch.kept |= step.kept
+    patch.handled |= step.handled
+    patch.materialized |= step.materialized
+    patch.requantizes |= step.requantizes
+    patch.later_steps += [(form.owner.name, form.rule.title), *step.later_steps]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
@@ -25,6 +25,9 @@ class Rewrite:
     graphs: tuple[Graph, Graph] | None = None
     """The region before and after, for the rewrites that the report draws."""
     requantizes: bool = False
+    widens_weights: bool = False
+    later_steps: Sequence[tuple[str, str]] = ()
+    """The pass and the rule of each further lowering in its chain."""
 
 
 @dataclass

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from circlepass.cost.objective import Objective
 from circlepass.ir import ACTIVATION, Activation, Graph, Model, Node, Shape, Value
 from circlepass.ops import CIRCLE_ONLY, CLAMPS, Builder, Operand
 from circlepass.ops.versions import operator_version
@@ -22,6 +23,7 @@ class Context:
     graph: Graph
     target: Target
     explain: bool = False
+    objective: Objective = field(default_factory=Objective)
     memory: dict[Hashable, Any] = field(default_factory=dict)
     """For rules' own indexes. It lasts for one sweep of the graph, so entries can be stale."""
     scratch: dict[Hashable, Any] = field(default_factory=dict)
@@ -67,6 +69,13 @@ class Patch(Builder):
         self.kept: set[Value] = set()
         self.handled: set[Node] = set()
         self.stateful: set[Node] = set()
+        self.released: set[Value] = set()
+        self.materialized: set[Node] = set()
+        """The conversions that the legalizer lets stand although the target does not run them."""
+        self.later_steps: list[tuple[str, str]] = []
+        """The pass and the rule of each lowering that the legalizer has put after the first."""
+        self.requantizes = False
+        """One of those steps does."""
         self.site: str | None = None
         self.keeps_shared_views = False
 
@@ -123,6 +132,10 @@ class Patch(Builder):
     def keep(self, *values: Value) -> None:
         """Let these inner values, and what computes them, live on for their other users."""
         self.kept.update(values)
+
+    def release(self, *constants: Value) -> None:
+        """Count these constants as gone, since the same rewrite will reach their other readers."""
+        self.released.update(constants)
 
     def found(self, site: str) -> None:
         """Count the root as one `site` in the report. Left as it is, it counts as already best."""

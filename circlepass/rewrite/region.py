@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from functools import cached_property
 
 from circlepass.analysis.failure import MatchFailure
+from circlepass.cost.cost import Cost
 from circlepass.ir import Node, Value
 from circlepass.ir.constants import is_stored
 from circlepass.ir.wiring import Wiring
@@ -84,12 +85,18 @@ class Region:
                 pending += [each for each in node.inputs if each not in self.patch.replacements]
         return found
 
-    def times(self) -> tuple[float, float]:
-        """The target's estimates for the nodes that go, and for those that come."""
+    def costs(self, has_error: bool = False) -> tuple[Cost, Cost]:
+        """The cost of the nodes that go, and of those that come."""
         target = self.patch.context.target
         gone = [node for node in self.nodes if node not in self.surviving]
-        return target.total_time(gone), target.total_time(self.new_nodes, self.wiring)
+        after = Cost(target, self.new_nodes, self.wiring, self.added_bytes, has_error)
+        return Cost(target, gone), after
 
+    def times(self) -> tuple[float, float]:
+        before, after = self.costs()
+        return before.time, after.time
+
+    @cached_property
     def added_bytes(self) -> int:
         """The bytes of the new constants, less those of the constants that lose their last user."""
         old = {each for node in self.nodes for each in node.inputs if is_stored(each)}
@@ -99,7 +106,7 @@ class Region:
             (each.storage or each).buffer
             for each in old
             if each not in self.read and all(user in self.wiring.removed for user in each.users)
-        }
+        } | {(each.storage or each).buffer for each in self.patch.released}
         added = sum(len(each) for each in new_buffers - old_buffers if each is not None)
         return added - sum(len(each) for each in freed - new_buffers if each is not None)
 

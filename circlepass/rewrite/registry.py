@@ -61,8 +61,10 @@ def builtin_passes() -> dict[str, Pass]:
 
 
 def is_default(entry: Pass, target: Target) -> bool:
+    if entry.name in importlib.import_module(f"{_PACKAGE}.default").OPTIONAL:
+        return entry.name in target.passes
     is_listed = entry.joins_default or entry.decomposes or entry.name in _pipeline()
-    return is_listed and entry.suits(target) and not (entry.is_lossy or entry.changes_interface)
+    return is_listed and not (entry.is_lossy or entry.changes_interface)
 
 
 def find_pass(wanted: PassLike, known: dict[str, Pass]) -> Pass:

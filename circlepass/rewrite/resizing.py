@@ -25,7 +25,7 @@ from circlepass.rewrite.patch import Context
 from circlepass.rewrite.region import Region
 from circlepass.rewrite.rule import Rule
 from circlepass.rewrite.size_checks import is_size_check
-from circlepass.targets.target import Target
+from circlepass.targets.target import InputSizes, Target
 
 _RULE_REACH = 16
 """How many operators above its root a rule that `trusts_sizes` sees them."""
@@ -47,13 +47,13 @@ class Resizing:
     def survey(self, model: Model, target: Target, graphs: list[Graph]) -> bool:
         """Look at the entry `graphs`, and tell whether rules can now rely on more sizes."""
         before, self._loose = self._loose, {}
-        if not target.resizes_inputs and not target.is_litert:
+        if target.input_sizes is InputSizes.FIXED:
             return bool(before)  # That runtime has no way to resize an input.
         # LiteRT-LM sets sizes itself, and hands over a cache that no check may copy.
         is_for_lm = is_for_litert_lm(model)
         for graph in graphs:
             sizes = self._assumed.setdefault(graph, AssumedSizes(graph, target.has("SPLIT_V")))
-            self._loose |= sizes.shapes_for_rules(not target.resizes_inputs, not is_for_lm)
+            self._loose |= sizes.shapes_for_rules(target.input_sizes is InputSizes.COMPILED, not is_for_lm)
         return any(
             self._loose.get(value, value.shape) != shape
             for value, shape in before.items()
@@ -74,7 +74,7 @@ class Resizing:
             raise MatchFailure(RESIZABLE, next(iter(region.patch.replacements)))
         is_trusted = (
             is_requested or rule.trusts_sizes
-        ) and region.patch.context.target.resizes_inputs
+        ) and region.patch.context.target.input_sizes is InputSizes.RESIZABLE
         try:
             for sizes in self._assumed.values():
                 sizes.admit(region, None if is_trusted else rule)
@@ -164,15 +164,6 @@ class Resizing:
                 self.has_refused = True
                 raise MatchFailure(RESIZABLE, old)
         return self.declared.update(declared)
-
-    def times(self, region: Region) -> tuple[float, float]:
-        """The region's estimates at the declared sizes, at which the model is most likely run."""
-        near = self.declared and self._near(_touched(region), 0)
-        if not near:
-            return region.times()
-        with swapped(near | {v: v.shape for node in region.new_nodes for v in node.outputs}):
-            _declare(region)
-            return region.times()
 
     def _near(self, values: set[Value], reach: int) -> Shapes:
         """The declared shapes of `values`, and of those up to `reach` operators above them."""

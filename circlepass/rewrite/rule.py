@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from copy import copy
 from enum import Enum, IntEnum, auto
 
@@ -15,7 +15,6 @@ from circlepass.ir import Model, Node, Value
 from circlepass.ops import ShapeError
 from circlepass.rewrite.patch import Context, Patch
 from circlepass.rewrite.spelling import check_builder_calls
-from circlepass.targets.target import Target
 
 
 class Stage(IntEnum):
@@ -64,25 +63,26 @@ class Rule:
 
     only_on_request = False
     """It keeps the values, but may make the model slower or larger."""
-    spends = False
-    """It adds operators. By default it may, while the graph stays no larger than it began."""
-    shrinks = False
-    """Apply it only where it leaves fewer operators."""
-    saves_time = False
-    """Apply it only where the target's estimate of the time falls."""
-    may_slow = False
-    """It stays out where that estimate rises, unless it is named or the target needs it."""
+    is_speculative = False
+    """The rule cannot tell whether its form is better. It applies only where the cost falls."""
     shares = False
     """Inner values may have other users, for whom they live on."""
-    grows = False
-    """It may make the file larger."""
-    surcharge = 0.0
-    """What the legalizer adds for this decomposition, in plain operators, as for larger weights."""
     materializations: Collection[str] = ()
     """Conversions around its form. They cancel against those of the neighbours, or are left at
     the graph's edge, so a target that leaves operators to the CPU may refuse them."""
     trusts_sizes = False
     """It sees the declared sizes, also those that a caller can resize. Users' rules do."""
+
+    @property
+    def title(self) -> str:
+        """What the report calls the rule."""
+        return type(self).__name__
+
+    def at_any_cost(self) -> Rule:
+        """A copy of this speculative rule that applies when its pass is named, gain or not."""
+        clone = copy(self)
+        clone.only_on_request, clone.is_speculative = True, False
+        return clone
 
     def check_definition(self) -> None:
         """Raise if the rule cannot work."""
@@ -135,6 +135,10 @@ class ModelPass:
     waits = False
     """Apply it only when the rules have settled. Other edits also go before them."""
 
+    @property
+    def title(self) -> str:
+        return type(self).__name__
+
     def apply(self, model: Model) -> bool:
         raise NotImplementedError
 
@@ -156,14 +160,11 @@ class Pass:
         name: str,
         summary: str,
         *steps: Rule | ModelPass | type[Rule | ModelPass],
-        suits: Callable[[Target], bool] = lambda _: True,
         changes_interface: bool = False,
     ) -> None:
-        """`suits` tells by a target's traits whether its default pipeline has the pass."""
         self.name, self.summary = name, summary
         self.steps = tuple(step() if isinstance(step, type) else step for step in steps)
         self.changes_interface = changes_interface
-        self.suits = suits
 
     def __repr__(self) -> str:
         return f"<pass {self.name}>"

@@ -9,6 +9,7 @@ from circlepass.ir.wiring import Wiring
 from circlepass.rewrite.patch import Patch
 from circlepass.rewrite.region import Region
 from circlepass.rewrite.rule import Numbers, Rule, Stage
+from circlepass.targets.tables import Aliasing
 from circlepass.targets.target import Target
 
 
@@ -21,9 +22,6 @@ class Workaround(Rule):
     stage = Stage.LEGALIZE
     numbers = Numbers.EXACT
     shares = True
-    mends_interpreters = False
-    """An accelerator's miscompiles are in its kernels. Most of an interpreter's come from how it
-    shares memory, and would only move on to the next view."""
 
     def form(self, op: Patch, node: Node) -> Value | Sequence[Value] | None:
         """What replaces each result of `node`."""
@@ -53,5 +51,4 @@ class Workaround(Rule):
     def _faults(self, target: Target, node: Node, wiring: Wiring) -> set[str]:
         if refusal := target.unsupported(node, wiring):
             return {refusal, *target.limits.of(node)}
-        is_in_kernel = target.takes_one_partition or self.mends_interpreters
-        return {*target.miscompiles.of(node, wiring)} if is_in_kernel else set()
+        return {how for how in target.miscompiles.of(node, wiring) if not isinstance(how, Aliasing)}

@@ -56,10 +56,10 @@ def measure(
     versions: Sequence[Model], target: Target, progress: Callable[[str], None]
 ) -> Footprint | None:
     """Of the first and the last of `versions`. None unless the target's tool is installed."""
-    configuration = target.for_model(versions[0]).vela_configuration
+    configuration = target.for_model(versions[0]).backend.accelerator
     if configuration and importlib.util.find_spec("ethosu"):
         tool, runtime = "Vela", "vela"
-    elif target.runtime == "micro" and importlib.util.find_spec("tflite_micro"):
+    elif target.backend.runtime == "micro" and importlib.util.find_spec("tflite_micro"):
         tool, runtime = "tflite-micro", "micro"
     else:
         return None

@@ -1,6 +1,6 @@
-"""The runtimes that a model can be meant for.
+"""The runtimes that a model can be meant for. `define_target` is the public way to add one.
 
-`--help` lists them, so none is imported before it is needed.
+`--help` lists the targets, so none is imported before it is needed.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from circlepass.ir.model import Format
     from circlepass.targets.target import Target
 
+__all__ = ["define_target"]
 
 _MODULES = {
     "ethos-u55": "ethos.u55",
@@ -27,6 +28,16 @@ _MODULES = {
     "onert": "onert.kernels",
 }
 """Each of these defines one `TARGET`."""
+_DEFAULTS = {"tflite": "litert", "circle": "onert"}
+
+
+def define_target(
+    name: str, runs: str, *, limits: str = "", miscompiles: str = "", slow: str = ""
+) -> Target:
+    """A target of your own, from the tables that docs/targets.md describes."""
+    from circlepass.targets.own import own_target
+
+    return own_target(name, runs, limits, miscompiles, slow)
 
 
 def target_names() -> list[str]:
@@ -40,8 +51,10 @@ def _defined(name: str) -> Target:
 
 @cache
 def named_target(name: str) -> Target:
-    if name not in target_names():
-        raise UsageError(f"unknown target {name!r}: choose from {', '.join(target_names())}")
+    if name not in _MODULES:
+        raise UsageError(
+            f"unknown target {name!r}: choose from {', '.join(_MODULES)}, or name a .py file"
+        )
     target = _defined(name)
     # Naming the default target gives up the other runtimes that its files may meet.
     return replace(target, secondary_targets=(), default_for=None) if target.default_for else target
@@ -52,6 +65,11 @@ def all_targets() -> list[Target]:
 
 
 def find_target(name: str | None, format: Format) -> Target:
-    if name is not None:
-        return named_target(name)
-    return next(each for each in map(_defined, target_names()) if each.default_for == format)
+    """`name` is that of a built-in target or of a .py file, or None for the format's default."""
+    if name is None:
+        return _defined(_DEFAULTS[format])
+    if name.lower().endswith(".py"):
+        from circlepass.targets.own import target_in_file
+
+        return target_in_file(name)
+    return named_target(name.strip().lower())

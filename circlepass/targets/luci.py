@@ -3,9 +3,11 @@
 from circlepass.ir import Node
 from circlepass.ir.wiring import Wiring
 from circlepass.ops import ERF, data
+from circlepass.targets.cost_model import CostModel
 from circlepass.targets.litert import cpu as litert
 from circlepass.targets.litert.kernels import CPU_KERNELS
-from circlepass.targets.target import Costs, Target
+from circlepass.targets.tables import Slowdowns
+from circlepass.targets.target import Target
 
 
 class _AnyTarget(Target):
@@ -19,9 +21,13 @@ class _AnyTarget(Target):
         return refusal and refusal.replace("any cannot", "no kernel can", 1)
 
 
-COSTS = Costs()
-COSTS.add(ERF, 100)(lambda *_: True)  # Few runtimes have it, so any builtins are better.
+SLOWDOWNS = Slowdowns()
+SLOWDOWNS.add(ERF, 100)(lambda *_: True)  # Few runtimes have it, so any builtins are better.
 
 ANY_TARGET = _AnyTarget(
-    "any", litert.TYPES, limits=litert.LIMITS, costs=COSTS, verified_in=(CPU_KERNELS,)
+    "any",
+    litert.TYPES,
+    limits=litert.LIMITS,
+    cost=CostModel(slowdowns=SLOWDOWNS),
+    verified_in=(CPU_KERNELS,),
 )

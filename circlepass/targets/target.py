@@ -1,168 +1,86 @@
-"""What a target says of itself. tests/targets/ holds each against its runtime.
-
-A table has lines of `OPERATORS: ...`. An indented line continues the one before it, and `*` stands
-for every operator. ops/conditions.py has the words of a CONDITION.
-"""
+"""A target is data: what is legal, its known miscompiles, a cost model, and a backend."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
-from functools import partial, reduce
-from typing import Generic, TypeAlias, TypeVar
+from enum import Enum, auto
 
-from circlepass.formats.spelling import check_spelling, option_names
+from circlepass.analysis.edges import is_edge
+from circlepass.formats.spelling import check_spelling
 from circlepass.ir import CUSTOM, DType, Model, Node
 from circlepass.ir.model import Format
 from circlepass.ir.wiring import Wiring
-from circlepass.ops import Condition, data, rows
-from circlepass.targets.cpu_time import cpu_time
-from circlepass.wording import unknown
-
-Test: TypeAlias = Callable[[Node, Wiring], object]
-"""Whether a node has a form. It finds the node's neighbours through the wiring."""
-
-PLAIN_COST = 1.0
-"""Of an operator for which the target gives none. No form costs less."""
-
-_PLAIN_CYCLES = 100
-"""On an NPU, what counts as one plain operator."""
-
-_TABLED = ("float32", "float16", "float64", "int8", "uint8", "int16", "int32", "int64", "bool")
-"""Nothing is known, and so nothing objected, about any other type."""
-
-_AS_IT_IS = Wiring()
-_Verdict = TypeVar("_Verdict")
+from circlepass.ops import data
+from circlepass.targets.cost_model import CostModel
+from circlepass.targets.tables import AS_IT_IS, Faults, Types
 
 
-class Types:
-    """Lines of `OPERATORS: the types of data that they take`, or `*` where that is not tabled."""
+class InputSizes(Enum):
+    """What a runtime does with the sizes that a file declares for its inputs."""
 
-    def __init__(self, table: str = "") -> None:
-        self.refused: dict[str, set[DType]] = {}
-        for ops, text in rows(table):
-            taken = _TABLED if text == "*" else text.split()
-            for name in set(taken).difference(_TABLED):
-                raise TypeError(unknown("type", name, _TABLED))
-            for op in ops:
-                check_spelling(op)
-                self.refused[op] = {DType[name.upper()] for name in _TABLED if name not in taken}
+    RESIZABLE = auto()
+    """A caller may resize an input, and tensors may take their sizes at run time."""
+    COMPILED = auto()
+    """It compiles for the declared sizes, but a caller may resize an input before that."""
+    FIXED = auto()
+    """Nothing can change them."""
 
 
-class _Forms(Generic[_Verdict]):
-    """Lines of `OPERATORS: CONDITION -> verdict`."""
+@dataclass(frozen=True)
+class Backend:
+    """What runs or compiles a model for a target on this machine."""
 
-    _read: Callable[[str], _Verdict]
-
-    def __init__(self, table: str = "") -> None:
-        self._tests: dict[str, list[tuple[Test, _Verdict]]] = {}
-        for ops, text in rows(table):
-            condition, arrow, verdict = text.partition(" -> ")
-            if not arrow:
-                raise TypeError(f"{text!r} lacks ' -> ' and a verdict")
-            self.add(ops, self._read(verdict))(_as_test(Condition(condition), ops))
-
-    def add(self, ops: Iterable[str], verdict: _Verdict) -> Callable[[Test], Test]:
-        """A decorator, for a form that no condition can state."""
-
-        def register(test: Test) -> Test:
-            for op in ops:
-                if op != "*":
-                    check_spelling(op)
-                self._tests.setdefault(op, []).append((test, verdict))
-            return test
-
-        return register
-
-    @property
-    def verdicts(self) -> set[_Verdict]:
-        return {verdict for tests in self._tests.values() for _, verdict in tests}
-
-    def concerns(self, op: str) -> bool:
-        return op in self._tests or "*" in self._tests
-
-    def of(self, node: Node, wiring: Wiring = _AS_IT_IS) -> list[_Verdict]:
-        tests = (*self._tests.get(node.op, ()), *self._tests.get("*", ()))
-        return [verdict for test, verdict in tests if test(node, wiring)]
-
-
-def _as_test(condition: Condition, ops: list[str]) -> Test:
-    for op in ops:
-        if op != "*":
-            check_spelling(op)
-        condition.check_spelling(partial(option_names, op))
-    return lambda node, _: condition.holds(node)
-
-
-class Faults(_Forms[str]):
-    """The verdict describes the form, as it follows the operator's name in a sentence."""
-
-    _read = str
-
-    def joined(self, other: Faults, remark: str = "") -> Faults:
-        """These faults, and those of `other` with `remark` after each verdict."""
-        both = Faults()
-        for faults, suffix in ((self, ""), (other, remark)):
-            for op, tests in faults._tests.items():
-                for test, verdict in tests:
-                    both.add([op], verdict + suffix)(test)
-        return both
-
-
-class Costs(_Forms[float]):
-    """The verdict is what the form costs, counted in plain operators."""
-
-    _read = float
+    runtime: str | None = None
+    """The runtime in which a result is checked too, as `--runtime` calls it."""
+    accelerator: str | None = None
+    """The configuration for which Vela compiles it."""
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Target:
     name: str
+
+    # What is legal.
     types: Types = field(default_factory=Types)
     missing: Collection[str] | None = None
     """The builtins that it lacks. None where it has only those in `types`."""
     limits: Faults = field(default_factory=Faults)
-    """What it refuses of the operators that it has."""
+    """The forms that it does not support, of the operators that it has."""
+
+    # What it gets wrong.
     miscompiles: Faults = field(default_factory=Faults)
-    """What it accepts, and then computes wrongly or crashes on."""
+    """The forms that it accepts, and then computes wrongly or crashes on."""
     miscompiles_travel: Collection[str] = ()
     """The operators through which a change can bring about a miscompile further down."""
-    costs: Costs = field(default_factory=Costs)
-    time: Callable[[Node], float] = cpu_time
-    """An estimate for one operator at its sizes, in a unit of the target's own."""
-    merges: Test = lambda *_: False
-    """Whether an operator becomes part of its reader, and so takes no time."""
 
-    is_npu: bool = False
-    """Its `time` is in cycles, and chooses among forms. To save a quarter, one may requantize."""
+    # How it runs a model.
+    cost: CostModel = field(default_factory=CostModel)
+    backend: Backend = Backend()
+    input_sizes: InputSizes = InputSizes.RESIZABLE
+    precision: DType = DType.FLOAT32
+    """The narrowest type in which it may compute float32 tensors."""
+    passes: Collection[str] = ()
+    """Those of the optional passes in passes/default.py that its default pipeline has."""
+
+    # The other runtimes that a result meets.
     fallback: Target | None = None
-    """What runs the operators that it refuses. They are then slow, but no reason to fail."""
+    """The CPU that runs each operator that it does not support. Those are slow, but legal."""
     before_quantizing: Target | None = None
     """What a float model is prepared for, if the target runs only integers."""
-    resizes_inputs: bool = True
-    uses_xnnpack: bool = False
-    takes_one_partition: bool = False
-    """It runs only the largest stretch of operators that it accepts, and leaves the rest."""
-    needs_fixed_sizes: bool = False
-    """Its miscompiles lie in a delegate that passes over a graph in which sizes are computed."""
-    computes_in_float16: bool = False
-    """It may do so although the tensors are float32."""
     verified_in: tuple[Target, ...] = ()
-    """What runs its results in a check. A miscompile there would fail a model that is right."""
-    runtime: str | None = None
-    """Where a result is also run if the target is named, as `--runtime` calls it."""
-    vela_configuration: str | None = None
-    """The accelerator for which the report asks Vela."""
+    """The runtimes that check its results. A fault there would fail a model that is right."""
+    secondary_targets: tuple[Target, ...] = ()
+    """The runtimes in which a result must not get worse."""
+    older: tuple[Target, ...] | None = None
+    """The earlier releases that must run the result too. None unless it comes with LiteRT."""
+    adapt: Callable[[Target, Model], Target] | None = None
+    """Gives the target for a model that itself tells more of where it will run."""
+
+    # What the user asked for.
     default_for: Format | None = None
     """The files that are meant for it if no target is named. None once the user has chosen it."""
-    secondary_targets: tuple[Target, ...] = ()
-    """Other runtimes that such a file may meet, and in which it must not get worse."""
-    is_litert: bool = True
-    """It is LiteRT or a delegate of it, and so comes in LiteRT's releases."""
-    older: tuple[Target, ...] = ()
-    """Earlier releases that must run the result too. Their refusals count as its own."""
-    reads_appended_weights: bool = True
-    """Those that lie after the flatbuffer."""
+    avoided: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:
         for op in (*(self.missing or ()), *self.miscompiles_travel):
@@ -171,69 +89,81 @@ class Target:
     def __repr__(self) -> str:
         return f"<target {self.name}>"
 
-    @property
-    def is_chosen(self) -> bool:
-        """The user named it or its release, and so wants a model that runs there, at any size."""
-        return self.default_for is None
-
     def with_miscompiles_of(self, other: Target) -> Target:
+        joined = self.miscompiles.joined(other.miscompiles, f", as {other.name} does")
+        return replace(self, miscompiles=joined)
+
+    def avoiding(self, ops: frozenset[str]) -> Target:
+        """This target, for a user who wants a result without `ops`."""
+        fallback, floats = (
+            each and each.avoiding(ops) for each in (self.fallback, self.before_quantizing)
+        )
         return replace(
-            self, miscompiles=self.miscompiles.joined(other.miscompiles, f", as {other.name} does")
+            self, avoided=ops, default_for=None, fallback=fallback, before_quantizing=floats
         )
 
-    def with_hidden_miscompiles(self, model: Model) -> Target:
-        """Folding a SHAPE can bring a secondary target's miscompiles to light."""
-        if not any(node.op == "SHAPE" for node in model.nodes()):
-            return self
-        return reduce(
-            Target.with_miscompiles_of,
-            (b for b in self.secondary_targets if b.needs_fixed_sizes),
-            self,
-        )
+    def adapted(self, model: Model) -> Target:
+        return self.adapt(replace(self, adapt=None), model) if self.adapt else self
 
     def for_model(self, model: Model) -> Target:
-        """Itself, unless `model` has yet to be quantized for it."""
+        """This target, unless `model` has yet to be quantized for it."""
         if self.before_quantizing is None:
             return self
         results = [value for node in model.nodes() for value in node.outputs]
-        is_float = any(v.dtype.is_float for v in results) and not any(
-            v.is_quantized for v in results
-        )
-        return self.before_quantizing if is_float else self
+        has_floats = any(value.dtype.is_float for value in results)
+        is_quantized = any(value.is_quantized for value in results)
+        return self.before_quantizing if has_floats and not is_quantized else self
 
     def has(self, op: str) -> bool:
-        """Whether it has a kernel for `op` at all."""
-        if self.older and not all(each.has(op) for each in self.older if not op.startswith(CUSTOM)):
+        """Whether the target has a kernel for `op` at all."""
+        is_custom = op.startswith(CUSTOM)
+        if op in self.avoided or not (is_custom or all(e.has(op) for e in self.older or ())):
             return False
-        if self.missing is None or op.startswith(CUSTOM):
+        if self.missing is None or is_custom:
             return op in self.types.refused
         return op not in self.missing
 
-    def unsupported(self, node: Node, wiring: Wiring = _AS_IT_IS) -> str | None:
-        """Why it cannot run `node`, if it cannot. Nodes with one fault draw the same words."""
-        refusal = self._lacks(node, wiring)
-        fault = refusal and self.fallback and self.fallback.fault(node, wiring)
-        return f"{refusal}, and {fault}" if fault else refusal
+    def unsupported(self, node: Node, wiring: Wiring = AS_IT_IS) -> str | None:
+        """Why the target cannot run `node`. Nodes with one fault draw the same words."""
+        reason = self._lacks(node, wiring)
+        if reason and self.fallback and node.op not in self.avoided:
+            fault = self.fallback.fault(node, wiring)
+            return f"{reason}, and {fault}" if fault else reason
+        return reason
 
-    def fault(self, node: Node, wiring: Wiring = _AS_IT_IS) -> str | None:
-        """Its refusal, or else that it may compute `node` wrongly."""
-        wrongs = (
-            f"{self.name} may miscompute {node.kind} {how}" for how in self.miscompiles.of(node)
-        )
-        return self.unsupported(node, wiring) or next(wrongs, None)
+    def fault(self, node: Node, wiring: Wiring = AS_IT_IS) -> str | None:
+        """Why the target cannot run `node`, or else how it may compute it wrongly."""
+        if reason := self.unsupported(node, wiring):
+            return reason
+        hows = self.miscompiles.of(node)
+        return f"{self.name} may miscompute {node.kind} {hows[0]}" if hows else None
 
     def falls_back(self, node: Node) -> bool:
-        """Whether it refuses `node`, which its fallback then runs rightly."""
+        """Whether `node` is unsupported, and the fallback runs it rightly."""
         return bool(self.fallback and self._lacks(node) and not self.fallback.fault(node))
 
     def stops_at(self, node: Node) -> bool:
-        """Whether it refuses `node`, and has no fallback that runs it."""
+        """Whether `node` is unsupported, and no fallback runs it."""
         return self._lacks(node) is not None and not self.falls_back(node)
 
-    def _lacks(self, node: Node, wiring: Wiring = _AS_IT_IS) -> str | None:
-        for each in () if node.is_custom else self.older:
-            if refusal := each.unsupported(node):
-                return refusal
+    def leaves_to_cpu(self, node: Node) -> bool:
+        """Whether `node` cuts the model in two, of which one part then leaves the target."""
+        return False
+
+    def fails_on(self, node: Node) -> bool:
+        """Whether a model with `node` is of no use there, and so has nothing to lose."""
+        return self.unsupported(node) is not None
+
+    def allows_at_edge(self, node: Node) -> bool:
+        """Whether `node` may stay on the CPU, since the interface keeps its types."""
+        return self.falls_back(node) and is_edge(node)
+
+    def _lacks(self, node: Node, wiring: Wiring = AS_IT_IS) -> str | None:
+        if node.op in self.avoided:
+            return f"you asked to avoid {node.kind}"
+        for each in () if node.is_custom else self.older or ():
+            if reason := each.unsupported(node):
+                return reason
         if not self.has(node.op):
             return f"{self.name} has no {node.kind}"
         dtype = data(node).dtype
@@ -242,14 +172,3 @@ class Target:
         for what in self.limits.of(node, wiring):
             return f"{self.name} cannot run {node.kind} {what}"
         return None
-
-    def leaves_to_cpu(self, node: Node) -> bool:
-        """Whether `node` cuts the model in two, of which one part then leaves the target."""
-        return self.takes_one_partition and self.unsupported(node) is not None
-
-    def total_time(self, nodes: Iterable[Node], wiring: Wiring = _AS_IT_IS) -> float:
-        return sum(self.time(node) for node in nodes if not self.merges(node, wiring))
-
-    def cost(self, node: Node) -> float:
-        cycles = self.time(node) if self.is_npu else 0
-        return max([PLAIN_COST, cycles / _PLAIN_CYCLES, *self.costs.of(node)])

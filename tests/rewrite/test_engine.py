@@ -202,7 +202,7 @@ def test_a_constant_that_cannot_be_read_is_not_touched():
 
 def test_only_a_named_pass_spends_more_operators_than_were_saved():
     data = build(lambda op, x: op.ABS(x), SHAPE)
-    rule = Everywhere("ABS", lambda op, n: op.MAXIMUM(*n.inputs, op.NEG(*n.inputs)), spends=True)
+    rule = Everywhere("ABS", lambda op, n: op.MAXIMUM(*n.inputs, op.NEG(*n.inputs)))
     assert_stays(data, [Pass.of(rule).as_default()], "has more operators")
     assert_fires(data, [rule], {"MAXIMUM": 1, "NEG": 1})
 

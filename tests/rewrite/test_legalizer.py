@@ -11,7 +11,9 @@ from circlepass.patterns import ops
 from circlepass.pipeline import Job, run_job
 from circlepass.rewrite import Lowering, Pass
 from circlepass.targets import named_target
-from circlepass.targets.target import Costs, Faults, Target, Types
+from circlepass.targets.cost_model import CostModel
+from circlepass.targets.tables import Faults, Slowdowns, Types
+from circlepass.targets.target import Target
 from tests.support import assert_fires, build, ops_of, tensor, weights
 from tests.support.runtimes import run_in
 
@@ -20,7 +22,8 @@ GELU = build(lambda op, x: op.GELU(x), SHAPE)
 SOFTMAX = build(lambda op, x: op.SOFTMAX(x, beta=1.0), SHAPE)
 
 
-def toy(operators=None, **traits):
+def toy(operators=None, slow="", **traits):
+    traits["cost"] = CostModel(slowdowns=Slowdowns(slow))
     if operators is None:
         return Target("toy", missing=(), **traits)
     return Target("toy", Types(f"{operators}: float32"), **traits)
@@ -31,11 +34,12 @@ def optimized(data, target, **job):
     return ops_of(packed.to_bytes()), report
 
 
-def test_each_step_of_a_chain_is_verified_and_reported():
+def test_a_chain_is_one_rewrite_and_each_step_is_reported():
     left, report = optimized(GELU, toy("ADD MUL TANH"))
     assert left.keys() == {"ADD", "MUL", "TANH"}
     steps = [(each.pass_name, each.rule) for each in report.rewrites]
     assert steps[:2] == [("decompose_gelu", "GeluByErf"), ("decompose_erf", "Erf")]
+    assert [[place.number for place in each.places] for each in report.rewrites[:2]] == [[1], [1]]
     assert (report.verification.status, report.notes) == ("verified", [])
 
 
@@ -48,20 +52,21 @@ def test_a_chain_with_a_skipped_step_is_not_begun():
 
 @pytest.mark.parametrize(("costs", "gate"), [("", "LOGISTIC"), ("LOGISTIC: float32 -> 9", "TANH")])
 def test_the_cheapest_chain_wins(costs, gate):
-    target = toy("ADD LOGISTIC MUL TANH", costs=Costs(costs))
+    target = toy("ADD LOGISTIC MUL TANH", slow=costs)
     assert optimized(GELU, target, verify=False)[0].keys() == {"ADD", "MUL", gate}
 
 
-@pytest.mark.parametrize(("cost", "stays"), [(5, True), (6, False)])
+@pytest.mark.parametrize(("cost", "stays"), [(6, True), (7, False)])
 def test_an_operator_that_runs_goes_only_for_a_cheaper_form(cost, stays):
-    left, report = optimized(SOFTMAX, toy(costs=Costs(f"SOFTMAX: float32 -> {cost}")), verify=False)
+    left, report = optimized(SOFTMAX, toy(slow=f"SOFTMAX: float32 -> {cost}"), verify=False)
     assert ("SOFTMAX" in left) == stays
     assert not report.notes
 
 
-def test_an_operator_that_runs_is_not_traded_for_a_refused_one():
-    target = toy("ADD GELU MUL TANH", costs=Costs("GELU: float32 -> 99"))
-    assert optimized(GELU, target)[0] == {"GELU": 1}
+def test_a_faster_form_may_pass_through_an_unsupported_one_but_not_end_in_it():
+    target = toy("ADD GELU MUL TANH", slow="GELU: float32 -> 99")
+    assert optimized(GELU, target)[0].keys() == {"ADD", "MUL", "TANH"}
+    assert optimized(GELU, target, skip=["decompose_erf"])[0] == {"GELU": 1}
 
 
 def test_what_the_target_gets_wrong_is_decomposed():
@@ -125,4 +130,4 @@ def test_costs_are_those_at_the_declared_sizes():
     data = build(lambda op, x, w: op.FULLY_CONNECTED(x, w, None), (32, 4), (5, 4))
     litert = named_target("litert")
     assert optimized(data, litert, verify=False)[0] == {"BATCH_MATMUL": 1}
-    assert optimized(data, replace(litert, costs=Costs()))[0] == {"FULLY_CONNECTED": 1}
+    assert optimized(data, replace(litert, cost=CostModel()))[0] == {"FULLY_CONNECTED": 1}

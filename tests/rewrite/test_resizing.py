@@ -155,7 +155,7 @@ def test_exported_models(name):
 def test_time_is_estimated_at_the_declared_sizes():
     class TanhFirst(Rule):
         roots = ("TANH",)
-        saves_time = True
+        is_speculative = True
 
         def rewrite(self, op, node):
             resize = node.inputs[0].made_by("RESIZE_NEAREST_NEIGHBOR")

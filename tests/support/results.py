@@ -50,7 +50,7 @@ def result_of(case, outcome=None):
     outcome = outcome or optimized(case)
     model = load(outcome.data)
     target = find_target(None if case.target == "default" else case.target, model.format)
-    time = target.for_model(model).total_time(model.nodes())
+    time = target.for_model(model).cost.total(model.nodes())
     return Result(Counter(outcome.report.after.operators), float(f"{time:.4g}"))
 
 

@@ -8,7 +8,9 @@ import circlepass
 from circlepass.ir import DType
 from circlepass.pipeline import Job, run_job
 from circlepass.targets import find_target, named_target, target_names
-from circlepass.targets.target import Costs, Faults, Target, Types
+from circlepass.targets.cost_model import CostModel
+from circlepass.targets.tables import Faults, Slowdowns, Types
+from circlepass.targets.target import InputSizes, Target
 from tests.passes.test_targets import MODELS, attention, rms_norm
 from tests.rewrite.test_aliasing import in_place, moved_unit_axis, residual
 from tests.rewrite.test_secondary_targets import PITFALLS, computed_weights, large_factors
@@ -56,12 +58,12 @@ def test_a_copy_under_another_name_gives_the_same_bytes(name):
 @pytest.mark.parametrize(
     ("name", "without"),
     [
-        ("litert", {"uses_xnnpack": False}),
-        ("litert", {"costs": Costs()}),
+        ("litert", {"passes": ()}),
+        ("litert", {"cost": CostModel()}),
         ("litert", {"miscompiles": Faults()}),
         ("onert", {"miscompiles": Faults()}),
         ("onert", {"limits": Faults()}),
-        ("micro", {"resizes_inputs": True}),
+        ("micro", {"input_sizes": InputSizes.RESIZABLE}),
         ("micro", {"verified_in": ()}),
         (None, {"secondary_targets": ()}),
     ],
@@ -88,7 +90,7 @@ def test_a_miscompile_of_the_checking_runtime_would_fail_a_model_for_another():
         (lambda: Faults("*: int8|!out:rnak>4 -> above rank 4"), "rank"),
         (lambda: Faults("ADD: computd:1 -> on two tensors"), "computed"),
         (lambda: Faults().add(["CONV2D"], "in groups")(bool), "CONV_2D"),
-        (lambda: Costs("SOFTMAX: betta=2 -> 3"), "beta"),
+        (lambda: Slowdowns("SOFTMAX: betta=2 -> 3"), "beta"),
         (lambda: Target("toy", missing=["GELLU"]), "GELU"),
     ],
 )
@@ -103,7 +105,7 @@ def test_a_misspelt_word_is_an_error_with_a_suggestion(define, meant):
         (Types, "ADD MUL", "lacks ': '"),
         (Faults, "ADD: rank>4", "lacks ' -> '"),
         (Faults, "ADD: rank>=5 -> above rank 4", "compare by"),
-        (Costs, "SOFTMAX: beta=0.5 -> 2", "whole number"),
+        (Slowdowns, "SOFTMAX: beta=0.5 -> 2", "whole number"),
     ],
 )
 def test_a_malformed_line_is_an_error_on_loading(kind, table, error):

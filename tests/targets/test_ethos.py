@@ -141,7 +141,7 @@ def test_the_cycles_are_near_velas(name):
     ratios = []
     for body in TIMED:
         data = coded(body, (1, 16, 16, 64))
-        ratios.append(named_target(name).total_time(load(data).nodes()) / in_vela(data, name)[1])
+        ratios.append(named_target(name).cost.total(load(data).nodes()) / in_vela(data, name)[1])
     assert [(n, ratio) for n, ratio in enumerate(ratios) if not 0.5 < ratio < 2] == []
 
 
@@ -151,7 +151,7 @@ def test_an_operator_that_neither_runs_says_so():
     [lost] = load(coded(lambda op, x: op.SIN(x), codes((1, 8), DType.INT16))).nodes()
     assert target.unsupported(slow) == "ethos-u55 has no LOG_SOFTMAX"
     assert target.unsupported(lost) == "ethos-u55 has no SIN, and micro cannot run SIN on int16"
-    assert target.cost(slow) > 100 and target.falls_back(slow) and target.stops_at(lost)
+    assert target.cost.time(slow) > 10_000 and target.falls_back(slow) and target.stops_at(lost)
 
 
 @pytest.mark.parametrize("name", NPUS)

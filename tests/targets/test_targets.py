@@ -86,7 +86,7 @@ def test_micro_has_the_types_that_it_runs(op, indices):
     ],
 )
 def test_who_has_an_operator(op, names):
-    targets = [each for each in all_targets() if not each.is_npu]
+    targets = [each for each in all_targets() if not each.fallback]
     assert [each.name for each in targets if each.has(op)] == sorted(names.split())
     assert ANY_TARGET.has(op)
 

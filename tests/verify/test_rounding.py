@@ -136,7 +136,7 @@ def test_one_wrong_entry_of_a_table_of_65536_is_found():
     class LookUp(Rule):
         roots = ("RELU",)
         numbers = Numbers.QUANTIZED
-        grows = True
+        only_on_request = True
         error = 0
 
         def rewrite(self, op, node):

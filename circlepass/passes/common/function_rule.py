@@ -116,10 +116,11 @@ class Search:
 
     @property
     def may_look_up(self) -> bool:
-        """LiteRT's delegates and NPUs are far slower at that than at a chain."""
-        target = self.context.target
-        is_possible = not self.function.codings[0].is_wide and not target.is_npu
-        return is_possible and (self.must_go or not target.is_litert)
+        """Where a GATHER is slow, a table is only for a function that nothing else would run."""
+        target, function = self.context.target, self.function
+        is_last_resort = self.must_go and target.fallback is None
+        is_wanted = is_last_resort or not target.cost.may_be_slow("GATHER")
+        return is_wanted and not function.codings[0].is_wide
 
     def look_ups(self, numbers: Array) -> Iterator[Patch]:
         for positions in POSITIONS:
@@ -226,7 +227,7 @@ class Requantized(FunctionRule):
 
     def offers(self, search: Search) -> Iterator[Patch | MatchFailure]:
         function, context = search.function, search.context
-        is_wanted = self.only_on_request or context.target.is_npu or context.explain
+        is_wanted = self.only_on_request or context.target.cost.counts_cycles or context.explain
         if not search.must_go:
             if is_wanted and len(function.nodes) > 1:
                 bound = CLOSE if self.only_on_request else NO_WORSE

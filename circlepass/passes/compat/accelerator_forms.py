@@ -29,7 +29,6 @@ def _stored(op: Patch, numbers: Array, original: Value) -> Value:
 
 class _Form(Pattern):
     stage = Stage.LOWER
-    grows = True
 
 
 class ExpandedConstant(_Form):

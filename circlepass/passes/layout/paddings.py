@@ -39,7 +39,7 @@ class PadV2BeforePool(Rule):
     """Beside elements that are never negative, a negative filler loses as surely as 0 does."""
 
     roots = ("MAX_POOL_2D",)
-    may_slow = True
+    is_speculative = True
     numbers = Numbers.QUANTIZED
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
@@ -98,5 +98,6 @@ PASSES = [
         "Turn PADV2 into PAD where it pads with 0, or where a max pool hides the change.",
         PadV2ToPad,
         PadV2BeforePool,
+        PadV2BeforePool().at_any_cost(),
     ),
 ]

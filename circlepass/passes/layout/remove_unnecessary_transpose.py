@@ -10,7 +10,7 @@ from circlepass.analysis.views import is_spellable
 from circlepass.ir import Node, Shape, Value
 from circlepass.ops import Loop, loops_of
 from circlepass.passes.common.views import passed_on, stand_in
-from circlepass.rewrite import Numbers, Patch, Rule, Stage
+from circlepass.rewrite import Numbers, Pass, Patch, Rule, Stage
 
 _LONGEST_CHAIN = 6
 _FAST_RANK = 4
@@ -18,13 +18,10 @@ _FAST_RANK = 4
 
 
 class ShortenChain(Rule):
-    """Write a chain of TRANSPOSEs and RESHAPEs with one TRANSPOSE, or with none."""
-
-    name = "remove_unnecessary_transpose"
     roots = MOVERS
     stage = Stage.POLISH  # It changes ranks, which can hide a TRANSPOSE from BATCH_MATMUL.
     numbers = Numbers.EXACT
-    may_slow = True
+    is_speculative = True
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
         chain = chain_to(node)
@@ -105,3 +102,13 @@ def _permutation_of(shape: Shape, order: Order, wanted: Shape) -> Shape | None:
         if size == 1:
             axes.insert(places.pop(0) if places else 0, axis)
     return tuple(axes)
+
+
+PASSES = [
+    Pass(
+        "remove_unnecessary_transpose",
+        "Write a chain of TRANSPOSEs and RESHAPEs with one TRANSPOSE, or with none.",
+        ShortenChain,
+        ShortenChain().at_any_cost(),
+    )
+]

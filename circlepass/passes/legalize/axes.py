@@ -71,6 +71,5 @@ PASSES = [
         "Transpose around an ARG_MAX or GATHER, split the batch of a resize, or regroup the rows "
         "of a SOFTMAX, where the target refuses those axes.",
         *(SearchLast, GatherFirst, OneImageAtATime, RowsAsBatch),
-        suits=lambda target: target.is_npu,
     )
 ]

@@ -30,6 +30,5 @@ PASSES = [
         "copy_operands",
         "Let an operator read a copy, where the target would merge it wrongly with what it reads.",
         *map(CopiedOperand, range(3)),
-        suits=lambda target: target.takes_one_partition,
     )
 ]

@@ -48,6 +48,5 @@ PASSES = [
         "decompose_cumsum",
         "Lower a CUMSUM that the target miscomputes to an inclusive, forward one at rank 4.",
         PlainCumsum,
-        suits=lambda target: target.takes_one_partition,
     )
 ]

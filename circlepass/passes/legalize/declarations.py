@@ -60,18 +60,15 @@ PASSES = [
         "lower_operator_versions",
         "Give each operator no higher version than it needs, and drop unused operator codes.",
         LowerVersions,
-        suits=lambda target: bool(target.older) or target.takes_one_partition,
     ),
     Pass(
         "move_weights_inside",
         "Store weights that lie after the flatbuffer inside it.",
         WeightsInside,
-        suits=lambda target: not target.reads_appended_weights,
     ),
     Pass(
         "correct_stored_sizes",
         "Store for each dynamic dimension the size that follows from the inputs' stored sizes.",
         StoredSizes,
-        suits=lambda target: not target.resizes_inputs,
     ),
 ]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from circlepass.ir import Activation
+from circlepass.ir import Activation, DType
 from circlepass.ops import ERF, ERFC
 from circlepass.patterns import Expr, Patch, Value, ops
 from circlepass.rewrite import Lowering, Pass
@@ -51,7 +51,7 @@ class Erf(Lowering):
         return ops(*ERF)(x)
 
     def replacement(self, op: Patch, x: Value) -> Value:
-        if not op.context.target.computes_in_float16:
+        if op.context.target.precision is DType.FLOAT32:
             return op.TANH(odd_polynomial(op, x, ERF_SERIES))
         # In x / 4, since the last coefficients are too small for float16.
         series = [each * 4 ** (2 * power + 1) for power, each in enumerate(ERF_SERIES)]
@@ -68,7 +68,7 @@ class Erfc(Lowering):
         t = op.DIV(2, op.ADD(op.ABS(x), 2))
         tail = op.MUL(t, op.EXP(op.SUB(polynomial(op, t, _TAIL_SERIES), op.MUL(x, x))))
         sign = op.MUL(x, _STEEP, fused_activation_function=Activation.RELU_N1_TO_1)
-        if op.context.target.computes_in_float16:
+        if op.context.target.precision is DType.FLOAT16:
             sign = op.SIGN(x)
         return op.ADD(op.SUB(1, sign), op.MUL(sign, tail))
 

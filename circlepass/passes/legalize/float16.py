@@ -225,18 +225,15 @@ PASSES = [
         "keep_masks_in_float16",
         "Keep a mask whose fill is beyond float16 from making NaN there.",
         *(LargeFactor, MaskedRow),
-        suits=lambda target: target.computes_in_float16,
     ),
     Pass(
         "keep_sums_in_float16",
         "Turn a SUM that is then divided into a MEAN, which cannot overflow float16.",
         SumAsMean,
-        suits=lambda target: target.computes_in_float16,
     ),
     Pass(
         "keep_norms_in_float16",
         "Divide the largest term out of a norm's squares, so that they cannot overflow float16.",
         ScaledSquares,
-        suits=lambda target: target.computes_in_float16,
     ),
 ]

@@ -13,7 +13,6 @@ class InFloats(Rule):
     roots = ELEMENTWISE | MOVEMENT | REDUCTIONS | _OTHERS
     stage = Stage.LEGALIZE
     numbers = Numbers.REQUANTIZED
-    surcharge = 10
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
         if len(node.outputs) != 1 or not quant_params(node.output):
@@ -35,6 +34,5 @@ PASSES = [
         "decompose_into_floats",
         "Compute an integer operator that cannot run at all between a DEQUANTIZE and a QUANTIZE.",
         InFloats,
-        suits=lambda target: target.is_chosen and not target.takes_one_partition,
     )
 ]

@@ -68,7 +68,6 @@ class TransposedAsPlain(Lowering):
     """As for floats, a CONV_2D computes each block of stride x stride results as its channels."""
 
     numbers = Numbers.REQUANTIZED
-    grows = True  # The kernel is filled up to a multiple of the stride.
 
     def pattern(self) -> Expr:
         return ops.TRANSPOSE_CONV.named("node")
@@ -116,12 +115,10 @@ PASSES = [
         "replace_const_batch_matmul_with_fc",
         "Turn an integer BATCH_MATMUL by a constant matrix into FULLY_CONNECTED.",
         ProductAsLayer,
-        suits=lambda target: not target.is_litert,
     ),
     Pass(
         "decompose_integer_transpose_conv",
         "Spell an integer TRANSPOSE_CONV as a CONV_2D and a TRANSPOSE.",
         TransposedAsPlain,
-        suits=lambda target: target.is_npu,
     ),
 ]

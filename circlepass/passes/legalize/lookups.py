@@ -17,7 +17,6 @@ class RowsOfAMatrix(Workaround):
 
     roots = ("EMBEDDING_LOOKUP", "GATHER")
     materializations = ("RESHAPE",)
-    grows = True
 
     def form(self, op: Patch, node: Node) -> Value | None:
         table, ids = node.inputs[::-1] if node.op == "EMBEDDING_LOOKUP" else node.inputs
@@ -60,6 +59,5 @@ PASSES = [
         "Lower a GATHER or EMBEDDING_LOOKUP in a constant table, which the target refuses or "
         "miscomputes, to the other of the two. A float16 table becomes float32.",
         *(RowsOfAMatrix, QuantizedRows),
-        suits=lambda target: target.takes_one_partition,
     )
 ]

@@ -75,6 +75,5 @@ PASSES = [
         "regroup_mean_axes",
         "Spell an integer MEAN whose axes the target refuses as one over the rows of an image.",
         *(AlongRows, OverASquare),
-        suits=lambda target: target.is_npu,
     )
 ]

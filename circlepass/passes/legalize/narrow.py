@@ -113,8 +113,10 @@ class Narrow(Workaround):
         if narrow is None:
             return None
         widened = cast(op, narrow, DType.INT64)
-        is_run = not op.context.target.stops_at(op.nodes[-1])
-        require(is_run or op.context.target.takes_one_partition, _WIDE_OUTPUT, result)
+        target, widening = op.context.target, op.nodes[-1]
+        require(
+            target.leaves_to_cpu(widening) or not target.stops_at(widening), _WIDE_OUTPUT, result
+        )
         return widened
 
 

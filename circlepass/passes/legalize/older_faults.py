@@ -32,7 +32,6 @@ class SlopeForEachChannel(Lowering):
 class StatedSkips(Workaround):
     roots = ("CONV_2D", "DEPTHWISE_CONV_2D")
     numbers = Numbers.QUANTIZED
-    mends_interpreters = True
 
     def form(self, op: Patch, node: Node) -> Value | None:
         windows = windows_of(node)
@@ -54,7 +53,6 @@ class StatedSkips(Workaround):
 class StatedTranspose(Workaround):
     roots = ("BATCH_MATMUL",)
     numbers = Numbers.QUANTIZED
-    mends_interpreters = True
     trusts_sizes = True  # They tell of the fault. The form is right at any size.
 
     def form(self, op: Patch, node: Node) -> Value | None:

@@ -221,7 +221,6 @@ PASSES = [
         *(UnstatedBiasType, SeparateActivation, SeparateGroups),
         *(DenseAsConvolution, WideDenseAsConvolution),
         *(BoolsAsIntegers, NarrowPaddings, IntegerAbs, NarrowNegation, Sign),
-        suits=lambda target: target.is_chosen,
     ),
     Pass("decompose_relu_0_to_1", "Spell a float RELU_0_TO_1 as RELU_N1_TO_1 and RELU.", UnitClamp),
 ]

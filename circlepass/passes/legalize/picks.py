@@ -136,12 +136,10 @@ PASSES = [
         "Spell a GATHER at constant places, REVERSE_V2, a stepped slice or a nearest resize that "
         "the target refuses with slices, TILE or TRANSPOSE.",
         *(SteppedSlice, FixedGather, NearestNeighbours),
-        suits=lambda target: target.is_npu,
     ),
     Pass(
         "decompose_depth_to_space",
         "Spell a DEPTH_TO_SPACE or SPACE_TO_DEPTH that the target refuses as a TRANSPOSE.",
         Blocks,
-        suits=lambda target: not target.is_litert,
     ),
 ]

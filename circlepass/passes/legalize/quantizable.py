@@ -81,6 +81,5 @@ PASSES = [
         "Spell a float SQUARE, NEG, MINIMUM, REDUCE_MAX or DIV in operators that "
         "become integer ones, and give the constant of a MAXIMUM the rank that quantizers need.",
         *(Square, Negation, Minimum, FloorAtFullRank, Largest, Quotient),
-        suits=lambda target: target.before_quantizing is not None,
     )
 ]

@@ -40,7 +40,6 @@ _SELECTS = names("SELECT SELECT_V2")
 
 class AtRankFour(Workaround):
     materializations = ("RESHAPE",)
-    grows = True  # A constant that is broadcast beforehand.
 
     def results(self, op: Patch, node: Node, x: Value, shape: Shape) -> Sequence[Value] | None:
         """Each with the right elements in the right order, in any shape. `x` is the data."""

@@ -32,6 +32,5 @@ PASSES = [
         "decompose_long_resize",
         "Spell an integer RESIZE_BILINEAR by 16, 32 or 64 that the target refuses as two.",
         InTwoSteps,
-        suits=lambda target: target.is_npu,
     )
 ]

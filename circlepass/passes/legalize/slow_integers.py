@@ -3,7 +3,6 @@
 from circlepass.ir import DType, Quantization
 from circlepass.patterns import Expr, Node, Patch, Value, ops, require
 from circlepass.rewrite import Lowering, Numbers, Rule, Stage
-from circlepass.targets.target import PLAIN_COST
 
 _HIGHEST = 127
 
@@ -40,7 +39,6 @@ class CentredProduct(Lowering):
         if scheme is None or not scheme.zero_point.any() or not (left.rank and right.rank):
             return None
         require(right.buffer is None, "the right operand is a constant", right)
-        require(not op.context.target.older, "older releases would only take longer")
         terms = _terms_around_zero(op, right, scheme)
         across, down = left.rank - 1 - node.option("adj_x"), right.rank - 2 + node.option("adj_y")
         operands = [
@@ -62,7 +60,7 @@ class InFloat(Rule):
     def rewrite(self, op: Patch, node: Node) -> Value | None:
         if not all(map(_has_one_scale, (*node.inputs, node.output))):
             return None
-        if op.context.target.is_npu or op.context.target.cost(node) == PLAIN_COST:
+        if not op.context.target.cost.slowdowns.of(node):
             return None
         floats, options = [op.DEQUANTIZE(each) for each in node.inputs], node.options
         if options.get("beta", 1) != 1:  # The fast kernel has none.

@@ -80,8 +80,6 @@ class ScalesAfterLayer(_OnWeights):
 
 class WiderCodes(_OnWeights):
     roots = (*sorted(LAYERS), "DEQUANTIZE", _LOOKUP)
-    grows = True
-    surcharge = 10
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
         narrow = node.input(0 if node.op == "DEQUANTIZE" else 1)
@@ -99,8 +97,6 @@ class WiderCodes(_OnWeights):
 
 class FloatWeights(_OnWeights):
     roots = (*sorted(WEIGHTED), _LOOKUP)
-    grows = True
-    surcharge = 100
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
         floats = {}
@@ -118,8 +114,6 @@ class FloatWeights(_OnWeights):
 
 class FloatConstant(_OnWeights):
     roots = ("DEQUANTIZE",)
-    grows = True
-    surcharge = 100
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
         stored = node.input(0)
@@ -135,8 +129,6 @@ class FloatConstant(_OnWeights):
 
 class DenseWeights(_OnWeights):
     roots = ("DENSIFY",)
-    grows = True
-    surcharge = 100
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
         sparse, kept = node.input(0), stored_elements(node.input(0))
@@ -152,24 +144,20 @@ PASSES = [
         "densify_weights",
         "Store sparse weights densely, for a target that has no DENSIFY. The file grows.",
         DenseWeights,
-        suits=lambda target: target.is_chosen,
     ),
     Pass(
         "move_weight_scales",
         "Give dynamic-range weights one scale, and move those of their channels into a MUL.",
         ScalesAfterLayer,
-        suits=lambda target: target.is_chosen,
     ),
     Pass(
         "widen_weights",
         "Store 4-bit weights as the same codes in 8 bits. The file grows.",
         WiderCodes,
-        suits=lambda target: target.is_chosen,
     ),
     Pass(
         "dequantize_weights",
         "Store dynamic-range and float16 weights as float32. The file grows.",
         *(FloatWeights, FloatConstant),
-        suits=lambda target: target.is_chosen,
     ),
 ]

@@ -13,17 +13,15 @@ from circlepass.rewrite import Lowering, Numbers, Pass, Patch, require
 from circlepass.rewrite.workaround import Workaround
 
 _DYNAMIC = "the size of the image is dynamic"
+_LONGEST_TRIED = 64
 _CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D")
 
 
 class ShorterStride(Workaround):
-    """With strides of at most `longest`, and a slice that keeps the same windows."""
+    """The longest strides that the target runs well, and a slice that keeps the same windows."""
 
     roots = (*_CONVOLUTIONS, "AVERAGE_POOL_2D", "MAX_POOL_2D")
     numbers = Numbers.QUANTIZED  # Each result comes from the same inputs, by the same kernel.
-
-    def __init__(self, longest: int) -> None:
-        self._longest = longest
 
     def form(self, op: Patch, node: Node) -> Value | None:
         x, windows = node.inputs[0], windows_of(node)
@@ -33,16 +31,21 @@ class ShorterStride(Workaround):
         counts = (node.output.shape or ())[1:3]
         require(min(counts) > 0, _DYNAMIC, x)
         is_padded, starts = any(map(any, around)), [0, 0]
-        strides = [self._divisor(each.stride) for each in windows]
+        choices = [_divisors(each.stride) for each in windows]
         if is_padded and node.op in _CONVOLUTIONS:
             x, is_padded = op.PAD(x, [(0, 0), *around, (0, 0)]), False
         elif is_padded:
             # A pool leaves the margin out of its windows, so it has to keep its own padding.
-            strides = [1, 1]
+            choices = [[1], [1]]
             starts = [(w.span - 1) // 2 - m[0] for w, m in zip(windows, around, strict=True)]
         padding = Padding.SAME if is_padded else Padding.VALID
         operands = [x, *node.inputs[1:]]
-        dense = op.clone(node, operands, padding=padding, stride_h=strides[0], stride_w=strides[1])
+        forms = {
+            (h, w): op.clone(node, operands, padding=padding, stride_h=h, stride_w=w)
+            for h in choices[0]
+            for w in choices[1]
+        }
+        strides, dense = min(forms.items(), key=lambda each: _burden(op, each[1]))
         if dense.shape == node.output.shape:
             return dense
         steps = [each.stride // stride for each, stride in zip(windows, strides, strict=True)]
@@ -52,15 +55,21 @@ class ShorterStride(Workaround):
             dense, [0, *starts, 0], [0, *ends, 0], [1, *steps, 1], begin_mask=whole, end_mask=whole
         )
 
-    def _divisor(self, stride: int) -> int:
-        return max(each for each in range(1, self._longest + 1) if stride % each == 0)
+
+def _divisors(stride: int) -> list[int]:
+    return [each for each in range(min(stride, _LONGEST_TRIED), 0, -1) if stride % each == 0]
+
+
+def _burden(op: Patch, result: Value) -> tuple[bool, float]:
+    target, node = op.context.target, result.producer
+    assert node is not None
+    return target.fault(node) is not None, target.cost.time(node)
 
 
 class PatchesAsChannels(Lowering):
     """Each block of stride x stride inputs becomes one pixel, for a CONV_2D without a stride."""
 
     numbers = Numbers.QUANTIZED  # The same products, and more by zero.
-    grows = True
 
     def pattern(self) -> Expr:
         return ops.CONV_2D.named("node")
@@ -105,7 +114,6 @@ PASSES = [
         "decompose_long_strides",
         "Spell a stride that the target refuses or runs slowly with patches as channels, or as a "
         "shorter one and a slice.",
-        *(PatchesAsChannels, ShorterStride(3), ShorterStride(1)),
-        suits=lambda target: target.is_npu,
+        *(PatchesAsChannels, ShorterStride),
     )
 ]

@@ -36,6 +36,5 @@ PASSES = [
         "decompose_exp_and_log",
         "Turn an 8-bit EXP or LOG into a GATHER from a table.",
         *tables("EXP", "LOG"),
-        suits=lambda target: target.is_chosen,
     )
 ]

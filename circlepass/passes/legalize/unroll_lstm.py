@@ -92,7 +92,6 @@ class UnrolledLstm(Lowering):
     """Unroll a float UNIDIRECTIONAL_SEQUENCE_LSTM into FULLY_CONNECTED and elementwise steps."""
 
     name = "unroll_unidirseqlstm"
-    grows = True
     lossy = "the state starts at zero on every run, where it was kept from one run to the next"
 
     def pattern(self, x: Expr) -> Expr:

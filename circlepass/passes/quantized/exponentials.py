@@ -30,12 +30,15 @@ class _Bounded(Pattern):
     """It applies only to a chain with an EXP, and so never to its own form."""
 
     def patches(self, context: Context, node: Node) -> Iterable[Patch | MatchFailure]:
-        is_quantized_already = context.target.before_quantizing is not None
-        if is_quantized_already or not _follows_exp(node):
+        if not _follows_exp(node) or context.remembered(_is_quantized_already):
             return
         for each in super().patches(context, node):
             if isinstance(each, MatchFailure) or any(n.op == "EXP" for n in Region(each).nodes):
                 yield each
+
+
+def _is_quantized_already(context: Context) -> bool:
+    return any(value.is_quantized for node in context.graph.nodes for value in node.outputs)
 
 
 def _follows_exp(node: Node) -> bool:
@@ -122,6 +125,5 @@ PASSES = [
         "remove_exp_from_activations",
         "Spell a sigmoid, SiLU, ELU, Mish or softplus without EXP, which does not quantize.",
         *(Odds, Sigmoid, Elu, MishGate, Softplus, GuardedSoftplus),
-        suits=lambda target: target.before_quantizing is not None,
     )
 ]

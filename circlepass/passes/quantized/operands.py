@@ -51,7 +51,7 @@ class RequantizedOperand(Rule):
     stage = Stage.POLISH
     numbers = Numbers.REQUANTIZED
     shares = True
-    saves_time = True
+    is_speculative = True
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
         operands = [*map(_before_widening, node.inputs)]

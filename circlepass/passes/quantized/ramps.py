@@ -49,7 +49,7 @@ class Ramps(FunctionRule):
     def offers(self, search: Search) -> Iterator[Patch]:
         function = search.function
         x, is_int8 = function.source, {each.dtype for each in function.codings} == {DType.INT8}
-        if not (search.must_go and search.context.target.is_npu and is_int8):
+        if not (search.must_go and is_int8 and not search.may_look_up):
             return
         curve = function.sampled
         if not x.shape or DYNAMIC in x.shape[1:] or not curve.x.size:

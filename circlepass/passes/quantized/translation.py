@@ -140,7 +140,7 @@ class Translation:
             errors = np.abs(np.clip(formula.at(x), *result.range) - curve.y)
             if errors.max() <= max(1e-4 * np.ptp(curve.y), result.scale / 4):
                 spell(trial := Builder(), formula, codes, curve, self._dtype)
-                time = sum(map(target.time, trial.nodes))
+                time = sum(map(target.cost.time, trial.nodes))
                 if (best is None or time < best[0]) and _runs(target, trial.nodes, {codes: x}):
                     best = time, formula
         _, formula = require(best, f"{node.kind} has no integer form here", node.output)

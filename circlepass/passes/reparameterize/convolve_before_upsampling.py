@@ -31,7 +31,7 @@ _STRIDES = {"stride_h": 1, "stride_w": 1}
 class ConvolveFirst(Rule):
     roots = ("CONV_2D",)
     stage = Stage.POLISH
-    saves_time = shares = True
+    is_speculative = shares = True
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
         source = node.inputs[0]
@@ -105,6 +105,5 @@ PASSES = [
         "Do the products of a 2x2 or 3x3 convolution before the nearest-neighbour upsampling that "
         "it reads, also through a concatenation, where that is faster.",
         ConvolveFirst,
-        suits=lambda target: target.uses_xnnpack,  # Elsewhere, memory may matter more.
     )
 ]

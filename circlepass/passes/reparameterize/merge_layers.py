@@ -12,6 +12,7 @@ from circlepass.analysis.affine import Step, chain
 from circlepass.analysis.axes import inverse, permutation
 from circlepass.analysis.layers import LINEAR_LAYERS
 from circlepass.analysis.precision import require_precision
+from circlepass.cost.objective import Objective
 from circlepass.ir import DType, Node, Shape, Value
 from circlepass.passes.common.views import reshaped
 from circlepass.passes.reparameterize.branches import (
@@ -25,7 +26,6 @@ from circlepass.passes.reparameterize.branches import (
 from circlepass.passes.reparameterize.kernels import Form, summed, total
 from circlepass.passes.reparameterize.projection import PACKED
 from circlepass.rewrite import MatchFailure, Pass, Patch, Rule, Stage, require
-from circlepass.rewrite.guards.structure import FREE_BYTES
 
 _SUMS = ("ADD", "ADD_N", "SUB")
 _MAX_TERMS = 16
@@ -36,13 +36,13 @@ def _is_worth_working_out(form: Form, branches: Sequence[Branch]) -> bool:
     """Tells by sizes alone. More weights than the layers had are more work, and no near miss."""
     nodes = {link.node for each in branches for link in each.links if link.node.op in LINEAR_LAYERS}
     weights, size = {node.inputs[1] for node in nodes}, prod(form.shape)
-    if 4 * (size - sum(node.inputs[1].size or 0 for node in nodes)) > FREE_BYTES:
+    if 4 * (size - sum(node.inputs[1].size or 0 for node in nodes)) > Objective.free_bytes:
         return False
     added = 4 * size
     for each in weights:
         stored = require(each.storage, PACKED, each)
         added -= len(stored.buffer or b"") * (each.users.keys() <= nodes)
-    require(added <= FREE_BYTES, f"it would add {added:,} bytes to the file")
+    require(added <= Objective.free_bytes, f"it would add {added:,} bytes to the file")
     return True
 
 
@@ -56,7 +56,7 @@ class LayersInARow(Rule):
     name = "merge_consecutive_layers"
     roots = FILTERS
     stage = Stage.POLISH
-    saves_time = True
+    is_speculative = True
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
         if (last := link_of(node)) is None:
@@ -119,7 +119,7 @@ def _forks(terms: Sequence[Value]) -> Iterator[list[Branch]]:
 class SummedBranches(Rule):
     roots = _SUMS
     stage = Stage.POLISH
-    saves_time = shares = True
+    is_speculative = shares = True
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
         if node.output.dtype is not DType.FLOAT32 or len(node.inputs) > _MAX_TERMS:
@@ -194,7 +194,7 @@ class AroundTransposes(Rule):
 
     roots = ("ADD", "SUB")
     stage = Stage.POLISH
-    saves_time = shares = True
+    is_speculative = shares = True
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
         (first, sign), (second, other_sign) = sorted(

@@ -23,7 +23,7 @@ class Faster(Rule):
     """Scales, shifts and transposes have gone by its stage, and the estimate can be trusted."""
 
     stage = Stage.POLISH
-    saves_time = True
+    is_speculative = True
 
 
 class LayerFirst(Faster):

@@ -81,7 +81,7 @@ class CheapestOrder(Rule):
     name = "order_matrix_products"
     roots = _PRODUCTS
     stage = Stage.POLISH
-    saves_time = True
+    is_speculative = True
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
         if not any(each.made_by(*_PRODUCTS) for each in node.inputs[:2]):

@@ -27,7 +27,7 @@ class SplitOverConcatenation(Rule):
     name = "split_layers_over_concatenation"
     roots = PROJECTIONS
     stage = Stage.POLISH
-    saves_time = shares = True
+    is_speculative = shares = True
 
     def patches(self, context: Context, node: Node) -> Iterator[Patch | MatchFailure]:
         first = Path(node.inputs[0], -1)

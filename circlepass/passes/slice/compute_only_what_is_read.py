@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from circlepass.cost.objective import Objective
 from circlepass.ir import DYNAMIC, Buffer, Node, Value
 from circlepass.ir.constants import is_unpacked
 from circlepass.ops import LAYERS, ShapeError, completed, data
@@ -14,7 +15,6 @@ from circlepass.passes.slice.parts import Part, is_dynamic, sizes_of, together
 from circlepass.passes.slice.plan import Narrowed, Planned, plan
 from circlepass.passes.slice.selections import SELECTORS, Selection, finished, read_selections
 from circlepass.rewrite import MatchFailure, Numbers, Patch, Rule, Stage, require
-from circlepass.rewrite.guards.structure import FREE_BYTES
 from circlepass.rewrite.patch import Context
 from circlepass.rewrite.rule import as_miss
 
@@ -36,7 +36,7 @@ class ComputeOnlyWhatIsRead(Rule):
     roots = SELECTORS
     stage = Stage.NARROW
     numbers = Numbers.QUANTIZED
-    saves_time = shares = True
+    is_speculative = shares = True
 
     def patches(self, context: Context, node: Node) -> Iterator[Patch | MatchFailure]:
         source = data(node)
@@ -141,7 +141,10 @@ def _require_own_weights(context: Context, planned: Sequence[Planned]) -> None:
                 and context.remembered(_holders)[codes.buffer] > 1
             ):
                 copied += len(codes.buffer) * len(need.picks) // need.length
-    require(copied <= FREE_BYTES, f"it would add {copied:,} bytes of shared weights to the file")
+    require(
+        copied <= Objective.free_bytes,
+        f"it would add {copied:,} bytes of shared weights to the file",
+    )
 
 
 def _holders(context: Context) -> Counter[Buffer | None]:

@@ -46,7 +46,7 @@ class _Heads:
 class ProjectQueries(Rule):
     roots = ("BATCH_MATMUL",)
     stage = Stage.POLISH
-    saves_time = True
+    is_speculative = True
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
         left, right = node.inputs
@@ -148,6 +148,5 @@ PASSES = [
         "Where attention has few queries, project those instead of all keys and values.",
         ProjectQueries,
         # Elsewhere BATCH_MATMUL is a plain kernel, which may copy its weights into RAM.
-        suits=lambda target: target.is_litert,
     )
 ]

@@ -18,7 +18,6 @@ from circlepass.ir.model import execution_order
 from circlepass.ops import LAYERS, MOVEMENT, names
 from circlepass.rewrite.region import Region
 from circlepass.rewrite.rule import Rule, Stage
-from circlepass.targets.gpu.accelerator import GPU_FLOAT16
 from circlepass.targets.target import Target
 
 LARGEST = float(np.finfo(np.float16).max)
@@ -34,15 +33,14 @@ _LINEAR = MOVEMENT | names("ADD AVERAGE_POOL_2D MEAN NEG SUB SUM")
 
 
 def may_run_in_float16(target: Target) -> bool:
-    return target.computes_in_float16 or GPU_FLOAT16 in target.secondary_targets
+    return any(each.precision is DType.FLOAT16 for each in (target, *target.secondary_targets))
 
 
 def check_float16(region: Region, rule: Rule, is_requested: bool) -> None:
     """Raise a MatchFailure if the patch is likely to be worse in float16, and is not needed."""
     target = region.patch.context.target
-    if rule.lossy or not (
-        target.computes_in_float16 if is_requested else may_run_in_float16(target)
-    ):
+    is_float16 = target.precision is DType.FLOAT16
+    if rule.lossy or not (is_float16 if is_requested else may_run_in_float16(target)):
         return
     is_needed = rule.stage is Stage.LEGALIZE and target.fault(region.patch.root)
     if is_needed or any(map(target.unsupported, region.wiring.removed)):
@@ -52,9 +50,9 @@ def check_float16(region: Region, rule: Rule, is_requested: bool) -> None:
     result = region.patch.root.output
     adds_infinity = _exceeds(_new_constants(region)) and not _exceeds(_constants(region.nodes))
     require(not adds_infinity, "a new constant would be infinite in float16", result)
-    overflows = _overflows_sooner(region, tries_small=target.computes_in_float16)
+    overflows = _overflows_sooner(region, tries_small=is_float16)
     require(not overflows, "a new step could overflow float16 where no old one does", result)
-    if target.computes_in_float16:
+    if is_float16:
         sources = dict.fromkeys(_sources(region), np.ones(1))
         before = _largest_early_shift(execution_order(region.nodes), sources)
         is_kept = before <= _SLACK * max(1, _largest_early_shift(region.new_nodes, sources))

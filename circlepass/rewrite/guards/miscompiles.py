@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Collection, Iterable
 
 from circlepass.analysis.failure import MatchFailure
 from circlepass.ir import Buffer, Node, Value
@@ -12,9 +12,7 @@ from circlepass.ir.wiring import MANY_READERS, Wiring
 from circlepass.ops import EVALUABLE
 from circlepass.rewrite.guards.partitions import Move, Partitions, at_declared_sizes, dying_nodes
 from circlepass.rewrite.region import Region
-from circlepass.targets.gpu.android import ANDROID
-from circlepass.targets.gpu.delegate import Backend, Delegate
-from circlepass.targets.litert import cpu as litert
+from circlepass.targets.gpu.delegate import Delegate, Kernels
 from circlepass.targets.target import Target
 
 _REACH = 3
@@ -24,22 +22,26 @@ _GPU_SPEEDUP = 100
 """More than any GPU gains. Work may go to the CPU only where so many times as much is saved."""
 
 
-def check_miscompiles(region: Region, may_refuse: bool, is_curable: Callable[[Node], bool]) -> None:
-    """Raise a MatchFailure if the patch brings a fault that was not there. With `may_refuse`, a
-    secondary target's refusal is none. Nor is a miscompile in a reader that `is_curable`."""
+def check_miscompiles(region: Region, may_refuse: bool, curable: Collection[Node]) -> None:
+    """Raise a MatchFailure if the patch brings a fault that was not there.
+
+    With `may_refuse`, it is no fault that a secondary target does not support a form. Nor is a
+    miscompile of the target in one of the `curable` readers.
+    """
     target, wiring = region.patch.context.target, region.wiring
     read = [v for v in region.read if len(v.users) <= MANY_READERS or wiring.is_output(v)]
     readers = [user for value in (*region.patch.replacements, *read) for user in value.users]
     around = [node for node in dict.fromkeys(readers) if node not in wiring.removed]
     for runtime in (target, *target.verified_in):
-        spared = [n for n in around if runtime is target and is_curable(wiring.wired(n))]
+        spared = [n for n in around if runtime is target and n in curable]
         if fault := _new_miscompile(region, runtime, [n for n in around if n not in spared]):
             raise _miss(fault, region)
-    if target.takes_one_partition:
-        idle = [node for node in around if reads_only_constants(wiring.wired(node))]
-        if idle and (fault := _new_refusal(region, target, idle)):
-            raise _miss(fault, region)
-    if ANDROID in target.secondary_targets:
+    idle = [node for node in around if reads_only_constants(wiring.wired(node))]
+    idle = [node for node in idle if target.leaves_to_cpu(wiring.wired(node))]
+    if idle and (fault := _new_refusal(region, target, idle)):
+        raise _miss(fault, region)
+    delegates = (each for each in target.secondary_targets if isinstance(each, Delegate))
+    if any(each.binds_read_outputs_last for each in delegates):
         _check_output_order(region)
     for runtime in target.secondary_targets:
         if isinstance(runtime, Delegate):
@@ -53,12 +55,7 @@ def check_miscompiles(region: Region, may_refuse: bool, is_curable: Callable[[No
 
 def _is_needed(region: Region) -> bool:
     """Whether the model does not run as it is, or runs wrongly in the user's delegate."""
-    target, removed = region.patch.context.target, region.wiring.removed
-    if target.takes_one_partition:
-        return bool(_miscompiles(target, removed, Wiring())) or any(
-            map(litert.TARGET.unsupported, removed)
-        )
-    return any(map(target.unsupported, removed))
+    return any(map(region.patch.context.target.fails_on, region.wiring.removed))
 
 
 def _miss(fault: str, region: Region, by_secondary: bool = False) -> MatchFailure:
@@ -73,7 +70,7 @@ def _miscompiles(runtime: Target, nodes: Iterable[Node], wiring: Wiring) -> list
         for node in nodes
         if runtime.miscompiles.concerns(node.op)
         for what in runtime.miscompiles.of(wiring.wired(node), wiring)
-        if not (runtime.takes_one_partition and runtime.unsupported(wiring.wired(node)))
+        if not runtime.leaves_to_cpu(wiring.wired(node))
     ]
 
 
@@ -152,7 +149,7 @@ def _loss_in_delegate(
     return fault if fault and any(map(partitions.can_run, runtime.backends)) else None
 
 
-def _miscompile_in_partition(backend: Backend, move: Move, may_refuse: bool) -> str | None:
+def _miscompile_in_partition(backend: Kernels, move: Move, may_refuse: bool) -> str | None:
     """A listed form may be right by luck, so only one at the same shapes may take its place."""
 
     def forms(nodes: list[Node], wiring: Wiring) -> list[tuple[Node, tuple[str, object]]]:
@@ -172,7 +169,7 @@ def _miscompile_in_partition(backend: Backend, move: Move, may_refuse: bool) -> 
     return None
 
 
-def _failures(backend: Backend, nodes: Iterable[Node], wiring: Wiring) -> Counter[str]:
+def _failures(backend: Kernels, nodes: Iterable[Node], wiring: Wiring) -> Counter[str]:
     return Counter(
         f"{backend.name} fails on {node.kind} {what}"
         for node in map(wiring.wired, nodes)
@@ -180,14 +177,14 @@ def _failures(backend: Backend, nodes: Iterable[Node], wiring: Wiring) -> Counte
     )
 
 
-def _failure(backend: Backend, move: Move, region: Region) -> str | None:
+def _failure(backend: Kernels, move: Move, region: Region) -> str | None:
     """What the target itself refuses does not count, since it is lowered next."""
     target, wiring = region.patch.context.target, region.wiring
     lasting = (node for node in move.after if not target.leaves_to_cpu(wiring.wired(node)))
     return next(iter(_failures(backend, lasting, wiring)), None)
 
 
-def _waiting_failure(backend: Backend, move: Move, region: Region) -> str | None:
+def _waiting_failure(backend: Kernels, move: Move, region: Region) -> str | None:
     """A new one among the CPU's operators does no harm yet, but stands in the way of any later
     rewrite that would have it delegated. So it takes a clear gain."""
     if backend.is_fallback or not (new := _failures(backend, move.waiting, region.wiring)):
@@ -204,8 +201,8 @@ def _more_on_cpu(region: Region, partitions: Partitions, move: Move) -> str | No
         return None
     if len(move.to_cpu) < len(move.from_cpu) and any(map(runtime.unsupported, wiring.removed)):
         return None  # Partitions have joined, and another may have become the largest.
-    rise = runtime.total_time(move.to_cpu) - runtime.total_time(move.from_cpu)
-    saved = runtime.total_time(wiring.removed) - runtime.total_time(region.new_nodes)
+    rise = runtime.cost.total(move.to_cpu) - runtime.cost.total(move.from_cpu)
+    saved = runtime.cost.total(wiring.removed) - runtime.cost.total(region.new_nodes)
     if _GPU_SPEEDUP * rise <= max(saved, 0) and not partitions.is_whole:
         return None
     refusals = (runtime.unsupported(wiring.wired(node), wiring) for node in move.to_cpu)
@@ -232,5 +229,8 @@ def _check_output_order(region: Region) -> None:
         return new in read or any(user not in gone for user in readers)
 
     before, after = sorted(outputs, key=lambda v: bool(v.users)), sorted(outputs, key=will_be_read)
-    if before != after and (context.target.takes_one_partition or not _is_needed(region)):
+    # A model that does not even load has no order to lose.
+    target, removed = context.target, region.wiring.removed
+    cannot_load = any(target.unsupported(n) and not target.leaves_to_cpu(n) for n in removed)
+    if before != after and not cannot_load:
         raise _miss("MediaPipe's GPU runner would give the outputs in another order", region, True)

@@ -20,7 +20,7 @@ from circlepass.ir.wiring import Wiring
 from circlepass.ops import EVALUABLE
 from circlepass.rewrite.patch import Context
 from circlepass.rewrite.region import Region
-from circlepass.targets.gpu.delegate import Backend, Delegate
+from circlepass.targets.gpu.delegate import Delegate, Kernels
 
 
 class _Place(NamedTuple):
@@ -115,7 +115,7 @@ class Partitions:
         self._by_position: list[tuple[int, int, Node]] = []
         self._numbers = count()
         self._proposed: dict[Node, _Place | None] = {}
-        self._fails: defaultdict[Backend, dict[Node, bool]] = defaultdict(dict)
+        self._fails: defaultdict[Kernels, dict[Node, bool]] = defaultdict(dict)
         nodes, wiring = context.graph.nodes, Wiring()
         with swapped(context.declared):
             accepted = [not runtime.unsupported(node) for node in nodes]
@@ -153,10 +153,10 @@ class Partitions:
         """Whether it has most of the operators, or of their estimated time."""
         taken = self._members(self._taken)
         left = [node for node in self._places if _side(self.place_of(node), self._taken)[1]]
-        time = self.runtime.total_time
+        time = self.runtime.cost.total
         return len(taken) > len(left) or time(taken) > time(left)
 
-    def can_run(self, backend: Backend) -> bool:
+    def can_run(self, backend: Kernels) -> bool:
         """Whether nothing that is delegated today is sure to fail there."""
         fails = self._fails[backend]
         for node in self._members(self._taken):

@@ -6,12 +6,14 @@ from copy import deepcopy
 from dataclasses import dataclass, replace
 
 from circlepass.ir import DType, Node
+from circlepass.targets.cost_model import CostModel
 from circlepass.targets.ethos import limits as ethos_limits
 from circlepass.targets.ethos import quantizer
 from circlepass.targets.ethos.cycles import Chip, cpu_cycles, npu_cycles
-from circlepass.targets.litert.kernels import CPU_KERNELS
+from circlepass.targets.litert.cpu import TARGET as LITERT
 from circlepass.targets.micro import kernels as micro
-from circlepass.targets.target import Faults, Target, Types
+from circlepass.targets.tables import Faults, Types
+from circlepass.targets.target import Backend, InputSizes, Target
 
 _SHARED = """
 ELU: int8
@@ -66,7 +68,7 @@ def ethos(name: str, family: Family, chip: Chip) -> Target:
     return replace(
         _npu(Target(name, family.types, limits=limits.joined(ethos_limits.CODES)), chip, cpu),
         before_quantizing=_npu(floats, chip, cpu),
-        vela_configuration=f"{name}-{chip.macs}",
+        backend=Backend(accelerator=f"{name}-{chip.macs}"),
     )
 
 
@@ -76,12 +78,11 @@ def _npu(kernels: Target, chip: Chip, cpu: Target) -> Target:
 
     return replace(
         kernels,
-        time=time,
-        is_npu=True,
+        cost=CostModel(time, counts_cycles=True),
         fallback=cpu,
-        resizes_inputs=False,
-        verified_in=(CPU_KERNELS,),
-        is_litert=False,
+        input_sizes=InputSizes.FIXED,
+        passes=("correct_stored_sizes", "remove_exp_from_activations"),
+        verified_in=(LITERT,),  # It lacks some of the NPU's integer kernels.
     )
 
 

@@ -8,7 +8,7 @@ from math import prod
 from circlepass.ir import DYNAMIC, DType, Node, Shape, Value
 from circlepass.ir.wiring import Wiring
 from circlepass.ops import VIEWS, data, margins, names, padded
-from circlepass.targets.target import Faults
+from circlepass.targets.tables import Faults
 
 _LAYERS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV")
 _RESIZES = ("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR")

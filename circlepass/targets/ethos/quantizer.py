@@ -6,7 +6,7 @@ since they become integer operators when the quantized model is optimized.
 
 from circlepass.ir import DType, Node
 from circlepass.ir.wiring import Wiring
-from circlepass.targets.target import Faults
+from circlepass.targets.tables import Faults
 
 _LEFT = "once quantized, since quantizers leave it in float"
 

@@ -23,14 +23,15 @@ from circlepass.ops import (
     names,
 )
 from circlepass.targets.gpu.delegate import (
-    Backend,
     Delegate,
+    Kernels,
     aligned,
     is_by_channel,
     layout,
     will_fold,
 )
-from circlepass.targets.target import Faults, Target, Types
+from circlepass.targets.tables import Faults, Types
+from circlepass.targets.target import Target
 
 KERNELS = """
 ADD_N AVERAGE_POOL_2D BATCH_MATMUL CEIL CONV_2D CUMSUM DEPTHWISE_CONV_2D DEPTH_TO_SPACE DEQUANTIZE
@@ -382,7 +383,8 @@ GPU = Delegate(
     limits=LIMITS,
     miscompiles=MISCOMPILES,
     miscompiles_travel=_MERGED,
-    takes_one_partition=True,
-    backends=(Backend(_NAME, MISCOMPILES),),
+    backends=(Kernels(_NAME, MISCOMPILES),),
 )
-GPU_FLOAT16 = Target("a GPU in float16", missing=(), miscompiles=FLOAT16_MISCOMPILES)
+GPU_FLOAT16 = Target(
+    "a GPU in float16", missing=(), precision=DType.FLOAT16, miscompiles=FLOAT16_MISCOMPILES
+)

@@ -16,14 +16,14 @@ from circlepass.ops import COMPARISONS, ELEMENTWISE, PADS, names
 from circlepass.ops.versions import operator_version
 from circlepass.targets.gpu import accelerator as gpu
 from circlepass.targets.gpu.delegate import (
-    Backend,
     Delegate,
+    Kernels,
     aligned,
     is_by_channel,
     layout,
     will_fold,
 )
-from circlepass.targets.target import Faults, Types
+from circlepass.targets.tables import Faults, Types
 
 TYPES = Types("""
 ABS ADD ADD_N AVERAGE_POOL_2D BATCH_MATMUL CONCATENATION CONV_2D COS DEPTHWISE_CONV_2D
@@ -284,13 +284,13 @@ def _merges_an_output(node: Node, wiring: Wiring) -> bool:
 
 
 _NAME = "Android's GPU delegate"
-_EVERYWHERE = Backend(_NAME, MISCOMPILES, ADJOINTS.joined(_PARSER_FAILURES))
-OPENGL = Backend(
+_EVERYWHERE = Kernels(_NAME, MISCOMPILES, ADJOINTS.joined(_PARSER_FAILURES))
+OPENGL = Kernels(
     f"{_NAME} on OpenGL",
     MISCOMPILES.joined(OPENGL_MISCOMPILES),
     _EVERYWHERE.failures.joined(OPENGL_FAILURES),
     is_fallback=True,
 )
 ANDROID = Delegate(
-    _NAME, TYPES, limits=LIMITS, takes_one_partition=True, backends=(_EVERYWHERE, OPENGL)
+    _NAME, TYPES, limits=LIMITS, backends=(_EVERYWHERE, OPENGL), binds_read_outputs_last=True
 )

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from circlepass.ir.node import Node
 from circlepass.ir.value import Value
 from circlepass.ir.wiring import Wiring
 from circlepass.ops import EVALUABLE
-from circlepass.targets.target import Faults, Target
+from circlepass.targets.tables import Faults
+from circlepass.targets.target import Target
 
 _SMALL = 1024
 
 
 @dataclass(frozen=True, eq=False)
-class Backend:
+class Kernels:
     """The kernels that a delegate runs on some devices."""
 
     name: str
@@ -29,7 +31,23 @@ class Backend:
 class Delegate(Target):
     """Its `types` and `limits` decide the partitions, whichever backend then runs the largest."""
 
-    backends: tuple[Backend, ...] = ()
+    backends: tuple[Kernels, ...] = ()
+    host: Target | None = None
+    """The runtime that gets what the delegate leaves to the CPU."""
+    binds_read_outputs_last: bool = False
+    """Its runner hands out the graph outputs that an operator reads after all the others."""
+
+    def leaves_to_cpu(self, node: Node) -> bool:
+        return self.unsupported(node) is not None and node.op not in self.avoided
+
+    def fails_on(self, node: Node) -> bool:
+        if self.leaves_to_cpu(node):
+            return self.host is not None and self.host.fails_on(node)
+        return self.fault(node) is not None
+
+    def allows_at_edge(self, node: Node) -> bool:
+        is_cast = node.op == "CAST" and self.leaves_to_cpu(node)
+        return is_cast and (node.inputs[0].is_input or not node.output.users)
 
 
 def will_fold(value: Value, wiring: Wiring, depth: int = 8) -> bool:

@@ -1,12 +1,19 @@
 """LiteRT's GPU accelerator, in float32 or float16, and the older delegate in Android apps."""
 
-from circlepass.ir import Node
+from dataclasses import replace
+
+from circlepass.analysis.litert_lm import is_for_litert_lm, updates_cache_in_place
+from circlepass.ir import DType, Model, Node
 from circlepass.ir.wiring import Wiring
-from circlepass.ops import ELEMENTWISE
-from circlepass.targets.gpu.accelerator import GPU, GPU_FLOAT16, KERNELS
+from circlepass.ops import ELEMENTWISE, names
+from circlepass.targets.cost_model import CostModel
+from circlepass.targets.gpu.accelerator import GPU, GPU_FLOAT16, KERNELS, TYPES
 from circlepass.targets.gpu.android import ADJOINTS, ANDROID
+from circlepass.targets.gpu.delegate import Delegate
+from circlepass.targets.litert.cpu import TARGET as LITERT
 from circlepass.targets.litert.kernels import CPU_KERNELS
-from circlepass.targets.target import Faults, Target, Types
+from circlepass.targets.tables import Faults, Slowdowns, Types
+from circlepass.targets.target import Backend, InputSizes, Target
 
 TABLES = Faults("""
 GATHER: float32 !computed:0 computed:1 1:rank=1 1:int32 -> from a constant table, on Android
@@ -40,15 +47,35 @@ def _meets_again(node: Node, wiring: Wiring) -> bool:
     return False
 
 
-TARGET = Target(
+def _for_litert_lm(target: Target, model: Model) -> Target:
+    """LiteRT-LM runs its models in the accelerator, with kernels for the `odml.*` composites."""
+    if not is_for_litert_lm(model):
+        return target
+    # Android's older delegate never meets such a model.
+    miscompiles = GPU.miscompiles.joined(SOMETIMES)
+    target = replace(target, limits=GPU.limits, miscompiles=miscompiles, secondary_targets=())
+    if not updates_cache_in_place(model):
+        return target
+    # Without those kernels, a run in LiteRT's own accelerator says nothing about the result.
+    return replace(target, types=TYPES, backend=Backend())
+
+
+TARGET = Delegate(
     "gpu",
     Types(KERNELS),  # Without composites, some of which crash it.
     limits=GPU.limits.joined(TABLES),
     miscompiles=GPU.miscompiles.joined(SOMETIMES).joined(ADJOINTS),
-    resizes_inputs=False,
-    takes_one_partition=True,
-    computes_in_float16=True,
-    runtime="gpu",
+    cost=CostModel(slowdowns=Slowdowns("GATHER: int8|uint8 computed:1 -> 1")),
+    backend=Backend("gpu"),
+    input_sizes=InputSizes.COMPILED,
+    precision=DType.FLOAT16,
+    passes=names(
+        """correct_stored_sizes keep_masks_in_float16 keep_norms_in_float16 keep_sums_in_float16
+        lower_operator_versions reorder_attention_projections"""
+    ),
     verified_in=(CPU_KERNELS, GPU_FLOAT16),
     secondary_targets=(ANDROID,),
+    host=LITERT,
+    older=(),
+    adapt=_for_litert_lm,
 )

@@ -5,13 +5,16 @@ from circlepass.analysis.work import FAST_TAPS, elements, pads_a_convolution, pr
 from circlepass.ir import DType, Node
 from circlepass.ir.wiring import Wiring
 from circlepass.ops import CIRCLE_ONLY, names
+from circlepass.targets.cost_model import CostModel
 from circlepass.targets.gpu.accelerator import GPU, GPU_FLOAT16
 from circlepass.targets.gpu.android import ANDROID
+from circlepass.targets.litert.adaptation import adapt
 from circlepass.targets.litert.kernels import CPU_KERNELS
 from circlepass.targets.litert.old_runtime import OLD_RUNTIME
 from circlepass.targets.litert.time import xnnpack_time
 from circlepass.targets.micro.cmsis_nn import CMSIS_NN
-from circlepass.targets.target import Costs, Faults, Target, Types
+from circlepass.targets.tables import Faults, Slowdowns, Types
+from circlepass.targets.target import Target
 
 MISSING = names("""
 CALL CONCAT_EMBEDDINGS DELEGATE PLACEHOLDER_FOR_GREATER_OP_CODES STABLEHLO_ABS STABLEHLO_CBRT
@@ -65,29 +68,33 @@ QUANTIZE: out:uint8 int16|int32 -> to uint8 from a wider integer
 DEPTHWISE_CONV_2D: !has:2 inputs>2 -> without a bias
 """)
 
-COSTS = Costs("""
-RELU_0_TO_1: float32 -> 3
+SLOWDOWNS = Slowdowns("""
+RELU_0_TO_1: float32 -> 4
+GATHER: int8|uint8 computed:1 -> 1
+BROADCAST_TO GATHER_ND: computed:0 -> 1
+SELECT SELECT_V2: float32 computed:1|computed:2 -> 1
 TRANSPOSE_CONV: has:3 !3:rank=1 -> 9
 """)
-"""XNNPACK hands these back to the plain kernels."""
+"""XNNPACK hands these back to the plain kernels. A factor of 1 is in the usual time already."""
 
 _SMALL = 1024
 """With fewer elements, a slow kernel costs less than the operators in its place would."""
 
 
-@COSTS.add(["FULLY_CONNECTED"], 1.5)
+@SLOWDOWNS.add(["FULLY_CONNECTED"], 1.5)
 def _is_slower_than_a_product(node: Node, _: Wiring) -> bool:
     """XNNPACK packs a product's right operand on every run, which one row does not repay."""
     x = node.input(0).shape or ()
     return len(x) in (2, 3, 4) and x[-2] > 1 and has_computed_weights(node)
 
 
-@COSTS.add(["MIRROR_PAD"], 30)
+@SLOWDOWNS.add(["MIRROR_PAD"], 1)
 def _copies_element_by_element(node: Node, _: Wiring) -> bool:
     return elements(node.output) >= _SMALL
 
 
-@COSTS.add(["CONV_2D", "DEPTHWISE_CONV_2D"], 150)
+@SLOWDOWNS.add(["CONV_2D"], 26)
+@SLOWDOWNS.add(["DEPTHWISE_CONV_2D"], 1)
 def _has_too_many_taps(node: Node, _: Wiring) -> bool:
     """XNNPACK then multiplies one channel at a time, in a kernel that is made for many."""
     x, kernel = usual_shape(node.input(0)), usual_shape(node.input(1))
@@ -98,7 +105,7 @@ def _has_too_many_taps(node: Node, _: Wiring) -> bool:
     return is_depthwise and x[3] >= 8 and elements(node.output) >= _SMALL
 
 
-@COSTS.add(["TRANSPOSE_CONV"], 5)
+@SLOWDOWNS.add(["TRANSPOSE_CONV"], 1.5)
 def _is_slower_than_a_convolution(node: Node, _: Wiring) -> bool:
     """Unless the input is so small that the convolution would work mostly on its padding."""
     axes = TransposedWindow.both_of(node) or ()
@@ -106,7 +113,7 @@ def _is_slower_than_a_convolution(node: Node, _: Wiring) -> bool:
     return is_wide and any(axis.stride > 1 for axis in axes) and elements(node.output) >= _SMALL
 
 
-@COSTS.add(["BATCH_MATMUL"], 20)
+@SLOWDOWNS.add(["BATCH_MATMUL"], 10)
 def _has_a_zero_point(node: Node, _: Wiring) -> bool:
     """XNNPACK hands it back. Few rows would not repay the packing of another right operand."""
     right = node.input(1)
@@ -116,7 +123,7 @@ def _has_a_zero_point(node: Node, _: Wiring) -> bool:
     return bool(right.quantization.zero_point.any()) and rows and products(node) >= 32 * _SMALL
 
 
-@COSTS.add(["SOFTMAX", "SQUARED_DIFFERENCE"], 4)
+@SLOWDOWNS.add(["SOFTMAX", "SQUARED_DIFFERENCE"], 4)
 def _is_only_taken_in_float(node: Node, _: Wiring) -> bool:
     return node.output.dtype is DType.INT8 and elements(node.output) >= _SMALL
 
@@ -128,10 +135,13 @@ TARGET = Target(
     LIMITS,
     CPU_KERNELS.miscompiles,
     CPU_KERNELS.miscompiles_travel,
-    COSTS,
-    time=xnnpack_time,
-    merges=pads_a_convolution,
-    uses_xnnpack=True,
+    CostModel(xnnpack_time, SLOWDOWNS, merges=pads_a_convolution),
+    passes=names(
+        """convolve_before_upsampling hoist_attention_masks keep_group_norm_channels_last
+        keep_transformer_in_xnnpack reorder_attention_projections"""
+    ),
+    older=(),
+    adapt=adapt,
     default_for="tflite",
     secondary_targets=(GPU, GPU_FLOAT16, OLD_RUNTIME, CMSIS_NN, ANDROID),
 )

@@ -10,7 +10,8 @@ from circlepass.ir import Array, DType, Model, Node
 from circlepass.ir.constants import is_unpacked
 from circlepass.ir.wiring import Wiring
 from circlepass.ops import names
-from circlepass.targets.target import Faults, Target
+from circlepass.targets.tables import Faults
+from circlepass.targets.target import Target
 
 _SMALLEST = float(np.finfo(np.float16).smallest_normal)
 _LAYERS = names("CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED TRANSPOSE_CONV")

@@ -3,7 +3,8 @@
 from circlepass.ir import DType, Node, Value
 from circlepass.ir.wiring import Wiring
 from circlepass.ops import ELEMENTWISE, VIEWS, names
-from circlepass.targets.target import Faults, Target
+from circlepass.targets.tables import Aliasing, Faults
+from circlepass.targets.target import Target
 
 _OVERWRITE = names("ADD DIV MUL SOFTMAX SUB")
 _TABULATED = (ELEMENTWISE | {"QUANTIZE"}) - names("RELU RELU6 RELU_0_TO_1 RELU_N1_TO_1")
@@ -52,7 +53,7 @@ def _is_never_written(node: Node, wiring: Wiring) -> bool:
     return is_unpacked and wiring.is_output(node.output)
 
 
-@MISCOMPILES.add(_OVERWRITE, "on a view, and overwrites what others need")
+@MISCOMPILES.add(_OVERWRITE, Aliasing("on a view, and overwrites what others need"))
 def _spoils_a_view(node: Node, wiring: Wiring) -> bool:
     """Without XNNPACK a RESHAPE shares its input's memory, and arithmetic overwrites an input that
     nothing else reads. The planner counts the readers of that input and of the memory's first

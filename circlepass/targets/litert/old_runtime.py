@@ -8,7 +8,8 @@ from itertools import groupby
 from circlepass.ir.node import Node
 from circlepass.ir.wiring import Wiring
 from circlepass.ops import oldest_runtime
-from circlepass.targets.target import Faults, Target, Types
+from circlepass.targets.tables import Faults, Types
+from circlepass.targets.target import Target
 
 TESTED = (2, 14)
 
@@ -74,6 +75,6 @@ def too_new_for(release: tuple[int, ...]) -> Faults:
     return faults
 
 
-KERNELS = Target("tflite-runtime 2.14", TYPES, (), LIMITS, MISCOMPILES, needs_fixed_sizes=True)
+KERNELS = Target("tflite-runtime 2.14", TYPES, (), LIMITS, MISCOMPILES)
 """What no operator's version tells."""
 OLD_RUNTIME = replace(KERNELS, limits=LIMITS.joined(too_new_for(TESTED)))

@@ -9,7 +9,8 @@ from circlepass.errors import UsageError
 from circlepass.ir.model import Format
 from circlepass.ops import newest_runtime, operators_after
 from circlepass.targets.litert.old_runtime import KERNELS, TESTED, too_new_for
-from circlepass.targets.target import Faults, Target
+from circlepass.targets.tables import Faults
+from circlepass.targets.target import Target
 
 EARLIEST = "2.5"
 """LiteRT's own numbers are lower so far, and must not be taken for TensorFlow Lite's."""
@@ -42,7 +43,7 @@ def back_to(text: str, target: Target, format: Format) -> Target:
     release = _release(text)
     if format != "tflite":
         raise UsageError("an oldest runtime is for .tflite files: run `circlepass convert` first")
-    if not target.is_litert:
+    if target.older is None:
         raise UsageError(f"an oldest runtime is for LiteRT, and cannot go with {target.name}")
     if release >= newest_runtime()[:2]:
         return replace(target, default_for=None)
@@ -52,10 +53,14 @@ def back_to(text: str, target: Target, format: Format) -> Target:
         missing=operators_after(release),
         limits=limits.joined(too_new_for(release)),
     )
+    passes = ["lower_operator_versions", *["move_weights_inside"] * (release < _APPENDED_WEIGHTS)]
+    # An older XNNPACK has no integer BATCH_MATMUL, so no form of one is faster there.
+    cost = replace(target.cost, slowdowns=target.cost.slowdowns.without("BATCH_MATMUL"))
     return replace(
         target.with_miscompiles_of(KERNELS),
         older=(versions, KERNELS, *[OLDER_KERNELS] * (release < TESTED)),
-        reads_appended_weights=release >= _APPENDED_WEIGHTS,
+        cost=cost,
+        passes=(*target.passes, *passes),
         default_for=None,
     )
 

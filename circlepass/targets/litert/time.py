@@ -12,7 +12,7 @@ from circlepass.analysis.axes import joined, permutation, permuted
 from circlepass.analysis.work import FAST_TAPS, elements, products, usual_shape
 from circlepass.ir import Node
 from circlepass.ops import BINARY, LAYERS, MOVEMENT, PADS, REDUCTIONS, data, loops_of, rows
-from circlepass.targets.cpu_time import CALL, ELEMENT, is_free, moved
+from circlepass.targets.cost_model import CALL, ELEMENT, is_free, moved
 
 _PER_RESULT = {
     op: float(text)

@@ -4,7 +4,8 @@ No package has them, so these tables are untested by CI. They follow from tflite
 and from runs on emulated boards.
 """
 
-from circlepass.targets.target import Faults, Target
+from circlepass.targets.tables import Faults
+from circlepass.targets.target import Target
 
 LIMITS = Faults("""
 BATCH_MATMUL: rank>4 -> above rank 4

@@ -4,7 +4,8 @@ from circlepass.ir import Node
 from circlepass.ir.wiring import Wiring
 from circlepass.targets.litert.kernels import CPU_KERNELS
 from circlepass.targets.micro.cmsis_nn import CMSIS_NN
-from circlepass.targets.target import Faults, Target, Types
+from circlepass.targets.tables import Faults, Types
+from circlepass.targets.target import Backend, InputSizes, Target
 
 TYPES = Types("""
 CEIL COS EXP FLOOR FLOOR_DIV FLOOR_MOD L2_POOL_2D LOG NEG ROUND SIN SQRT SQUARE: float32
@@ -87,8 +88,8 @@ TARGET = Target(
     TYPES,
     limits=LIMITS.joined(CMSIS_NN.limits.joined(CMSIS_NN.miscompiles), UNTESTED),
     miscompiles=MISCOMPILES,
-    resizes_inputs=False,
-    runtime="micro",
+    backend=Backend("micro"),
+    input_sizes=InputSizes.FIXED,
+    passes=("correct_stored_sizes",),
     verified_in=(CPU_KERNELS,),
-    is_litert=False,
 )

@@ -3,7 +3,8 @@
 from circlepass.ir import DYNAMIC, Node
 from circlepass.ir.wiring import Wiring
 from circlepass.targets.litert.kernels import CPU_KERNELS
-from circlepass.targets.target import Faults, Target, Types
+from circlepass.targets.tables import Aliasing, Faults, Types
+from circlepass.targets.target import Backend, Target
 
 # It loads SPLIT_V and then computes it wrongly, and crashes in its LSTM.
 TYPES = Types("""
@@ -70,7 +71,7 @@ def _is_dynamic(node: Node, _: Wiring) -> bool:
     return DYNAMIC in (node.input(0).shape or (DYNAMIC,))
 
 
-@MISCOMPILES.add(["*"], "on a graph output, which it overwrites")
+@MISCOMPILES.add(["*"], Aliasing("on a graph output, which it overwrites"))
 def _reads_an_output(node: Node, wiring: Wiring) -> bool:
     """It reuses the memory after the last read. Where the readers can be listed, the first stands
     for all, since more do no further harm."""
@@ -83,8 +84,7 @@ TARGET = Target(
     TYPES,
     limits=LIMITS,
     miscompiles=MISCOMPILES,
-    runtime="onert",
+    backend=Backend("onert"),
     verified_in=(CPU_KERNELS,),
     default_for="circle",
-    is_litert=False,
 )

@@ -45,7 +45,7 @@ def squares():
 )
 def test_litert_charges_for_what_xnnpack_hands_back(data):
     [node] = load(data).main.nodes
-    assert (find_target("litert", "tflite").cost(node) == 1) == is_whole_in_xnnpack(data)
+    assert find_target("litert", "tflite").cost.is_slow(node) != is_whole_in_xnnpack(data)
 
 
 PRODUCTS = {

@@ -110,7 +110,7 @@ def check_form(before, after, passes, settings, fired):
     if not are_named and settings.target.name == "litert":
         is_larger = sum(map(len, after.graphs)) > sum(map(len, before.graphs))
         steps = [step for each in passes if each.name in fired for step in each.steps]
-        may_add = has_erf(before) or any(getattr(step, "saves_time", False) for step in steps)
+        may_add = has_erf(before) or any(getattr(step, "is_speculative", False) for step in steps)
         assert not is_larger or may_add, "there are more operators than before"
     # Named passes may undo each other, as fuse_gelu and decompose_gelu do.
     steps = [step for each in passes for step in each.steps] if are_named else []

@@ -7,6 +7,7 @@ import numpy as np
 
 from circlepass.analysis.downstream import require_free_rounding
 from circlepass.analysis.work import elements
+from circlepass.ir import DType
 from circlepass.patterns import Expr, Node, Patch, Pattern, Value, constant, ops, require
 from circlepass.rewrite import Pass, Stage
 
@@ -31,7 +32,7 @@ class FactorIntoGate(Pattern):
             return None
         if not _is_small(scaled := op.MUL(gate, scale), x):
             return None
-        limit = 1 if op.context.target.computes_in_float16 else _MAX_FACTOR
+        limit = 1 if op.context.target.precision is DType.FLOAT16 else _MAX_FACTOR
         if not np.abs(np.asarray(scale.const)).max() <= limit:
             return None
         require_free_rounding(op.root.output)
@@ -74,6 +75,5 @@ PASSES = [
         "Turn x * gate * c into x * (gate * c), and x + x * gate into x * (gate + 1), where the "
         "gate is small.",
         *(FactorIntoGate, ResidualIntoGate),
-        suits=lambda target: not target.computes_in_float16,
     )
 ]

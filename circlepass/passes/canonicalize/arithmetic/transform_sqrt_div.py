@@ -37,7 +37,7 @@ class DivisionByRoot(Pattern):
 
 
 class ReciprocalRoot(DivisionByRoot):
-    shrinks = True
+    is_speculative = True
 
     def pattern(self, a: Expr, b: Expr) -> Expr:
         return super().pattern(a.where(size=1, scalar=1), b)

@@ -15,7 +15,6 @@ class TakenBranch(Rule):
     roots = ("IF",)
     stage = Stage.PREPARE
     numbers = Numbers.QUANTIZED
-    grows = True
     """The branch's constants only move."""
 
     def rewrite(self, op: Patch, node: Node) -> None:

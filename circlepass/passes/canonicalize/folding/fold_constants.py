@@ -37,7 +37,6 @@ class _InDoubt(Exception):
 class Fold(Rule):
     stage = Stage.PREPARE
     numbers = Numbers.QUANTIZED
-    grows = True
 
     def __init__(self, ops: Collection[str], *, expands: bool = False) -> None:
         """`expands` lifts the bound on growth, for switches whose purpose that is."""
@@ -188,7 +187,6 @@ def _operand(value: Value, is_half: bool) -> Array | None:
 class DequantizedTable(Pattern):
     stage = Stage.PREPARE
     numbers = Numbers.QUANTIZED
-    grows = True
 
     def pattern(self, table: Expr, indices: Expr) -> Expr:
         dense = table.where(lambda value: value.buffer is not None and not value.sparsity)

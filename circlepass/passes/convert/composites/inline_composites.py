@@ -19,9 +19,13 @@ class InlineComposite(Rule):
     roots = (COMPOSITE,)
     stage = Stage.PREPARE
     numbers = Numbers.QUANTIZED
-    grows = True  # The constants only move, out of a graph that the guards do not see.
+
+    def __init__(self, everywhere: bool) -> None:
+        self.only_on_request = everywhere
 
     def rewrite(self, op: Patch, node: Node) -> None:
+        if op.context.target.has(COMPOSITE) and not self.only_on_request:
+            return
         if node.version is None:
             return  # outline_composites has just made it.
         body: Graph = node.option("decomposition_subgraph")
@@ -49,7 +53,7 @@ PASSES = [
     Pass(
         "inline_composites",
         "Expand each STABLEHLO_COMPOSITE into the plain operators of its decomposition.",
-        InlineComposite,
-        suits=lambda target: not target.has(COMPOSITE),
+        InlineComposite(everywhere=False),
+        InlineComposite(everywhere=True),
     )
 ]

@@ -57,8 +57,8 @@ def as_own(op: Patch, norm: Norm, _: Statistics) -> Value:
 
 
 class OutlineNorm(NormRule):
+    only_on_request = True
     stage = Stage.POLISH
-    grows = True  # By the ones and zeros that stand for a missing scale and bias.
 
     def accepts(self, norm: Norm) -> bool:
         return norm.site is not None

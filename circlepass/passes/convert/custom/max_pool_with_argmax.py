@@ -64,7 +64,6 @@ class MaxPoolWithArgmax(Resolver):
     roots = spellings("MaxPoolWithArgmax")
     inputs, outputs = 1, 2
     expresses = ("include_batch_in_index", "ksize", "padding", "strides")
-    grows = True
 
     def resolve(self, op: Patch, node: Node) -> list[Value]:
         x, index_type, given = node.inputs[0], node.outputs[1].dtype, attributes(node)

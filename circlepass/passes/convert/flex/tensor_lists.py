@@ -20,6 +20,7 @@ from circlepass.passes.convert.flex.sizes import Size, as_int32, cast, listed, s
 from circlepass.rewrite import MatchFailure, Numbers, Patch, Rule, Stage, require
 from circlepass.rewrite.patch import Context
 from circlepass.rewrite.surgery import Namer, remove_dead
+from circlepass.targets.target import InputSizes
 
 _LIST = FLEX + "TensorList"
 _MAKERS = _LIST + "Reserve", _LIST + "FromTensor"
@@ -102,7 +103,7 @@ class _Translation:
         start = [op.GATHER(computed, axis) if n is None else abs(n) for axis, n in enumerate(known)]
         item = tuple(DYNAMIC if size is None or size < 0 else size for size in known)
         target = self._context.target
-        is_possible = target.resizes_inputs or DYNAMIC not in item
+        is_possible = target.input_sizes is InputSizes.RESIZABLE or DYNAMIC not in item
         require(is_possible, f"this list's items have an open size, which {target.name} lacks")
         zeros = op.FILL(listed(op, [self._scalar(count), *start]), op.constant(0, dtype))
         return _List(zeros, item, DYNAMIC not in item)

@@ -70,7 +70,7 @@ class QuadraticLookalike(Pattern):
     """With x² for x³ it is no GELU, but 0.5 * (1 + tanh(u)) is still sigmoid(2u)."""
 
     label = "the x² variant of GELU"
-    shrinks = True
+    is_speculative = True
 
     def pattern(self, x: Expr) -> Expr:
         return 0.5 * x * (1 + tanh(GELU_SLOPE * (x + GELU_BEND * x**2)))

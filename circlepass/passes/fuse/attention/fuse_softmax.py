@@ -29,7 +29,6 @@ class ScaledMaskedSoftmax(Rule):
     roots = ("SOFTMAX",)
     stage = Stage.RECOGNISE
     numbers = Numbers.EXACT  # The scores are float32, but SHAPE may read them.
-    spends = True
 
     def patches(self, context: Context, node: Node) -> Iterator[Patch | MatchFailure]:
         softmax = read_softmax(node)
@@ -52,7 +51,6 @@ class ZeroedProbabilities(Pattern):
     """select(keep, softmax(...), 0) as a product, if the SOFTMAX cannot give NaN."""
 
     stage = Stage.SIMPLIFY
-    spends = True
 
     def pattern(self, keep: Expr, shares: Expr) -> Expr:
         return ops(*SELECTS)(keep, shares, 0) | ops(*SELECTS)(keep, 0, shares)

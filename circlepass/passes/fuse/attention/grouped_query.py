@@ -19,7 +19,6 @@ class RepeatedHeads(Pattern):
     """
 
     name = "remove_repeated_kv_heads"
-    spends = True
 
     def pattern(self, queries: Expr, heads: Expr) -> Expr:
         copied = ops("BROADCAST_TO", "TILE")(heads, ...).named("copy")

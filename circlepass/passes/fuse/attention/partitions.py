@@ -73,7 +73,6 @@ def _has_attention(context: Context) -> bool:
 
 class InsideTransformer(Rule):
     stage = Stage.POLISH
-    spends = True
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
         floats = [value for value in node.inputs if value.dtype is DType.FLOAT32]
@@ -154,6 +153,5 @@ PASSES = [
         "In a graph with attention, spell indexing and stacking with SLICE and CONCATENATION, "
         "which XNNPACK has.",
         *(Indexed, Stacked, ExpandedInput),
-        suits=lambda target: target.uses_xnnpack,
     ),
 ]

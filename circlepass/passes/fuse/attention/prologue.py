@@ -35,7 +35,6 @@ class IndexedInOrder(Pattern):
 
     stage = Stage.SIMPLIFY
     numbers = Numbers.EXACT
-    spends = True
 
     def pattern(self, data: Expr, indices: Expr) -> Expr:
         data, indices = data.where(lambda v: v.quantization is None), constant(indices)
@@ -66,7 +65,6 @@ class ComparedAsIntegers(Pattern):
     """`causal + float(keep) == 0` is `causal == 0 and keep == 0`, if no integer cancels it."""
 
     stage = Stage.SIMPLIFY
-    spends = True
 
     def pattern(self, keep: Expr, causal: Expr) -> Expr:
         integers = keep.where(dtype="int32") | keep.where(dtype="int64")
@@ -116,6 +114,5 @@ PASSES = [
         "hoist_attention_masks",
         "Run integer and boolean operators first, so that the rest is one XNNPACK partition.",
         PrologueFirst,
-        suits=lambda target: target.uses_xnnpack,
     ),
 ]

@@ -27,7 +27,6 @@ class ShrinkFills(Rule):
     stage = Stage.PREPARE  # Before a mask is respelt with infinities.
     numbers = Numbers.EXACT  # The masks are float32, but their conditions and shapes are not.
     shares = True
-    grows = True  # A stored mask is there twice, until the last layer has the new one.
 
     def rewrite(self, op: Patch, node: Node) -> None:
         softmax = read_softmax(node)

@@ -84,7 +84,6 @@ class SliceAsWiderFilter(SlicedLayer):
     """Zeros around the filter move the window, at the price of multiplying by them."""
 
     only_on_request = True
-    grows = True
 
     def replacement(self, op: Patch) -> Value:
         window = Crop.of(op.root)

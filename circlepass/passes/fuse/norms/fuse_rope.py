@@ -75,8 +75,7 @@ def _only_rotates(table: Value) -> bool:
 
 
 class Rope(Pattern):
-    shrinks = True
-    grows = True  # Until the last layer has let go of the old table.
+    is_speculative = True
 
     def pattern(
         self, x: Expr, cos: Expr, sin: Expr, cos2: Expr, sin2: Expr, up: Expr, down: Expr
@@ -112,6 +111,7 @@ class Rope(Pattern):
     def _rotated(self, op: Patch, x: Value, cos: Table, sin: Table) -> Value | None:
         """x * cos + concat(upper, lower) * sin."""
         *outer, width = x.shape or ()
+        op.release(*(part for part in (*cos.parts, *sin.parts) if part.is_const))
         if kernel := _as_rope(op, x, cos, sin, width):
             return kernel
         straight, crossed = _stored(op, cos, width), _stored(op, sin, width)

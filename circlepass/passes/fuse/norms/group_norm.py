@@ -98,6 +98,5 @@ PASSES = [
         "keep_group_norm_channels_last",
         "Take a GroupNorm's moments from those of each channel, so that its TRANSPOSEs cancel.",
         GroupNorm,
-        suits=lambda target: target.uses_xnnpack,
     )
 ]

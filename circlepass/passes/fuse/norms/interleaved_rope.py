@@ -104,8 +104,6 @@ class SwappedPairs(Pattern):
 class RotatedPairs(Pattern):
     """stack(even * cos - odd * sin, odd * cos + even * sin), as a complex product is spelt."""
 
-    grows = True  # Until the last layer has let go of the old table.
-
     def pattern(
         self, even: Expr, odd: Expr, cos: Expr, sin: Expr, cos2: Expr, sin2: Expr, up: Expr, k: Expr
     ) -> Expr:
@@ -134,6 +132,7 @@ class RotatedPairs(Pattern):
         crossed = _table(sin, sin2, signs, parts, shape[:-1])
         if straight is None or crossed is None:
             return None
+        op.release(cos, cos2, sin, sin2)
         tables = _once(op, straight, cos, cos2), _once(op, crossed, sin, sin2)
         return op.RESHAPE(op.ADD(*map(op.MUL, both, tables)), shape)
 

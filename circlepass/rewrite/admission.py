@@ -1,0 +1,80 @@
+"""Admits a patch if the guards find it safe, and the objective finds that it pays."""
+
+from __future__ import annotations
+
+from circlepass.analysis.failure import MatchFailure
+from circlepass.analysis.resizing import swapped
+from circlepass.cost.features import features
+from circlepass.cost.objective import Offer, Purpose
+from circlepass.ir import Model
+from circlepass.rewrite.guards.float16 import check_float16
+from circlepass.rewrite.guards.layers import check_layers
+from circlepass.rewrite.guards.miscompiles import check_miscompiles
+from circlepass.rewrite.guards.structure import check_structure
+from circlepass.rewrite.guards.support import check_support
+from circlepass.rewrite.legalizer import Legalizer
+from circlepass.rewrite.patch import Context
+from circlepass.rewrite.region import Region
+from circlepass.rewrite.rule import Numbers, Pass, Rule, Stage
+
+_PURPOSES = {
+    Stage.PREPARE: Purpose.EXPOSE,
+    Stage.LOWER: Purpose.PREPARE,
+    Stage.LEGALIZE: Purpose.LOWER,
+}
+
+
+class NoProgress(MatchFailure):
+    """The patch is no step forward, and so no near miss either."""
+
+
+class Admission:
+    def __init__(self, model: Model, beyond_target: bool) -> None:
+        """With `beyond_target`, a requested pass may bring in what the usual runtimes lack."""
+        self._beyond_target = beyond_target
+        self._first_sizes = {graph: len(graph) for graph in model.graphs}
+        self.features = features(model.nodes())
+        """The kinds of operator and the options that the model uses already."""
+
+    def check(self, region: Region, owner: Pass, rule: Rule, legalizer: Legalizer) -> None:
+        """Raise a MatchFailure unless the patch is to be applied."""
+        context, root = region.patch.context, region.patch.root
+        offer = self._offer(region, owner, rule)
+        if rule.is_speculative and not context.objective.is_gain(offer.before, offer.after):
+            if len(offer.after.nodes) >= len(offer.before.nodes):
+                raise NoProgress("it gains nothing")
+            raise MatchFailure(f"{context.target.name} runs the new form slower")
+        if Stage.PREPARE < rule.stage < Stage.LOWER and legalizer.would_undo(region):
+            raise NoProgress("a lowering would take it apart again")
+        beyond_target = owner.is_requested and self._beyond_target
+        check_structure(region, rule)
+        check_support(region, beyond_target)
+        context.objective.check(offer)
+        check_layers(region, rule, owner.is_requested)
+        check_float16(region, rule, owner.is_requested)
+        frees_the_cpu = rule.stage is Stage.PREPARE and context.target.leaves_to_cpu(root)
+        curable = legalizer.curable_readers(region) if frees_the_cpu else ()
+        check_miscompiles(region, beyond_target, curable)
+
+    def _offer(self, region: Region, owner: Pass, rule: Rule) -> Offer:
+        context = region.patch.context
+        is_wanted = rule.only_on_request or rule.lossy
+        return Offer(
+            *region.costs(requantizes(region, rule)),
+            Purpose.PREPARE if is_wanted else _PURPOSES.get(rule.stage, Purpose.SIMPLIFY),
+            owner.name,
+            owner.is_requested,
+            self.features,
+            self._first_sizes.get(context.graph, len(context.graph)) - len(context.graph),
+            lambda: context.remembered(whole_time),
+        )
+
+
+def requantizes(region: Region, rule: Rule) -> bool:
+    return rule.numbers is Numbers.REQUANTIZED or region.patch.requantizes
+
+
+def whole_time(context: Context) -> float:
+    """The estimate for the graph at its declared sizes."""
+    with swapped(context.declared):
+        return context.target.cost.total(context.graph.nodes)

@@ -1,0 +1,60 @@
+"""How a target estimates the time of an operator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from circlepass.analysis.work import elements, products
+from circlepass.ir import Node
+from circlepass.ir.wiring import Wiring
+from circlepass.ops import VIEWS, data_inputs
+from circlepass.targets.tables import AS_IT_IS, Slowdowns, Test
+
+CALL = 2000
+ELEMENT = 2
+"""The time to read or write one element."""
+
+
+def is_free(node: Node) -> bool:
+    return node.op in VIEWS or all(each.is_const for each in node.inputs)
+
+
+def moved(node: Node) -> int:
+    """The elements that it reads and writes, weights aside."""
+    written = sum(map(elements, node.outputs))
+    picks = node.op.endswith(("SLICE", "GATHER", "GATHER_ND", "LOOKUP"))
+    return written + (written if picks else sum(map(elements, data_inputs(node))))
+
+
+def cpu_time(node: Node) -> float:
+    """The time on any CPU, counted in multiplications inside a large product."""
+    inner = [each for graph in node.subgraphs for each in graph.nodes if not each.subgraphs]
+    own = 0 if is_free(node) else CALL + products(node) + ELEMENT * moved(node)
+    return own + sum(map(cpu_time, inner))
+
+
+@dataclass(frozen=True)
+class CostModel:
+    usual_time: Callable[[Node], float] = cpu_time
+    """The time of one operator at its sizes, in a unit of the target's own."""
+    slowdowns: Slowdowns = field(default_factory=Slowdowns)
+    """The forms for which the target has only a slow kernel."""
+    merges: Test = lambda *_: False
+    """Whether an operator becomes part of its reader, and so takes no time."""
+    counts_cycles: bool = False
+    """The times are fitted to a compiler's count of cycles. They then tell for every operator
+    whether another form is faster, and are good enough to justify requantizing."""
+
+    def time(self, node: Node) -> float:
+        return self.usual_time(node) * max(self.slowdowns.of(node), default=1)
+
+    def total(self, nodes: Iterable[Node], wiring: Wiring = AS_IT_IS) -> float:
+        return sum(self.time(node) for node in nodes if not self.merges(node, wiring))
+
+    def may_be_slow(self, op: str) -> bool:
+        return self.counts_cycles or self.slowdowns.concerns(op)
+
+    def is_slow(self, node: Node) -> bool:
+        """Whether it is worth looking for a faster form of `node`."""
+        return self.counts_cycles or bool(self.slowdowns.of(node))
