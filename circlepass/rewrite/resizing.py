@@ -53,7 +53,9 @@ class Resizing:
         is_for_lm = is_for_litert_lm(model)
         for graph in graphs:
             sizes = self._assumed.setdefault(graph, AssumedSizes(graph, target.has("SPLIT_V")))
-            self._loose |= sizes.shapes_for_rules(target.input_sizes is InputSizes.COMPILED, not is_for_lm)
+            self._loose |= sizes.shapes_for_rules(
+                target.input_sizes is InputSizes.COMPILED, not is_for_lm
+            )
         return any(
             self._loose.get(value, value.shape) != shape
             for value, shape in before.items()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from math import fsum
 
 from circlepass.analysis.work import elements, products
 from circlepass.ir import Node
@@ -50,7 +51,8 @@ class CostModel:
         return self.usual_time(node) * max(self.slowdowns.of(node), default=1)
 
     def total(self, nodes: Iterable[Node], wiring: Wiring = AS_IT_IS) -> float:
-        return sum(self.time(node) for node in nodes if not self.merges(node, wiring))
+        """The sum is exact, so that the same operators in another order are no gain."""
+        return fsum(self.time(node) for node in nodes if not self.merges(node, wiring))
 
     def may_be_slow(self, op: str) -> bool:
         return self.counts_cycles or self.slowdowns.concerns(op)

@@ -77,7 +77,7 @@ def test_those_models_exercise_what_is_particular(name, without):
 def test_a_miscompile_of_the_checking_runtime_would_fail_a_model_for_another():
     data = residual(in_place, moved_unit_axis)
     with pytest.raises(circlepass.MismatchError):
-        run_job(data, Job(target=replace(named_target("micro"), verified_in=())))
+        run_job(data, Job(target=replace(named_target("micro"), verified_in=()), strict=True))
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,7 @@ class _Groups:
 
 class GroupNorm(Rule):
     roots = ROOTS
-    stage = Stage.POLISH
+    stage = Stage.LOWER  # Its form is longer, and pays only once the TRANSPOSEs around it cancel.
 
     def rewrite(self, op: Patch, node: Node) -> None:
         spread = read_spread(node) if op.context.remembered(_has_channels_first) else None
