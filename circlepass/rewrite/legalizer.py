@@ -41,11 +41,15 @@ class Legalizer:
         if not (rules := self._rules(node)):
             return []
         with self._declared(node):
-            better = {form.rule: form.owner for form in self._better_forms(node, _LONGEST_CHAIN)}
-            is_stuck = self._target.stops_at(node)
-        # Where nothing helps an operator, the rules and the guards get to say why.
-        others = {rule: owner for owner, rule in rules if is_stuck or owner.is_requested}
-        ordered = sorted((better | others).items(), key=lambda each: not each[1].is_requested)
+            forms = self._legal_forms(node, _LONGEST_CHAIN)
+            chosen = {form.rule: form.owner for form in forms if self._beats(form, node)}
+            is_unsupported = self._target.unsupported(node) is not None
+        # The rules that have no legal form come last, where they and the guards get to say why.
+        legal = {form.rule for form in forms}
+        for owner, rule in rules:
+            if rule not in legal and (is_unsupported or owner.is_requested):
+                chosen[rule] = owner
+        ordered = sorted(chosen.items(), key=lambda each: not each[1].is_requested)
         return [(owner, _Chain(rule, self._index)) for rule, owner in ordered]
 
     def would_undo(self, region: Region) -> bool:
@@ -55,7 +59,7 @@ class Legalizer:
         runnable = (node for node in fresh if not self._target.stops_at(node))
         forms = {node: self._better_forms(node, _LONGEST_CHAIN) for node in runnable}
         if not any(forms.values()) or any(map(self._target.stops_at, region.nodes)):
-            return any(form.owner.is_requested for each in forms.values() for form in each)
+            return False
         # A guard may refuse the cheapest form, so the fusion has to pay with the dearest.
         time = self._target.cost.time
         after = sum(
@@ -109,14 +113,17 @@ class Legalizer:
         return swapped({value: self._context.declared_shape(value) for value in values if value})
 
     def _better_forms(self, node: Node, steps: int) -> list[_Form]:
-        """The legal forms that `node` should give way to, from the best."""
+        return [form for form in self._legal_forms(node, steps) if self._beats(form, node)]
+
+    def _legal_forms(self, node: Node, steps: int) -> list[_Form]:
+        """From the best. An operator that runs rightly and fast gets only the requested ones."""
         target, rules = self._target, self._rules(node) if steps else ()
         if rules and not (target.fault(node) or target.cost.is_slow(node)):
             rules = [(owner, rule) for owner, rule in rules if owner.is_requested]
         forms = filter(None, (self._form(owner, rule, node, steps) for owner, rule in rules))
-        better = [form for form in forms if form.is_legal and self._beats(form, node)]
+        legal = [form for form in forms if form.is_legal]
         rank = self._objective.rank
-        return sorted(better, key=lambda form: (not form.owner.is_requested, rank(form.cost)))
+        return sorted(legal, key=lambda form: (not form.owner.is_requested, rank(form.cost)))
 
     def _beats(self, form: _Form, node: Node) -> bool:
         target = self._target

@@ -105,7 +105,7 @@ def _has_too_many_taps(node: Node, _: Wiring) -> bool:
     return is_depthwise and x[3] >= 8 and elements(node.output) >= _SMALL
 
 
-@SLOWDOWNS.add(["TRANSPOSE_CONV"], 1.5)
+@SLOWDOWNS.add(["TRANSPOSE_CONV"], 2.5)
 def _is_slower_than_a_convolution(node: Node, _: Wiring) -> bool:
     """Unless the input is so small that the convolution would work mostly on its padding."""
     axes = TransposedWindow.both_of(node) or ()
