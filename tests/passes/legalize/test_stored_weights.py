@@ -112,7 +112,9 @@ def test_the_report_says_how_much_the_file_grew():
 @pytest.mark.parametrize("format", ["tflite", "circle"])
 def test_with_no_target_weights_stay(format):
     for model in ((dense(), (3, 8)), (halves, (1, 64))):
-        assert not circlepass.optimize(build(*model, format=format)).report.changed
+        passes = circlepass.optimize(build(*model, format=format)).report.rewrites_by_pass
+        # onert runs a layer once its weights have one scale, which leaves them as they are.
+        assert passes.keys() <= ({"move_weight_scales"} if format == "circle" else set())
 
 
 def test_weights_stay_where_they_are_not_the_obstacle():
