@@ -135,7 +135,7 @@ class SizeBounds:
             self._imply((), (size, bound))
 
     def _imply(self, premises: Iterable[_Fact], conclusion: _Fact) -> None:
-        if conclusion[0].declared <= 0:
+        if conclusion[0].declared <= 0 or conclusion in self._proved:
             return
         missing = {fact for fact in premises if fact not in self._proved}
         for fact in missing:
@@ -168,7 +168,10 @@ class SizeBounds:
         sizes, result = list(dict.fromkeys(sizes)), self._of(node.output)[axis]
         if len(sizes) == 1 or node.op in _NEVER_BROADCAST:
             for value in node.outputs:
-                for size in sizes:
+                # A size that is only handed on needs no implications.
+                is_open = (value.shape or ())[axis] == DYNAMIC
+                is_same = is_open and len(sizes) == 1 and sizes[0].declared == result.declared
+                for size in () if is_same else sizes:
                     self._balance([size], [self._of(value)[axis]])
                 if sizes[0].declared == result.declared:
                     self._of(value)[axis] = sizes[0]
