@@ -14,13 +14,13 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from circlepass.runtime.devices import arena, compile_for_npu, deploy, micro_interpreter
+from circlepass.runtime.devices import arena, deploy
 from circlepass.runtime.sampling import sample
+from circlepass.targets.ethos.backend import compile_for_npu
+from circlepass.targets.micro.backend import Micro
+from circlepass.targets.onert.backend import Onert
 
 _MODULES = {"litert": "ai_edge_litert.interpreter", "tensorflow": "tensorflow", "onert": "onert"}
 
@@ -105,37 +105,6 @@ class Lite:
             or int(node["inputs"][0]) in variable
             or int(node["outputs"][0]) in used
         ]
-
-
-class Onert:
-    def __init__(self, path: str) -> None:
-        self.path = path
-
-    def call(self, signature: str | None, inputs: dict[Any, Any]) -> dict[Any, Any]:
-        from onert import infer
-
-        if signature is not None:
-            raise ValueError("onert runs only the main graph")
-        session = infer.session(self.path)  # A session keeps the first shapes that it sees.
-        outputs = session.infer([inputs[place] for place in sorted(inputs)])
-        return {place: np.array(each) for place, each in enumerate(outputs)}
-
-
-class Micro:
-    def __init__(self, source: str | bytes) -> None:
-        from ai_edge_litert.schema_py_generated import Model
-
-        self.interpreter = micro_interpreter(source)
-        content = Path(source).read_bytes() if isinstance(source, str) else source
-        self.output_count = Model.GetRootAs(content).Subgraphs(0).OutputsLength()
-
-    def call(self, signature: str | None, inputs: dict[Any, Any]) -> dict[Any, Any]:
-        if signature is not None:
-            raise ValueError("tflite-micro runs only the main graph")
-        for place, array in inputs.items():
-            self.interpreter.set_input(array, place)
-        self.interpreter.invoke()
-        return {n: self.interpreter.get_output(n).copy() for n in range(self.output_count)}
 
 
 def attempt(action: Callable[..., Any], *args: Any, **keywords: Any) -> tuple[str | None, Any]:
