@@ -8,6 +8,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+
 from circlepass.errors import MismatchError, UsageError
 from circlepass.formats import ModelSource, Packed, load, load_any, save, write_file
 from circlepass.ir import Model
@@ -77,7 +79,8 @@ def optimize(
         stop_after=stop_after,
         strict=strict,
     )
-    return Result(*run_job(source, job))
+    with np.errstate(all="ignore"):  # Models overflow, and the checks look at the values.
+        return Result(*run_job(source, job))
 
 
 def assert_parity(
@@ -92,7 +95,8 @@ def assert_parity(
 
     A narrower interface draws a UserWarning, or with `strict` the error too.
     """
-    result = verify_files(load_any(before), load_any(after), runtime, inputs)
+    with np.errstate(all="ignore"):
+        result = verify_files(load_any(before), load_any(after), runtime, inputs)
     if result.status != "verified":
         raise MismatchError(f"parity could not be shown. {' '.join(result.notes)}")
     if strict:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from circlepass.errors import CirclepassError, UsageError
@@ -18,10 +19,11 @@ from circlepass.formats import (
 from circlepass.ir import Model
 from circlepass.ir.change import Change
 from circlepass.ir.copying import copy_model
+from circlepass.ops import ShapeError, settle_shapes
 from circlepass.passes.convert.interface.shapes import declare_shapes, fix_input_shapes
 from circlepass.report import Report, Summary, make_report
 from circlepass.report.bundles import bundle_report
-from circlepass.report.placement import fallback_runtime, require_whole
+from circlepass.report.placement import Placement, fallback_runtime
 from circlepass.report.slowdown import estimated_times, slowdown
 from circlepass.rewrite import Pass
 from circlepass.rewrite.engine import Settings, rewrite
@@ -97,7 +99,7 @@ def _run_bundle(bundle: Bundle, job: Job) -> tuple[Packed, Report]:
 
 
 def _run_model(loaded: Model, job: Job, is_ours: bool) -> tuple[Packed, Report]:
-    before = Summary.of(loaded, source_size(loaded) or pack(loaded).size)
+    size = source_size(loaded) or pack(loaded).size
     history = _History(loaded, job)
     named, target = (
         {each.name for each in history.passes if each.is_requested},
@@ -106,7 +108,9 @@ def _run_model(loaded: Model, job: Job, is_ours: bool) -> tuple[Packed, Report]:
     # Without a check to come, and with no caller holding the model, nothing needs the original.
     model = history.start(is_last_use=is_ours and not job.verify)
     given = given_inputs(job.inputs, model)
-    times = estimated_times(model, target) if named else []
+    placement = _placement(model, target)
+    before = Summary.of(model, size, placement)
+    times = estimated_times(model, target) if placement.has_estimate and history.passes else []
     shipped_to = (job.runtime or target.backend.runtime) if job.verify else None
     with judging_child(loaded, reference_runtime(job.runtime), shipped_to) as child:
         judge = Judge(child, loaded.format, job.progress)
@@ -123,12 +127,14 @@ def _run_model(loaded: Model, job: Job, is_ours: bool) -> tuple[Packed, Report]:
         f"{step.pass_name} was left out, since it failed its check: {error}."
         for step, error in history.failures
     ]
+    placement = _placement(model, target)
     if job.strict:
         require_proof(verification)
-        require_whole(model, target)
-    after = Summary.of(model, packed.size)
+        placement.require_whole()
+    after = Summary.of(model, packed.size, placement)
     report = make_report(
         model,
+        placement,
         history.settings,
         history.passes,
         (before, after),
@@ -136,12 +142,22 @@ def _run_model(loaded: Model, job: Job, is_ours: bool) -> tuple[Packed, Report]:
         verification,
         history.resized,
     )
+    if times and report.changed and placement.has_estimate:
+        pairs = zip(times, estimated_times(model, target), strict=False)
+        report.estimated_speedups = [old / new for old, new in pairs if old and new]
     fired = [name for name in report.rewrites_by_pass if name in named]
-    report.notes[:0] = slowdown(times, model, target, fired)
+    report.notes[:0] = slowdown(report.estimated_speedups, target, fired)
     if job.verify and job.target is not None:
         versions = [loaded, model] if report.changed else [loaded]
         report.footprint = measure(versions, target, job.progress)
     return packed, report
+
+
+def _placement(model: Model, target: Target) -> Placement:
+    for graph in () if model.frozen else model.entry_graphs:
+        with suppress(ShapeError):
+            settle_shapes(graph)
+    return Placement(model, target)
 
 
 def _attempt(

@@ -7,13 +7,20 @@ import pytest
 
 import circlepass
 from circlepass.formats import pack
-from circlepass.report.slowdown import estimated_times
+from circlepass.ops import settle_shapes
 from circlepass.rewrite.registry import builtin_passes
 from circlepass.targets.litert.cpu import TARGET as LITERT
 from circlepass.verify.metrics.comparable import with_float_weights
 from circlepass.verify.models import verify_models
 from tests.support import assert_same_values, ops_of, raw, run, run_passes, shared_files
 from tests.support.parity import interface
+
+
+def estimated_time(data):
+    graphs = circlepass.load(data).entry_graphs
+    for graph in graphs:
+        settle_shapes(graph)
+    return sum(LITERT.cost.total(graph.nodes) for graph in graphs)
 
 
 def manifest(path):
@@ -72,8 +79,7 @@ def test_public_models_keep_interface_metadata_and_values(path):
     }
     is_flex = any(kind.startswith("Flex") for kind in ops_of(data))  # Each may take many builtins.
     if not is_flex and ops_of(result.data).total() > ops_of(data).total():
-        old, new = (estimated_times(circlepass.load(each), LITERT) for each in (data, result.data))
-        assert sum(new) < sum(old)
+        assert estimated_time(result.data) < estimated_time(data)
     assert circlepass.optimize(result.data, verify=False).data == result.data
     if path.name == "ff.tflite":
         assert result.report.after.operators["GELU"] == 1

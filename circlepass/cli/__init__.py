@@ -9,6 +9,7 @@ import gc
 import signal
 import sys
 import threading
+import warnings
 from functools import partial
 from typing import Any
 
@@ -32,7 +33,9 @@ def _unwind(number: int, _frame: object) -> None:
 
 class _Commands(click.Group):
     def main(self, *args: Any, **keywords: Any) -> Any:
-        with guarded_streams():
+        with guarded_streams(), warnings.catch_warnings():
+            if not sys.warnoptions:  # A library's warning means nothing to a user. -W shows it.
+                warnings.simplefilter("ignore")
             try:
                 return super().main(*args, **keywords)
             except Exception as error:

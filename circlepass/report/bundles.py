@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from circlepass.formats import Bundle
 from circlepass.report.inspection import FORMAT_VERSION, inspection
+from circlepass.report.placement import RUNS
 from circlepass.report.report import Report, Summary
 from circlepass.verify.verdict import together
-from circlepass.wording import counted, printable
+from circlepass.wording import by_name, counted, printable
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -20,7 +21,7 @@ def bundle_report(
     bundle: Bundle, size: int, target: str, models: Sequence[tuple[str, Report]]
 ) -> Report:
     reports = [each for _, each in models]
-    notes = [f"{name}: {note}" for name, each in models for note in each.notes]
+    notes = by_name((name, note) for name, each in models for note in each.notes)
     return Report(
         bundle.format,
         target,
@@ -35,8 +36,10 @@ def bundle_report(
         {name: shape for each in reports for name, shape in each.input_shapes.items()},
         [example for each in reports for example in each._examples],
         list(models),
-        [f"{name}: {obstacle}" for name, each in models for obstacle in each.obstacles],
+        by_name((name, obstacle) for name, each in models for obstacle in each.obstacles),
         [stretch for each in reports for stretch in each._stretches],
+        advice=list(dict.fromkeys(advice for each in reports for advice in each.advice)),
+        _is_target_named=any(each._is_target_named for each in reports),
     )
 
 
@@ -44,7 +47,9 @@ def _total(size: int, parts: Sequence[Summary]) -> Summary:
     operators = sum((Counter(each.operators) for each in parts), Counter[str]())
     needs = [each.oldest_runtime for each in parts if each.oldest_runtime]
     newest = max(needs, key=lambda each: each.release, default=None)
-    return Summary(size, dict(sorted(operators.items())), newest)
+    runs = min((each.runs for each in parts), key=list(RUNS).index, default="yes")
+    faults = [fault for each in parts for fault in each.faults]
+    return Summary(size, dict(sorted(operators.items())), newest, runs, faults)
 
 
 def contents(bundle: Bundle) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import jinja2
 from circlepass.ir import Graph
 from circlepass.report.drawing import drawing
 from circlepass.report.placement import Stretch
-from circlepass.report.text import report_notes, site_lines, verdict
+from circlepass.report.text import failure, gains, report_notes, site_lines, verdict
 from circlepass.wording import counted, printable
 
 if TYPE_CHECKING:
@@ -34,11 +34,11 @@ def page(
     before, after = Counter(report.before.operators), Counter(report.after.operators)
     return environment.get_template("report.html").render(
         report=report,
-        verdict=verdict(report.verification),
+        verdict=failure(report) + verdict(report.verification),
+        gains=list(gains(report)),
         sites=list(site_lines(report)),
         notes=list(report_notes(report)),
         chart=[(kind, before[kind], after[kind]) for kind, _ in (before | after).most_common()],
-        totals=(before.total(), after.total()),
         kinds=[
             (kind, example and [drawing(graph) for graph in example])
             for kind, example in zip(report.rewrites, examples, strict=True)

@@ -13,7 +13,7 @@ from circlepass.ir import Buffer, DType, Model, Node, Value
 from circlepass.ir.copying import copy_model
 from circlepass.ops import MOVEMENT, ShapeError, settle_shapes
 from circlepass.report.oldest_runtime import OldestRuntime
-from circlepass.report.placement import cannot_run
+from circlepass.report.placement import Placement
 from circlepass.rewrite.engine import Settings, rewrite
 from circlepass.rewrite.registry import select
 from circlepass.targets import all_targets
@@ -139,11 +139,15 @@ def _quantization(model: Model, constants: list[Value]) -> str:
 def _readiness(model: Model, target: Target) -> dict[str, Any]:
     optimized = copy_model(model)
     outcome = rewrite(optimized, select(None, target), Settings(target))
-    return {
-        "cannot_run": cannot_run(model, target),
-        "after_default_pipeline": {
-            "operators": sum(map(len, optimized.graphs)),
-            "rewrites_by_pass": dict(Counter(each.pass_name for each in outcome.rewrites)),
-            "cannot_run": cannot_run(optimized, target),
-        },
+    effect = {
+        "operators": sum(map(len, optimized.graphs)),
+        "rewrites_by_pass": dict(Counter(each.pass_name for each in outcome.rewrites)),
     }
+    return _faults(model, target) | {"after_default_pipeline": effect | _faults(optimized, target)}
+
+
+def _faults(model: Model, target: Target) -> dict[str, Any]:
+    placement = Placement(model, target)
+    faults = [asdict(each) for each in placement.faults]
+    refused = [each for each in faults if each["effect"] != "miscomputed"]
+    return {"runs": placement.runs, "faults": faults, "cannot_run": refused}

@@ -6,11 +6,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from rich.console import RenderableType
+from rich.table import Table
 from rich.text import Text
 
 from circlepass.ir import Model
 from circlepass.report.oldest_runtime import OldestRuntime
-from circlepass.report.text import line, table
+from circlepass.report.placement import RUNS, Fault
+from circlepass.report.text import line, listed, table
+from circlepass.targets import target_names
 from circlepass.wording import counted, printable
 
 
@@ -46,9 +49,8 @@ def inspection_text(name: str, facts: dict[str, Any]) -> Iterator[RenderableType
         yield line(f"Associated files: {', '.join(facts['associated_files'])}")
     if facts["oldest_runtime"]:
         yield line(f"Oldest runtime: {OldestRuntime(**facts['oldest_runtime'])}")
-    for target, readiness in facts["targets"].items():
-        yield Text()
-        yield from _readiness(target, readiness, total)
+    yield Text()
+    yield _targets(facts["targets"])
 
 
 def _share(fraction: float) -> str:
@@ -62,28 +64,22 @@ def _type(tensor: dict[str, Any]) -> str:
     return text
 
 
-def _listed(objections: list[dict[str, Any]]) -> str:
-    return "; ".join(_objection(**each) for each in objections)
-
-
-def _objection(operator: str, count: int, reason: str) -> str:
-    is_plain = reason.endswith(f" has no {operator}")
-    return f"{count} {operator}" + ("" if is_plain else f" ({reason})")
-
-
-def _readiness(target: str, readiness: dict[str, Any], total: int) -> Iterator[Text]:
-    blocked, after = readiness["cannot_run"], readiness["after_default_pipeline"]
-    if blocked:
-        yield line(f"{target} cannot run {_listed(blocked)}", "yellow")
-    else:
-        yield line(f"{target} has every operator", "green")
-    passes = ", ".join(f"{name} ({count})" for name, count in after["rewrites_by_pass"].items())
-    effect = f"take {total:,} operators to {after['operators']:,}: {passes}"
-    yield line(f"  run --target {target} would {effect if passes else 'change nothing'}")
-    if after["cannot_run"]:
-        yield line(f"  and still leave {_listed(after['cannot_run'])}", "yellow")
-    elif blocked:
-        yield line(f"  and {target} would then have every operator", "green")
+def _targets(targets: dict[str, Any]) -> Table:
+    rows, firsts = [], dict[str, str]()
+    for name in target_names():
+        if now := targets.get(name):
+            after = now["after_default_pipeline"]
+            old, new = ([Fault(**each) for each in side["faults"]] for side in (now, after))
+            parts = {"Stays": listed(new), "`run` removes": listed(old, but=new)}
+            text = " ".join(f"{label}: {each}." for label, each in parts.items() if each)
+            row = name, RUNS[now["runs"]], RUNS[after["runs"]]
+        else:
+            text, row = "It runs only integers.", (name, "no", RUNS["once_quantized"])
+        first = firsts.setdefault(text, name)
+        rows.append((*row, f"As for {first}." if len(text) > 30 and first != name else text))
+    result = table(["target", "runs now", "after `run --target`", "in the way"], rows, left=4)
+    result.columns[-1].max_width = 60
+    return result
 
 
 def listing(model: Model) -> Iterator[str]:

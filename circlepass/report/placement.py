@@ -1,18 +1,43 @@
-"""Which operators of a model its target runs."""
+"""Which operators of a model its target runs, and what a user can do about the others."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
-from circlepass.analysis.edges import is_edge
 from circlepass.errors import MismatchError
-from circlepass.ir import Model, Node
+from circlepass.ir import DYNAMIC, Model, Node
+from circlepass.rewrite import Pass, Rule
 from circlepass.rewrite.outcome import NearMiss
+from circlepass.rewrite.registry import builtin_passes, is_default
+from circlepass.targets import named_target
 from circlepass.targets.target import Target
 from circlepass.wording import counted
+
+Effect: TypeAlias = Literal["stops", "miscomputed", "on_cpu", "at_edge", "avoided"]
+RUNS = {
+    "no": "no",
+    "once_quantized": "once quantized",
+    "wrongly": "maybe wrongly",
+    "partly": "partly on the CPU",
+    "yes": "yes",
+}
+"""How well a target runs a model, from worst to best: as JSON says it, and as text does."""
+_OUTCOMES = {"stops": "no", "miscomputed": "wrongly", "on_cpu": "partly"}
+_QUANTIZE = "runs only integers: quantize this model, and then optimize it again"
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Operators of one kind that the target refuses or miscomputes for one reason."""
+
+    operator: str
+    reason: str
+    effect: Effect
+    count: int
 
 
 class Stretch(NamedTuple):
@@ -22,18 +47,87 @@ class Stretch(NamedTuple):
     kinds: Counter[str]
 
 
-def stretches(model: Model, target: Target) -> list[Stretch]:
-    groups = groupby(model.nodes(), lambda node: target.unsupported(node) is None)
-    return [Stretch(is_run, Counter(node.kind for node in nodes)) for is_run, nodes in groups]
+class Placement:
+    """What a target makes of a model, in the state that the model has now."""
 
+    def __init__(self, model: Model, target: Target) -> None:
+        self._model, self._target = model, target.for_model(model)
+        self._needs_quantizing = self._target is not target
+        self._found = [(node, *each) for node in model.nodes() for each in self._faults(node)]
+        counts = Counter((node.kind, reason, effect) for node, reason, effect in self._found)
+        self.faults = [Fault(*key, count) for key, count in counts.items()]
+        outcomes = {_OUTCOMES.get(each.effect, "yes") for each in self.faults}
+        outcomes.add("once_quantized" if self._needs_quantizing else "yes")
+        self.runs = next(each for each in RUNS if each in outcomes)
+        self._left = [each for each in self._found if each[2] != "at_edge"]
 
-def cannot_run(model: Model, target: Target) -> list[dict[str, Any]]:
-    found = Counter((node.kind, target.unsupported(node)) for node in model.nodes())
-    return [
-        {"operator": kind, "count": count, "reason": reason}
-        for (kind, reason), count in found.items()
-        if reason is not None
-    ]
+    def _faults(self, node: Node) -> list[tuple[str, Effect]]:
+        target = self._target
+        if (reason := target.unsupported(node)) is None:
+            start = f"{target.name} may miscompute {node.kind}"
+            return [(f"{start} {how}", "miscomputed") for how in target.miscompiles.of(node)]
+        if node.op in target.avoided:
+            return [(reason, "avoided")]
+        if target.allows_at_edge(node):
+            return [(reason, "at_edge")]
+        is_left = target.leaves_to_cpu(node) and not named_target("litert").unsupported(node)
+        return [(reason, "on_cpu" if is_left or target.falls_back(node) else "stops")]
+
+    @property
+    def has_estimate(self) -> bool:
+        """Whether the target's cost model prices every operator where it will run."""
+        unpriced = {"stops"} if self._target.fallback else {"stops", "on_cpu"}
+        return not self._needs_quantizing and unpriced.isdisjoint(f.effect for f in self.faults)
+
+    def stretches(self) -> list[Stretch]:
+        refused = {node for node, _, effect in self._found if effect != "miscomputed"}
+        groups = groupby(
+            self._model.nodes(), lambda n: not (self._needs_quantizing or n in refused)
+        )
+        return [Stretch(is_run, Counter(node.kind for node in nodes)) for is_run, nodes in groups]
+
+    def require_whole(self) -> None:
+        """Raise unless the target runs all but the edges, as `strict` demands."""
+        reasons = [f"{self._target.name} {_QUANTIZE}"] * self._needs_quantizing
+        for reason in reasons + [r for _, r, effect in self._left if effect != "miscomputed"]:
+            raise MismatchError(f"strict, and {reason}")
+
+    def obstacles(self, misses: Sequence[NearMiss]) -> list[str]:
+        """A sentence for each fault that is left, with the reason if a lowering gave one."""
+        why = {each.node: each.miss.reason for each in reversed(misses) if each.is_decomposition}
+        found = Counter((fault, why.get(node)) for node, fault, _ in self._left)
+        return [f"{self._target.name} {_QUANTIZE}."] * self._needs_quantizing + [
+            f"{fault} ({counted(count, 'operator')} left{f': {reason}' if reason else ''})."
+            for (fault, reason), count in found.items()
+        ]
+
+    def advice(self, passes: Sequence[Pass], explained: Sequence[NearMiss]) -> Iterator[str]:
+        """The options that may remove the obstacles, or the near misses that the user sees."""
+        left = [node for node, _, _ in self._left]
+        nodes = [*left, *(each.node for each in explained)]
+        sizes = [v.shape or () for node in nodes for v in (*node.inputs, *node.outputs)]
+        dynamic = [v for v in self._model.main.inputs if DYNAMIC in (v.shape or ())]
+        if dynamic and any(DYNAMIC in shape for shape in sizes):
+            shape = ",".join("N" if n == DYNAMIC else str(n) for n in dynamic[0].shape or ())
+            yield (
+                "Dynamic sizes may be in the way. If your app uses only one size, give it for "
+                f"each input, as in `--input-shape {dynamic[0].name}={shape}`."
+            )
+        if left and all(each.is_requested for each in passes):
+            yield "Only the passes that you named ran. Use `--also` for `--pass` to run the rest."
+            return
+        ran, ops = {each.name for each in passes}, {node.op for node in left}
+        for entry in builtin_passes().values() if left else ():
+            roots = {op for s in entry.steps if isinstance(s, Rule) for op in s.roots or ()}
+            if entry.decomposes and entry.name not in ran and not ops.isdisjoint(roots):
+                if entry.is_lossy:
+                    yield f"`--also {entry.name}` may help, but is lossy: {entry.losses[0]}."
+                elif is_default(entry, self._target):
+                    yield f"Leaving out `--skip {entry.name}` may help."
+        if any(node.is_custom for node in left):
+            yield "Your app must register each custom operator, or link the Flex delegate for Flex."
+        if not all(node.is_custom for node in left):
+            yield "Where no option helps, replace the operator in the source model and export it."
 
 
 def fallback_runtime(model: Model, target: Target) -> str | None:
@@ -41,37 +135,5 @@ def fallback_runtime(model: Model, target: Target) -> str | None:
     cpu = target.fallback
     if cpu is None or target.for_model(model) is not target or any(map(cpu.fault, model.nodes())):
         return None
-    is_needed = any(target.unsupported(node) and not is_edge(node) for node in model.nodes())
+    is_needed = any(target.unsupported(n) and not target.allows_at_edge(n) for n in model.nodes())
     return cpu.backend.runtime if is_needed else None
-
-
-def require_whole(model: Model, target: Target) -> None:
-    """What `strict` asks for."""
-    if target.for_model(model) is not target:
-        raise MismatchError(f"strict, and {needs_quantizing(target)}")
-    for node in model.nodes():
-        if (refusal := target.unsupported(node)) and not target.allows_at_edge(node):
-            raise MismatchError(f"strict, and {refusal}")
-
-
-def obstacles(model: Model, target: Target, misses: Sequence[NearMiss]) -> list[str]:
-    """A sentence for each fault that is left, with the reason if a decomposition gave one."""
-    reasons = {each.node: each.miss.reason for each in reversed(misses) if each.is_decomposition}
-    meant = target.for_model(model)
-    found = Counter((f, reasons.get(node)) for node in model.nodes() for f in _faults(meant, node))
-    return [f"{needs_quantizing(target)}."] * (meant is not target) + [
-        f"{fault} ({counted(count, 'operator')} left{f': {reason}' if reason else ''})."
-        for (fault, reason), count in found.items()
-    ]
-
-
-def needs_quantizing(target: Target) -> str:
-    return f"{target.name} runs only integers: quantize this model, and then optimize it again"
-
-
-def _faults(target: Target, node: Node) -> list[str]:
-    if refusal := target.unsupported(node):
-        return [] if target.falls_back(node) and target.allows_at_edge(node) else [refusal]
-    return [
-        f"{target.name} may miscompute {node.kind} {what}" for what in target.miscompiles.of(node)
-    ]

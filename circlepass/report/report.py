@@ -15,7 +15,7 @@ from circlepass import __version__
 from circlepass.formats import dropped_metadata, write_file
 from circlepass.ir import Graph, Model
 from circlepass.report.oldest_runtime import OldestRuntime, RuntimeChange
-from circlepass.report.placement import Stretch, obstacles, stretches
+from circlepass.report.placement import Fault, Placement, Stretch
 from circlepass.report.quantizing import advice
 from circlepass.rewrite import Pass
 from circlepass.rewrite.engine import Settings
@@ -30,12 +30,15 @@ FORMAT_VERSION = 1
 class Summary:
     bytes: int
     operators: dict[str, int]
-    oldest_runtime: OldestRuntime | None = None
+    oldest_runtime: OldestRuntime | None
+    runs: str
+    """How well the target runs the model, as a key of `RUNS`."""
+    faults: list[Fault]
 
     @staticmethod
-    def of(model: Model, size: int) -> Summary:
-        counts = Counter(node.kind for node in model.nodes())
-        return Summary(size, dict(sorted(counts.items())), OldestRuntime.of(model))
+    def of(model: Model, size: int, placement: Placement) -> Summary:
+        counts = dict(sorted(Counter(node.kind for node in model.nodes()).items()))
+        return Summary(size, counts, OldestRuntime.of(model), placement.runs, placement.faults)
 
 
 @dataclass(frozen=True)
@@ -86,6 +89,10 @@ class Report:
     _stretches: list[Stretch] = field(default_factory=list, compare=False)
     footprint: Footprint | None = None
     """What the target's own tool says of the model, before and after."""
+    advice: list[str] = field(default_factory=list)
+    estimated_speedups: list[float] = field(default_factory=list)
+    """One for each signature. Empty where the time before or after is unknown."""
+    _is_target_named: bool = False
 
     @property
     def changed(self) -> bool:
@@ -106,6 +113,11 @@ class Report:
         return sorted(self.after.operators.keys() - self.before.operators.keys())
 
     @property
+    def placement(self) -> dict[str, Any]:
+        sides = {"before": self.before, "after": self.after}.items()
+        return {k: {"runs": v.runs, "faults": [*map(asdict, v.faults)]} for k, v in sides}
+
+    @property
     def oldest_runtime(self) -> RuntimeChange:
         return RuntimeChange.of(self.before.oldest_runtime, self.after.oldest_runtime)
 
@@ -119,6 +131,8 @@ class Report:
             "passes": list(self.passes),
             "before": {"bytes": self.before.bytes, "operators": dict(self.before.operators)},
             "after": {"bytes": self.after.bytes, "operators": dict(self.after.operators)},
+            "placement": self.placement,
+            "estimated_speedups": list(self.estimated_speedups),
             "new_operators": self.new_operators,
             "oldest_runtime": asdict(self.oldest_runtime),
             "input_shapes": dict(self.input_shapes),
@@ -128,6 +142,7 @@ class Report:
             "near_misses": [asdict(each) for each in self.near_misses],
             "notes": list(self.notes),
             "obstacles": list(self.obstacles),
+            "advice": list(self.advice),
             "footprint": self.footprint and asdict(self.footprint),
             "verification": {key: None if item == math.inf else item for key, item in checks},
             "models": [{"name": name} | each.to_dict() for name, each in self.models],
@@ -159,6 +174,7 @@ def _growth(rewrites: Sequence[Rewrite], before: Summary, after: Summary) -> lis
 
 def make_report(
     model: Model,
+    placement: Placement,
     settings: Settings,
     passes: Sequence[Pass],
     summaries: tuple[Summary, Summary],
@@ -181,8 +197,8 @@ def make_report(
         for each in outcome.misses
         if each.pass_name in named and each.miss.is_unsupported
     ]
-    shown = [m.miss for m in outcome.misses if settings.explain or m.pass_name in named]
-    if any(each.by_secondary for each in shown) and settings.target.default_for:
+    shown = [m for m in outcome.misses if settings.explain or m.pass_name in named]
+    if any(each.miss.by_secondary for each in shown) and settings.target.default_for:
         notes.append(f"--target {settings.target.name} allows what only other runtimes rule out.")
     notes += [f"{each.pass_name} is lossy: {each.lossy}." for each in kinds.values() if each.lossy]
     notes += [
@@ -190,7 +206,7 @@ def make_report(
     ]
     notes += _growth(outcome.rewrites, *summaries)
     notes += advice(model, settings.target)
-    left = obstacles(model, settings.target, outcome.misses) if passes else []
+    left = placement.obstacles(outcome.misses) if passes else []
     return Report(
         model.format,
         settings.target.name,
@@ -204,5 +220,7 @@ def make_report(
         input_shapes,
         examples,
         obstacles=left,
-        _stretches=stretches(model, settings.target),
+        _stretches=placement.stretches(),
+        advice=[*placement.advice(passes, shown if settings.explain else ())] if passes else [],
+        _is_target_named=not settings.target.default_for,
     )

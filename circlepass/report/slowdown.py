@@ -1,11 +1,11 @@
-"""Tells when the passes that a user named make the model slower."""
+"""Estimates how much faster or slower a run has made the model."""
 
 from __future__ import annotations
 
-from contextlib import suppress
-
-from circlepass.ir import Model
-from circlepass.ops import ShapeError, settle_shapes
+from circlepass.analysis.work import usual_shape
+from circlepass.ir import DYNAMIC, Model
+from circlepass.ir.copying import copy_model
+from circlepass.runtime.destination import fix_sizes
 from circlepass.targets.target import Target
 
 _NOTICEABLE = 1.2
@@ -13,20 +13,23 @@ _NOTICEABLE = 1.2
 
 
 def estimated_times(model: Model, target: Target) -> list[float]:
-    """For each signature. Empty if the target cannot run the model, or its time is unknown."""
-    if model.frozen or any(node.is_custom or not target.has(node.op) for node in model.nodes()):
+    """The time of each signature of a model with settled shapes. Empty if one is unknown."""
+    if model.frozen or any(node.is_custom for node in model.nodes()):
         return []
-    for graph in model.entry_graphs:
-        with suppress(ShapeError):
-            settle_shapes(graph)
+    if any(DYNAMIC in (v.shape or ()) for graph in model.entry_graphs for v in graph.inputs):
+        # Inner sizes may be products of the inputs', so they have to follow from those.
+        model = copy_model(model)
+        for graph in model.entry_graphs:
+            fix_sizes(graph, map(usual_shape, graph.inputs))
+    results = (v for graph in model.entry_graphs for node in graph.nodes for v in node.outputs)
+    if any(value.static_shape is None for value in results):
+        return []
     return [target.cost.total(graph.nodes) for graph in model.entry_graphs]
 
 
-def slowdown(before: list[float], model: Model, target: Target, passes: list[str]) -> list[str]:
-    """A sentence, if `passes` have made any signature slower than it was `before`."""
-    after = estimated_times(model, target) if before and passes else []
-    ratio = max((new / old for old, new in zip(before, after, strict=False) if old), default=1)
-    if ratio < _NOTICEABLE:
+def slowdown(speedups: list[float], target: Target, passes: list[str]) -> list[str]:
+    """A sentence, if the named `passes` have made any signature slower."""
+    if not passes or (ratio := 1 / min(speedups, default=1)) < _NOTICEABLE:
         return []
     return [
         f"Warning: after {', '.join(passes)} the model is an estimated {ratio:.1f} times slower on "

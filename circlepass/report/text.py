@@ -13,6 +13,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from circlepass.report.placement import RUNS, Fault
 from circlepass.runtime.child import DESTINATIONS
 from circlepass.wording import counted, printable
 
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from circlepass.verify.verdict import Verification
 
 _LINE_WIDTH, _LEAST_NAME_WIDTH = 100, 24
-_STATES = {"rewritten": "rewritten", "already_best": "already in its best form", "left": "left"}
+_STATES = {"rewritten": "rewritten", "already_best": "already in the best form", "left": "left"}
 
 
 def line(text: str, style: str = "") -> Text:
@@ -56,48 +57,84 @@ def plain(parts: Iterable[RenderableType]) -> str:
 
 
 def report_text(report: Report) -> Iterator[RenderableType]:
-    for name, each in report.models:
-        yield from (line(name, "bold"), *report_text(each), Text())
-    if report.models:
-        sizes = f"{report.before.bytes:,} bytes to {report.after.bytes:,}"
-        yield line(f"The bundle goes from {sizes}. {verdict(report.verification)}", "bold")
-        return
-    before, after = Counter(report.before.operators), Counter(report.after.operators)
-    rows = [(kind, before[kind], after[kind]) for kind in sorted(before | after)]
-    rows = [row for row in rows if row[1] != row[2]]
-    rows += [("all operators", before.total(), after.total())]
-    rows += [("size in bytes", report.before.bytes, report.after.bytes)]
-    figures = [*rows, *(report.footprint.rows() if report.footprint else ())]
-    yield table(["", "before", "after"], [_compared(*each) for each in figures])
-    yield Text()
+    yield from (table(["", "before", "after"], gains(report)), Text())
     if report.rewrites:
-        yield table(["pass", "rewrites"], report.rewrites_by_pass.items())
-        yield Text()
+        yield from (table(["pass", "rewrites"], report.rewrites_by_pass.items()), Text())
+    before, after = Counter(report.before.operators), Counter(report.after.operators)
+    kinds = [(k, before[k], after[k]) for k in sorted(before | after) if before[k] != after[k]]
+    if kinds:
+        yield from (table(["operator", "before", "after"], kinds), Text())
     yield from map(line, site_lines(report))
     yield from near_miss_text(report)
     yield from (line(note, "yellow") for note in report_notes(report))
     yield from obstacle_text(report)
-    yield from verification_text(report.verification)
+    yield from verification_text(report.verification, failure(report))
 
 
-def _compared(name: str, old: int | None, new: int | None) -> tuple[str, int | str, Text]:
-    style = "green" if old is not None and new is not None and new < old else ""
-    return name, "-" if old is None else old, Text("-" if new is None else f"{new:,}", style)
+def gains(report: Report) -> Iterator[tuple[str, int | str, int | str]]:
+    """What the user has of the run: each figure with its name, before and after."""
+    before, after = report.before, report.after
+    yield f"runs on {report.target}", RUNS[before.runs], RUNS[after.runs]
+    for name, each in report.models or [("", report)]:
+        which = f" of {name}" * (len(report.models) > 1)
+        if ratios := [f"{ratio:.2f}x" for ratio in sorted(each.estimated_speedups)]:
+            span = " to ".join(dict.fromkeys((ratios[0], ratios[-1])))
+            yield f"estimated speed{which}", "1.00x", span
+        for label, old, new in each.footprint.rows() if each.footprint else ():
+            yield label + which, "-" if old is None else old, "-" if new is None else new
+        if report.models:
+            yield f"bytes of {name}", each.before.bytes, each.after.bytes
+    yield "size in bytes", before.bytes, after.bytes
+    yield "all operators", sum(before.operators.values()), sum(after.operators.values())
+
+
+def listed(faults: Sequence[Fault], but: Sequence[Fault] = ()) -> str:
+    """Faults in few words, as in "2 ADD on int64". Those at the edges are no obstacle."""
+    counts: Counter[str] = Counter()
+    for sign, group in ((1, faults), (-1, but)):
+        for each in (each for each in group if each.effect != "at_edge"):
+            form = each.reason.partition(f" {each.operator}")[2].partition(", and ")[0]
+            wrong = " (miscomputed)" * (each.effect == "miscomputed")
+            counts[each.operator + form + wrong] += sign * each.count
+    return "; ".join(f"{count} {form}" for form, count in counts.items() if count > 0)
+
+
+def failure(report: Report) -> str:
+    """How the last line starts, if the result is not what the user asked for."""
+    if not report._is_target_named or not report.obstacles:
+        return ""
+    if report.after.runs in ("no", "once_quantized"):
+        until = " until it is quantized" * (report.after.runs != "no")
+        return f"{report.target} cannot run the result{until}. "
+    avoided = listed([each for each in report.after.faults if each.effect == "avoided"])
+    return avoided and f"The result still holds {avoided}. "
 
 
 def obstacle_text(report: Report) -> Iterator[Text]:
-    return (line(each, "yellow") for each in report.obstacles)
+    yield from (line(each, "yellow") for each in report.obstacles)
+    yield from map(line, report.advice)
 
 
 def report_notes(report: Report) -> Iterator[str]:
+    if gone := listed(report.before.faults, but=report.after.faults):
+        yield f"No longer in the way on {report.target}: {gone}."
+    if edges := [f"{f.count} {f.operator}" for f in report.after.faults if f.effect == "at_edge"]:
+        yield f"Left to the CPU, since inputs and outputs keep their types: {', '.join(edges)}."
     yield from (f"Input {n!r} now has the shape {s}." for n, s in report.input_shapes.items())
     yield from (note for note in report.notes if note not in report.obstacles)
-    yield from report.footprint.remarks() if report.footprint else ()
+    for _, each in report.models or [("", report)]:
+        for remark in each.footprint.remarks() if each.footprint else ():
+            error = remark.partition(": ")[2][:60]  # The check may have met the same one.
+            if not (error and error in "".join(each.verification.warnings)):
+                yield remark
     if kinds := ", ".join(report.new_operators):
         yield f"New kinds of operator: {kinds}. Firmware with a fixed list must register them."
     if (change := report.oldest_runtime).rose:
         start = f" from {change.before.version}" if change.before else ""
-        yield f"The oldest runtime for this file rises{start} to {change.after}."
+        yield (
+            f"The oldest runtime for this file rises{start} to {change.after}. "
+            "For an older one, add `--oldest-runtime` with its release."
+        )
 
 
 def near_miss_text(report: Report) -> Iterator[Text]:
@@ -156,15 +193,18 @@ def _movement(result: Verification) -> str:
         moved = "the outputs did not move"
     else:
         changed = f", and {100 * share:.3g}% of one output changed" if share else ""
-        moved = f"the outputs moved by up to {largest:.3g}{changed}"
+        steps, others = result.quantized_change, result.unquantized_change
+        amounts = [f"{steps:g} quantization step{'s' * (steps != 1)}"] if steps else []
+        amounts += [f"{others:.3g}{' where not quantized' * bool(steps)}"] if others else []
+        moved = f"the outputs moved by up to {', or '.join(amounts)}{changed}"
     if result.method != "float_twin":
         return moved
     before, after = result.twin_distance_before, result.twin_distance_after
-    return f"{moved}; their error against floats went from {before:.2g} to {after:.2g}"
+    return f"{moved}; their distance from the float reference went from {before:.2g} to {after:.2g}"
 
 
-def verification_text(result: Verification) -> Iterator[Text]:
+def verification_text(result: Verification, failure: str = "") -> Iterator[Text]:
     yield from map(line, result.notes)
     yield from (line(f"Warning: {warning}", "yellow") for warning in result.warnings)
     style = {"verified": "green", "unchanged": ""}.get(result.status, "yellow")
-    yield line(verdict(result), "yellow" if result.warnings else style)
+    yield line(failure + verdict(result), "yellow" if result.warnings or failure else style)

@@ -20,6 +20,7 @@ from circlepass import limits
 from circlepass.errors import ModelError, OutputError, UsageError
 from circlepass.formats import Packed, pack, unchanged_source
 from circlepass.ir import Model
+from circlepass.wording import without_repeats
 
 RUNTIMES = ("litert", "tensorflow", "onert")
 """Both models run in one of these."""
@@ -154,7 +155,7 @@ class Child:
         finally:
             timer.cancel()
         if error is not None:
-            raise RunFailure(error)
+            raise RunFailure(without_repeats(error))
         return result
 
     def _send(self, pipe: IO[bytes], request: object, programs: Sequence[Program]) -> None:

@@ -43,10 +43,12 @@ class Footprint:
                 yield label, old, new
 
     def remarks(self) -> Iterator[str]:
-        for which, each in (("the original", self.before), ("the result", self.after)):
-            if each.error:
-                yield f"{self.tool} fails on {which}: {each.error.rstrip('.')}."
         old, new = self.before, self.after
+        errors = {old.error: "the original", new.error: "the result"}
+        for error, which in errors.items():
+            if error:
+                subject = which if len(errors) > 1 else "the original and the result"
+                yield f"{self.tool} fails on {subject}: {error.rstrip('.')}."
         was_slower = (old.cpu_operators or 0) > (new.cpu_operators or 0)
         if was_slower and (new.cycles or 0) > (old.cycles or 0):
             yield "Vela counts no cycles for the CPU, so work that moves to the NPU adds to them."

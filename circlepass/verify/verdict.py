@@ -10,7 +10,7 @@ from circlepass.errors import MismatchError
 from circlepass.verify.metrics.closeness import Movement, furthest, largest
 from circlepass.verify.quantized.distance import Distances, most_strained
 from circlepass.verify.regions.finding import Finding
-from circlepass.wording import counted
+from circlepass.wording import by_name, counted
 
 Status = Literal["verified", "partly_verified", "not_verified", "unchanged", "skipped"]
 _METHODS = "whole_model", "float_twin", "regions"
@@ -35,13 +35,23 @@ class Verification:
     """The most that an element of an output moved, between the files as they are."""
     changed_share: float | None = None
     """The largest share of one output's elements that moved by more than rounding."""
+    quantized_change: float | None = None
+    """`output_change` over the quantized outputs alone, in steps."""
+    unquantized_change: float | None = None
+    """`output_change` over the other outputs alone."""
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
     """The passes of the default rewrites that failed their check. Each has a warning too."""
 
     def note_movement(self, movement: Movement | None) -> None:
-        self.output_change, self.changed_share = movement or (None, None)
+        figures = movement or (None, None, None, None)
+        self.output_change, self.changed_share = figures[:2]
+        self.quantized_change, self.unquantized_change = figures[2:]
+
+    def movement(self) -> Movement:
+        units = self.quantized_change, self.unquantized_change
+        return Movement(*(each or 0 for each in (self.output_change, self.changed_share, *units)))
 
 
 def rest_on_regions(result: Verification, findings: Sequence[Finding]) -> None:
@@ -58,7 +68,9 @@ def count_regions(result: Verification, findings: Sequence[Finding]) -> None:
     result.regions_proved = sum(each.is_proof for each in findings)
     if result.regions_proved:
         proved = counted(result.regions_proved, "region")
-        result.notes.append(f"{proved} of one integer tensor ran on every code, which is a proof.")
+        result.notes.append(
+            f"{proved} of one integer tensor ran on every quantized value, which is a proof."
+        )
     if worst := most_strained(each.distances for each in findings):
         rounding = counted(sum(each.distances is not None for each in findings), "region")
         result.notes.append(
@@ -79,10 +91,9 @@ def together(results: Sequence[tuple[str, Verification]]) -> Verification:
     changed = [each for _, each in results if each.status != "unchanged"]
     statuses: set[Status] = {each.status for each in changed} or {"unchanged"}
     total = Verification("partly_verified" if len(statuses) > 1 else statuses.pop())
-    for name, each in results:
-        total.notes += [f"{name}: {note}" for note in each.notes]
-        total.left_out += each.left_out
-        total.warnings += [f"{name}: {warning}" for warning in each.warnings]
+    total.notes = by_name((name, note) for name, each in results for note in each.notes)
+    total.warnings = by_name((name, text) for name, each in results for text in each.warnings)
+    total.left_out = [name for _, each in results for name in each.left_out]
     if ran := [each for each in changed if each.method]:
         total.method = max((each.method for each in ran), key=_METHODS.index)
         if worst := most_strained(map(_distances, ran)):
@@ -96,8 +107,7 @@ def together(results: Sequence[tuple[str, Verification]]) -> Verification:
         for figure in ("max_abs_error", "max_rel_error", "tolerance"):
             setattr(total, figure, max(getattr(each, figure) for each in ran))
     if all(each.output_change is not None for each in changed):
-        moved = (Movement(each.output_change or 0, each.changed_share or 0) for each in changed)
-        total.note_movement(furthest(moved))
+        total.note_movement(furthest(each.movement() for each in changed))
     return total
 
 

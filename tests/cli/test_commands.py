@@ -49,7 +49,7 @@ def test_inspect(save):
     litert = facts["targets"]["litert"]
     assert [(each["operator"], each["count"]) for each in litert["cannot_run"]] == [("Erf", 2)]
     assert litert["after_default_pipeline"]["cannot_run"] == []
-    assert "litert cannot run 2 Erf" in invoke("inspect", path).stdout
+    assert "`run` removes: 2 Erf." in invoke("inspect", path).stdout
 
 
 def test_bench_counts_partitions_and_says_what_cannot_run(model, out, save):

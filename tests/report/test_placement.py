@@ -13,14 +13,13 @@ MICRO = "--target", "micro", "--runtime", "litert"
 def test_a_run_ends_with_what_the_target_refuses(tmp_path):
     (path := tmp_path / "in").write_bytes(WIDE)
     reports = "--report", tmp_path / "r.json", "--report", tmp_path / "r.html"
-    *written, last = invoke(
-        "run", path, *MICRO, "-o", tmp_path / "out", *reports
-    ).stdout.splitlines()
-    assert last.startswith("Verified")
-    said = invoke("run", path, *MICRO, "--check", status=1).stdout.splitlines()
-    assert said[-1].startswith("micro cannot run ADD on int64")
-    assert written[-2:] == said[-2:]
-    assert valid((tmp_path / "r.json").read_text(), "report")["obstacles"] == said[-2:]
+    for words, status in ((("-o", tmp_path / "out", *reports), 0), (["--check"], 1)):
+        said = invoke("run", path, *MICRO, *words, status=status).stdout.splitlines()
+        assert "micro cannot run ADD on int64 (1 operator left" in "".join(said)
+        assert status or said[-1].startswith("micro cannot run the result. Verified in litert")
+    report = valid((tmp_path / "r.json").read_text(), "report")
+    assert report["obstacles"] + report["advice"] == said[-3:]
+    assert (report["placement"]["after"]["runs"], report["estimated_speedups"]) == ("no", [])
     assert 'title="1 NEG, 1 ADD"' in (tmp_path / "r.html").read_text()
 
 

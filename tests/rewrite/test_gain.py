@@ -75,4 +75,4 @@ def test_the_last_line_tells_how_far_the_outputs_moved():
     assert result.report.verification.output_change == np.max(gaps) > 0
     bundled = circlepass.optimize(stream.getvalue(), target="ethos-u55", inputs={"x0": x})
     for report in (result.report, bundled.report):
-        assert f"moved by up to {np.max(gaps)}, and " in " ".join(str(report).splitlines()[-2:])
+        assert f"moved by up to {np.max(gaps)} quantization step" in str(report).splitlines()[-1]

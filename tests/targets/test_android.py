@@ -38,7 +38,7 @@ LIMITS = [
     ("above rank 4", lambda op, x: op.TANH(x), (1, 2, 3, 2, 2)),
     ("of more than two", lambda op, *xs: op.ADD_N(*xs), IMAGE, IMAGE, IMAGE),
     ("between these types", lambda op, x: cast(op, x, DType.INT64), IMAGE),
-    ("unless its indices are int32 of rank 1", lambda op, x: op.GATHER(x, [[0]]), ROWS),
+    ("with other indices than int32 of rank 1", lambda op, x: op.GATHER(x, [[0]]), ROWS),
     ("below rank 3", lambda op, x: op.SLICE(x, [0, 1], [1, 2]), (1, 6)),
     ("in the symmetric mode", lambda op, x: op.MIRROR_PAD(x, BORDER, mode=1), IMAGE),
     ("with a beta", lambda op, x: op.SOFTMAX(x, beta=0.5), IMAGE),
@@ -54,7 +54,7 @@ LIMITS = [
         lambda op, x, n: op.TILE(x, op.ADD(op.MUL(n, 0), 1), like=tensor((6,))),
         *((6,), ID),
     ),
-    ("unless one CAST or SELECT makes floats of it", lambda op, x: op.LESS(x, 0), IMAGE),
+    ("without one CAST or SELECT that makes floats of it", lambda op, x: op.LESS(x, 0), IMAGE),
     (
         "with branches that broadcast",
         lambda op, x, y: op.SELECT_V2(op.LESS(x, 0), x, y),
@@ -72,7 +72,7 @@ LIMITS = [
 
 FAILURES = [
     (
-        "with adj_x or adj_y, which Android's delegate does not read",
+        "with adj_x or adj_y, which Android ignores",
         lambda op, x: op.BATCH_MATMUL(x, weights(6, 6), adj_y=True),
         ROWS,
     ),
@@ -92,7 +92,7 @@ FAILURES = [
         ROWS,
     ),
     (
-        "unless it has a constant slope for each channel or element",
+        "without a constant slope for each channel or element",
         lambda op, x: op.PRELU(x, weights(1)),
         IMAGE,
     ),

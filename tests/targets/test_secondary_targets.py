@@ -72,7 +72,7 @@ GPU_LIMITS = [
     ("above rank 4", lambda op, x: op.TRANSPOSE(x, [4, 3, 2, 1, 0]), (2, 2, 3, 2, 2)),
     ("with 64-bit numbers", lambda op, x: op.CAST(x, out_data_type=DType.INT64), IMAGE),
     ("on computed float16", lambda op, x: op.DEQUANTIZE(x), tensor(IMAGE, DType.FLOAT16)),
-    ("unless its indices have rank 1", lambda op, x: op.GATHER(x, [[0, 1], [1, 0]]), ROWS),
+    ("with indices of another rank than 1", lambda op, x: op.GATHER(x, [[0, 1], [1, 0]]), ROWS),
     (
         "in a table behind a DEQUANTIZE",
         lambda op, i: op.GATHER(op.DEQUANTIZE(weights(5, 4).astype(np.float16)), i),
@@ -130,7 +130,7 @@ GPU_LIMITS = [
         ]
     ],
     (
-        "unless it has a constant slope for each channel",
+        "without a constant slope for each channel",
         lambda op, x: op.PRELU(x, weights(1)),
         IMAGE,
     ),

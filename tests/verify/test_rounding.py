@@ -89,7 +89,7 @@ def test_run_and_verify_accept_it_and_give_both_distances():
     for check in (result.report.verification, verified(data, result.data)):
         assert (check.status, check.method, check.regions_proved) == ("verified", "float_twin", 1)
         assert 0 < check.twin_distance_after < check.twin_distance_before < 0.2
-        assert "their error against floats went from" in verdict(check)
+        assert "their distance from the float reference went from" in verdict(check)
         assert any("proof" in note for note in check.notes)
     assert result.report.to_dict()["verification"]["twin_distance_after"] > 0
 

@@ -56,7 +56,7 @@ LIMITS = Faults("""
 DEQUANTIZE: float16 computed:0 -> on computed float16
 EMBEDDING_LOOKUP: !1:float32 !1:int8 !1:uint8 !1:int4 !1:int2 -> in a table of this type
 FULLY_CONNECTED: uint8 -> on uint8
-GATHER: !1:rank=1 -> unless its indices have rank 1
+GATHER: !1:rank=1 -> with indices of another rank than 1
 MIRROR_PAD PAD PADV2: 0:rank<3 -> below rank 3
 MIRROR_PAD: mode -> in the symmetric mode
 MEAN MIRROR_PAD PAD PADV2 REDUCE_ALL REDUCE_ANY REDUCE_MAX REDUCE_MIN REDUCE_PROD RESHAPE
@@ -148,7 +148,7 @@ def _is_uneven_product(node: Node, _: Wiring) -> bool:
     return is_stored(left) or (not is_layer and aligned(left)[:2] != aligned(right)[:2])
 
 
-@LIMITS.add(["PRELU"], "unless it has a constant slope for each channel")
+@LIMITS.add(["PRELU"], "without a constant slope for each channel")
 def _has_other_slopes(node: Node, _: Wiring) -> bool:
     x, slope = node.input(0), node.input(1)
     if is_by_channel(slope):

@@ -45,7 +45,7 @@ LIMITS = Faults("""
 ADD_N: inputs>2 -> of more than two
 CAST: !float32|!out:int32 !float32|!out:bool !int32|!out:float32 !bool|!out:float32 -> between these
     types
-GATHER: !1:rank=1|!1:int32 -> unless its indices are int32 of rank 1
+GATHER: !1:rank=1|!1:int32 -> with other indices than int32 of rank 1
 MIRROR_PAD PAD PADV2 SLICE STRIDED_SLICE: 0:rank<3 -> below rank 3
 MIRROR_PAD: mode -> in the symmetric mode
 SOFTMAX: !beta=1 -> with a beta
@@ -53,7 +53,7 @@ STRIDED_SLICE: ellipsis_mask|new_axis_mask|shrink_axis_mask -> where it changes 
 """)
 
 ADJOINTS = Faults("""
-BATCH_MATMUL: adj_x|adj_y -> with adj_x or adj_y, which Android's delegate does not read
+BATCH_MATMUL: adj_x|adj_y -> with adj_x or adj_y, which Android ignores
 """)
 
 _PARSER_FAILURES = Faults("""
@@ -124,7 +124,7 @@ def _has_computed_sizes(node: Node, wiring: Wiring) -> bool:
     return not all(_is_constant(value, wiring) for value in node.inputs[1:] if value)
 
 
-@LIMITS.add(COMPARISONS, "unless one CAST or SELECT makes floats of it")
+@LIMITS.add(COMPARISONS, "without one CAST or SELECT that makes floats of it")
 def _keeps_flags(node: Node, wiring: Wiring) -> bool:
     readers = wiring.readers(wiring.result(node))
     is_taken = [
@@ -178,7 +178,7 @@ def _has_other_constant(node: Node, _: Wiring) -> bool:
     return is_stored(node.input(0)) or (is_stored(node.input(1)) and node.input(1).rank != 2)
 
 
-@_PARSER_FAILURES.add(["PRELU"], "unless it has a constant slope for each channel or element")
+@_PARSER_FAILURES.add(["PRELU"], "without a constant slope for each channel or element")
 def _has_other_slopes(node: Node, wiring: Wiring) -> bool:
     slope, (_, height, width, channels) = node.input(1), _axes(node.input(0))
     fits = aligned(slope) in ((1, 1, 1, channels), (1, height, width, channels))

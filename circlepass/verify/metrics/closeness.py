@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from circlepass.ir import Array, Shape
+from circlepass.ir import Array, Shape, Value
 from circlepass.runtime.sampling import sample
 
 TOLERANCE = 1e-4
@@ -36,6 +36,10 @@ class Movement(NamedTuple):
     """The largest difference in any element. That of a quantized output is in steps."""
     share: float = 0.0
     """The largest share of one output's elements that differ: floats, past the tolerance."""
+    steps: float = 0.0
+    """The largest difference in a quantized output."""
+    unquantized: float = 0.0
+    """The largest difference in any other output."""
 
 
 class Gap(NamedTuple):
@@ -91,11 +95,14 @@ def gap_between(
     return Gap(error, beyond.size / gap.size, float(np.minimum(beyond, 1).sum()))
 
 
-def movement_of(old: Array, new: Array, gap: Gap) -> Movement:
+def movement_of(value: Value, old: Array, new: Array, gap: Gap) -> Movement:
     """One step of a quantized tensor is within the tolerance, and is a movement all the same."""
-    if gap.error.absolute and old.dtype.kind in "iu" and old.shape == new.shape:
-        return Movement(gap.error.absolute, np.count_nonzero(old != new) / old.size)
-    return Movement(gap.error.absolute, gap.share)
+    largest, share = gap.error.absolute, gap.share
+    if largest and old.dtype.kind in "iu" and old.shape == new.shape:
+        share = np.count_nonzero(old != new) / old.size
+    if value.is_quantized:
+        return Movement(largest, share, steps=largest)
+    return Movement(largest, share, unquantized=largest)
 
 
 def furthest(movements: Iterable[Movement]) -> Movement | None:

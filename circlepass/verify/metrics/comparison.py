@@ -152,7 +152,7 @@ class Comparison:
         for trial, new in results.items():
             old = self.expected[kernels][trial][output]
             gap = self.gap(trial, output, old, new)
-            movements.append(movement_of(old, new, gap))
+            movements.append(movement_of(self.value(trial, output), old, new, gap))
             # Either kind of kernels gets some graphs wrong or rounds in its own way, and a rewrite
             # can move an operator from one to the other.
             if gap.share or (gap.error.relative and old.dtype.kind != "f"):

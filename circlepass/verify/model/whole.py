@@ -140,6 +140,7 @@ class WholeRun:
             for model, ways in zip(self._pair.stored, self._pair.ways, strict=True)
         ]
         self.movement, movements = None, list[Movement]()
+        value, gap = self.comparison.value, self.comparison.gap
         for kernels, twin in self.comparison.expected.items():
             if self._is_heavy:
                 firsts = {trial.way: trial for trial in reversed(twin)}
@@ -153,7 +154,7 @@ class WholeRun:
             except RunFailure as failure:
                 return f"only the first model runs with its weights as they are stored: {failure}"
             movements += (
-                movement_of(old, new, self.comparison.gap(trial, output, old, new))
+                movement_of(value(trial, output), old, new, gap(trial, output, old, new))
                 for trial in twin
                 for output, (old, new) in enumerate(zip(olds[trial], news[trial], strict=True))
             )
