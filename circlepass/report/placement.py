@@ -94,17 +94,19 @@ class Placement:
 
     def obstacles(self, misses: Sequence[NearMiss]) -> list[str]:
         """A sentence for each fault that is left, with the reason if a lowering gave one."""
-        why = {each.node: each.miss.reason for each in reversed(misses) if each.is_decomposition}
+        why = {each.node: each.reason for each in reversed(misses) if each.is_decomposition}
         found = Counter((fault, why.get(node)) for node, fault, _ in self._left)
         return [f"{self._target.name} {_QUANTIZE}."] * self._needs_quantizing + [
             f"{fault} ({counted(count, 'operator')} left{f': {reason}' if reason else ''})."
             for (fault, reason), count in found.items()
         ]
 
-    def advice(self, passes: Sequence[Pass], explained: Sequence[NearMiss]) -> Iterator[str]:
+    def advice(
+        self, passes: Sequence[Pass], misses: Sequence[NearMiss], explain: bool
+    ) -> Iterator[str]:
         """The options that may remove the obstacles, or the near misses that the user sees."""
         left = [node for node, _, _ in self._left]
-        nodes = [*left, *(each.node for each in explained)]
+        nodes = [*left, *(each.node for each in misses if explain)]
         sizes = [v.shape or () for node in nodes for v in (*node.inputs, *node.outputs)]
         dynamic = [v for v in self._model.main.inputs if DYNAMIC in (v.shape or ())]
         if dynamic and any(DYNAMIC in shape for shape in sizes):
@@ -116,6 +118,8 @@ class Placement:
         if left and all(each.is_requested for each in passes):
             yield "Only the passes that you named ran. Use `--also` for `--pass` to run the rest."
             return
+        if self._target.default_for and not {m.node for m in misses}.isdisjoint(left):
+            yield f"`--target {self._target.name}` lets lowerings grow or requantize the model."
         ran, ops = {each.name for each in passes}, {node.op for node in left}
         for entry in builtin_passes().values() if left else ():
             roots = {op for s in entry.steps if isinstance(s, Rule) for op in s.roots or ()}

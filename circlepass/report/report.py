@@ -190,7 +190,7 @@ def make_report(
                 kinds[key] = Rewrites(*key, step.lossy)
                 examples.append(step.graphs)
             kinds[key].places.append(Place(step.number, step.subgraph, step.tensor))
-    misses = [Explanation(m.pass_name, m.subgraph, m.tensor, m.miss.reason) for m in outcome.misses]
+    misses = [Explanation(m.pass_name, m.subgraph, m.tensor, m.reason) for m in outcome.misses]
     named = {each.name for each in passes if each.is_requested}
     notes = outcome.notes + [
         f"{each.pass_name} did not apply: {each.miss.reason}."
@@ -221,6 +221,6 @@ def make_report(
         examples,
         obstacles=left,
         _stretches=placement.stretches(),
-        advice=[*placement.advice(passes, shown if settings.explain else ())] if passes else [],
+        advice=[*placement.advice(passes, outcome.misses, settings.explain)] if passes else [],
         _is_target_named=not settings.target.default_for,
     )

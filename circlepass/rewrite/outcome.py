@@ -54,6 +54,11 @@ class NearMiss:
         value = self.miss.value or (self.node.output if self.node.outputs else None)
         return None if value is None else value.name
 
+    @property
+    def reason(self) -> str:
+        """The guards do not know the pass, so its option is filled in here."""
+        return self.miss.reason.replace("name the pass", f"add `--also {self.pass_name}`")
+
 
 @dataclass
 class Outcome:

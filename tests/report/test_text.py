@@ -9,6 +9,8 @@ import pytest
 import circlepass
 from circlepass.ir import DType
 from circlepass.report.text import verdict
+from circlepass.rewrite import MatchFailure
+from circlepass.rewrite.outcome import NearMiss
 from circlepass.verify.metrics.closeness import Movement
 from circlepass.verify.verdict import Verification, together
 from circlepass.wording import without_repeats
@@ -64,6 +66,11 @@ def test_an_obstacle_comes_with_the_option_that_removes_it(passes, options, advi
     report = report_on(GELU, *passes, target="micro", **options)
     assert report.advice[0].startswith(advice)
     assert str(report).splitlines()[-1].startswith("micro cannot run the result. Not verified")
+
+
+def test_a_reason_names_the_option_that_applies_the_pass():
+    miss = NearMiss("fuse_gelu", 0, None, MatchFailure("it gains little: name the pass to get it"))
+    assert miss.reason == "it gains little: add `--also fuse_gelu` to get it"
 
 
 def test_dynamic_sizes_in_the_way_name_the_input():
