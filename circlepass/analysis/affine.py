@@ -86,7 +86,9 @@ class Step:
         """As `by_channel`, but a constant of the right size that does not fit is a near miss."""
         numbers = self.by_channel(axis, channels)
         is_near = numbers is None and self.constant.size in (1, channels)
-        require(not is_near, "the constant broadcasts, or lies across the channels", self.constant)
+        require(
+            not is_near, "the constant broadcasts, or does not follow the channels", self.constant
+        )
         return numbers
 
     @property

@@ -13,7 +13,7 @@ from circlepass.cli import common
 def command(model: str, output: str) -> None:
     """Turn a .tflite into a .circle, or back.
 
-    Going back spells Circle's own operators in TFLite's, or names those that it cannot.
+    Going back lowers Circle's own operators, or names those that it cannot lower.
     """
     from circlepass.formats import load, pack
     from circlepass.formats.conversion import convert

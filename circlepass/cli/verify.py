@@ -17,7 +17,7 @@ from circlepass.errors import ModelError
 def command(first: str, second: str, inputs: str | None, runtime: str | None, strict: bool) -> None:
     """Check that two models compute the same.
 
-    Exits with 1 if they do not, and says at which tensor they first part.
+    Exits with 1 if they do not, and names the first tensor that differs.
     Exits with 2 if they cannot be run, since nothing is then shown.
     """
     from circlepass.formats import load_any

@@ -45,7 +45,7 @@ class Admission:
                 raise NoProgress("it gains nothing")
             raise MatchFailure(f"{context.target.name} runs the new form slower")
         if Stage.PREPARE < rule.stage < Stage.LOWER and legalizer.would_undo(region):
-            raise NoProgress("a lowering would take it apart again")
+            raise NoProgress("a lowering would undo it")
         beyond_target = owner.is_requested and self._beyond_target
         check_structure(region, rule)
         check_support(region, beyond_target)

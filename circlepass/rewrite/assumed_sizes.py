@@ -159,7 +159,7 @@ class AssumedSizes:
             return
         lost = _read(self._graph, {}) - _read(self._graph, region.patch.replacements)
         if not lost.isdisjoint(value for value, _, _ in self._assumed):
-            raise ReliesOnSize("nothing could then check the size of an input")
+            raise ReliesOnSize("an input's size could then not be checked")
 
     def _doubts_above(self, values: Iterable[Value]) -> set[Value]:
         """Those of `values`, and of what they are computed from, whose shapes are only assumed."""

@@ -69,7 +69,7 @@ class Resizing:
         for old, new in region.patch.replacements.items():
             if old.is_visible and new.producer and is_size_check(new.producer):
                 # A check is known by its result's name, which would become that of the output.
-                raise MatchFailure("an output cannot be the result of a check of sizes", old)
+                raise MatchFailure("a size check cannot be an output", old)
         check_magic_sizes(region, rule)
         if self._blocked is not None:
             self._blocked.append((region, rule))

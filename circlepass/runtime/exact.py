@@ -232,7 +232,7 @@ def _constant(value: Value) -> Array | None:
 def _present(arrays: Sequence[Array | None]) -> list[Array]:
     found = [each for each in arrays if each is not None]
     if len(found) < len(arrays):
-        raise RunFailure("a tensor has no numbers outside the runtime")
+        raise RunFailure("a tensor cannot be read from the runtime")
     return found
 
 

@@ -148,5 +148,5 @@ class _Known(dict[Value, Any]):
     def __missing__(self, value: Value) -> Any:
         array = value.const if value.is_const else value.array
         if array is None:
-            raise ValueError(f"tensor {value.name!r} has no numbers outside the interpreter")
+            raise ValueError(f"tensor {value.name!r} cannot be read from the interpreter")
         return array

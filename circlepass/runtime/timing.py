@@ -192,9 +192,7 @@ def _profile(child: Child, run: _Runnable, threads: int) -> None:
 def _notes(model: Model) -> list[str]:
     notes = []
     if has_erf(model):
-        notes.append(
-            "It cannot run as it is, for want of Erf: timed with TANH in each Erf's place."
-        )
+        notes.append("LiteRT has no Erf: it was timed with TANH in each Erf's place.")
     if model.format == "circle":
         notes.append(
             "It cannot run as it is: timed as .tflite, with Circle's own operators lowered."

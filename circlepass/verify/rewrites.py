@@ -55,7 +55,7 @@ class Verifier:
         if step.lossy:
             self._lossy[step.number], self._doubts[step.number] = step, "it is lossy"
         elif change is None:
-            self._edits[step.number], self._doubts[step.number] = step, "it has no region"
+            self._edits[step.number], self._doubts[step.number] = step, "it cannot run alone"
         elif (finding := self._judge(change)).fault:
             raise blame(step, f"run alone, {named(step)} is wrong: its result {finding.fault}")
         elif finding.doubt:

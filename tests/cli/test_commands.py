@@ -29,7 +29,7 @@ def test_verify_says_where_two_models_first_part(model, out, save):
     layer = graph.operators[7]
     altered.buffers[graph.tensors[layer.inputs[2]].buffer].data = weights(8, seed=9).view(np.uint8)
     line = refusal("verify", model, save(raw.repack(altered), "altered"), status=1)
-    assert f"first part at '{graph.tensors[layer.outputs[0]].name.decode()}'" in line
+    assert f"first differ at '{graph.tensors[layer.outputs[0]].name.decode()}'" in line
 
 
 def test_verify_passes_no_model_that_it_cannot_compare(model, save):

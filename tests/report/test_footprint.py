@@ -43,7 +43,7 @@ def test_a_file_that_vela_refuses_is_said_so():
     pytest.importorskip("ethosu")
     report = report_on(coded(lambda op, x: op.GREATER(op.TANH(x), x), IMAGE))
     assert "Vela fails on the result: Non-passthrough operation" in repr(report)
-    assert "Vela, which gives up the file" in report.obstacles[0]
+    assert "Vela, which rejects the file" in report.obstacles[0]
 
 
 def test_the_arena_is_reported_for_micro():

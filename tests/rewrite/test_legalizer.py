@@ -87,7 +87,7 @@ def test_the_notes_tell_of_a_refused_type_and_of_why_an_operator_stays():
     skipped = ["decompose_into_floats", "fuse_integer_functions"]
     assert circlepass.optimize(data, target="micro", skip=skipped).report.notes == [
         "micro cannot run SQRT on int16 (2 operators left).",
-        "micro has no GELU (1 operator left: no plainer operators give GELU's results on int16).",
+        "micro has no GELU (1 operator left: no simpler operators give GELU's results on int16).",
     ]
 
 

@@ -47,7 +47,7 @@ LIMITS = [
         lambda op, x: op.STRIDED_SLICE(x, [0] * 3, ROWS, [1] * 3, shrink_axis_mask=2),
         ROWS,
     ),
-    ("in so new a version", by_channel, (1, 6)),
+    ("in a version this new", by_channel, (1, 6)),
     ("on constants alone", lambda op, x: op.ADD(x, op.NEG(weights(6))), IMAGE),
     (
         "with computed sizes",
@@ -123,7 +123,7 @@ FAILURES = [
     ],
     ("with computed weights", lambda op, x, y: op.BATCH_MATMUL(x, y), ROWS, (1, 6, 2)),
     ("in groups", lambda op, x: conv(op, x, 4, 8), (1, 3, 3, 8)),
-    ("but over height and width", lambda op, x: op.MEAN(x, [3], keep_dims=True), IMAGE),
+    ("except over height and width", lambda op, x: op.MEAN(x, [3], keep_dims=True), IMAGE),
     ("that shrinks", lambda op, x: op.RESIZE_NEAREST_NEIGHBOR(x, [2, 4]), IMAGE),
     ("with a constant", lambda op, x: op.CONCATENATION(x, weights(*IMAGE), axis=3), IMAGE),
     ("with this broadcast", lambda op, x, y: op.ADD(x, y), IMAGE, (1, 3, 5, 1)),
@@ -139,7 +139,7 @@ MISCOMPILES = [
         (1, 4, 4, 6),
     ),
     (
-        "right after padding, which it takes for its own",
+        "right after padding, which it wrongly merges",
         lambda op, x: op.MAX_POOL_2D(op.PAD(x, BORDER), filter_height=2, filter_width=2, **VALID),
         IMAGE,
     ),

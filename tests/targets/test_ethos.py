@@ -133,7 +133,7 @@ def test_what_makes_vela_give_up_is_no_work_for_the_cpu(form):
         in_vela(data)
     last = load(data).main.nodes[-1]
     assert named_target("ethos-u55").stops_at(last)
-    assert "Vela, which gives up the file" in named_target("ethos-u55").unsupported(last)
+    assert "Vela, which rejects the file" in named_target("ethos-u55").unsupported(last)
 
 
 @pytest.mark.parametrize("name", NPUS)

@@ -225,7 +225,7 @@ def test_a_stamp_that_is_merely_high_is_lowered():
 @pytest.mark.parametrize(
     ("data", "note"),
     [
-        (stamped(99), "2.14 cannot run TRANSPOSE in a form that came later (1 operator left"),
+        (stamped(99), "2.14 cannot run TRANSPOSE in a newer form (1 operator left"),
         (
             build(lambda op, x: wide_layer(op, x, DType.INT32, False), FOR_BOTH["bias type"][1]),
             "1 operator left: a sum in int64 would round another way",

@@ -210,7 +210,7 @@ GPU_MISCOMPILES = [
     ),
     ("at rank 3, on a batch", lambda op, x: op.PAD(x, [[0, 0], [1, 1], [0, 0]]), ROWS),
     (
-        "right after padding, which it takes for its own",
+        "right after padding, which it wrongly merges",
         lambda op, x: conv(op, op.PADV2(x, BORDER, 3.0)),
         IMAGE,
     ),
@@ -283,7 +283,7 @@ FLOAT16_MISCOMPILES = [
 OLD_LIMITS = [
     ("with a broadcast above rank 5", lambda op, x: op.SUB(x, weights(2)), (2, 2, 3, 2, 3, 2)),
     (
-        "above rank 4, with an operand that is broadcast along axes apart",
+        "above rank 4, with an operand that is broadcast along separate axes",
         lambda op, x: op.MUL(x, weights(2, 1, 1, 3, 1)),
         (2, 3, 2, 3, 2),
     ),
@@ -300,7 +300,7 @@ OLD_LIMITS = [
         IMAGE,
     ),
     (
-        "in a form that came later",
+        "in a newer form",
         lambda op, x: op.FULLY_CONNECTED(x, codes(op, 2, 4, scale=[0.1, 0.2]), None),
         ROW,
     ),

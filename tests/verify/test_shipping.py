@@ -94,7 +94,7 @@ def test_a_fault_of_the_input_stops_a_run_only_if_the_runtime_or_strict_is_asked
     assert "is the SPACE_TO_BATCH_ND" in refusal(*words, "--runtime", "micro", status=1)
     refusal(*words, "--target", "micro", "--strict", status=1)
     assert not (tmp_path / "out").exists()
-    assert "Warning: The input is not right" in invoke(*words, "--target", "micro").stdout
+    assert "Warning: The original is wrong" in invoke(*words, "--target", "micro").stdout
 
 
 @pytest.mark.parametrize("zero_point", [0, -4])

@@ -116,7 +116,7 @@ def test_dynamic_range_layers_are_compared_without_their_rounding():
     result = checked(build(before_int8_layers, (20_000, 8)))
     assert (result.status, result.method) == ("verified", "whole_model")
     assert result.max_rel_error < result.tolerance
-    assert "de-quantized" in result.notes[0]
+    assert "dequantized" in result.notes[0]
 
 
 def test_rounding_that_a_model_magnifies_is_no_mismatch():
@@ -125,7 +125,7 @@ def test_rounding_that_a_model_magnifies_is_no_mismatch():
     verification = result.report.verification
     assert (verification.status, verification.method) == ("verified", "regions")
     assert verification.max_rel_error < verification.tolerance
-    assert "magnifies rounding" in verification.notes[0]
+    assert "amplifies rounding" in verification.notes[0]
     circlepass.assert_parity(data, result.data, strict=True)
 
 

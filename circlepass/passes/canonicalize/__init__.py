@@ -1,1 +1,1 @@
-"""Passes that bring a graph into its plainest form, and compute what is constant."""
+"""Passes that simplify a graph, and compute what is constant."""

@@ -10,7 +10,7 @@ from circlepass.ir import DYNAMIC, Node, Shape, Value
 from circlepass.ops import VIEWS, Builder
 from circlepass.rewrite.patch import Patch
 
-UNSPELLABLE = "a RESHAPE cannot name this shape: it is empty or too dynamic"
+UNSPELLABLE = "RESHAPE cannot express this shape: it is empty or too dynamic"
 
 
 def reshaped(op: Builder, value: Value, shape: Shape | None) -> Value:

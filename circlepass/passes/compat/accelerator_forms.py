@@ -65,7 +65,7 @@ class ScaleAndShiftAsDepthwise(_Form):
         shape = op.root.output.shape or ()
         for each in (gamma, beta):
             is_by_channel = (each.shape or ())[-1:] == shape[3:] == (each.size,)
-            require(is_by_channel, "this constant has not one number for each channel", each)
+            require(is_by_channel, "this constant is not one number for each channel", each)
         require(x.shape == shape, "the constants broadcast this value", x)
         return op.DEPTHWISE_CONV_2D(
             x,

@@ -1,1 +1,1 @@
-"""Passes that put one operator, or a shorter form, in the place of a chain."""
+"""Passes that replace a chain with one operator, or with a shorter chain."""

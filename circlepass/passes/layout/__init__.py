@@ -1,1 +1,1 @@
-"""Removes, merges and moves the operators that only rearrange elements."""
+"""Passes that remove, merge and move the operators that only rearrange elements."""

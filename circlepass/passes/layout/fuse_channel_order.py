@@ -155,7 +155,7 @@ def _read(op: Patch, old: Value, new: Value, places: Array) -> None:
 PASSES = [
     Pass(
         "fuse_channel_order",
-        "Move the order of channels that a channel shuffle or a pixel shuffle makes into weights.",
+        "Fold a channel shuffle or a pixel shuffle's channel order into weights.",
         *(IntoWriter, IntoReaders),
     )
 ]

@@ -1,1 +1,1 @@
-"""Lowerings: each states that an operator equals a form in other operators."""
+"""Lowerings, which replace an operator that the target lacks, miscomputes or runs slowly."""

@@ -11,7 +11,7 @@ from circlepass.rewrite import Lowering, Numbers, Patch, require
 
 
 class Blocks(AtRankFour):
-    """Spell a SPACE_TO_BATCH_ND or BATCH_TO_SPACE_ND that the target lacks with TRANSPOSE."""
+    """Lower SPACE_TO_BATCH_ND and BATCH_TO_SPACE_ND to TRANSPOSE."""
 
     name = "decompose_space_to_batch"
     roots = ("BATCH_TO_SPACE_ND", "SPACE_TO_BATCH_ND")

@@ -28,7 +28,7 @@ class CopiedOperand(Workaround):
 PASSES = [
     Pass(
         "copy_operands",
-        "Let an operator read a copy, where the target would merge it wrongly with what it reads.",
+        "Give an operator a copy of its operand, where the target would fuse the two wrongly.",
         *map(CopiedOperand, range(3)),
     )
 ]

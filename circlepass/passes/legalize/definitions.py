@@ -17,7 +17,7 @@ _SHORTEST_LENGTH = 1e-6
 
 
 class HardSwish(Lowering):
-    """Spell a float HARD_SWISH as x * (RELU6(x + 3) * 1/6)."""
+    """Lower a float HARD_SWISH to x * (RELU6(x + 3) * 1/6)."""
 
     name = "decompose_hardswish"
 
@@ -29,7 +29,7 @@ class HardSwish(Lowering):
 
 
 class Softmax(Lowering):
-    """Spell a float SOFTMAX with REDUCE_MAX, EXP, SUM and DIV."""
+    """Lower a float SOFTMAX to REDUCE_MAX, EXP, SUM and DIV."""
 
     name = "decompose_softmax"
 
@@ -63,7 +63,7 @@ class SoftmaxBeta(Lowering):
 
 
 class LogSoftmax(Lowering):
-    """Spell a float LOG_SOFTMAX with REDUCE_MAX, EXP, SUM and LOG."""
+    """Lower a float LOG_SOFTMAX to REDUCE_MAX, EXP, SUM and LOG."""
 
     name = "decompose_log_softmax"
 
@@ -76,7 +76,7 @@ class LogSoftmax(Lowering):
 
 
 class L2Normalization(Lowering):
-    """Spell a float L2_NORMALIZATION with SUM, SQRT and DIV."""
+    """Lower a float L2_NORMALIZATION to SUM, SQRT and DIV."""
 
     name = "decompose_l2_normalization"
 
@@ -89,7 +89,7 @@ class L2Normalization(Lowering):
 
 
 class Slopes(Workaround):
-    """Spell a float PRELU or LEAKY_RELU at which the target fails with RELU, MINIMUM and MUL."""
+    """Lower a float PRELU or LEAKY_RELU to RELU, MINIMUM and MUL."""
 
     name = "decompose_prelu"
     roots = ("LEAKY_RELU", "PRELU")
@@ -104,7 +104,7 @@ class Slopes(Workaround):
 
 
 class ArgMin(Workaround):
-    """Spell an ARG_MIN of floats as the ARG_MAX of their negatives."""
+    """Lower a float ARG_MIN to NEG and ARG_MAX."""
 
     name = "decompose_arg_min"
     roots = ("ARG_MIN",)
@@ -117,7 +117,7 @@ class ArgMin(Workaround):
 
 
 class SelectOfIntegers(Workaround):
-    """Spell a select of plain integers that the target lacks as a sum of two masked terms."""
+    """Lower an int32 SELECT to a sum of two masked terms."""
 
     name = "decompose_select"
     roots = ("SELECT", "SELECT_V2")
@@ -148,7 +148,7 @@ class SeparateBias(Workaround):
 
 
 class CroppedTransposeConv(Workaround):
-    """Spell a TRANSPOSE_CONV whose SAME padding the target misreads as a VALID one and a SLICE."""
+    """Lower a TRANSPOSE_CONV with SAME padding to a VALID one and a SLICE."""
 
     name = "decompose_transpose_conv_padding"
     roots = ("TRANSPOSE_CONV",)
@@ -170,7 +170,7 @@ class CroppedTransposeConv(Workaround):
 
 
 class SmallPower(Lowering):
-    """Spell a float POW by a whole or half number, up to 16, with MUL, SQRT and DIV."""
+    """Lower a float POW by a whole or half number, up to 16, to MUL, SQRT and DIV."""
 
     name = "decompose_pow"
 

@@ -128,7 +128,7 @@ PASSES = [
     ),
     Pass(
         "decompose_large_depthwise",
-        f"Spell a float DEPTHWISE_CONV_2D of more than {FAST_TAPS} taps as a sum of smaller ones.",
+        f"Lower a float DEPTHWISE_CONV_2D of more than {FAST_TAPS} taps to a sum of smaller ones.",
         SumOfSmallKernels,
     ),
 ]

@@ -7,7 +7,7 @@ from circlepass.rewrite.workaround import Workaround
 
 
 class DynamicSlice(Workaround):
-    """Spell a SLICE whose result has a dynamic size as a STRIDED_SLICE."""
+    """Lower a SLICE of dynamic size to STRIDED_SLICE."""
 
     name = "decompose_dynamic_slice"
     roots = ("SLICE",)

@@ -76,8 +76,7 @@ class Erfc(Lowering):
 PASSES = [
     Pass(
         "decompose_erf",
-        "Spell Erf in 15 builtins and Erfc in 25, within 1e-6, so that the model needs neither "
-        "Flex nor a custom kernel.",
+        "Lower Erf to 15 builtins and Erfc to 25, within 1e-6.",
         Erf,
         Erfc,
     )

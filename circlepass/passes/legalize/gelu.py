@@ -46,8 +46,8 @@ class GeluBySigmoid(GeluByErf):
 PASSES = [
     Pass(
         "decompose_gelu",
-        "Spell GELU in operators that the target has: the tanh variant exactly, the exact one "
-        "within 2e-6 or by the target's own Erf, and an 8-bit one as a table.",
+        "Lower GELU: the tanh variant exactly, the exact one within 2e-6 or with the target's "
+        "Erf, and an 8-bit one to a table.",
         GeluByErf,
         GeluBySigmoid,
         *tables("GELU"),

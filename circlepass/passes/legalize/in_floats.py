@@ -32,7 +32,7 @@ class InFloats(Rule):
 PASSES = [
     Pass(
         "decompose_into_floats",
-        "Compute an integer operator that cannot run at all between a DEQUANTIZE and a QUANTIZE.",
+        "Compute an unsupported integer operator in floats, between DEQUANTIZE and QUANTIZE.",
         InFloats,
     )
 ]

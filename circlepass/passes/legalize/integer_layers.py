@@ -118,7 +118,7 @@ PASSES = [
     ),
     Pass(
         "decompose_integer_transpose_conv",
-        "Spell an integer TRANSPOSE_CONV as a CONV_2D and a TRANSPOSE.",
+        "Lower an integer TRANSPOSE_CONV to CONV_2D and TRANSPOSE.",
         TransposedAsPlain,
     ),
 ]

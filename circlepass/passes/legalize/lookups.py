@@ -56,8 +56,8 @@ class QuantizedRows(Workaround):
 PASSES = [
     Pass(
         "lower_table_lookups",
-        "Lower a GATHER or EMBEDDING_LOOKUP in a constant table, which the target refuses or "
-        "miscomputes, to the other of the two. A float16 table becomes float32.",
+        "Turn a GATHER from a constant table into EMBEDDING_LOOKUP, or back. A float16 table "
+        "becomes float32.",
         *(RowsOfAMatrix, QuantizedRows),
     )
 ]

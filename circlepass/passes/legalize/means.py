@@ -73,7 +73,7 @@ def _ordered(op: Patch, x: Value, axes: list[int]) -> Value:
 PASSES = [
     Pass(
         "regroup_mean_axes",
-        "Spell an integer MEAN whose axes the target refuses as one over the rows of an image.",
+        "Lower an integer MEAN over unsupported axes to one over the rows of an image.",
         *(AlongRows, OverASquare),
     )
 ]

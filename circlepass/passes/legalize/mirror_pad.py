@@ -12,7 +12,7 @@ _MAX_ROWS = 4
 
 
 class MirrorPad(Lowering):
-    """Spell a MIRROR_PAD with STRIDED_SLICE and CONCATENATION, which copy whole rows."""
+    """Lower MIRROR_PAD to STRIDED_SLICE and CONCATENATION."""
 
     name = "decompose_mirror_pad"
     numbers = Numbers.EXACT

@@ -172,8 +172,7 @@ def _is_small(value: Value) -> bool:
 PASSES = [
     Pass(
         "narrow_int64",
-        "Compute in int32 or in floats what the target refuses in int64, where ranges prove that "
-        "it fits.",
+        "Compute int64 in int32 or in floats, where ranges prove that it fits.",
         *(Narrow, NarrowReaders, CountInFloats),
     )
 ]

@@ -215,12 +215,12 @@ class UnitClamp(Lowering):
 PASSES = [
     Pass(
         "use_older_forms",
-        "Respell what runtimes learnt late: grouped CONV_2D, integer FULLY_CONNECTED by channel, a "
-        "TRANSPOSE_CONV's activation, a stated bias type, GATHER_ND and PAD on bool, "
-        "int64 paddings, ABS on int32, NEG on 8 or 16 bits and SIGN.",
+        "Lower what older runtimes lack: grouped CONV_2D, per-channel integer FULLY_CONNECTED, a "
+        "TRANSPOSE_CONV's activation, an explicit bias type, GATHER_ND and PAD on bool, int64 "
+        "paddings, ABS on int32, NEG on 8 or 16 bits, and SIGN.",
         *(UnstatedBiasType, SeparateActivation, SeparateGroups),
         *(DenseAsConvolution, WideDenseAsConvolution),
         *(BoolsAsIntegers, NarrowPaddings, IntegerAbs, NarrowNegation, Sign),
     ),
-    Pass("decompose_relu_0_to_1", "Spell a float RELU_0_TO_1 as RELU_N1_TO_1 and RELU.", UnitClamp),
+    Pass("decompose_relu_0_to_1", "Lower a float RELU_0_TO_1 to RELU_N1_TO_1 and RELU.", UnitClamp),
 ]

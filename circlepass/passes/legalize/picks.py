@@ -18,7 +18,7 @@ from circlepass.rewrite import Numbers, Pass, Patch, require
 from circlepass.rewrite.workaround import Workaround
 
 _MOST_PIECES = 64
-_COMPUTED = "its places are computed"
+_COMPUTED = "its indices are computed"
 
 
 class _Pick(Workaround):
@@ -36,7 +36,7 @@ class _Pick(Workaround):
         # The inner axes first, while there are fewest rows to copy.
         for axis, wanted in sorted(places.items(), reverse=True):
             require(DYNAMIC not in shape[axis:], "the shape is dynamic", node.inputs[0])
-            require(min(wanted) >= 0 and max(wanted) < shape[axis], "a place is out of range")
+            require(min(wanted) >= 0 and max(wanted) < shape[axis], "an index is out of range")
             if list(wanted) != list(range(shape[axis])):
                 around = (product(shape[:axis]), shape[axis], product(shape[axis + 1 :]))
                 x, shape = _taken(op, x, around, wanted), with_size(shape, axis, len(wanted))
@@ -111,7 +111,9 @@ def _nearest(given: int, made: int, is_centred: bool) -> list[int]:
     exact = (2 * steps + is_centred) * given // (2 * made)
     single = np.floor((steps + is_centred / 2).astype("f") * (np.float32(given) / np.float32(made)))
     fixed = exact if is_centred else steps * ((given << 16) // made + 1) >> 16
-    require((exact == single).all() and (exact == fixed).all(), "kernels round this ratio apart")
+    require(
+        (exact == single).all() and (exact == fixed).all(), "kernels round this ratio differently"
+    )
     return [*map(int, exact)]
 
 
@@ -133,13 +135,13 @@ class Blocks(Workaround):
 PASSES = [
     Pass(
         "decompose_fixed_picks",
-        "Spell a GATHER at constant places, REVERSE_V2, a stepped slice or a nearest resize that "
-        "the target refuses with slices, TILE or TRANSPOSE.",
+        "Lower a GATHER with constant indices, REVERSE_V2, a strided slice or a nearest resize to "
+        "slices, TILE or TRANSPOSE.",
         *(SteppedSlice, FixedGather, NearestNeighbours),
     ),
     Pass(
         "decompose_depth_to_space",
-        "Spell a DEPTH_TO_SPACE or SPACE_TO_DEPTH that the target refuses as a TRANSPOSE.",
+        "Lower DEPTH_TO_SPACE and SPACE_TO_DEPTH to TRANSPOSE.",
         Blocks,
     ),
 ]

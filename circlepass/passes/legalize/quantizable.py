@@ -78,8 +78,8 @@ def _negated(op: Patch, x: Value) -> Value:
 PASSES = [
     Pass(
         "decompose_for_quantizers",
-        "Spell a float SQUARE, NEG, MINIMUM, REDUCE_MAX or DIV in operators that "
-        "become integer ones, and give the constant of a MAXIMUM the rank that quantizers need.",
+        "Lower a float SQUARE, NEG, MINIMUM, REDUCE_MAX or DIV to operators that quantize, and "
+        "give a MAXIMUM's constant the rank that quantizers need.",
         *(Square, Negation, Minimum, FloorAtFullRank, Largest, Quotient),
     )
 ]

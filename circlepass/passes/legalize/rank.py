@@ -193,7 +193,7 @@ class Tile(AtRankFour):
 
 
 class Broadcast(AtRankFour):
-    """Spell a BROADCAST_TO that the target lacks as TILE."""
+    """Lower BROADCAST_TO to TILE."""
 
     name = "decompose_broadcast_to"
     roots = ("BROADCAST_TO",)
@@ -321,13 +321,13 @@ def _flipped(op: Patch, value: Value) -> Value:
 PASSES = [
     Pass(
         "decompose_to_rank_4",
-        "Spell an operator at rank 4, where the target fails at its rank or its broadcast.",
+        "Compute an operator at rank 4, if the target fails on its rank or its broadcast.",
         *(Elementwise, Transpose, Slice, Join, AlongOneAxis, Reduce, Pad, Tile),
         *(FullyConnected, FlatRows, MergedBatches, View),
     ),
     Pass(
         "flatten_gather_indices",
-        "Spell a GATHER or GATHER_ND that the target refuses as a GATHER with a list of indices.",
+        "Lower GATHER or GATHER_ND to a GATHER with indices of rank 1.",
         *(Gather, GatherNd),
     ),
 ]

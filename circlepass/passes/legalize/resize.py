@@ -30,7 +30,7 @@ class InTwoSteps(Workaround):
 PASSES = [
     Pass(
         "decompose_long_resize",
-        "Spell an integer RESIZE_BILINEAR by 16, 32 or 64 that the target refuses as two.",
+        "Lower an integer RESIZE_BILINEAR by 16, 32 or 64 to two resizes.",
         InTwoSteps,
     )
 ]

@@ -22,7 +22,7 @@ def _terms_around_zero(op: Patch, x: Value, scheme: Quantization) -> list[Value]
 
 
 class CentredProduct(Lowering):
-    """Spell an int8 BATCH_MATMUL as a deeper one whose right operand has the zero point 0.
+    """Turn an int8 BATCH_MATMUL into a deeper one whose right operand has the zero point 0.
 
     a @ (b + c) is [a, a] @ [b; c]. The sums are the same integers, and are rescaled alike.
     """

@@ -152,7 +152,7 @@ PASSES = [
     ),
     Pass(
         "widen_weights",
-        "Store 4-bit weights as the same codes in 8 bits. The file grows.",
+        "Store 4-bit weights as the same integers in 8 bits. The file grows.",
         WiderCodes,
     ),
     Pass(

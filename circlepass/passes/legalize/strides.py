@@ -112,8 +112,7 @@ class PatchesAsChannels(Lowering):
 PASSES = [
     Pass(
         "decompose_long_strides",
-        "Spell a stride that the target refuses or runs slowly with patches as channels, or as a "
-        "shorter one and a slice.",
+        "Lower a long stride to patches as channels, or to a shorter stride and a slice.",
         *(PatchesAsChannels, ShorterStride),
     )
 ]

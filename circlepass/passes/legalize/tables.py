@@ -21,7 +21,7 @@ class ByTable(Lowering):
     def replacement(self, op: Patch, x: Value, node: Node) -> Value | None:
         before, after = quant_params(x), quant_params(node.output)
         if before is None or after is None or before.is_wide:
-            reason = f"no plainer operators give {node.kind}'s results on {x.dtype.name.lower()}"
+            reason = f"no simpler operators give {node.kind}'s results on {x.dtype.name.lower()}"
             raise MatchFailure(reason, x)
         numbers = unrounded([node], {x: before.numbers(before.codes())})[node.output]
         return look_up(op, x, after.nearest(numbers), node.output, self._positions)

@@ -8,7 +8,7 @@ _AT_ONCE = 8
 
 
 class Copies(Workaround):
-    """Spell a TILE that the target lacks as CONCATENATION."""
+    """Lower TILE to CONCATENATION."""
 
     name = "decompose_tile"
     roots = ("TILE",)

@@ -96,7 +96,7 @@ PASSES = [
     Pass("flatten_tconv_bias", "Store the float bias of a TRANSPOSE_CONV as a vector.", FlatBias),
     Pass(
         "decompose_transpose_conv",
-        "Spell a float TRANSPOSE_CONV whose kernel is a multiple of its stride as CONV_2D and "
+        "Lower a float TRANSPOSE_CONV whose kernel is a multiple of its stride to CONV_2D and "
         "DEPTH_TO_SPACE.",
         BlocksFromChannels,
     ),

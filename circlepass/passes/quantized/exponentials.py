@@ -123,7 +123,7 @@ class GuardedSoftplus(Softplus):
 PASSES = [
     Pass(
         "remove_exp_from_activations",
-        "Spell a sigmoid, SiLU, ELU, Mish or softplus without EXP, which does not quantize.",
+        "Compute a sigmoid, SiLU, ELU, Mish or softplus without EXP, which does not quantize.",
         *(Odds, Sigmoid, Elu, MishGate, Softplus, GuardedSoftplus),
     )
 ]

@@ -80,8 +80,8 @@ def _before_widening(value: Value) -> Value:
 PASSES = [
     Pass(
         "simplify_integer_operands",
-        "Drop a term that changes no code of a sum and, when named or on an NPU, a QUANTIZE "
-        "before arithmetic that rescales by itself.",
+        "Drop a term too small to change a quantized sum and, when named or on an NPU, a needless "
+        "QUANTIZE before arithmetic.",
         *(NegligibleTerm, RequantizedOperand),
     )
 ]

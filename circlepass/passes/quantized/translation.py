@@ -131,7 +131,7 @@ class Translation:
         x = source.numbers(np.unique(source.nearest(np.linspace(*term.range, _SAMPLES))))
         y = intended([node], {argument: x})[node.output]
         x, y = x[np.isfinite(y)], y[np.isfinite(y)]
-        require(x.size, "a value is never a number", node.output)
+        require(x.size, "a value is always NaN", node.output)
         low, high = float(y.min()), float(y.max())
         result = self._coding(low, high)
         curve, best = Curve(source, result, x, np.clip(y, *result.range)), None

@@ -1,1 +1,1 @@
-"""Linear work is done where the tensor is small, and in as few layers as is fastest."""
+"""Passes that move linear layers to where tensors are small, and merge or split them."""

@@ -74,8 +74,8 @@ class LayerLast(Faster):
 PASSES = [
     Pass(
         "move_layers_to_small_tensors",
-        "Let a 1x1 convolution or FULLY_CONNECTED change places with a resize, a broadcast, an "
-        "average pool, a mean or a sum, where that is faster.",
+        "Swap a 1x1 convolution or FULLY_CONNECTED with a resize, a broadcast, an average pool, a "
+        "mean or a sum, where that is faster.",
         LayerFirst,
         LayerLast,
     )

@@ -125,8 +125,8 @@ def _steps_above(reader: Node, end: Value) -> tuple[Value, list[Node]] | None:
 PASSES = [
     Pass(
         "move_functions_to_small_tensors",
-        "Let a function of each element change places with a nearest-neighbour resize, a "
-        "broadcast or another copy, where that is faster.",
+        "Swap an elementwise function with a nearest resize, a broadcast or another copy, where "
+        "that is faster.",
         FunctionFirst,
         FunctionLast,
     )

@@ -1,1 +1,1 @@
-"""Work that no output needs. Each pass applies only where the target expects to save time."""
+"""Passes that drop work that no output needs, where that saves time on the target."""

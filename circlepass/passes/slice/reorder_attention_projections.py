@@ -145,7 +145,7 @@ def _bias(op: Patch, heads: _Heads) -> Value:
 PASSES = [
     Pass(
         "reorder_attention_projections",
-        "Where attention has few queries, project those instead of all keys and values.",
+        "Where attention has few queries, project those and not all keys and values.",
         ProjectQueries,
         # Elsewhere BATCH_MATMUL is a plain kernel, which may copy its weights into RAM.
     )

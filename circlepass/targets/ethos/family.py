@@ -62,7 +62,7 @@ LARGE = Family(_LARGE_TYPES, ethos_limits.LARGE, ethos_limits.FATAL)
 
 def ethos(name: str, family: Family, chip: Chip) -> Target:
     limits = ethos_limits.SHARED.joined(family.limits)
-    cpu_limits = micro.TARGET.limits.joined(family.fatal, " behind Vela, which gives up the file")
+    cpu_limits = micro.TARGET.limits.joined(family.fatal, " behind Vela, which rejects the file")
     cpu = replace(micro.TARGET, limits=cpu_limits)
     floats = Target(name, _with_floats(family.types), limits=limits.joined(quantizer.LIMITS))
     return replace(

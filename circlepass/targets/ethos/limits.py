@@ -77,12 +77,12 @@ def _reduced(node: Node) -> set[int]:
     return {axis % rank - rank for axis in node.input(1).ints or ()}
 
 
-@SHARED.add(["*"], "with a dynamic size but the batch, which --input-shape fixes")
+@SHARED.add(["*"], "with a dynamic size other than the batch (use --input-shape)")
 def _is_dynamic(node: Node, _: Wiring) -> bool:
     return any(DYNAMIC in (value.shape or ())[1:] for value in (*node.inputs, *node.outputs))
 
 
-@SHARED.add(["AVERAGE_POOL_2D", "MAX_POOL_2D"], "with so large a window")
+@SHARED.add(["AVERAGE_POOL_2D", "MAX_POOL_2D"], "with a window this large")
 def _has_large_window(node: Node, _: Wiring) -> bool:
     height, width = node.option("filter_height"), node.option("filter_width")
     is_padded = node.op == "AVERAGE_POOL_2D" and _is_padded(node)
@@ -99,14 +99,14 @@ def _averages_channels(node: Node, _: Wiring) -> bool:
     return -1 in _reduced(node) and 1 not in _image(node.inputs[0])[-3:]
 
 
-@SHARED.add(["MEAN"], "over so many elements")
+@SHARED.add(["MEAN"], "over this many elements")
 def _is_long_mean(node: Node, _: Wiring) -> bool:
     lengths = [_image(node.inputs[0])[axis] for axis in _reduced(node)]
     most = {DType.INT16: 1 << 16, DType.UINT8: 1 << 23}.get(data(node).dtype, 1 << 24)
     return max(lengths, default=0) > _LONGEST_MEAN or prod(lengths) > most
 
 
-@SHARED.add(["SOFTMAX"], "on so many rows")
+@SHARED.add(["SOFTMAX"], "on this many rows")
 def _has_many_rows(node: Node, _: Wiring) -> bool:
     return prod(_image(node.inputs[0])[-3:-1]) > _LONGEST_AXIS
 
@@ -179,7 +179,7 @@ def _has_odd_strides(node: Node, _: Wiring) -> bool:
     return strides != (1, 1) and not all(is_doubled)
 
 
-@SMALL.add(["TRANSPOSE"], "of so large a tensor")
+@SMALL.add(["TRANSPOSE"], "of a tensor this large")
 def _is_large_transpose(node: Node, _: Wiring) -> bool:
     shape = _image(node.inputs[0])
     groups = combinations(shape, 1 if prod(shape[:-3]) == 1 else len(shape) - 2)

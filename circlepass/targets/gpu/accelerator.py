@@ -215,7 +215,7 @@ def _reverses_channels(node: Node, _: Wiring) -> bool:
     return is_last and channels > 4 and channels % 4 != 0
 
 
-@MISCOMPILES.add(_LAYERS | POOLS, "right after padding, which it takes for its own")
+@MISCOMPILES.add(_LAYERS | POOLS, "right after padding, which it wrongly merges")
 def absorbs_padding(node: Node, wiring: Wiring) -> bool:
     pad = data(node).made_by("PADV2", *["PAD"] * (node.op in POOLS))
     return pad is not None and len(wiring.readers(data(node))) == 1

@@ -109,7 +109,7 @@ def _axes(value: Value) -> tuple[int, ...]:
     return tuple(1 if size == DYNAMIC else size for size in layout(value))
 
 
-@LIMITS.add(_NEWEST, "in so new a version")
+@LIMITS.add(_NEWEST, "in a version this new")
 def _is_too_new(node: Node, _: Wiring) -> bool:
     return (node.version or operator_version(node)) > _NEWEST[node.op]
 
@@ -191,7 +191,7 @@ def _has_batched_constant(node: Node, _: Wiring) -> bool:
 
 
 _PARSER_FAILURES.add(["STRIDED_SLICE"], "backwards, or with bounds beyond an axis")(gpu.overshoots)
-MISCOMPILES.add(gpu.POOLS, "right after padding, which it takes for its own")(gpu.absorbs_padding)
+MISCOMPILES.add(gpu.POOLS, "right after padding, which it wrongly merges")(gpu.absorbs_padding)
 MISCOMPILES.add(["TRANSPOSE_CONV"], "with SAME padding at these sizes")(gpu.guesses_padding)
 MISCOMPILES.add(_LAYERS | gpu.POOLS, "on a graph output, which it fuses away")(gpu.swallows_output)
 
@@ -213,7 +213,7 @@ def _is_grouped(node: Node, _: Wiring) -> bool:
     return given not in (taken, DYNAMIC) and (taken, made) != (1, given)
 
 
-@OPENGL_FAILURES.add(["MEAN"], "but over height and width")
+@OPENGL_FAILURES.add(["MEAN"], "except over height and width")
 def _averages_other_axes(node: Node, _: Wiring) -> bool:
     axes = node.input(1).ints
     return axes is not None and (node.input(0).rank != 4 or {a % 4 for a in axes} != {1, 2})

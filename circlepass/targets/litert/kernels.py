@@ -53,7 +53,7 @@ def _is_never_written(node: Node, wiring: Wiring) -> bool:
     return is_unpacked and wiring.is_output(node.output)
 
 
-@MISCOMPILES.add(_OVERWRITE, Aliasing("on a view, and overwrites what others need"))
+@MISCOMPILES.add(_OVERWRITE, Aliasing("on a reshaped tensor, and overwrites what others need"))
 def _spoils_a_view(node: Node, wiring: Wiring) -> bool:
     """Without XNNPACK a RESHAPE shares its input's memory, and arithmetic overwrites an input that
     nothing else reads. The planner counts the readers of that input and of the memory's first

@@ -38,7 +38,7 @@ TRANSPOSE_CONV: hybrid -> on floats with quantized weights
 MISCOMPILES = Faults()
 
 
-@LIMITS.add(["MUL"], "above rank 4, with an operand that is broadcast along axes apart")
+@LIMITS.add(["MUL"], "above rank 4, with an operand that is broadcast along separate axes")
 def _broadcasts_apart(node: Node, _: Wiring) -> bool:
     full = node.output.shape or ()
     for value in node.inputs if len(full) > 4 else ():
@@ -71,7 +71,7 @@ def _pads_negatively(node: Node, _: Wiring) -> bool:
 
 def too_new_for(release: tuple[int, ...]) -> Faults:
     faults = Faults()
-    faults.add(["*"], "in a form that came later")(lambda n, _: oldest_runtime(n)[:2] > release)
+    faults.add(["*"], "in a newer form")(lambda n, _: oldest_runtime(n)[:2] > release)
     return faults
 
 

@@ -33,7 +33,7 @@ _WINDOWS = 1, 2, 4, 8
 """An accelerator fuses neighbours, and may get only the group wrong."""
 _MARGIN, _RESTARTS = 3, 24
 _HUGE = 6e4
-_ELUSIVE = "no part shows that when it runs alone; if sizes are dynamic, try --input-shape"
+_ELUSIVE = "no operator shows that when it runs alone; if sizes are dynamic, try --input-shape"
 
 
 @dataclass

@@ -98,7 +98,7 @@ def check_shipped(
     except MismatchError as error:
         if is_asked_for or isinstance(error, WrongRewrite):
             raise
-        result.warnings.append(f"The input is not right there either: {error}.")
+        result.warnings.append(f"The original is wrong there too: {error}.")
     else:
         result.runtime = runtime
 

@@ -132,7 +132,7 @@ class Comparison:
     def describe(self, reading: Reading) -> str:
         value, error = self.value(reading.trial, reading.output), reading.gap.error
         if not reading.gap.share:
-            return "is off by a step in one direction, which rounding is not"
+            return "is off by a step in one direction, which rounding cannot explain"
         if not value.dtype.is_float:
             return (
                 f"differs in {reading.gap.share:.2%} of its elements, by up to {error.absolute:.3g}"

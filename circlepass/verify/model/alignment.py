@@ -232,7 +232,7 @@ class Alignment:
             self._accept(old, new, finding)
             return
         start = self._trails.get(new, _Trail()).start
-        where = f"; they first part at {start!r}" if start not in (None, old.name) else ""
+        where = f"; they first differ at {start!r}" if start not in (None, old.name) else ""
         problem = f"tensor {old.name!r} {finding.fault} when its region runs alone{where}"
         if not (self._trusts_trial and self._observation.shows_equal(old, new)):
             raise Parted(problem)

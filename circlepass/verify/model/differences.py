@@ -108,7 +108,7 @@ class Differences:
         named = {value.name: value for value in new if value.name}
         gaps = ((v, self._observation.gap(v, named[v.name])) for v in old if v.name in named)
         first = next((value for value, gap in gaps if gap and gap.share), None)
-        return "" if first is None else f"; they first part at {first.name!r}"
+        return "" if first is None else f"; they first differ at {first.name!r}"
 
     def _on_own_values(self, trial: Trial, changes: list[Change]) -> list[str]:
         """Drawn inputs do not show what cancels on real ones. Return what stays in doubt."""

@@ -47,7 +47,7 @@ def compare_interfaces(first: Model, second: Model) -> Interfaces:
             a, b = getattr(first.main, role), getattr(second.main, role)
             _check_names([(v.name, v) for v in a], a, [(v.name, v) for v in b], b)
     else:
-        result.losses.append("the main graph is another one")
+        result.losses.append("the main graphs differ")
     for old_way, new_way in result.pairs:
         _check_types(old_way, new_way, result.losses)
     if not result.pairs:

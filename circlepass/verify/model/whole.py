@@ -91,7 +91,7 @@ class WholeRun:
         error = largest(each.gap.error for each in self.readings)
         notes = [f"Not run with {what}: {why}" for what, why in comparison.skipped.items()]
         if self._pair.models != self._pair.stored:
-            notes.append("Dynamic-range layers were compared with their weights de-quantized.")
+            notes.append("Dynamic-range layers were compared with dequantized weights.")
         if any(map(has_flex, self._pair.models)):
             notes.append("Flex operators were run with TensorFlow's own kernels.")
         result = Verification(
@@ -108,7 +108,7 @@ class WholeRun:
         )
         if self.apart:
             notes.append(
-                f"The model magnifies rounding: its outputs move by up to {error.absolute:.2g}, "
+                f"The model amplifies rounding: its outputs move by up to {error.absolute:.2g}, "
                 "although each region that differs agrees, also on the values that it gets there."
             )
             rest_on_regions(result, findings)
@@ -163,7 +163,7 @@ class WholeRun:
             if after > _STORED_MARGIN * before + _STORED_FLOOR:
                 return (
                     f"with its weights as they are stored, the second model is {after:.2g} away "
-                    f"from the de-quantized ones, and the first {before:.2g}"
+                    f"from the dequantized ones, and the first {before:.2g}"
                 )
         return None
 

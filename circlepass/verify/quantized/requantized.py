@@ -114,6 +114,8 @@ def judge_by_twin(
         result.method = "float_twin"
         result.twin_distance_before, result.twin_distance_after = worst
     else:
-        result.notes.append("The whole model's own rounding drowns what its inputs change.")
+        result.notes.append(
+            "The model's own rounding errors are larger than the effect of its inputs."
+        )
         rest_on_regions(result, findings)
     return result

@@ -8,7 +8,7 @@ from circlepass.verify.metrics.closeness import TOLERANCE, Error
 from circlepass.verify.quantized.distance import Distances
 
 UNREACHED = "no input reaches it"
-DROWNED = "rounding drowns its result"
+DROWNED = "rounding errors dominate its result"
 
 
 @dataclass(frozen=True)

@@ -94,7 +94,7 @@ class Judge:
             return Finding(doubt="it relies on sizes that are related outside its region")
         if finding.doubt and bare is not None and bare.fault:
             return Finding(
-                doubt=f"on other values than it was seen to get, its result {bare.fault}"
+                doubt=f"on other values than it got in the model, its result {bare.fault}"
             )
         return finding
 

@@ -52,7 +52,7 @@ def test_becomes_reshape(name, shape, body, kind):
 @pytest.mark.parametrize("shape", [(-1, -1), (0, 3)])
 def test_a_shape_that_no_constant_can_name_stays(shape):
     data = build(lambda op, x: op.EXPAND_DIMS(x, 0), shape)
-    assert_stays(data, "substitute_expand_dims_to_reshape", "cannot name this shape")
+    assert_stays(data, "substitute_expand_dims_to_reshape", "cannot express this shape")
 
 
 @pytest.mark.parametrize(

@@ -170,7 +170,7 @@ LOPSIDED = Value.constant(np.ones((8, 5), np.int8), quantization=Quantization.of
         ((product(filters(12, 8, 5)), WIDE), SILENT),
         ((resize(NEAREST, (24, 24), align_corners=True), IMAGE), "aligns corners"),
         ((resize("RESIZE_BILINEAR", (48, 48), half_pixel_centers=True), (1, 3, 3, 8)), "no common"),
-        ((resize(NEAREST, (1, 82)), (1, 1, 2, 8)), "round this ratio apart"),
+        ((resize(NEAREST, (1, 82)), (1, 1, 2, 8)), "round this ratio differently"),
         ((lambda op, x: op.REVERSE_V2(x, [1]), (1, 100, 8)), "too many slices"),
         ((gather([0, 12], 1), IMAGE), "out of range"),
         ((mean([3]), (1, -1, 4, 8)), "the shape is dynamic"),

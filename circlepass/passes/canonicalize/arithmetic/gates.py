@@ -55,7 +55,7 @@ class ResidualIntoGate(Pattern):
 
 
 class SquareOfMagnitude(Pattern):
-    """Square a value without the ABS that a vector norm takes first."""
+    """Remove an ABS before a square."""
 
     name = "remove_unnecessary_abs"
     stage = Stage.PREPARE  # It may complete a norm.

@@ -55,7 +55,7 @@ class MergeSteps(Rule):
         if not all(step.is_shift for step in steps):
             return op.ADD(op.MUL(x, _stored(op, merged.scale, constants)), shift, **options)
         if np.abs(merged.shift).max() * _ROUNDING_ON_PURPOSE < np.abs(steps[0].numbers).max():
-            raise MatchFailure("shifts that cancel have no purpose but to round")
+            raise MatchFailure("these shifts cancel, and so are there to round")
         return op.ADD(x, shift, **options) if merged.scale == 1 else op.SUB(shift, x, **options)
 
 

@@ -202,7 +202,7 @@ class DequantizedTable(Pattern):
 
 
 def _switch(name: str, op: str) -> Pass:
-    summary = f"Do what fold_constants does, for {op.removeprefix('CUSTOM:')} alone."
+    summary = f"Like fold_constants, for {op.removeprefix('CUSTOM:')} alone."
     return Pass(f"fold_{name}", summary, Fold([op]))
 
 

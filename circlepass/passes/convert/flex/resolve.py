@@ -23,7 +23,7 @@ def _given(node: Node, form: Form) -> dict[str, Any]:
 
 
 class FlexOperator(Rule):
-    """Turn Flex operators into builtins: those with a twin, Einsum, patches and 3-D pools."""
+    """Turn Flex operators into builtins: direct equivalents, Einsum, patches and 3-D pools."""
 
     name = "resolve_flex_operators"
     roots = frozenset(FLEX + name for name in FORMS)
@@ -36,7 +36,7 @@ class FlexOperator(Rule):
         if not node.outputs or not node.input(form.data) or not all(values):
             return
         data = node.inputs[form.data]
-        reason = f"no builtin stands in for {node.kind}"
+        reason = f"no builtin can replace {node.kind}"
         require(data.dtype in form.types, f"{reason} on {data.dtype.name.lower()}", data)
         require(data.rank is None or data.rank in form.ranks, f"{reason} at rank {data.rank}", data)
         for value in values:

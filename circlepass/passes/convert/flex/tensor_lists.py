@@ -79,7 +79,7 @@ class _Translation:
         else:
             places = [n for n, each in enumerate(operands) if isinstance(each, _List)]
             kind = node.op.removeprefix(_LIST)
-            require(kind in _KINDS, f"no builtin stands in for {node.kind} on a list")
+            require(kind in _KINDS, f"no builtin can replace {node.kind} on a list")
             translate, count = _KINDS[kind]
             is_sound = (len(operands), len(node.outputs)) == (count, 1) and all(node.inputs)
             is_sound &= places == ([] if node.op in _MAKERS else [0])
@@ -104,7 +104,7 @@ class _Translation:
         item = tuple(DYNAMIC if size is None or size < 0 else size for size in known)
         target = self._context.target
         is_possible = target.input_sizes is InputSizes.RESIZABLE or DYNAMIC not in item
-        require(is_possible, f"this list's items have an open size, which {target.name} lacks")
+        require(is_possible, f"this list's items have a dynamic size, which {target.name} lacks")
         zeros = op.FILL(listed(op, [self._scalar(count), *start]), op.constant(0, dtype))
         return _List(zeros, item, DYNAMIC not in item)
 

@@ -88,7 +88,7 @@ DOUBLED = DoubledGelu(EXACT), DoubledGelu(TANH)
 PASSES = [
     Pass(
         "fuse_gelu",
-        "Turn each chain that computes GELU, in any spelling, into one GELU.",
+        "Turn each chain that computes GELU, however it is written, into one GELU.",
         *(EXACT, TANH, *DOUBLED, QuadraticLookalike, HalfGelu(EXACT), HalfGelu(TANH)),
         RoundedInto("GELU"),
     ),

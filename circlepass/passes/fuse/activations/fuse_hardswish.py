@@ -18,7 +18,7 @@ class HardSwish(Pattern):
 PASSES = [
     Pass(
         "fuse_hardswish",
-        "Turn each chain that computes x * relu6(x + 3) / 6, in any spelling, into HARD_SWISH.",
+        "Turn each chain that computes x * relu6(x + 3) / 6 into HARD_SWISH.",
         *(HardSwish, RoundedInto("HARD_SWISH")),
     )
 ]

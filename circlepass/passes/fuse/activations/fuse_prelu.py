@@ -62,7 +62,7 @@ class LeakyRelu(Prelu):
 PASSES = [
     Pass(
         "fuse_prelu",
-        "Turn max(x, 0) + alpha * min(x, 0), in its usual spellings, into PRELU or LEAKY_RELU.",
+        "Turn the usual forms of max(x, 0) + alpha * min(x, 0) into PRELU or LEAKY_RELU.",
         PreluAsInLuci,
         LeakyRelu,
         Prelu,

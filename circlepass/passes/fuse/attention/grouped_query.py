@@ -11,7 +11,7 @@ from circlepass.patterns import Expr, Node, Patch, Pattern, Value, constant, ops
 
 
 class RepeatedHeads(Pattern):
-    """Let grouped query heads share their keys and values, which exporters copy for each.
+    """Let grouped query heads share their keys and values, without copies.
 
     Grouped-query attention copies each key or value head for several query heads.
 

@@ -26,7 +26,7 @@ class _Stack(NamedTuple):
 
 
 class UnrolledHeads(Rule):
-    """Roll products that were unrolled head by head back into one BATCH_MATMUL."""
+    """Merge the products of separate attention heads into one BATCH_MATMUL."""
 
     name = "fuse_attention_heads"
     roots = ("CONCATENATION", "PACK")
@@ -43,7 +43,7 @@ class UnrolledHeads(Rule):
         require(is_outermost, "the heads are joined along an inner axis")
         for index, head in enumerate(node.inputs):
             is_in_turn = _operands(head, index, count) == stacks
-            require(is_in_turn, "this head does not take its turn of the same operands", head)
+            require(is_in_turn, "this head is not the next slice of the same operands", head)
         left, right = stacks
         operands = [reshaped(op, s.source, (s.matrices, s.rows, s.columns)) for s in stacks]
         product = op.BATCH_MATMUL(*operands, adj_x=left.is_transposed, adj_y=right.is_transposed)

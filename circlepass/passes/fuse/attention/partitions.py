@@ -150,8 +150,7 @@ PASSES = [
     ),
     Pass(
         "keep_transformer_in_xnnpack",
-        "In a graph with attention, spell indexing and stacking with SLICE and CONCATENATION, "
-        "which XNNPACK has.",
+        "Around attention, index and stack with SLICE and CONCATENATION, which XNNPACK has.",
         *(Indexed, Stacked, ExpandedInput),
     ),
 ]

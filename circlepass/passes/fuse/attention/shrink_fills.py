@@ -49,7 +49,7 @@ def _masked(op: Patch, step: Step, least: float, depth: float) -> Value:
     if step.kind is Kind.BIAS:
         return op.call(step.node.op, scores, _shrunk(op, mask, least, depth))
     if step.kind is Kind.SELECT:
-        require(broadcasts_as_numpy(step.node), "the condition is one for each row", mask)
+        require(broadcasts_as_numpy(step.node), "the condition selects whole rows", mask)
         numbers = (0.0, -depth) if step.node.inputs[1] is scores else (-depth, 0.0)
         return op.ADD(scores, built_once(op, "SELECT_V2", mask, *numbers))
     return op.ADD(scores, _shrunk(op, mask, least, depth, highest=0))

@@ -37,10 +37,14 @@ class FuseDilation(Rule):
             return None
         (x, block, pads), (_, again, crops) = spread.inputs, node.inputs
         pairs = [(spread.output, conv.inputs[0]), (conv.output, node.inputs[0])]
-        axes = require(spatial_axes(op.context, conv, pairs), "a view mixes the axes", conv.output)
+        axes = require(
+            spatial_axes(op.context, conv, pairs), "a reshape mixes the axes", conv.output
+        )
         rates = block.ints or ()
         require(len(rates) == len(axes) and rates == again.ints, "the blocks differ")
-        require({each.stride for each in windows} == {1}, "the convolution strides", conv.output)
+        require(
+            {each.stride for each in windows} == {1}, "the convolution has strides", conv.output
+        )
         _require_same_numbers([spread, node])
         kept = constant_difference(pads, crops)
         if kept is None:

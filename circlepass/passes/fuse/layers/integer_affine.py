@@ -77,7 +77,10 @@ class FuseOnIntegers(Rule):
         clamps = _clamps(op, result, coding, real_bounds(coding, activation))
         if clamps and CodedStep.of(node.output.sole_user):
             return None  # They would stand between the layer and that step.
-        require(len(clamps) < len(steps), "the ranges on the way clamp: see fuse_past_saturation")
+        require(
+            len(clamps) < len(steps),
+            "intermediate ranges clamp: see the lossy fuse_past_saturation",
+        )
         for each in (layer.node, *(step.node for step in steps)):
             op.take_activation(each)
         like = Value(coding.dtype, layer.node.output.shape, None, node.output.quantization)
@@ -140,7 +143,7 @@ def _operands(op: Patch, layer: Layer, result: _Result, coding: QuantParams) -> 
     """The weights keep their codes, and only the bias is rounded again."""
     weights, source = (
         layer.weights,
-        require(quant_params(layer.source), "the input has no one scale"),
+        require(quant_params(layer.source), "the input has no single scale"),
     )
     old_steps = _bias_steps(layer, source, weights)
     if (result.scale != result.scale[0]).any():

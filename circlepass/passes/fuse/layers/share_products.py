@@ -94,8 +94,7 @@ class OnSteps(Rule):
 PASSES = [
     Pass(
         "share_fully_connected",
-        "Run a FULLY_CONNECTED once on a whole tensor, where it was run on each step of it, or on "
-        "two views of it.",
+        "Run a FULLY_CONNECTED once on a whole tensor, not on each of its steps or reshapes.",
         *(OnViews, OnSteps),
     )
 ]

@@ -96,7 +96,8 @@ def _transpose(moments: Moments) -> Node | None:
 PASSES = [
     Pass(
         "keep_group_norm_channels_last",
-        "Take a GroupNorm's moments from those of each channel, so that its TRANSPOSEs cancel.",
+        "Compute a GroupNorm channels-last, from each channel's moments, so that its TRANSPOSEs "
+        "cancel.",
         GroupNorm,
     )
 ]

@@ -36,7 +36,7 @@ def test_mul_with_div_keeps_the_rank(a, shape):
 
 STAYING = {
     "rounding on purpose": (lambda op, x: op.SUB(op.ADD(x, 2.0**23), 2.0**23), "requantize"),
-    "rounding of small numbers": (lambda op, x: op.SUB(op.ADD(x, 1), 1), "but to round"),
+    "rounding of small numbers": (lambda op, x: op.SUB(op.ADD(x, 1), 1), "are there to round"),
     "two masks": (
         lambda op, x: op.ADD(op.ADD(x, [0, 0, 0, -3.4e38]), [0, 0, -3.4e38, -3.4e38]),
         "requantize",

@@ -114,4 +114,4 @@ def test_lists_that_stay(function, because):
 
 def test_an_open_size_stays_for_a_runtime_that_cannot_resize():
     data = flex_model(lambda x: stacked(put(reserved([-1, 2]), 1, x)), weights(4, 2))
-    assert_stays(data, PASS, "open size", target="micro")
+    assert_stays(data, PASS, "dynamic size", target="micro")

@@ -60,7 +60,7 @@ def of_inner_slices(op, a, b):
 @pytest.mark.parametrize(
     ("body", "because"),
     [
-        (lambda op, a, b: packed(op, unrolled(op, a, b, order=(0, 2, 1))), "take its turn"),
+        (lambda op, a, b: packed(op, unrolled(op, a, b, order=(0, 2, 1))), "the next slice"),
         (lambda op, a, b: packed(op, unrolled(op, a, b)[::-1]), SILENT),
         (lambda op, a, b: packed(op, unrolled(op, a, b)[:2]), SILENT),
         (lambda op, a, b: packed(op, unrolled(op, a, b), axis=1), "inner axis"),

@@ -66,7 +66,7 @@ STAYING = {
     "a constant for each row": (
         lambda op, x, step: fc(op, step(x, S[:, None])),
         (C, C),
-        "across the channels",
+        "does not follow the channels",
     ),
     "a higher rank": (
         lambda op, x, step: fc(op, step(x, S[None, None])),

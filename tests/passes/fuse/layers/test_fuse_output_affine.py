@@ -151,15 +151,15 @@ STAYING = {
     "an addend for each row": (lambda op, x: op.ADD(fc(op, x), weights(4, 4, C)), SILENT),
     "a vector along the width": (
         lambda op, x: op.MUL(conv(op, x), S.reshape(C, 1)),
-        "across the channels",
+        "does not follow the channels",
     ),
     "transposed channels": (
         lambda op, x: op.MUL(op.TRANSPOSE(conv(op, x), [0, 3, 1, 2]), S),
-        "across the channels",
+        "does not follow the channels",
     ),
     "regrouped channels": (
         lambda op, x: op.MUL(op.RESHAPE(fc(op, x), [-1, C, 2]), S[:, None]),
-        "across the channels",
+        "does not follow the channels",
     ),
     "a larger result": (lambda op, x: op.MUL(conv(op, x), np.full((3, 1, 1, 1, C), 2.0)), SILENT),
     "the layer as a divisor": (lambda op, x: op.DIV(S, conv(op, x)), SILENT),

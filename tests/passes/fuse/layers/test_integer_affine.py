@@ -72,7 +72,7 @@ def test_a_range_that_saturates_stays_as_bounds():
 
 def test_bounds_must_not_outnumber_the_steps():
     data = model(lambda op, x: normed(op, layer(op, x, span=(-2, 2)), (-6, 6)))
-    assert_stays(data, BATCHNORM, "the ranges on the way clamp")
+    assert_stays(data, BATCHNORM, "intermediate ranges clamp")
 
 
 def test_the_lossy_pass_differs_only_where_the_original_saturates():
@@ -89,7 +89,7 @@ def test_the_lossy_pass_differs_only_where_the_original_saturates():
 @pytest.mark.parametrize("options", [RELU, {"span": (0, 8)}], ids=["fused", "left to the range"])
 def test_the_lossy_pass_keeps_a_relu(options):
     data = model(lambda op, x: step(op, "ADD", layer(op, x, **options), SHIFT))
-    assert_stays(data, "fuse_past_saturation", "the ranges on the way clamp")
+    assert_stays(data, "fuse_past_saturation", "intermediate ranges clamp")
 
 
 def unsigned(op, x, factor):
@@ -111,7 +111,9 @@ def test_uint8_takes_one_positive_factor():
 
 NEAR_MISSES = {
     "multiplied by 0": lambda op, x: step(op, "MUL", layer(op, x), [1, 0, 1, 1], NARROW),
-    "across the channels": lambda op, x: step(op, "MUL", layer(op, x), np.c_[SCALE], NARROW),
+    "does not follow the channels": lambda op, x: step(
+        op, "MUL", layer(op, x), np.c_[SCALE], NARROW
+    ),
     "rescale the sums": lambda op, x: step(op, "MUL", layer(op, x), SCALE, (-1e-3, 1e-3)),
     "a graph output": lambda op, x: [y := layer(op, x), step(op, "MUL", y, SCALE, NARROW)],
 }
