@@ -131,10 +131,8 @@ def report_notes(report: Report) -> Iterator[str]:
         yield f"New kinds of operator: {kinds}. Firmware with a fixed list must register them."
     if (change := report.oldest_runtime).rose:
         start = f" from {change.before.version}" if change.before else ""
-        yield (
-            f"The oldest runtime for this file rises{start} to {change.after}. "
-            "For an older one, add `--oldest-runtime` with its release."
-        )
+        hint = " For LiteRT, `--oldest-runtime` sets a limit (2.5 or later)."
+        yield f"The oldest runtime for this file rises{start} to {change.after}.{hint}"
 
 
 def near_miss_text(report: Report) -> Iterator[Text]:
