@@ -39,7 +39,7 @@ def bundle_report(
         by_name((name, obstacle) for name, each in models for obstacle in each.obstacles),
         [stretch for each in reports for stretch in each._stretches],
         advice=list(dict.fromkeys(advice for each in reports for advice in each.advice)),
-        _is_target_named=any(each._is_target_named for each in reports),
+        _runtime=reports[0]._runtime if reports else None,
     )
 
 

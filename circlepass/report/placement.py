@@ -116,7 +116,7 @@ class Placement:
                 f"each input, as in `--input-shape {dynamic[0].name}={shape}`."
             )
         if left and all(each.is_requested for each in passes):
-            yield "Only the passes that you named ran. Use `--also` for `--pass` to run the rest."
+            yield "Only the passes that you named ran. With `--also`, not `--pass`, the rest run."
             return
         if self._target.default_for and not {m.node for m in misses}.isdisjoint(left):
             yield f"`--target {self._target.name}` lets lowerings grow or requantize the model."

@@ -92,7 +92,8 @@ class Report:
     advice: list[str] = field(default_factory=list)
     estimated_speedups: list[float] = field(default_factory=list)
     """One for each signature. Empty where the time before or after is unknown."""
-    _is_target_named: bool = False
+    _runtime: str | None = None
+    """Where the user said that the result must run."""
 
     @property
     def changed(self) -> bool:
@@ -183,7 +184,7 @@ def make_report(
     input_shapes: dict[str, list[int]],
 ) -> Report:
     kinds: dict[tuple[str, str], Rewrites] = {}
-    examples = []
+    target, examples = settings.target, []
     for step in outcome.rewrites:
         for key in ((step.pass_name, step.rule), *step.later_steps):
             if key not in kinds:
@@ -198,18 +199,19 @@ def make_report(
         if each.pass_name in named and each.miss.is_unsupported
     ]
     shown = [m for m in outcome.misses if settings.explain or m.pass_name in named]
-    if any(each.miss.by_secondary for each in shown) and settings.target.default_for:
-        notes.append(f"--target {settings.target.name} allows what only other runtimes rule out.")
+    if any(each.miss.by_secondary for each in shown) and target.default_for:
+        notes.append(f"--target {target.name} allows what only other runtimes rule out.")
     notes += [f"{each.pass_name} is lossy: {each.lossy}." for each in kinds.values() if each.lossy]
     notes += [
         f"Metadata {name} no longer fits, and was dropped." for name in dropped_metadata(model)
     ]
     notes += _growth(outcome.rewrites, *summaries)
-    notes += advice(model, settings.target)
+    notes += advice(model, target)
     left = placement.obstacles(outcome.misses) if passes else []
+    oldest = "".join(f" back to {each.name}" for each in (target.older or ())[:1])
     return Report(
         model.format,
-        settings.target.name,
+        target.name,
         [each.name for each in passes],
         *summaries,
         list(kinds.values()),
@@ -222,5 +224,5 @@ def make_report(
         obstacles=left,
         _stretches=placement.stretches(),
         advice=[*placement.advice(passes, outcome.misses, settings.explain)] if passes else [],
-        _is_target_named=not settings.target.default_for,
+        _runtime=None if target.default_for else target.name + oldest,
     )

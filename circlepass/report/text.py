@@ -74,7 +74,7 @@ def report_text(report: Report) -> Iterator[RenderableType]:
 def gains(report: Report) -> Iterator[tuple[str, int | str, int | str]]:
     """What the user has of the run: each figure with its name, before and after."""
     before, after = report.before, report.after
-    yield f"runs on {report.target}", RUNS[before.runs], RUNS[after.runs]
+    yield f"runs on {report._runtime or report.target}", RUNS[before.runs], RUNS[after.runs]
     for name, each in report.models or [("", report)]:
         which = f" of {name}" * (len(report.models) > 1)
         if ratios := [f"{ratio:.2f}x" for ratio in sorted(each.estimated_speedups)]:
@@ -89,23 +89,23 @@ def gains(report: Report) -> Iterator[tuple[str, int | str, int | str]]:
 
 
 def listed(faults: Sequence[Fault], but: Sequence[Fault] = ()) -> str:
-    """Faults in few words, as in "2 ADD on int64". Those at the edges are no obstacle."""
-    counts: Counter[str] = Counter()
-    for sign, group in ((1, faults), (-1, but)):
-        for each in (each for each in group if each.effect != "at_edge"):
+    """The faults that `but` lacks, as in "2 ADD on int64". Those at the edges are no obstacle."""
+    counts, known = Counter[str](), {each.reason for each in but}
+    for each in faults:
+        if each.effect != "at_edge" and each.reason not in known:
             form = each.reason.partition(f" {each.operator}")[2].partition(", and ")[0]
             wrong = " (miscomputed)" * (each.effect == "miscomputed")
-            counts[each.operator + form + wrong] += sign * each.count
-    return "; ".join(f"{count} {form}" for form, count in counts.items() if count > 0)
+            counts[each.operator + form + wrong] += each.count
+    return "; ".join(f"{count} {form}" for form, count in counts.items())
 
 
 def failure(report: Report) -> str:
     """How the last line starts, if the result is not what the user asked for."""
-    if not report._is_target_named or not report.obstacles:
+    if not report._runtime or not report.obstacles:
         return ""
     if report.after.runs in ("no", "once_quantized"):
         until = " until it is quantized" * (report.after.runs != "no")
-        return f"{report.target} cannot run the result{until}. "
+        return f"{report._runtime} cannot run the result{until}. "
     avoided = listed([each for each in report.after.faults if each.effect == "avoided"])
     return avoided and f"The result still holds {avoided}. "
 
@@ -117,7 +117,7 @@ def obstacle_text(report: Report) -> Iterator[Text]:
 
 def report_notes(report: Report) -> Iterator[str]:
     if gone := listed(report.before.faults, but=report.after.faults):
-        yield f"No longer in the way on {report.target}: {gone}."
+        yield f"No longer in the way on {report._runtime or report.target}: {gone}."
     if edges := [f"{f.count} {f.operator}" for f in report.after.faults if f.effect == "at_edge"]:
         yield f"Left to the CPU, since inputs and outputs keep their types: {', '.join(edges)}."
     yield from (f"Input {n!r} now has the shape {s}." for n, s in report.input_shapes.items())
