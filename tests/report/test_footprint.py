@@ -42,7 +42,7 @@ def test_velas_figures_are_reported_and_choose_nothing(tmp_path, monkeypatch):
 def test_a_file_that_vela_refuses_is_said_so():
     pytest.importorskip("ethosu")
     report = report_on(coded(lambda op, x: op.GREATER(op.TANH(x), x), IMAGE))
-    assert "Vela fails on the result: Non-passthrough operation" in repr(report)
+    assert "Vela fails on the original and the result: Non-passthrough operation" in repr(report)
     assert "Vela, which rejects the file" in report.obstacles[0]
 
 
