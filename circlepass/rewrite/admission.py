@@ -63,7 +63,7 @@ class Admission:
             *region.costs(requantizes(region, rule)),
             Purpose.PREPARE if is_wanted else _PURPOSES.get(rule.stage, Purpose.SIMPLIFY),
             owner.name,
-            owner.is_requested,
+            owner.is_requested or owner.joins_default,
             self.features,
             self._first_sizes.get(context.graph, len(context.graph)) - len(context.graph),
             lambda: context.remembered(whole_time),
