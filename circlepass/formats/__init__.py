@@ -1,4 +1,4 @@
-"""Bytes to graph and back, in both dialects. No index exists outside this package."""
+"""Reads and writes both dialects. No tensor or buffer index exists outside this package."""
 
 from __future__ import annotations
 
@@ -94,7 +94,7 @@ def unchanged_source(model: Model) -> Source | None:
 
 
 def pack_untouched(model: Model) -> Packed:
-    """A model that no pass changed: its own bytes, unless its weights have to be aligned."""
+    """Pack a model that no pass changed. It keeps its bytes, unless weights must be aligned."""
     source = unchanged_source(model)
     if source is None:
         return pack(model)

@@ -1,4 +1,4 @@
-"""From one dialect to the other."""
+"""Converts a model from one dialect to the other."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Flatbuffer bytes to Records, checking every offset that it follows."""
+"""Decodes flatbuffer bytes into Records, and checks every offset that it follows."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class Decoder:
         self, data: memoryview, schema: Schema, will_read: Callable[[Array], None]
     ) -> None:
         self.end = 8
-        """Just past the last byte that belongs to the flatbuffer."""
+        """The offset just past the last byte that belongs to the flatbuffer."""
         self._data, self._size, self._schema, self._will_read = data, len(data), schema, will_read
         self._bytes = np.frombuffer(data, np.uint8)
         self._plans: dict[tuple[str, int], _Plan] = {}
@@ -141,12 +141,12 @@ class Decoder:
 
     def _string(self, start: int) -> str:
         size = self._length(start, 1)
-        self._spend(size * (size > SHAREABLE_BYTES))
+        self._spend(size if size > SHAREABLE_BYTES else 0)
         return str(self._data[start + 4 : start + 4 + size], "utf-8", "surrogateescape")
 
     def _ints(self, start: int) -> tuple[int, ...]:
         count = self._length(start, 4)
-        self._spend(4 * count * (4 * count > SHAREABLE_BYTES))
+        self._spend(4 * count if 4 * count > SHAREABLE_BYTES else 0)
         return struct.unpack_from(f"<{count}i", self._data, start + 4)
 
     def _vector(self, code: str, start: int) -> Any:

@@ -16,7 +16,7 @@ from circlepass.ir import CUSTOM, DType, Format
 from circlepass.ops import entry_of
 
 _WIDE_CODE = 127
-"""In an operator code's old one-byte field: the real code is in the new field."""
+"""In an operator code's old one-byte field, this says that the real code is in the new field."""
 
 # Deprecated fields, which files still hold and the bindings no longer mention.
 _RETIRED = {
@@ -124,7 +124,7 @@ class Dialect:
 
 @cache
 def _tflite_bindings() -> ModuleType:
-    """Loaded without their package, whose import puts LiteRT's native code in this process."""
+    """Load the bindings without their package, whose import brings LiteRT's native code in."""
     package = importlib.util.find_spec("ai_edge_litert")
     folders = package.submodule_search_locations if package else None
     spec = PathFinder.find_spec("schema_py_generated", folders or [])

@@ -1,4 +1,4 @@
-"""Records to flatbuffer bytes, front to back, so that the weights can be streamed after them."""
+"""Encodes Records as a flatbuffer, front to back, so that weights can be streamed after it."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class _Plan(NamedTuple):
     alignment: int
     packer: struct.Struct
     fields: list[tuple[Field, bool]]
-    """In the order of the packer's items. True marks a union's tag."""
+    """The fields in the order of the packer's items. True marks a union's tag."""
     pointers: list[tuple[Field, int]]
 
 

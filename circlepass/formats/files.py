@@ -14,7 +14,7 @@ from circlepass.errors import OutputError
 
 
 def is_standard_output(path: Path) -> bool:
-    """Under any of its names, such as /dev/stdout or that of the file it is redirected to."""
+    """Whether `path` names standard output, as /dev/stdout or the file it is redirected to."""
     with suppress(OSError, ValueError):
         if sys.__stdout__ is not None and not path.samefile(os.devnull):
             return os.path.samestat(path.stat(), os.fstat(sys.__stdout__.fileno()))
@@ -54,7 +54,7 @@ def _replace(path: Path, chunks: Iterable[bytes | bytearray | memoryview]) -> No
 def _inherit(draft: Path, old: os.stat_result) -> None:
     draft.chmod(stat.S_IMODE(old.st_mode))
     if sys.platform != "win32":
-        # Apart, since only root may give a file away, while any member may keep its group.
+        # They are set one by one: only root may give a file away, but a member may keep its group.
         for owners in ((-1, old.st_gid), (old.st_uid, -1)):
             with suppress(OSError):
                 os.chown(draft, *owners)

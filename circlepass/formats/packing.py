@@ -21,7 +21,7 @@ from circlepass.ir import Buffer, Model
 _INSIDE = "weights_inside"
 _OUTSIDE_MARK = "buffer_location", b"outside flatbuffers"
 _SMALL_BYTES = 1024
-"""Smaller buffers, which include all shapes and axes, always stay inside the flatbuffer."""
+"""Buffers smaller than this, such as all shapes and axes, always stay inside the flatbuffer."""
 _OVERREAD_BYTES = 16
 """XNNPACK may read this far past a weight, which must not be past the end of a mapped file."""
 
@@ -36,7 +36,7 @@ class Packed:
 
     @staticmethod
     def of(source: Source) -> Packed:
-        """The very bytes that were read."""
+        """Wrap the bytes that were read, unchanged."""
         return Packed([source.buffer], len(source.data), source)
 
     def append(self, piece: bytes | bytearray | Buffer, alignment: int = 1, ahead: int = 0) -> int:
@@ -112,7 +112,7 @@ class _Packer:
         return packed
 
     def _attempt(self, everything: bool = False) -> Packed | None:
-        """None if the flatbuffer would be too large."""
+        """Lay the file out. Return None if the flatbuffer would be too large."""
         writer = self._writer
         self._outside = {b: None for b in writer.buffers[1:] if self._goes_outside(b, everything)}
         after = dict.fromkeys(self._outside, ALIGNMENT)

@@ -1,4 +1,4 @@
-"""Bytes to a Model. What the graph does not model is kept in `carried`, for the writer."""
+"""Reads bytes into a Model. What the graph does not model is kept in `carried`, for the writer."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class BufferOrigin(NamedTuple):
     has_vector: bool
     """An absent vector and an empty one mean different things to LiteRT."""
     outside: bool
-    """Stored after the flatbuffer."""
+    """The buffer is stored after the flatbuffer."""
 
 
 class OperatorCode(NamedTuple):

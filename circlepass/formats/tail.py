@@ -32,7 +32,7 @@ class Archive:
 
     buffer: Buffer
     offsets: dict[int, int]
-    """From the place in the archive to the offset there, counted from the archive's start."""
+    """Maps each place in the archive to the offset there, counted from the archive's start."""
     names: list[str]
 
     def moved_to(self, start: int) -> Buffer:
@@ -53,7 +53,7 @@ class Bytecode:
 @dataclass(frozen=True)
 class Tail:
     bytecode: dict[Buffer, Bytecode]
-    """By the metadata that points at it. A DISPATCH_OP carries its own."""
+    """The bytecode, keyed by the metadata that points at it. A DISPATCH_OP carries its own."""
     trailer: Buffer | None = None
     """Bytes that nothing is known to point at."""
     archive: Archive | None = None
@@ -77,7 +77,7 @@ def dispatch_moved(options: bytes, offset: int) -> bytes:
 
 
 def _text_range(text: bytes) -> tuple[int, int] | None:
-    """The same for the older form, where metadata holds both as decimal text."""
+    """Return the bytecode's offset and size from older metadata, which holds them as text."""
     found = _BYTECODE_TEXT.match(text)
     if found is None or not int(found[2]):
         return None

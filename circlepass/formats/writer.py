@@ -1,4 +1,4 @@
-"""A Model to Records. Whatever had a number in the input file keeps its place among the rest."""
+"""Turns a Model into Records. Whatever had a number in the input keeps its relative place."""
 
 from __future__ import annotations
 
@@ -237,7 +237,7 @@ class Writer:
         )
 
     def _portable(self, table: str, record: Record) -> Record:
-        """Without the fields that this dialect lacks, where they say nothing."""
+        """Drop the fields that this dialect lacks, where they are empty."""
         if not self.converting:
             return record
         known = self._dialect.schema.table(table).fields
@@ -268,7 +268,7 @@ def stored_sizes(graph: Graph) -> dict[Value, Shape]:
 
 
 def store_sizes(value: Value, sizes: Shape) -> None:
-    """Of one of `stored_sizes`. It stays dynamic."""
+    """Change the sizes that are written for a value in `stored_sizes`. It stays dynamic."""
     fields = value.carried.get("stored_shape") or _shape_fields(value, {})
     value.carried = value.carried | {"stored_shape": fields | {"shape": sizes}}
 

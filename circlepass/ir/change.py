@@ -27,7 +27,7 @@ class Change:
     """Its integers may differ, as long as they stay as close to the float reference."""
 
     def sides(self, context: Collection[Node] = ()) -> tuple[Graph, Graph]:
-        """Before and after, with the same inputs. Each takes in what it needs of `context`."""
+        """Return the graphs before and after, with the same inputs and the `context` they need."""
         inputs = self.inputs(context)
         before, after = (
             self._copied(inputs, outputs, nodes) for nodes, outputs in self.parts(context)

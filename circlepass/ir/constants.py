@@ -25,7 +25,7 @@ def reads_only_constants(node: Node) -> bool:
 
 
 def stored_elements(value: Value) -> Array | None:
-    """Like `Value.array`, but also for 4-bit codes, and for what a sparse tensor keeps (flat)."""
+    """Like `Value.array`, but also for 4-bit values, and for what a sparse tensor keeps (flat)."""
     if value.buffer is None or value.opaque or value.size is None:
         return None
     raw, dtype = value.buffer.raw, value.dtype.numpy

@@ -88,7 +88,7 @@ _BITS = {dtype: 8 * numpy.itemsize for dtype, numpy in _NUMPY.items()} | {
 
 @dataclass(frozen=True, eq=False)
 class Quantization:
-    """real = (code - zero_point) * scale, for the whole tensor or for each slice along `axis`."""
+    """real = (quantized - zero_point) * scale, for the tensor or for each slice along `axis`."""
 
     scale: Array
     zero_point: Array

@@ -14,7 +14,7 @@ from circlepass.ir.value import Value
 
 
 def find_tensor(graphs: Sequence[Graph], name: str) -> tuple[Graph, Value]:
-    """In the first graph that has the name."""
+    """Find the tensor in the first graph that has the name."""
     for graph in graphs:
         found = [value for value in graph.values if value.name == name]
         if len(found) > 1:
@@ -64,5 +64,5 @@ def _needed(outputs: list[Value], inputs: list[Value]) -> tuple[set[Node], set[V
 
 
 def _side_effects(graph: Graph, available: set[Value]) -> set[Node]:
-    """What sets up and updates the variables, as far as the cut holds what it reads."""
+    """Return the nodes that set up and update variables, if the cut holds their inputs."""
     return {node for node in graph.nodes if not node.outputs and available.issuperset(node.inputs)}

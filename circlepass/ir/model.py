@@ -47,7 +47,7 @@ class Graph:
 
     @property
     def nodes(self) -> list[Node]:
-        """A snapshot, in execution order."""
+        """A snapshot of the nodes, in execution order."""
         if not self._sorted:
             self._nodes = dict.fromkeys(execution_order(self._nodes))
             for position, node in enumerate(self._nodes):
@@ -135,7 +135,7 @@ class Graph:
 
 
 def execution_order(nodes: Collection[Node]) -> list[Node]:
-    """By position, with a producer pulled forward where a user needs it sooner."""
+    """Sort the nodes by position, with a producer pulled forward where a user needs it sooner."""
     order: list[Node] = []
     finished: dict[Node, bool] = {}
     stack = sorted(nodes, key=attrgetter("position"))[::-1]

@@ -42,10 +42,10 @@ class Node:
     inputs: list[Value]
     outputs: list[Value]
     options: dict[str, Any] = field(default_factory=dict)
-    """Under the schema's field names. Nodes may share the dictionary: never change it."""
+    """The options, by the schema's field names. Nodes may share the dictionary: never change it."""
     custom_options: bytes | None = None
     version: int | None = None
-    """None in a new node: the writer then works it out."""
+    """The version is None in a new node: the writer then works it out."""
     intermediates: tuple[Value, ...] = ()
     lineage: Lineage = ()
     position: int = 0

@@ -1,4 +1,4 @@
-"""The little that a Node must know of operators to read its own fields."""
+"""The few facts about operators that a Node needs to read its own fields."""
 
 from enum import IntEnum
 from typing import Any
@@ -21,10 +21,10 @@ class Padding(IntEnum):
 ACTIVATION = "fused_activation_function"
 
 CUSTOM = "CUSTOM:"
-"""Goes before a custom operator's name, so that one called ADD is never taken for the builtin."""
+"""This prefixes a custom operator's name, so that one called ADD is never taken for the builtin."""
 
 FLEX = CUSTOM + "Flex"
-"""Goes before the name of an operator that only TensorFlow runs."""
+"""This prefixes the name of an operator that only TensorFlow runs."""
 
 # The entries of circlepass.ops fill these two in.
 OPTION_DEFAULTS: dict[str, Any] = {}

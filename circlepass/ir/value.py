@@ -74,7 +74,7 @@ class Value:
     """A constant whose bytes are compressed or lie in another file."""
     producer: Node | None = None
     users: dict[Node, None] = field(default_factory=dict)
-    """An ordered set."""
+    """The nodes that read it, as an ordered set."""
     carried: dict[str, Any] = field(default_factory=dict)
     """What the file says beyond the above. Only `formats` looks inside."""
 
@@ -105,7 +105,7 @@ class Value:
 
     @property
     def is_quantized(self) -> bool:
-        """Whether it holds codes. A float tensor may carry a scale too, which means nothing."""
+        """Whether it holds quantized values. A scale on a float tensor means nothing."""
         return self.quantization is not None and not self.dtype.is_float
 
     @property
@@ -124,7 +124,7 @@ class Value:
 
     @property
     def array(self) -> Array | None:
-        """The stored elements of a dense constant, as a read-only view: codes, if quantized."""
+        """The stored elements of a dense constant, as a read-only view. They may be quantized."""
         dtype, size = self.dtype.numpy, self.size
         if self.buffer is None or self.sparsity or self.opaque or dtype is None or size is None:
             return None

@@ -39,7 +39,7 @@ class Wiring:
         return node if is_same else replace(node, inputs=self.inputs(node))
 
     def readers(self, value: Value) -> list[Node]:
-        """Empty also where there are too many to list."""
+        """Return the readers of `value`, or none if there are too many to list."""
         aliases = self._aliases(value)
         if sum(len(each.users) for each in aliases) > MANY_READERS + len(self.removed):
             return []

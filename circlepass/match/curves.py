@@ -33,7 +33,7 @@ class Curve:
 
     result: Value
     sources: dict[Value, float]
-    """With their ratio to the first."""
+    """Each source, with its ratio to the first."""
     nodes: list[Node]
     is_forked: bool
     """Whether the argument is used more than once."""
@@ -138,7 +138,7 @@ def _is_mostly_one_number(value: Value) -> bool:
 
 
 def curves(result: Value, is_closed: bool, lenient: bool = False) -> Iterator[Curve]:
-    """Each way to see `result` as a function of one value, the shortest chain first.
+    """Yield each way to see `result` as a function of one value, the shortest chain first.
 
     With `is_closed`, only chains that fork and meet again, between a few scalings on either side.
     """

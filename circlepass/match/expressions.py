@@ -59,14 +59,14 @@ class Expr:
         return _formula("NEG", self)
 
     def __or__(self, other: Term) -> Expr:
-        """Either of two patterns."""
+        """Match either of two patterns."""
         return Either((self, expression(other)))
 
     def where(
         self, test: Callable[[Value], object] | None = None, reason: str | None = None, **facts: Any
     ) -> Expr:
-        """Only a value that passes `test` and has these facts. With a `reason`, another one is a
-        near miss."""
+        """Match only a value that passes `test` and has these facts. With a `reason`, any other is
+        a near miss."""
         tests = [*filter(None, [test]), *(_fact(name, wanted) for name, wanted in facts.items())]
         return Tested((self,), lambda value: all(each(value) for each in tests), reason)
 
@@ -118,7 +118,7 @@ class Either(Expr):
 
 @dataclass(frozen=True)
 class Around(Expr):
-    """Says more about one expression."""
+    """A wrapper that adds a condition to one expression."""
 
     args: tuple[Expr] = field()
 
@@ -156,14 +156,14 @@ def behind_views(value: Value) -> list[Value]:
 
 @dataclass(frozen=True)
 class Call(Expr):
-    """The result of an operator. Until it is called, with any inputs and options."""
+    """The result of an operator. Until it is called, it matches any inputs and options."""
 
     ops: tuple[str, ...]
     args: tuple[Expr, ...] | None = None
     options: tuple[tuple[str, Any], ...] = ()
     name: str | None = None
     is_formula: bool = False
-    """Stands for its mathematics, not for this very operator."""
+    """The call stands for its mathematics, not for this very operator."""
     is_open: bool = False
     """It may have further inputs and options."""
     result: int | None = None
@@ -171,7 +171,7 @@ class Call(Expr):
     __iter__ = None  # Python would otherwise count through the results without end.
 
     def __call__(self, *args: Term | EllipsisType, **options: Any) -> Call:
-        """With these inputs and options. Other options must be unset, unless it is `named` or the
+        """Match these inputs and options. Other options must be unset, unless it is `named` or the
         last argument is `...`."""
         terms = tuple(expression(each) for each in args if each is not ...)
         if len(terms) + (args[-1:] == (...,)) < len(args):
@@ -180,7 +180,7 @@ class Call(Expr):
         return replace(self, args=terms, options=tuple(options.items()), is_open=is_open)
 
     def __getitem__(self, result: int) -> Call:
-        """One of several results."""
+        """Select one of several results."""
         return replace(self, result=result)
 
     def named(self, name: str) -> Call:
@@ -330,8 +330,8 @@ def _function(*names: str) -> Callable[..., Expr]:
 
 
 def folded(expr: Expr) -> Expr:
-    """With formulas of numbers alone, such as sqrt(2), worked out; and with each choice between
-    polynomials lifted out of the arithmetic around it, which the graph may group another way."""
+    """Fold formulas of numbers alone, such as sqrt(2). Lift each choice between polynomials out of
+    the arithmetic around it, which the graph may group another way."""
     if not isinstance(expr, Call | Either | Around) or expr.args is None:
         return expr
     args: Any = tuple(map(folded, expr.args))

@@ -18,9 +18,9 @@ from circlepass.ir import Array
 from circlepass.ops import compute
 
 TOLERANCE = 2.5e-5
-"""Of the formula's size near 0. It admits constants typed to four digits, such as 0.7071."""
+"""The tolerance is a share of the formula's size near 0. It admits constants such as 0.7071."""
 HALF_TOLERANCE = 2.4e-4
-"""The same for float16 constants. The two GELUs differ by twice this."""
+"""This applies to float16 constants. The two GELUs differ by twice as much."""
 _ROUNDING = 2e-6
 
 _TAIL = np.geomspace(1e-6, 1e12, 217)
@@ -34,7 +34,7 @@ class Step(NamedTuple):
     op: str
     options: tuple[tuple[str, Any], ...]
     operands: tuple[int | tuple[float], ...]
-    """An earlier result by its number, 0 being the argument; or a constant, in a tuple."""
+    """Each is an earlier result's number, 0 being the argument, or a constant in a tuple."""
 
 
 Function: TypeAlias = tuple[Step, ...]

@@ -43,13 +43,13 @@ class Merged(NamedTuple):
 
 class Match(NamedTuple):
     bound: Mapping[str, Any] = MappingProxyType({})
-    """By name: Values, Nodes for `named` operators, and Merged factors."""
+    """The bindings by name: Values, Nodes for `named` operators, and Merged factors."""
     label: str | None = None
-    """What reasons call the pattern. Where it is set, one flaw is let through."""
+    """The pattern's name in reasons. Where it is set, one flaw is let through."""
     flaw: tuple[str, Value | None] | None = None
     half_precision: bool = False
     ends: tuple[Value, ...] = ()
-    """Where the pattern stops."""
+    """The values at which the pattern stops."""
     kept: tuple[Value, ...] = ()
     handled: tuple[Node, ...] = ()
     """The nodes whose fused activation is part of the pattern."""
@@ -84,7 +84,8 @@ def matches(expr: Expr, value: Value, match: Match | None) -> Iterator[Match]:
             yield from filter(None, [_noting([value], match).compare(number, wanted)])
         case Either(args=choices):
             for choice in choices:
-                yield from matches(choice, value, match) if choice.admits(value) else ()
+                if choice.admits(value):
+                    yield from matches(choice, value, match)
         case Tested(args=(inner,), test=test, reason=reason):
             for found in matches(inner, value, match):
                 tested = found if test(value) else found.flawed(reason, value) if reason else None
@@ -122,7 +123,8 @@ def _call(call: Call, node: Node, value: Value, match: Match) -> Iterator[Match]
         # With a second reader, another part of the pattern could look through the activation.
         elif node.activation == Activation.RELU and user and user.inputs.count(value) == 1:
             fused = match._replace(handled=(*match.handled, node))
-            yield from matches(operand, value, fused) if operand.is_arithmetic else ()
+            if operand.is_arithmetic:
+                yield from matches(operand, value, fused)
 
 
 def _structural(call: Call, node: Node, match: Match) -> Iterator[Match]:
@@ -139,9 +141,11 @@ def _structural(call: Call, node: Node, match: Match) -> Iterator[Match]:
         if checked and node.option(option) != setting:
             reason = f"{option} is {node.option(option)}, {match.label} needs {setting}"
             checked = checked.flawed(reason, node.output)
-    if checked and node.op in VIEWS:  # Their result's shape says all that these do.
+    if checked is None:
+        return
+    if node.op in VIEWS:  # Their result's shape says all that these do.
         checked = checked._replace(ends=(*checked.ends, *node.inputs[1:]))
-    for named in checked.bind(call.name, node) if checked else ():
+    for named in checked.bind(call.name, node):
         for inputs in orders(node) if args else [[]]:
             absent = [node.input(place) for place in range(len(inputs), len(args))]
             yield from _each(args, [*inputs, *absent], named)

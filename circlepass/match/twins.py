@@ -16,11 +16,11 @@ from circlepass.ops import VIEWS
 
 _CHUNK = 1 << 18
 _MAX_FLIPPED_CODES = 1e-3
-"""Copies that were quantized apart differ by one code where a weight lay on a rounding edge."""
+"""Copies that were quantized apart differ by one step where a weight lay on a rounding edge."""
 
 
 def may_be_twins(first: Value, second: Value) -> bool:
-    """A quick test that reads no weights."""
+    """Test quickly, without reading weights, whether one may be a scaled copy of the other."""
     return _constant_pairs(first, second) is not None
 
 

@@ -42,7 +42,7 @@ class OutOfTime(RunFailure):
 
 
 def reference_runtime(runtime: str | None) -> str:
-    """The one in which both models run, when `runtime` is asked for."""
+    """Return the runtime in which both models run, when `runtime` is asked for."""
     if runtime is None or runtime in DESTINATIONS:
         return "litert"
     if runtime not in RUNTIMES:
@@ -54,7 +54,7 @@ def reference_runtime(runtime: str | None) -> str:
 
 
 class Child:
-    """Starts on first use, and again after a crash. Leaving `with` ends it, and its files."""
+    """A runtime's process. It starts on first use and after a crash, and ends with the `with`."""
 
     def __init__(self, runtime: str = "litert", settings: Mapping[str, str] | None = None) -> None:
         """`settings` are for its environment."""
@@ -92,7 +92,7 @@ class Child:
         return self._process
 
     def remember(self, model: Model, packed: Packed) -> None:
-        """Where `model` runs as it is, these very bytes run."""
+        """Note that `model` is already packed, so that these very bytes run."""
         self._packed = model, packed
 
     def program(self, model: Model) -> Program:
@@ -163,8 +163,9 @@ class Child:
         is_held = list(map(id, programs)) == list(map(id, self._held))
         sources = [each if isinstance(each, str) else each.size for each in programs]
         pickle.dump((request, None if is_held else sources), pipe, pickle.HIGHEST_PROTOCOL)
-        for each in () if is_held else programs:
-            pipe.writelines(() if isinstance(each, str) else each.chunks())
+        for each in programs:
+            if not is_held and not isinstance(each, str):
+                pipe.writelines(each.chunks())
         self._held = programs
 
     def _stop(self) -> int:

@@ -95,7 +95,7 @@ class ExactRunner:
         return [self._rounded(node, each, node.op in MOVEMENT) for each in results]
 
     def _controlled(self, node: Node, operands: list[Array | None]) -> list[Array] | None:
-        """The results of a call, a loop, or an access to a variable. None for any other node."""
+        """Run a call, a loop, or an access to a variable. Return None for any other node."""
         match node.op:
             case "STABLEHLO_COMPOSITE":
                 return self._call(node.subgraphs[0], _present(operands))
@@ -224,7 +224,7 @@ def _with_sizes(node: Node, operands: list[Array | None]) -> Node:
 
 
 def _constant(value: Value) -> Array | None:
-    """None for one that is absent, or that only the runtime can read."""
+    """Return a constant's numbers, or None if it is absent or only the runtime can read it."""
     array = value.array if value.const is None else value.const
     return None if array is None or value.is_variable else _wide(array)
 

@@ -12,7 +12,7 @@ from circlepass.ir.constants import block_fields, stored_elements
 from circlepass.ops import CLAMPS
 
 _CHUNK_ELEMENTS = 1 << 17
-"""So many de-quantized weights stay in the processor's cache."""
+"""This many de-quantized weights stay in the processor's cache."""
 
 
 class WithFloatLayers(Model):
@@ -47,7 +47,7 @@ def float_layer(node: Node, x: Array, bias: Array | None = None) -> Array:
 
 
 def _rows(weights: Value, start: int, stop: int) -> tuple[Array, Array | float] | None:
-    """Their numbers, and a factor for each row that is cheaper to apply to the sums."""
+    """Return the rows' numbers, and a factor for each row that is cheaper to apply to the sums."""
     scheme, buffer, (units, depth) = weights.quantization, weights.buffer, weights.shape or (0, 0)
     row_bytes, rest = divmod(depth * (weights.dtype.bits or 0), 8)
     if scheme is None or buffer is None or weights.sparsity or rest or not row_bytes * units:

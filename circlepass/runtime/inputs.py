@@ -18,7 +18,7 @@ from circlepass.runtime.child import RunFailure
 from circlepass.runtime.roles import SENTINEL, fixed_depth, is_mask, rows_indexed
 
 _SIZES = [(2, 7), (3, 4), (1, 5), (1, 16), (2, 2), (3, 3), (1, 32), (1, 64), (1, 1), (1, 224)]
-"""For a dynamic first dimension and for the others. Later pairs serve where earlier ones fail."""
+"""Sizes for a dynamic first dimension and for the others. Later pairs serve where earlier fail."""
 
 _PERIOD = 65_521
 """Larger tensors repeat their draws, which saves time. A prime fits no axis."""
@@ -29,18 +29,18 @@ _WORDS = np.array([b"a graph", b"of", b"the same values", b"Hello, world!"], dty
 class Kind(Enum):
     NORMAL = auto()
     POSITIVE = auto()
-    """For roots and logarithms."""
+    """Positive numbers suit roots and logarithms."""
     LARGE = auto()
     SMALL = auto()
-    """Where an epsilon matters."""
+    """Small numbers show an epsilon."""
     WHOLE = auto()
-    """Ties, zeros, and masks that are floats."""
+    """Whole numbers give ties, zeros, and masks that are floats."""
     HUGE = auto()
-    """Past every constant of the graph that cannot be a mask's fill."""
+    """Huge numbers pass every constant of the graph that cannot be a mask's fill."""
     VAST = auto()
-    """For what even those do not reach."""
+    """Vast numbers reach what even huge ones do not."""
     ZEROS = auto()
-    """The last resort for integers of unknown meaning, which may be indices."""
+    """Zeros are the last resort for integers of unknown meaning, which may be indices."""
 
 
 USUAL = Kind.NORMAL, Kind.POSITIVE, Kind.LARGE
@@ -50,12 +50,12 @@ _LEAST_REACH = 32.0
 
 @dataclass(frozen=True, eq=False)
 class Entry:
-    """One way to call a model."""
+    """An entry point of a model: its main graph or a signature."""
 
     graph: Graph
     number: int
     signature: str | None
-    """None for the main graph, whose tensors go by position."""
+    """The key is None for the main graph, whose tensors go by position."""
     inputs: dict[int | str, Value]
     outputs: dict[int | str, Value]
 
@@ -86,7 +86,7 @@ Inputs = dict[int | str, Array]
 
 
 def generated(entry: Entry, kinds: Sequence[Kind] = USUAL) -> Iterator[Inputs]:
-    """Trials, of which the caller takes the first few that the model can run."""
+    """Yield inputs, of which the caller takes the first few that the model can run."""
     count = len(kinds) + (len(_SIZES) - len(USUAL) if entry.is_dynamic else 0)
     plans = [
         *islice(zip(cycle(_SIZES), cycle(kinds), repeat(0)), count),
@@ -111,7 +111,7 @@ def generated(entry: Entry, kinds: Sequence[Kind] = USUAL) -> Iterator[Inputs]:
 
 
 def redrawn(entry: Entry, first: Sequence[Array], seed: int) -> Iterator[list[Array]]:
-    """Trials without end of the shapes of `first`. What is quantized at once fills its codes."""
+    """Yield endless trials shaped like `first`. An input that feeds a QUANTIZE fills its range."""
     rng = default_rng([entry.number, seed, 1])
     for kind in cycle((Kind.NORMAL, Kind.POSITIVE, Kind.SMALL)):
         pairs = zip(entry.inputs.values(), first, strict=True)
@@ -184,7 +184,7 @@ def _floats(count: int, kind: Kind, scale: float, rng: np.random.Generator) -> A
 
 
 def _codes(value: Value, shape: Shape, kind: Kind, rng: np.random.Generator) -> Array:
-    """The whole range; or a part of it around zero, which does not saturate what follows."""
+    """Draw from the whole range, or from a part around zero that does not saturate what follows."""
     limits = np.iinfo(value.dtype.numpy or np.int8)
     low, high = int(limits.min), int(limits.max)
     if (share := {Kind.POSITIVE: 8, Kind.SMALL: 64}.get(kind)) and value.quantization is not None:
@@ -195,7 +195,7 @@ def _codes(value: Value, shape: Shape, kind: Kind, rng: np.random.Generator) -> 
 
 
 def _mask(shape: Shape, rng: np.random.Generator) -> Array:
-    """Mostly ones, and always at the start of a row."""
+    """Draw a mask of mostly ones, with a one at the start of each row."""
     mask = np.asarray(rng.random(shape) < 0.75)
     mask[(..., slice(1)) if shape else ()] = True
     return mask

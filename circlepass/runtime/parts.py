@@ -126,7 +126,7 @@ class PartedModel:
         return operands
 
     def _stretch(self, nodes: dict[Node, None]) -> list[_Step]:
-        """Builtins in a row, as a model of their own."""
+        """Plan a run of builtins as a model of its own."""
         results = [
             value
             for node in nodes

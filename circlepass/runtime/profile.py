@@ -25,13 +25,13 @@ from circlepass.runtime.inputs import Inputs
 _ROUNDS, _ROUND_SECONDS = 5, 3e-4
 _LEAST_SECONDS = 5e-8
 _SMALL = 8
-"""A constant of up to so many elements may be axes or sizes."""
+"""A constant of up to this many elements may be axes or sizes."""
 
 
 def operator_seconds(
     child: Child, model: Model, inputs: Inputs, threads: int = 1
 ) -> dict[Node, float]:
-    """CPU time, on the values that `inputs` bring. What cannot run alone is left out."""
+    """Measure CPU times on the values that `inputs` bring. What cannot run alone is left out."""
     graph, alike = model.main, dict[Hashable, list[Node]]()
     for node in filter(_can_run_alone, graph.nodes):
         alike.setdefault(_form(node), []).append(node)
@@ -57,7 +57,7 @@ def _can_run_alone(node: Node) -> bool:
 
 
 def _form(node: Node) -> Hashable:
-    """Equal for nodes that take the same time."""
+    """Return a key that is equal for nodes that take the same time."""
     if node.subgraphs or any(v and v.static_shape is None for v in (*node.inputs, *node.outputs)):
         return node
     tensors = [
@@ -77,7 +77,7 @@ def _computed(child: Child, model: Model, inputs: Inputs, values: list[Value]) -
 
 
 def _idle_seconds(child: Child, threads: int) -> float:
-    """What the call itself takes."""
+    """Measure the overhead of a call."""
     op, x = Builder(), Value(DType.FLOAT32, (1,))
     return _timed(child, Graph([x], [op.NEG(x)], op.nodes), [np.ones(1, np.float32)], threads)
 

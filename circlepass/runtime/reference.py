@@ -20,7 +20,7 @@ _STEEP = 1e30
 
 
 def runnable(model: Model, erf: Lowering | None = None, keep_circle: bool = False) -> Model:
-    """`model` as TFLite, with Erf and Circle's own operators spelt in builtins."""
+    """Return `model` as TFLite, with Erf and Circle's own operators lowered to builtins."""
     if (model.format == "tflite" or keep_circle) and not has_erf(model):
         return model
     model = copy_model(model)
@@ -72,7 +72,7 @@ def _erfc(op: Builder, node: Node) -> Value:
 
 
 def _erf(op: Builder, node: Node) -> Value:
-    """Near 0 by its series, since 1 - erfc would cancel there."""
+    """Lower erf. Near 0 it uses the series, since 1 - erfc would cancel there."""
     x = node.inputs[0]
     terms = [2 / math.sqrt(math.pi) * (-1) ** n / math.factorial(n) / (2 * n + 1) for n in range(7)]
     near = _clip(op, x, -_SERIES_UP_TO, _SERIES_UP_TO)

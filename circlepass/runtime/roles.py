@@ -1,4 +1,4 @@
-"""What a graph does with an input, and so which values that can take. Its name says nothing."""
+"""Infers which values an input can take from what the graph does with it, not from its name."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from circlepass.ops import (
 SENTINEL = 2000.0
 """A constant past this may stand for infinity, as a mask's fill does."""
 LOOKUPS = {"GATHER": (0, 1), "GATHER_ND": (0, 1), "EMBEDDING_LOOKUP": (1, 0)}
-"""The places of the table and of the indices."""
+"""The positions of the table and of the indices among each lookup's inputs."""
 
 _TAKE_ANY_INTEGER = ELEMENTWISE | names("FLOOR_DIV FLOOR_MOD SELECT") | LOOKUPS.keys()
 _NEAR = 64

@@ -19,5 +19,5 @@ def sample(array: NDArray[Any], most: int | None) -> NDArray[Any]:
 
 @lru_cache(256)
 def _places(size: int, count: int) -> NDArray[np.int64]:
-    """They are random, since a stride that an axis divides never meets its other channels."""
+    """The places are random, since a stride that an axis divides never meets its other channels."""
     return np.sort(default_rng(size).choice(size, count, replace=False, shuffle=False))

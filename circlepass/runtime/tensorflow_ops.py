@@ -48,7 +48,7 @@ class Operator:
         )
 
     def __call__(self, operands: Sequence[Any]) -> list[Any]:
-        """Arrays in and out. A list stays a tensor of TensorFlow's."""
+        """Run the operator on arrays. A tensor list stays a tensor of TensorFlow's."""
         tensors = [tf.convert_to_tensor(each) for each in operands]
         if any(each.dtype == tf.string for each in tensors):
             raise ValueError(f"{self._node.kind} takes text, and so is not run")

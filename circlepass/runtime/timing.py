@@ -27,13 +27,13 @@ class Timing:
 
     milliseconds: float | None = None
     spread: tuple[float, float] | None = None
-    """The quartiles."""
+    """The lower and upper quartiles of the time."""
     cpu_milliseconds: float | None = None
-    """Of all threads together."""
+    """The CPU time of all threads together."""
     partitions: int | None = None
     outside: dict[str, int] = field(default_factory=dict)
     shares: dict[str, float] = field(default_factory=dict)
-    """Of the time, by kind of operator, from the largest."""
+    """Each kind of operator's share of the time, from the largest."""
     notes: list[str] = field(default_factory=list)
     error: str | None = None
 
@@ -54,7 +54,7 @@ class Comparison:
 
 @dataclass
 class Benchmark(Comparison):
-    """Its own figures are those of the main graph."""
+    """The times for all signatures. Its own figures are those of the main graph."""
 
     threads: int = 1
     other_signatures: list[Comparison] = field(default_factory=list)
@@ -75,7 +75,7 @@ def benchmark(
     seconds: float = 3.0,
     profiles: bool = True,
 ) -> Benchmark:
-    """Each round runs every model, so that a slow spell hits them all alike."""
+    """Time the models. Each round runs all of them, so that a slow spell hits them alike."""
     main_keys = [each.key for each in models[0].signatures if each.graph is models[0].main]
     timings = [Timing(notes=_notes(model)) for model in models]
     result = Benchmark(timings, next(iter(main_keys), None), threads=threads)
@@ -92,8 +92,9 @@ def benchmark(
                 raise ModelError(f"the model does not run: {result.models[0].error}")
             if ready:
                 _measure(child, comparison, ready, threads, share)
-            for each in ready if profiles else ():
-                _profile(child, each, threads)
+            if profiles:
+                for each in ready:
+                    _profile(child, each, threads)
     return result
 
 
@@ -138,7 +139,7 @@ def _entry(model: Model, graph: Graph) -> Entry:
 def _working_inputs(
     child: Child, program: Program, model: Model, graph: Graph, source: InputSource | None
 ) -> Inputs:
-    """By position, as the graph takes them when it runs alone."""
+    """Find inputs that run, keyed by position, as the graph takes them when it runs alone."""
     entry, given, failure = _entry(model, graph), given_inputs(source, model), None
     for named in [given[entry.signature]] if entry.signature in given else generated(entry):
         inputs: Inputs = {graph.inputs.index(entry.inputs[key]): named[key] for key in named}

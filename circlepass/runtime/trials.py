@@ -24,7 +24,7 @@ _KEPT_BYTES = 1 << 30
 @dataclass(frozen=True, eq=False)
 class Trial:
     way: int
-    """Which of the entries that are being compared it calls."""
+    """The number of the entry point that the trial calls."""
     inputs: Sequence[Array]
 
 
@@ -32,13 +32,12 @@ Results: TypeAlias = dict[Trial, list[Array]]
 
 
 class Runner:
-    """One model, and the ways to call it."""
+    """Runs one model through its entry points."""
 
     def __init__(self, child: Child, model: Model, ways: Sequence[Entry]) -> None:
         computed = [v for g in model.graphs for v in g.values if v.buffer is None and not v.opaque]
-        if (largest := max(computed, key=_bytes, default=None)) and _bytes(
-            largest
-        ) > MAX_TENSOR_BYTES:
+        largest = max(computed, key=_bytes, default=None)
+        if largest and _bytes(largest) > MAX_TENSOR_BYTES:
             raise RunFailure(
                 f"tensor {largest.name!r} needs {_bytes(largest):,} bytes; "
                 f"the limit is {MAX_TENSOR_BYTES:,}"
@@ -58,7 +57,7 @@ class Runner:
     def search(
         self, kernels: str, candidates: Sequence[Iterator[Trial]], count: int
     ) -> tuple[Results, dict[int, str]]:
-        """Run up to `count` trials that it takes, for each way. Tell the first error of each."""
+        """Run up to `count` working trials for each entry point. Return the first error of each."""
         results: Results = {}
         errors: dict[int, str] = {}
         while True:
@@ -76,7 +75,7 @@ class Runner:
     def observe(
         self, wanted: Mapping[Trial, Collection[int]], most: int | None = None
     ) -> list[dict[int, Array]]:
-        """Inner tensors by number, for each trial: at most `most` elements of each, if it can."""
+        """Return each trial's inner tensors by number, sampled down to `most` elements each."""
         ways = [self.ways[trial.way] for trial in wanted]
         calls = [
             (*self._call(trial), way.number, list(numbers))

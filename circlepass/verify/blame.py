@@ -10,7 +10,7 @@ from circlepass.errors import MismatchError
 
 
 class Step(Protocol):
-    """What is known of a rewrite: where it is, and never how it works."""
+    """The verifier knows where a rewrite is, and never how it works."""
 
     number: int
     pass_name: str
@@ -39,7 +39,7 @@ def blame(step: Step, message: str) -> WrongRewrite:
 def traced(
     symptom: Exception, steps: Sequence[Step], is_wrong_after: Callable[[Step], bool]
 ) -> MismatchError:
-    """The error for `symptom`, with the first of the `steps` after which the model is wrong."""
+    """Return an error for `symptom` that names the first step after which the model is wrong."""
     for step in steps[bisect_left(steps, True, key=is_wrong_after) :]:
         return blame(step, f"{symptom}; the first cause is {named(step)}")
     return MismatchError(str(symptom))

@@ -24,7 +24,7 @@ from circlepass.verify.verdict import Verification, count_regions, rest_on_regio
 
 
 class Verifier:
-    """Its methods raise MismatchError, which names the first rewrite that is wrong."""
+    """Checks a run's rewrites. Its methods raise MismatchError, naming the first wrong one."""
 
     def __init__(
         self,
@@ -43,7 +43,7 @@ class Verifier:
         self._movement: Movement | None = None
         self._lossy: dict[int, Step] = {}
         self._edits: dict[int, Step] = {}
-        """Changes to the whole model, which have no region."""
+        """The steps of model passes, which have no region."""
         self._doubts: dict[int, str] = {}
         """Why a rewrite does not count as checked, by its number."""
 
@@ -85,8 +85,8 @@ class Verifier:
     def _compare(
         self, after: Model, given: Given, requantizes: bool
     ) -> tuple[Verification | str, Collection[int]]:
-        """What the whole models show, or why they show nothing; and for which rewrites that
-        vouches, of those that could not be judged alone."""
+        """Return the verdict on the whole models, or why there is none, and the rewrites that it
+        vouches for among those that could not be judged alone."""
         pair = Pair(*narrowed(self._before, after), self._child.runtime)
         requantizes = requantizes and bool(rounded_places(pair))
         try:
@@ -135,7 +135,7 @@ class Verifier:
         return False
 
     def _check_edit(self, step: Step) -> None:
-        """By the regions in which the graphs before and after it differ. Most leave none."""
+        """Check a model pass by the regions in which it changed the graphs. Most leave none."""
         models = self._replay(step.number - 1), self._replay(step.number)
         try:
             pair = Pair(*models, self._child.runtime)

@@ -1,4 +1,4 @@
-"""What a check showed. Only checks that really ran are told here."""
+"""The verdict of a verification. It reports only checks that really ran."""
 
 from __future__ import annotations
 
@@ -112,7 +112,7 @@ def together(results: Sequence[tuple[str, Verification]]) -> Verification:
 
 
 def require_proof(result: Verification) -> None:
-    """What `strict` asks for."""
+    """Raise MismatchError unless the result meets `strict`."""
     if result.status not in ("verified", "unchanged"):
         why = " ".join(result.notes) or "The check was turned off."
         raise MismatchError(f"strict, and the result is {result.status}. {why}")

@@ -34,7 +34,7 @@ class Bundle(ABC):
     magic: ClassVar[bytes]
     members: list[Member]
     trailer: Source
-    """What follows the bundle's own end, such as a signature."""
+    """The bytes that follow the bundle's own end, such as a signature."""
 
     def __init__(self, source: Source) -> None:
         self.source = source
@@ -49,7 +49,7 @@ class Bundle(ABC):
             yield from member.inner.leaves() if member.inner else [member]
 
     def packed(self, models: Mapping[Member, Packed]) -> Packed:
-        """With `models` in place of those members. Without any, the very bytes that were read."""
+        """Pack the bundle with `models` in place of those members. With none, its bytes stay."""
         if models.keys().isdisjoint(self.leaves()):
             return Packed.of(self.source)
         packed = self._laid_out(

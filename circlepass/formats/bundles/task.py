@@ -106,12 +106,13 @@ def _checksum(chunks: Iterable[bytes | bytearray | memoryview]) -> int:
 
 
 def _without_layout(extra: bytes) -> bytes:
-    """Its fields, less those that tell of sizes and padding."""
+    """Return the extra fields, less those that give sizes and padding."""
     kept = b""
     while len(extra) >= _EXTRA.size:
         kind, size = _EXTRA.unpack_from(extra)
         field, extra = extra[: _EXTRA.size + size], extra[_EXTRA.size + size :]
-        kept += field * (kind not in (0, _ZIP64, _PADDING))
+        if kind not in (0, _ZIP64, _PADDING):
+            kept += field
     return kept
 
 

@@ -28,7 +28,7 @@ from circlepass.verify.metrics.comparable import as_stored, with_float_weights
 _FLOAT, _HALF = 2e-3, 5e-2
 """A GPU's functions are coarser than the CPU's, also in float32."""
 _STEPS, _SPAN = 2, 0.02
-"""Integer kernels round in their own ways: by so many steps, and this share of the codes' span."""
+"""Integer kernels may differ by this many steps, plus this share of the values' span."""
 _WINDOWS = 1, 2, 4, 8
 """An accelerator fuses neighbours, and may get only the group wrong."""
 _MARGIN, _RESTARTS = 3, 24
@@ -53,11 +53,11 @@ class Bench:
     def distance(
         self, values: Sequence[Value], expected: Sequence[Array], found: Sequence[Array]
     ) -> Error:
-        """Its relative part is in units of the tolerance."""
+        """Return the largest error. Its relative part is in units of the tolerance."""
         return largest(map(self._distance, values, expected, found))
 
     def first_fault(self, graph: Graph, inputs: Sequence[Array]) -> str | None:
-        """None if all that differs is rounding."""
+        """Describe the first operator that differs. Return None if only rounding does."""
         nodes = [node for node in graph.nodes if node.outputs and not node.output.is_const]
         if not all(node.is_pure or node.is_custom for node in graph.nodes):
             return "it has state, so that its operators cannot be run alone"
@@ -70,8 +70,9 @@ class Bench:
                 return None if rest and start else _ELUSIVE
             ends = range(start + 1, len(nodes))
             end = start + 1 + bisect_left(ends, True, key=partial(search.is_apart, start))
-            # Floats do not drift so far in one step. Codes do, if they are off when they go in.
-            for first in (*(max(end - size, 0) for size in _WINDOWS), *[start] * is_float):
+            # Floats do not drift so far in one step. Integers do, if they go in wrong.
+            firsts = [max(end - size, 0) for size in _WINDOWS]
+            for first in [*firsts, start] if is_float else firsts:
                 if (gap := search.distance(first, end)) and gap.relative > _MARGIN:
                     return _blame(nodes[first:end], gap)
             start = end
@@ -116,7 +117,7 @@ class _Search:
         return (self.distance(start, end) or Error()).relative > 1
 
     def distance(self, start: int, end: int) -> Error | None:
-        """Of what these operators hand on, when they start from the CPU's values."""
+        """Return the error in these operators' results, when they start from the CPU's values."""
         change = self._part(start, end)
         if missing := [value for value in change.inputs() if value not in self._known]:
             self._learn(missing)

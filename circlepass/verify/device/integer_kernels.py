@@ -1,4 +1,4 @@
-"""Holds what a runtime's integer kernels compute against the float reference, beside the CPU."""
+"""Compares a runtime's integer kernels, and the CPU's, with the float reference."""
 
 from __future__ import annotations
 
@@ -33,9 +33,9 @@ _OBSERVED_TRIALS = 6
 
 
 def shipped_distances(bench: Bench, model: Model, first: Sequence[Array]) -> Distances | None:
-    """Of the output nearest to its limit, on inputs like `first`. None if they show nothing.
+    """Measure the output nearest to its limit, on inputs like `first`. None is inconclusive.
 
-    Raises MismatchError if an output or one operator is further from the twin than rounding is.
+    Raises MismatchError if an output or an operator is further off than rounding explains.
     """
     if any(node.op in RECURRENT for node in model.nodes()):
         return None  # The twin would round as the CPU's own cell does.
@@ -84,7 +84,7 @@ def _measured(bench: Bench, model: Model, stick: Yardstick) -> tuple[Results, di
 
 
 def _first_fault(bench: Bench, model: Model, trials: Sequence[Trial]) -> str | None:
-    """Each operator on codes gets the CPU's own values. One step is no fault, wherever it leads."""
+    """Run each quantized operator on the CPU's own values. One step of error is no fault."""
     numbers = tensor_numbers(model.main)
     nodes = [node for node in model.main.nodes if _can_run_alone(node)]
     wanted = {numbers[value] for node in nodes for value in _computed_inputs(node)}
@@ -131,7 +131,7 @@ def _can_run_alone(node: Node) -> bool:
 
 
 def _side_by_side(nodes: Sequence[Node]) -> Graph:
-    """Each reads inputs of its own, and gives outputs."""
+    """Build a graph in which each node has inputs and outputs of its own."""
     copies = [Copier().node(node) for node in nodes]
     inputs = [value for node in copies for value in _computed_inputs(node)]
     return Graph(inputs, [value for node in copies for value in node.outputs], copies)

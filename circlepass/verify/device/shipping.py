@@ -1,4 +1,4 @@
-"""Runs a model where it will be shipped, and holds that against LiteRT's CPU."""
+"""Runs a model where it will be shipped, and compares the result with LiteRT's CPU."""
 
 from __future__ import annotations
 
@@ -32,16 +32,16 @@ class _NotDelegated(RunFailure):
 
 @dataclass(frozen=True)
 class Origin:
-    """How a model came about."""
+    """The rewrites that produced a model."""
 
     steps: Sequence[Step]
     replay: Callable[[int], Model]
-    """The model after the first so many steps."""
+    """This returns the model after the given number of steps."""
 
 
 @contextmanager
 def judging_child(original: Model, reference: str, shipped_to: str | None) -> Iterator[Child]:
-    """The runtime in which both models run: `reference`, unless only tflite-micro runs the file."""
+    """Yield the runtime for both models: `reference`, unless only tflite-micro runs the file."""
     with Child(reference) as child, Child("micro") as micro:
         is_alone = shipped_to == "micro" and not _runs(child, original) and _runs(micro, original)
         yield micro if is_alone else child
@@ -80,7 +80,8 @@ def check_shipped(
     progress(f"Running in {runtime}")
     try:
         with destination(runtime) as (child, device):
-            bench, where = Bench(cpu, child, model.format), runtime + f" ({device})" * bool(device)
+            bench = Bench(cpu, child, model.format)
+            where = f"{runtime} ({device})" if device else runtime
             try:
                 result.notes += _findings(bench, model, given, where)
             except (MismatchError, RunFailure) as symptom:
@@ -170,7 +171,7 @@ def _checked(bench: Bench, model: Model, way: Entry, given: Given) -> str:
             )
     if note:
         return f"the integer outputs are {note}; the others are within {error:.2g} of the CPU's"
-    left = f"; {run.left_to_cpu:,} operators are left to the CPU" * bool(run.left_to_cpu)
+    left = f"; {run.left_to_cpu:,} operators are left to the CPU" if run.left_to_cpu else ""
     return f"the outputs are within {error:.2g} of the CPU's{left}"
 
 

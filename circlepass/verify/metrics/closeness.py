@@ -13,11 +13,11 @@ from circlepass.runtime.sampling import sample
 
 TOLERANCE = 1e-4
 FLOAT16_TOLERANCE = 2e-3
-"""Where a float16 constant was rewritten, since it stands for its true value only to 3 digits."""
+"""This applies where a float16 constant was rewritten, since it has only 3 exact digits."""
 
 _SAMPLED_ELEMENTS = 1 << 12
 _GAIN = 0.03
-"""Codes that span few steps can be scaled by this much, and each stay within one."""
+"""Quantized values that span few steps can be scaled by this much, and each move by under one."""
 
 
 class Error(NamedTuple):
@@ -33,7 +33,7 @@ class Movement(NamedTuple):
     """How far the outputs of one model lie from those of another, with the same kernels."""
 
     largest: float = 0.0
-    """The largest difference in any element. That of a quantized output is in steps."""
+    """The largest difference in any element. For a quantized output it is in steps."""
     share: float = 0.0
     """The largest share of one output's elements that differ: floats, past the tolerance."""
     steps: float = 0.0
@@ -43,13 +43,13 @@ class Movement(NamedTuple):
 
 
 class Gap(NamedTuple):
-    """Between two results for one tensor."""
+    """The difference between two results for one tensor."""
 
     error: Error = Error()
     share: float = 0.0
-    """Of the elements, those past the tolerance."""
+    """The share of the elements that are past the tolerance."""
     excess: float = 0.0
-    """The sum of their relative errors, in which none counts for more than 1."""
+    """The sum of those elements' relative errors, each capped at 1."""
 
 
 def gap_between(
@@ -67,12 +67,10 @@ def gap_between(
     One step of a quantized tensor counts as the tolerance. All else must be equal.
     """
     is_text = old.dtype.kind in "OSU"
-    if old.shape == new.shape and (is_text or old.dtype == new.dtype):
-        if np.array_equal(old, new):
-            return Gap()
-    else:
-        is_text = True
-    if is_text:
+    is_comparable = old.shape == new.shape and (is_text or old.dtype == new.dtype)
+    if is_comparable and np.array_equal(old, new):
+        return Gap()
+    if is_text or not is_comparable:
         return Gap(Error(math.inf, math.inf), 1.0, math.inf)
     wide = np.result_type(old, np.float32)
     a, b = (np.atleast_1d(each).astype(wide, copy=False) for each in (old, new))
@@ -120,7 +118,7 @@ def typical_size(result: Array) -> float:
 
 
 def channel_axes(shape: Shape) -> dict[Hashable, tuple[int, ...]]:
-    """Any axis may hold channels. For each, a key that other trials share, and the other axes."""
+    """Map each possible channel axis, by a key that all trials share, to the other axes."""
     return {
         (len(shape), axis, size): (*range(axis), *range(axis + 1, len(shape)))
         for axis, size in enumerate(shape)
@@ -129,9 +127,9 @@ def channel_axes(shape: Shape) -> dict[Hashable, tuple[int, ...]]:
 
 
 def is_biased(olds: Sequence[Array], news: Sequence[Array]) -> bool:
-    """Whether codes are off in one direction, in all or in one channel of any axis, or by a factor.
+    """Whether quantized values are off in one direction, overall or in a channel, or by a factor.
 
-    Rounding goes both ways.
+    Rounding errs in both directions.
     """
     if not olds or any(old.shape != new.shape for old, new in zip(olds, news, strict=True)):
         return False
@@ -158,16 +156,14 @@ def has_numbers(result: Array) -> bool:
 
 
 def varies(results: Sequence[Array]) -> bool:
-    """Whether the input shows in them: not all NaN, not empty, and not stuck at a clamp."""
+    """Whether the results depend on the input: not all NaN, not empty, not stuck at a clamp."""
     usable = [each for each in results if has_numbers(each)]
     for other in usable[1:]:
         if other.shape != usable[0].shape:
             return True
         differs = np.asarray(other != usable[0])
-        if (
-            differs & (np.isfinite(other) | np.isfinite(usable[0]))
-            if other.dtype.kind == "f"
-            else differs
-        ).any():
+        if other.dtype.kind == "f":
+            differs = differs & (np.isfinite(other) | np.isfinite(usable[0]))
+        if differs.any():
             return True
     return False

@@ -1,4 +1,4 @@
-"""A model without the noise that would hide a fault: the form in which both sides are compared."""
+"""Prepares a model for comparison, by removing the noise that would hide a fault."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ Widened = dict[object, Value | None]
 
 
 def as_stored(model: Model, runtime: str) -> Model:
-    """`model` as the runtime can load it, with the same random draws in every run."""
+    """Return `model` as the runtime can load it, with the same random draws in every run."""
     model = runnable(model, keep_circle=runtime == "onert")
     if not any(map(_is_unseeded, model.nodes())):
         return model
@@ -33,7 +33,7 @@ def as_stored(model: Model, runtime: str) -> Model:
 
 
 def on_floats(models: Sequence[Model], runtime: str) -> list[Model]:
-    """With dynamic-range layers that compute on floats. Large ones read their weights in pieces."""
+    """Make dynamic-range layers compute on floats. Large ones read their weights in pieces."""
     known: Widened = {}
     is_large = any(_widened_bytes(each.nodes()) > _STREAMED_BYTES for each in models)
     if not is_large or runtime in ("micro", "onert") or any(map(has_resources, models)):
@@ -44,7 +44,7 @@ def on_floats(models: Sequence[Model], runtime: str) -> list[Model]:
 def with_float_weights(
     model: Model, known: Widened, stays: Callable[[Node], bool] = lambda _: False
 ) -> Model:
-    """With the weights of dynamic-range layers de-quantized, if there is room for them."""
+    """De-quantize the weights of dynamic-range layers, if there is room for them."""
     if not 0 < _widened_bytes(filterfalse(stays, model.nodes())) <= _WIDENED_BYTES:
         return model
     model = copy_model(model)
@@ -58,7 +58,8 @@ def with_float_weights(
                 if key not in known:
                     numbers = weight_numbers(each)
                     known[key] = None if numbers is None else Value.constant(numbers, each.name)
-                floats[each] = (twin := known[key]) and twin.detached()
+                widened = known[key]
+                floats[each] = widened and widened.detached()
             if floats and all(floats.values()):
                 graph.remove(node)
                 node.inputs, node.version = [floats.get(v) or v for v in node.inputs], None

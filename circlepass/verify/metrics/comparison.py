@@ -1,4 +1,4 @@
-"""Runs one model as the reference, and holds others against it."""
+"""Runs one model as the reference, and compares others with it."""
 
 from __future__ import annotations
 
@@ -32,10 +32,10 @@ class Reading:
     trial: Trial
     output: int
     result: Array | None
-    """The other model's, which is kept only where it is not close."""
+    """The other model's result, which is kept only where it is not close."""
     gap: Gap
     movement: Movement
-    """From the reference's result with the same kernels."""
+    """The distance from the reference's result with the same kernels."""
     is_biased: bool = False
 
     @property
@@ -44,7 +44,7 @@ class Reading:
 
 
 class Comparison:
-    """Raises RunFailure if the reference runs with no kernels."""
+    """The reference model's results. Raises RunFailure if no kind of kernels runs it."""
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class Comparison:
         tolerances: Mapping[Value, float] | None = None,
         skips_nan: bool = False,
     ) -> None:
-        """`counts` are the trials of each way with the plain kernels, and with XNNPACK."""
+        """`counts` are the trials per entry point with the plain kernels, and with XNNPACK."""
         self.child, self.reference, self.ways = child, reference, ways
         self.runner = Runner(child, reference, ways)
         self._tolerances, self._skips_nan = tolerances or {}, skips_nan
@@ -79,7 +79,7 @@ class Comparison:
         self.trials = {
             trial: outputs for each in self.expected.values() for trial, outputs in each.items()
         }
-        """All that ran, with their results."""
+        """The trials that ran, with their results."""
         self._sizes: dict[tuple[int, int], Magnitudes] = {}
         self._by_way: dict[int, list[Trial]] = {}
         for trial in self.trials:

@@ -13,10 +13,10 @@ from circlepass.runtime.trials import Trial
 from circlepass.verify.metrics.closeness import channel_axes, typical_size
 
 _LEAST_SHARE = 1 / 16
-"""A channel counts as this share of its tensor's size, or of 1, at least. In the flat tail of an
-activation, every form is only as exact as it is elsewhere."""
+"""A channel counts as at least this share of its tensor's size, or of 1. In the flat tail of an
+activation, every formula is only as exact as it is elsewhere."""
 _FEWEST_ELEMENTS = 4
-"""So many must be other than 0 to show that a channel is small, and not by chance."""
+"""A channel needs this many nonzero elements to show that it is not small by chance."""
 
 
 class Magnitudes:
@@ -27,11 +27,11 @@ class Magnitudes:
         self.least_share = _LEAST_SHARE / max(self._usual, 1.0)
 
     def of_tensor(self, trial: Trial) -> float:
-        """It is at least that of most trials, since in one a tensor may hold only rounding."""
+        """Return the typical size, or that of most trials: one trial may hold only rounding."""
         return max(self._usual, self._own[trial])
 
     def of_channels(self, trial: Trial) -> Array:
-        """For each element, that of the smallest channel that it lies in, along any axis."""
+        """Return for each element the size of its smallest channel, along any axis."""
         shares = (self._shares[key] for key in channel_axes(self._results[trial].shape))
         return np.asarray(reduce(np.minimum, shares, np.ones(())) * self.of_tensor(trial))
 

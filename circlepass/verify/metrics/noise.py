@@ -71,11 +71,12 @@ def _unexplained(
     if any(node.is_stateful for node in comparison.reference.nodes()):
         trials = list(comparison.expected[left[0].kernels])
     exact: Results = {}
-    with suppress(RunFailure, *[Overflow] * is_whole):
+    ignored = (RunFailure, Overflow) if is_whole else (RunFailure,)
+    with suppress(*ignored):
         exact = ExactRunner(comparison.child, comparison.ways).run(trials)
 
     def distances(runs: Sequence[Results] | None) -> dict[tuple[str, int, int], float]:
-        """Those of `runs`, with the margin; or else those of the readings themselves."""
+        """Sum the errors of `runs` with the margin, or else the errors of the readings."""
         total: defaultdict[tuple[str, int, int], float] = defaultdict(float)
         for each in left:
             trial, output = each.trial, each.output
@@ -106,7 +107,7 @@ def _unexplained(
 def _roundings(
     comparison: Comparison, trials: Sequence[Trial], spread: float
 ) -> Iterator[tuple[str | None, list[Results]]]:
-    """The original as each kind of kernels rounds it, and then as others might."""
+    """Yield the original's results as each kind of kernels rounds them, then as others might."""
     yield from ((kernels, [results]) for kernels, results in comparison.expected.items())
     for seed in range(_ATTEMPTS if trials else 0):
         with suppress(RunFailure, Overflow):

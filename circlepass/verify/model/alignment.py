@@ -50,7 +50,7 @@ class Evidence:
 
 
 class _Trail(NamedTuple):
-    """What a value that is not merged has behind it."""
+    """The failed attempts to merge above a value that is not merged."""
 
     misses: int = 0
     start: str | None = None
@@ -81,7 +81,7 @@ class Alignment:
         self._callees = cache(self._align_callees)
 
     def join(self, old: Graph, new: Graph) -> Evidence:
-        """Raises Parted. Both graphs are used up: their inputs and outputs go by position."""
+        """Align two graphs, or raise Parted. Both are consumed. Their ends match by position."""
         self._new = new
         self._index(old)
         nodes, outputs = new.nodes, [self._resolved(each) for each in old.outputs]
@@ -268,7 +268,7 @@ class Alignment:
         self._merge(old, new)
 
     def _cone(self, value: Value, is_old: bool) -> dict[Node, None]:
-        """What computes `value` from constants and from what is merged."""
+        """Return the nodes that compute `value` from constants and merged values."""
         nodes: dict[Node, None] = {}
         pending = [value] if is_old or value not in self._cuts else []
         for each in pending:
@@ -292,7 +292,7 @@ class Alignment:
 
 
 def _is_other_arithmetic(change: Change) -> bool:
-    """The same operators with other numbers are another model, and no other way to round.
+    """Whether the arithmetic differs. The same operators with other numbers are another model.
 
     So are the same quantized operators, at the same scales, with other float ones beside them.
     """

@@ -43,7 +43,7 @@ class Differences:
             *(whole.comparison.trials if whole else ()),
         ]
         self._trials = {trial.way: trial for trial in reversed(trials)}
-        """For each way, the one in which the outputs are furthest apart."""
+        """Each entry point has the trial in which its outputs are furthest apart."""
         self._observation = self._observe()
 
     def explained(self) -> Evidence:
@@ -74,9 +74,9 @@ class Differences:
 
     def _require_magnified(self) -> None:
         whole = self._whole
-        if whole and (
-            far := whole.apart and past_magnified_rounding(whole.comparison, whole.apart)
-        ):
+        if whole is None or not whole.apart:
+            return
+        if far := past_magnified_rounding(whole.comparison, whole.apart):
             raise MismatchError(whole.describe(far[0]) + self._parting(far[0].trial.way))
 
     def _copy(self, way: Entry) -> Graph:
@@ -111,7 +111,7 @@ class Differences:
         return "" if first is None else f"; they first differ at {first.name!r}"
 
     def _on_own_values(self, trial: Trial, changes: list[Change]) -> list[str]:
-        """Drawn inputs do not show what cancels on real ones. Return what stays in doubt."""
+        """Judge the regions on their real inputs, which may cancel. Return what is inconclusive."""
         assert self._whole is not None
         numbers = {self._numbers[value] for change in changes for value in change.inputs()}
         (arrays,) = self._whole.comparison.runner.observe({trial: numbers})
@@ -124,7 +124,8 @@ class Differences:
                     raise Parted(
                         f"tensor {name!r} {finding.fault} on the values that it gets there"
                     )
-                doubts += [finding.doubt] if finding.doubt else []
+                if finding.doubt:
+                    doubts.append(finding.doubt)
         return doubts
 
 

@@ -1,4 +1,4 @@
-"""Whether two models take and give the same tensors, under the same names."""
+"""Checks that two models take and give the same tensors, under the same names."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _Named = Sequence[tuple[str | None, Value]]
 @dataclass
 class Interfaces:
     pairs: list[tuple[Entry, Entry]] = field(default_factory=list)
-    """The ways to call both. The tensors of a pair are in the same order."""
+    """The entry points that both models have. The tensors of a pair are in the same order."""
     losses: list[str] = field(default_factory=list)
     """What a caller of the first can do, and one of the second cannot."""
 
@@ -64,7 +64,7 @@ def _mains_are_keyed(first: Model, second: Model) -> bool:
 def _signature_pairs(
     first: Model, second: Model, losses: list[str]
 ) -> Iterable[tuple[Signature, Signature]]:
-    """By key. One that was renamed is known by its place."""
+    """Pair the signatures by key. One that was renamed is matched by its position."""
     by_key, keys = {each.key: each for each in second.signatures}, {s.key for s in first.signatures}
     for place, old in enumerate(first.signatures):
         new = by_key.get(old.key)
@@ -98,7 +98,7 @@ def _called_by(way: Entry, own: Signature, order: Signature) -> Entry:
 
 
 def _in_order(pairs: _Named, order: _Named) -> dict[int | str, Value]:
-    """By the names of `order`, if it has the same ones."""
+    """Order the tensors by the names of `order`, if it has the same names."""
     values = dict(pairs)
     names = dict(order) if values.keys() == dict(order).keys() else values
     return {name or "": values[name] for name in names}
@@ -130,7 +130,7 @@ def _differ(problem: str) -> MismatchError:
 
 
 def narrowed(first: Model, second: Model) -> tuple[Model, Model]:
-    """Both, where an input is seen to have only the sizes that both take. The bytes stay."""
+    """Return both models with only the input sizes that both take. The stored bytes stay."""
     if all(a.shape == b.shape for a, b in _input_pairs(first, second)):
         return first, second
     first, second = copy_model(first), copy_model(second)

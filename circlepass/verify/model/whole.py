@@ -23,12 +23,12 @@ from circlepass.verify.verdict import Verification, rest_on_regions
 _HEAVY = 1 << 23
 _ROUNDS_WITH_STATE = 8
 _STORED_MARGIN, _STORED_FLOOR = 4, 0.1
-"""With its own weights, the result may be so many times as far from the de-quantized form as the
-original is, plus this share of the output's size."""
+"""With its stored weights, the result may be this many times as far from the de-quantized model as
+the original is, plus this share of the output's size."""
 
 
 class Pair:
-    """Two models in the form in which they are compared, and the ways to call both."""
+    """Two models as prepared for comparison, and the entry points that they share."""
 
     def __init__(self, first: Model, second: Model, runtime: str) -> None:
         self.stored = [as_stored(first, runtime), as_stored(second, runtime)]
@@ -37,7 +37,7 @@ class Pair:
 
 
 class WholeRun:
-    """Raises RunFailure if the first model does not run."""
+    """A run of both models on the same inputs. Raises RunFailure if the first does not run."""
 
     def __init__(self, child: Child, pair: Pair, given: Given) -> None:
         self._child, self._pair, self.given = child, pair, given
@@ -61,17 +61,17 @@ class WholeRun:
         )
         """The outputs that are past the tolerance, from the worst."""
         self.movement = furthest(each.movement for each in self.readings)
-        """Between the two models as they are stored, if both ran so."""
+        """The distance between the two models as they are stored, if both ran that way."""
         if self.failure is None and pair.models != pair.stored:
             self.failure = self._as_stored()
 
     def leave_out(self, places: Collection[tuple[int, int]]) -> None:
-        """These outputs of these ways are judged otherwise, and do not count as apart."""
+        """Stop counting these outputs of these entry points as apart: they are judged elsewhere."""
         self.apart = [each for each in self.apart if (each.trial.way, each.output) not in places]
 
     @property
     def shows_every_operator(self) -> bool:
-        """Whether the trials ran all that there is, and every output answered to them."""
+        """Whether the trials ran every operator, and every output varied with the input."""
         calls = {node.op for node in self._pair.models[0].nodes() if node.subgraphs}
         hides = self._has_state or self.comparison.skipped or calls - {"STABLEHLO_COMPOSITE"}
         return not hides and self.comparison.outputs_vary

@@ -23,20 +23,20 @@ class Channels(NamedTuple):
 
     axis: int
     samples: int
-    """So many numbers of each channel were seen."""
+    """The count of numbers that were seen in each channel."""
     errors: Array
-    """It has a row for each trial."""
+    """The errors, with a row for each trial."""
     spreads: Array
-    """They say how much the reference varies with the input."""
+    """The amounts by which the reference varies with the input."""
     steps: Array
-    """They are what one rounding can move a number by."""
+    """The amounts by which one rounding can move a number."""
 
 
 class Deviation(NamedTuple):
     distance: float
-    """It is a root mean square, in units in which a constant answer scores 1."""
+    """The root mean square error, in units in which a constant answer scores 1."""
     channels: Mapping[tuple[Shape, int], Channels]
-    """They are listed by the tensor's shape and the axis."""
+    """The errors by channel, keyed by the tensor's shape and the axis."""
 
 
 class Reference:
@@ -54,7 +54,7 @@ class Reference:
             self._take_in(shape, [self._results[each] for each in trials])
 
     def deviation(self, results: Sequence[Array]) -> Deviation | None:
-        """None if the reference does not vary. Labels and truths are right or wrong."""
+        """Return None if the reference does not vary. Labels and booleans are right or wrong."""
         if [each.shape for each in results] != [each.shape for each in self._results]:
             return Deviation(math.inf, {})
         if not self._variance:
@@ -113,7 +113,7 @@ def _channel_means(numbers: Array) -> dict[int, Array]:
 
 
 def _step(value: Value) -> float:
-    """It is that of the quantized tensor that `value` is or is converted from, and else 0."""
+    """Return the scale of the quantized tensor that `value` is or comes from, or else 0."""
     source = node.inputs[0] if (node := value.made_by("DEQUANTIZE")) else value
     return float(source.quantization.scale[0]) if source.quantization and holds_codes(source) else 0
 

@@ -22,21 +22,21 @@ from circlepass.verify.quantized.float_reference import float_twin
 
 _FURTHER, _SLACK = 1.25, 0.005
 _CHANNEL_FURTHER, _CHANNEL_SHARE = 2, 3
-"""One channel has few numbers, so chance plays a larger part. It may be so many times as far as it
-was, or so many times the whole tensor's limit in its own units, and a step more."""
+"""One channel has few numbers, so chance plays a larger part. It may be this many times as far as
+it was, or this many times the whole tensor's limit in its own units, and a step more."""
 _CHANNEL_SAMPLES = 24
 """Fewer numbers do not tell how much a channel varies."""
 UNRUNNABLE = 0.03
-"""The distance of an original that runs nowhere."""
+"""An original that runs nowhere is taken to be at this distance."""
 
 _FEWEST_TRIALS, _MOST_TRIALS = 6, 96
 _ELEMENTS, _WORK = 1 << 13, 1 << 23
-"""So many elements of each output give a steady distance. They may cost so much work."""
+"""This many elements of each output give a steady distance. The trials may cost this much work."""
 SECOND_LOOK = 4
-"""Two models that are equally good differ by chance. So many times the trials tell."""
+"""Equally good models differ by chance, so a close call gets this many times the trials."""
 
 Place: TypeAlias = tuple[int, int]
-"""An entry, and one of its outputs."""
+"""The numbers of an entry point and of one of its outputs."""
 Draws: TypeAlias = Callable[[Entry], Iterable[Sequence[Array]]]
 
 
@@ -49,7 +49,7 @@ class Stray(NamedTuple):
     after: float
     limit: float
     is_sure: bool
-    """So many trials show it that it is no rare event, which the original might have had too."""
+    """Enough trials show it to rule out a rare event, which the original might have had too."""
 
     def __str__(self) -> str:
         return (
@@ -60,7 +60,7 @@ class Stray(NamedTuple):
 
 @dataclass(frozen=True)
 class Distances:
-    """From the twin, as a root mean square, in units in which a constant answer scores 1."""
+    """Root mean square distances from the float reference. A constant answer scores 1."""
 
     before: float
     after: float
@@ -113,7 +113,7 @@ class Distances:
 
 
 def _stray(old: Channels | None, new: Channels, share: float) -> Stray | None:
-    """The one furthest past its limit. `share` of its own spread is allowed to any channel."""
+    """Find the channel furthest past its limit. Any channel may err by `share` of its spread."""
     if old is None:
         before = np.full(new.spreads.shape, UNRUNNABLE * _rms(new.spreads))
     else:
@@ -141,17 +141,17 @@ class OnlyFirstRuns(Exception):
 
 
 class Yardstick:
-    """The twin's results on inputs that it takes. Raises RunFailure if there are none."""
+    """A model's results and its float reference's. Raises RunFailure if the latter fails."""
 
     def __init__(
         self, child: Child, model: Model, ways: Sequence[Entry], draws: Draws, count: int
     ) -> None:
-        """`count` is the most trials of each way."""
+        """`count` is the most trials for each entry point."""
         self._ways = ways
         twin = Runner(child, float_twin(model), ways)
         trials = [[Trial(n, each) for each in islice(draws(w), count)] for n, w in enumerate(ways)]
         self.results: dict[str, Results] = {}
-        """The model's own, with each kind of kernels that runs it."""
+        """The model's own results, with each kind of kernels that runs it."""
         runner = Runner(child, model, ways)
         for kernels in child.kernels:
             if found := _searched(runner, kernels, trials, count):
@@ -174,7 +174,7 @@ class Yardstick:
         return found
 
     def deviations(self, results: Results) -> dict[Place, Deviation]:
-        """For each output that varies with the input."""
+        """Return the deviation of each output that varies with the input."""
         return {
             place: deviation
             for place, (trials, reference) in self._references.items()
@@ -183,7 +183,7 @@ class Yardstick:
 
 
 class TwinRun:
-    """Two models against the first one's twin. Raises RunFailure if that shows nothing."""
+    """Measures two models against the first one's float reference, or raises RunFailure."""
 
     def __init__(
         self,
@@ -196,7 +196,7 @@ class TwinRun:
         """`count` is the number of trials, if the draws have an end."""
         self._child, self._models, self._ways, self._draws = child, models, ways, draws
         self.distances: dict[Place, Distances] = {}
-        """With the kernels that come nearest to the limit."""
+        """Each output's distances, with the kernels that come nearest to the limit."""
         self.kernels: list[str] = []
         self.trials = 0
         self._measure(count or trial_count(models[0]))
@@ -237,12 +237,13 @@ def trial_count(model: Model) -> int:
 def varied(
     way: Entry, first: Sequence[Array] | None = None, like: Sequence[Sequence[Array]] = ()
 ) -> Iterator[Sequence[Array]]:
-    """Trials without end, many of each shape, so that they show how each element varies.
+    """Yield endless trials, many of each shape, so that they show how each element varies.
 
     They have the shapes of `first`, which is also a trial, or else those of `like`.
     """
     firsts = [first] if first else like or [[*each.values()] for each in islice(generated(way), 2)]
-    yield from firsts[: bool(first)]
+    if first:
+        yield first
     for several in zip(
         *(redrawn(way, each, seed) for seed, each in enumerate(firsts)), strict=True
     ):

@@ -1,4 +1,4 @@
-"""Regions that map each element of one integer tensor alike, and so can be run on all there is."""
+"""Exhaustive trials for regions that apply one function to each element of an integer tensor."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _ORDERS = 4
 
 
 def every_code(old: Graph, new: Graph) -> list[list[Array]]:
-    """Trials in which the only input takes each of its codes, and each element several of them.
+    """Return trials in which the only input takes every value, and each element several of them.
 
     There are none unless both graphs compute an element from that one element alone.
     """

@@ -37,7 +37,7 @@ def on_codes(graph: Graph) -> set[Value]:
 
 
 def float_twin(model: Model) -> Model:
-    """It takes the same inputs, and gives real numbers where the model gives codes.
+    """Build the float reference. It takes the same inputs, and gives reals for quantized outputs.
 
     An operator with state, or one that reads quantized values as plain integers, stays as it is.
     """
@@ -60,13 +60,13 @@ def float_twin(model: Model) -> Model:
 
 
 class _Widening:
-    """Takes the nodes out of a graph, and collects the twin's in `op`."""
+    """Takes the nodes out of a graph, and collects their float equivalents in `op`."""
 
     def __init__(self, graph: Graph) -> None:
         self.op = Builder()
         self._reals: dict[Value, Value] = {}
         self._unrounded: set[Value] = set()
-        """Those whose codes nothing computes any more."""
+        """The quantized tensors that nothing computes any more."""
         for node in graph.nodes:
             graph.remove(node)
             if operands := self._real_operands(node):

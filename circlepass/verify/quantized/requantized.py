@@ -82,9 +82,9 @@ def rounded_places(pair: Pair) -> set[Place]:
 def judge_by_twin(
     child: Child, pair: Pair, given: Given, result: Verification | None, findings: Sequence[Finding]
 ) -> Verification:
-    """`result` is what the two models' own runs showed, if the first one runs.
+    """Judge the whole models. `result` is what their own runs showed, if the first one runs.
 
-    Raises MismatchError if the second is too far from the twin, and RunFailure if nothing runs.
+    Raises MismatchError if the second is too far off, and RunFailure if nothing runs.
     """
 
     def draws(way: Entry) -> Iterator[Sequence[Array]]:

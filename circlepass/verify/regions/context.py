@@ -14,14 +14,14 @@ _MAX_NODES = 256
 
 
 def context_of(change: Change) -> set[Node]:
-    """What makes a value a mask, a size or not negative, and what relates two values."""
+    """Return the nodes that make an input a mask, a size or non-negative, or relate two inputs."""
     context = _guarantors(change.inputs())
-    # A value that both sides read may have a long way above it, so it is passed only if need be.
+    # A value that both sides read may have a long chain above it, so it is passed last.
     return _with_ties(change, context, xor) or _with_ties(change, context, or_) or context
 
 
 def ties_of(change: Change) -> set[Node] | None:
-    """Only what relates two values."""
+    """Return only the nodes that relate two inputs."""
     return _with_ties(change, set(), xor)
 
 
@@ -33,7 +33,7 @@ def _guarantors(inputs: Iterable[Value]) -> set[Node]:
         if node is None or not _can_run_alone(node) or len(found) >= _MAX_NODES:
             continue
         if node.op in LAYERS and value.is_quantized and not node.activation:
-            continue  # It may give any code, also those that no draw would make it give.
+            continue  # It may give any value, also those that no draw would make it give.
         is_arithmetic = (value.dtype.is_float or value.quantization) and node.op not in MOVEMENT
         steps -= bool(is_arithmetic)
         if steps > found.get(node, -1):

@@ -13,7 +13,7 @@ DROWNED = "rounding errors dominate its result"
 
 @dataclass(frozen=True)
 class Finding:
-    """With neither a fault nor a doubt, the change is right, and a wrong one would have shown."""
+    """If it is neither faulty nor inconclusive, the change is right, and a wrong one would show."""
 
     fault: str | None = None
     doubt: str | None = None
@@ -21,9 +21,9 @@ class Finding:
     tolerance: float = TOLERANCE
     kernels: tuple[str, ...] = ()
     distances: Distances | None = None
-    """If it was judged against the float reference."""
+    """The distances from the float reference, if the region was judged against that."""
     is_proof: bool = False
-    """It ran on every code of its only input."""
+    """The region ran on every value of its only input."""
 
     @property
     def is_right(self) -> bool:

@@ -12,7 +12,7 @@ from circlepass.ir.node import SUBGRAPH_OPTIONS
 
 
 def content(value: Value) -> Hashable:
-    """Equal for tensors of one type that hold the same bytes, or none."""
+    """Return a key that is equal for tensors of one type that hold the same bytes, or none."""
     if value.buffer is None and value.quantization is None and not value.opaque:
         return value.dtype, value.shape, value.is_variable
     digest = hashlib.sha256(repr(value.name if value.opaque else _plain(value.sparsity)).encode())
@@ -22,7 +22,7 @@ def content(value: Value) -> Hashable:
 
 
 def scheme(value: Value) -> Hashable:
-    """What its codes stand for."""
+    """Return a key for the quantization parameters."""
     quantization = None if value.dtype.is_float else value.quantization
     if quantization is None or quantization.details is None:
         return quantization
@@ -30,7 +30,7 @@ def scheme(value: Value) -> Hashable:
 
 
 def operation(node: Node) -> Hashable:
-    """Equal for nodes that do the same with their inputs and subgraphs."""
+    """Return a key that is equal for nodes that do the same with their inputs and subgraphs."""
     options = {
         name: plain
         for name, item in sorted(node.options.items())

@@ -53,7 +53,7 @@ class Judge:
         return finding
 
     def _by_twin(self, change: Change) -> Finding | None:
-        """None if there are no integers to round."""
+        """Judge against the float reference. Return None if there are no integers to round."""
         old, new = _sides(change)
         if self._timeout is not None or not on_codes(old).issuperset(old.outputs):
             return self._timeout
@@ -78,7 +78,7 @@ class Judge:
         return self._timeout
 
     def _by_tolerance(self, change: Change) -> Finding:
-        """First on any inputs at all. A change that fails so may rely on where they come from."""
+        """Try arbitrary inputs first. A change that fails on those may rely on their producers."""
         bare = None if _reads_sizes(change) else self._drawn(*_sides(change))
         if bare is not None and bare.is_right:
             return bare
@@ -134,14 +134,14 @@ class Judge:
             further = self._on_trials(old, new, trials, bool(xnnpack))
             if further.fault:
                 return further
-        # A result that no code changes is unreached, and yet proved.
+        # A result that no input value changes is unreached, and yet proved.
         if (finding.is_right or finding.doubt == UNREACHED) and (trials := every_code(old, new)):
             proof = self._on_trials(old, new, trials, bool(xnnpack), needs_all=True)
             finding = finding if proof.doubt else replace(proof, is_proof=proof.is_right)
         return finding
 
     def _first_draw(self, graph: Graph) -> Sequence[Array] | None:
-        """Ordinary inputs, of sizes that the graph takes."""
+        """Draw ordinary inputs, of sizes that the graph takes."""
         (entry,) = entries(model_of(graph))
         try:
             if not entry.is_dynamic:
@@ -165,7 +165,7 @@ class Judge:
         with_xnnpack: bool = True,
         needs_all: bool = False,
     ) -> Finding:
-        counts = len(trials), len(trials) * with_xnnpack
+        counts = len(trials), len(trials) if with_xnnpack else 0
         return self._judged(old, new, lambda _: trials, counts, False, needs_all)
 
     def _judged(
@@ -212,7 +212,7 @@ class Judge:
 
 
 def _sides(change: Change, context: Collection[Node] = ()) -> tuple[Graph, Graph]:
-    """Their tensors are numbered, since onert needs all named."""
+    """Return both graphs with numbered tensors, since onert needs a name for each."""
     sides = change.sides(context)
     for graph in sides:
         for number, value in enumerate(graph.values):
@@ -238,7 +238,7 @@ def _weighed(
         own = [each for each in readings if each.output == output]
         clear = dict.fromkeys(each.trial for each in own if each.gap.share <= _EXCUSED_SHARE)
         noisy = [*dict.fromkeys(each.trial for each in own if each.trial not in clear)]
-        # Where rounding drowns the result, the two sides can still be compared without it.
+        # Where rounding hides the result, the two sides can still be compared without it.
         exact = (trial for trial in noisy if agrees_exactly(comparison, runner.ways, trial))
         while not varies([comparison.trials[trial][output] for trial in clear]):
             if (trial := next(exact, None)) is None:
@@ -266,7 +266,7 @@ def _round_alike(old: Graph, new: Graph) -> bool:
 
 
 def _dependent_outputs(graph: Graph) -> list[int]:
-    """Those that the elements of an input flow into. One run shows all there is to the others."""
+    """Return the outputs that depend on an input's elements. One run settles the others."""
     dependent = set(graph.inputs)
     for node in graph.nodes:
         if node.op not in MEASURES and not dependent.isdisjoint(node.inputs):
@@ -275,7 +275,7 @@ def _dependent_outputs(graph: Graph) -> list[int]:
 
 
 def _tolerances(old: Graph, new: Graph) -> list[float]:
-    """Looser only for an output that depends on a float16 constant which did not stay."""
+    """The tolerance is looser only for an output that depends on a rewritten float16 constant."""
     kept = {content(value) for value in new.values if value.dtype is DType.FLOAT16}
     coarse = {
         v
@@ -291,7 +291,7 @@ def _tolerances(old: Graph, new: Graph) -> list[float]:
 
 
 def _reads_sizes(change: Change) -> bool:
-    """Whether it takes a few integers that are computed above. Drawn at will, they fit nothing."""
+    """Whether it reads a few computed integers, for which random values would fit no shape."""
     return any(
         value.producer and value.dtype in (DType.INT32, DType.INT64) and (value.size or 9) <= 8
         for value in change.inputs()

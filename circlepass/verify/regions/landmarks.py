@@ -26,7 +26,7 @@ _INVERSES: dict[str, Callable[[Array], Array]] = {
     "SQUARE": np.sqrt,
 }
 _FEW = 8
-"""So many of a large constant's numbers stand for it, beside its two extremes."""
+"""This many of a large constant's numbers stand for it, beside its two extremes."""
 _NONE = np.zeros(0)
 
 
@@ -40,7 +40,7 @@ def traced(
     wanted: Mapping[Value, Array],
     own: Callable[[Node], Array] = lambda _: _NONE,
 ) -> list[Array]:
-    """For each input, the numbers that give the `wanted` ones, as far as the way can be undone."""
+    """For each input, the numbers that give the `wanted` ones, as far as operators invert."""
     found = dict(wanted)
     with np.errstate(all="ignore"):
         for node in reversed(graph.nodes):

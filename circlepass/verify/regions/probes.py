@@ -59,21 +59,21 @@ class Probes:
         self._ids = [n for n in plain if self._rows[n] is not None]
 
     def trials(self) -> list[Inputs]:
-        """Those that run among the ordinary ones."""
+        """Return the probes that run among the ordinary trials."""
         if all(node.op in MOVEMENT for node in self._nodes):
             return []  # It treats all numbers alike.
         kinds = self._ties, self._offsets, self._far, self._edges, self._at_comparisons, self._whole
         return [trial for kind in kinds for trial in kind()]
 
     def separate_trials(self) -> Iterator[list[Inputs]]:
-        """Groups of those whose results the ordinary ones give no measure for."""
+        """Yield groups of probes whose results are on another scale than the ordinary trials'."""
         centred = [n for n in self._floats if np.abs(self._marks[n]).max(initial=0) >= _OFFSET]
         if centred and any(node.op in ("ADD", "SUB") for node in self._nodes):
             yield [self._with(centred, self._centred)]
         yield from self._tables()
 
     def _ties(self) -> Iterator[Inputs]:
-        """Equal elements, and rows of zeros along each axis."""
+        """Yield equal elements, and rows of zeros along each axis."""
         if places := self._floats + self._codes:
             yield self._with(places, self._tied)
             if any(node.op not in _POINTWISE for node in self._nodes):
@@ -103,7 +103,7 @@ class Probes:
         )
         if self._floats and has_sums and not self._has_fill:
             is_small = sum(self._first[n].size for n in self._floats) <= _SMALL
-            for offset in (_OFFSET, 10 * _OFFSET)[: 1 + is_small]:
+            for offset in (_OFFSET, 10 * _OFFSET) if is_small else (_OFFSET,):
                 yield self._with(self._floats, partial(self._shifted, offset))
 
     def _shifted(self, offset: float, place: int) -> Array:
@@ -126,7 +126,7 @@ class Probes:
         return np.asarray(self._first[place] * np.float64(scale))
 
     def _edges(self) -> Iterator[Inputs]:
-        """Each landmark, and both of its sides. An index apart, since it may miss its table."""
+        """Probe each landmark and both its sides. Indices go apart: they may miss their table."""
         indices = [n for n in self._integers if n in self._ids]
         for places in (self._floats + [n for n in self._integers if n not in indices], indices):
             points = {n: self._around(n) for n in places if self._marks[n].size}
@@ -137,7 +137,7 @@ class Probes:
                 yield self._with([*points], {n: o[trial] for n, o in orders.items()}.__getitem__)
 
     def _at_comparisons(self) -> Iterator[Inputs]:
-        """Every element at once on a number that it is compared with, since one may count most."""
+        """Put all elements at once on a number that they are compared with: one may dominate."""
         pairs = zip(*(traced(each, {}, _compared) for each in (self._old, self._new)), strict=True)
         for place, pair in enumerate(pairs):
             if place in self._floats or (place in self._integers and place not in self._ids):
@@ -154,13 +154,13 @@ class Probes:
         return np.unique(marks * [0.5, 0.999, 1, 1.001, 2] + (marks == 0) * [-1, -1e-3, 0, 1e-3, 1])
 
     def _dealt(self, points: Array, count: int, place: int) -> Array:
-        """For `count` trials, which hold all the points if they have room."""
+        """Deal the points over `count` trials, which hold all of them if they have room."""
         first = self._first[place]
         order = np.resize(self._rng.permutation(points), count * first.size)
         return self._rng.permutation(order).reshape(count, *first.shape)
 
     def _whole(self) -> Iterator[Inputs]:
-        """Negative integers, ties, and those that a float32 or an int32 cannot hold."""
+        """Yield negative integers, ties, and integers that a float32 or an int32 cannot hold."""
         free = [n for n in self._integers if n not in self._ids]
         for _ in range(4 if any(self._first[n].size < 16 for n in free) else bool(free)):
             yield self._with(free, self._tied)
@@ -176,7 +176,7 @@ class Probes:
         return np.asarray(np.floor(2**powers) * self._rng.choice([-1, 1], first.shape))
 
     def _tables(self) -> Iterator[list[Inputs]]:
-        """Each row in which the two sides' tables differ."""
+        """Yield lookups of each row in which the two sides' tables differ."""
         lookups = [[*filter(_reads_table, nodes_within(g))] for g in (self._old, self._new)]
         wanted = {
             node.inputs[LOOKUPS[node.op][1]]: _differing_rows(node, theirs, len(ours) == 1)
@@ -246,7 +246,7 @@ def _row_count(node: Node) -> int:
 
 
 def _differing_rows(node: Node, others: Sequence[Node], is_alone: bool) -> Array:
-    """All of them, unless the other side has the same table, or one to compare it with."""
+    """Return all rows, unless the other side has the same table, or one to compare it with."""
     table, count = _table(node), _row_count(node)
     twins = [v for v in map(_table, others) if (v.dtype, v.shape) == (table.dtype, table.shape)]
     if any(v.buffer is table.buffer and scheme(v) == scheme(table) for v in twins):
