@@ -1,4 +1,4 @@
-"""How far a form that requantizes is from the float reference, against how far the original was."""
+"""Compares a requantizing rewrite's distance from the float reference with the original's."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ from circlepass.ir import Array
 from circlepass.ops.quantization import QuantParams
 
 SPREADS = (np.inf, 1 / 8, 1 / 32)
-"""A tensor's numbers may fill its range or crowd around 0, and a form has to do for each case.
-These are their deviations, as parts of the range."""
+"""A tensor's numbers may fill its range or crowd around 0, and a rewrite must suit each case. These
+are their deviations, as shares of the range."""
 
 _OUTLIER, _SPIKE = 0.25, 8
-"""An error is unusual past this part of the result's range, or so many times the typical one."""
+"""An error is unusual past this share of the result's range, or this many times the typical one."""
 
 
 class Bound(NamedTuple):
-    """`factor` times the original's RMS distance, plus `slack` times the twin's own deviation."""
+    """The limit is `factor` times the original's RMS error, plus `slack` times the deviation."""
 
     factor: float
     slack: float
@@ -27,22 +27,22 @@ class Bound(NamedTuple):
 NO_WORSE = Bound(1.05, 1e-5)
 CLOSE = Bound(1.2, 5e-4)
 _WHOLE_MODEL = Bound(1.25, 5e-3)
-"""What verification accepts. No one rewrite may use it up, since later operators magnify errors."""
+"""Verification accepts this. No one rewrite may use it up, since later operators magnify errors."""
 
 _PEAK_FACTOR, _PEAK_SLACK = 3, 10
-"""The largest error may be so many times the original's, plus so many times a bound's slack."""
+"""The largest error may be this many times the original's, plus this many times a bound's slack."""
 
 
 def likelihoods(coding: QuantParams, numbers: Array) -> Array:
-    """A row of weights for each of SPREADS."""
+    """Return a row of weights for each of SPREADS."""
     low, high = coding.range
     weights = np.exp(-0.5 * (numbers / (high - low) / np.array(SPREADS)[:, None]) ** 2)
     return np.asarray(weights / weights.sum(1, keepdims=True))
 
 
 class Accuracy:
-    """A bound holds against what the operators are meant to give, and verification's own against
-    the float reference."""
+    """Measures results against two ideals. A rule's bound applies to what the operators are meant
+    to give, and the verifier's bound to the float reference."""
 
     def __init__(self, intended: Array, twin: Array, original: Array, weights: Array) -> None:
         self.original, self._weights = original, weights
@@ -52,13 +52,13 @@ class Accuracy:
         ]
         errors = np.abs(original - intended)
         self._peak = errors.max()
-        # A pole that the original rounds into would excuse any error at the other codes.
+        # A pole that the original rounds into would excuse any error at the other input values.
         spike = _SPIKE * np.sqrt(np.mean(errors**2))
         self._is_usual = errors <= min(_OUTLIER * np.ptp(intended), spike)
         self._usual_distance = self._rms((original - intended) * self._is_usual)
 
     def used(self, numbers: Array, bound: Bound) -> float:
-        """The part of `bound` that these results take up, in the worst case, or infinity."""
+        """Return the share of `bound` that these results use in the worst case, or infinity."""
         ideal, _, spread = self._ideals[0]
         # A mean over all elements would hide one wrong channel among many.
         highest = _PEAK_FACTOR * self._peak + _PEAK_SLACK * bound.slack * spread.max()

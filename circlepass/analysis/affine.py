@@ -18,7 +18,7 @@ SHIFTS = frozenset({"ADD", "SUB"})
 SCALES = frozenset({"MUL", "DIV"})
 
 MAX_SHIFT = 1024.0
-"""A larger one is a mask, or rounds on purpose as in (x + 2**23) - 2**23."""
+"""A larger shift is a mask, or rounds on purpose as in (x + 2**23) - 2**23."""
 _MAX_SCALE = 2.0**40
 IMMODERATE = "a constant is so large or small that it would requantize"
 
@@ -83,7 +83,7 @@ class Step:
         return None if self.number is None else np.full(channels, self.number)
 
     def along_channels(self, axis: int | None, channels: int) -> Array | None:
-        """As `by_channel`, but a constant of the right size that does not fit is a near miss."""
+        """Like `by_channel`, but a constant of the right size that does not fit is a near miss."""
         numbers = self.by_channel(axis, channels)
         is_near = numbers is None and self.constant.size in (1, channels)
         require(
@@ -99,7 +99,7 @@ class Step:
 
 
 class CodedStep(Step):
-    """The same on quantized tensors, with the numbers that the constant's codes stand for."""
+    """An affine step on quantized tensors. Its numbers are the de-quantized constant."""
 
     @classmethod
     def of(cls, node: Node | None) -> Step | None:
@@ -124,7 +124,7 @@ class CodedStep(Step):
 
     @property
     def previous(self) -> Step | None:
-        """Also with an activation, since every quantized result is clamped anyway."""
+        """The step before, also with an activation: every quantized result is clamped anyway."""
         return self.of(self.source.producer) if self.source.sole_user else None
 
 
@@ -149,7 +149,7 @@ class Affine:
     def of(
         steps: Sequence[Step], numbers: Sequence[Array] | None = None, bias: Array | None = None
     ) -> Affine:
-        """The steps in one. Raise a MatchFailure where regrouping could overflow or lose digits.
+        """Merge the steps. Raise a MatchFailure where regrouping could overflow or lose digits.
 
         `numbers` stand in for the steps' own, and a layer has added `bias` before the first.
         """
@@ -176,5 +176,5 @@ class Affine:
 
 
 def is_moderate(factors: Any) -> bool:
-    """Whether they can change places with others without an overflow on the way."""
+    """Whether these factors can be reordered without an overflow on the way."""
     return bool(1 / _MAX_SCALE <= np.abs(factors).max() <= _MAX_SCALE)

@@ -43,7 +43,7 @@ class Polynomial(Generic[Atom]):
         return {atom for monomial in self.terms for atom, _ in monomial}
 
     def coefficient(self, *factors: Atom) -> float:
-        """Of the product of `factors`: `coefficient(x, x)` for x², `coefficient()` for 1."""
+        """Return a term's coefficient: `coefficient(x, x)` for x², `coefficient()` for 1."""
         return self.terms.get(frozenset(Counter(factors).items()), 0.0)
 
     def __add__(self, other: Polynomial[Atom]) -> Polynomial[Atom]:
@@ -125,7 +125,7 @@ def arithmetic_producer(value: Value, any_constant: bool = False) -> Node | None
 
 
 def reach(value: Value, max_nodes: int, ends: Collection[Value] = ()) -> list[Value]:
-    """`value`, and what the arithmetic above it reads within so many steps."""
+    """Return `value`, and what the arithmetic above it reads within `max_nodes` steps."""
     found, level = [value], [value]
     while level and max_nodes and len(found) < 4 * MAX_NODES:
         nodes = [node for v in level if v not in ends and (node := arithmetic_producer(v, True))]

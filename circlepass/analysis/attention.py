@@ -67,7 +67,7 @@ class Step:
 class Softmax:
     node: Node
     steps: list[Step]
-    """From the scores to the SOFTMAX."""
+    """The steps in order, from the scores to the SOFTMAX."""
 
     @property
     def scores(self) -> Value:
@@ -101,7 +101,7 @@ class Attention:
 
 
 def read_softmax(node: Node | None) -> Softmax | None:
-    """Any float SOFTMAX, masked or not. Inner values may have other users."""
+    """Read any float SOFTMAX, masked or not. Inner values may have other users."""
     if node is None or node.op != "SOFTMAX" or node.output.dtype is not DType.FLOAT32:
         return None
     steps: list[Step] = []
@@ -175,7 +175,7 @@ def _read_arithmetic(node: Node) -> Step | None:
 
 
 def _likeness(value: Value) -> tuple[bool, bool, int, bool]:
-    """Of two operands, the scores have the higher one. A mask is broadcast, so it is smaller."""
+    """Rank an operand by how much it looks like scores. A mask is broadcast, so it is smaller."""
     if value.is_const:
         return False, False, 0, False
     origins = _origins(value)

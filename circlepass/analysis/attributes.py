@@ -14,17 +14,17 @@ from circlepass.analysis.failure import MatchFailure, require
 from circlepass.ir import Node
 
 Attribute: TypeAlias = int | float | bytes | tuple[Any, ...] | None
-"""None for a kind that no pass needs. A flag is an int. Types are left out: tensors show them."""
+"""An attribute is None if no pass needs its kind. A flag is an int. Types are left out."""
 
 _IDLE = frozenset({"N", "num_split", "use_cudnn_on_gpu"})
-"""They count operands or results, or choose a kernel for a GPU."""
+"""These attributes count operands or results, or choose a kernel for a GPU."""
 _DEFAULTS: dict[str, Attribute] = {
     "bad_indices_policy": b"",
     "sorted": True,
     "validate_indices": True,
     **dict.fromkeys(("grad_a", "grad_b", "grad_x", "grad_y"), False),
 }
-"""Builtins do what these say only at TensorFlow's default."""
+"""Builtins match these attributes only at TensorFlow's default."""
 
 _MAX_BYTES = 4096
 _MAX_ITEMS = 64
@@ -36,7 +36,7 @@ _LIST, _TEXT, _INT, _FLOAT, _FLAG, _TYPE = 1, 2, 3, 4, 5, 6
 
 
 def attributes(node: Node) -> dict[bytes, Attribute]:
-    """Raises a MatchFailure where they cannot be read."""
+    """Read the node's attributes, or raise a MatchFailure."""
     options = node.custom_options
     if not options:
         return {}
@@ -53,7 +53,9 @@ def attributes(node: Node) -> dict[bytes, Attribute]:
 
 def require_expressed(node: Node, expressed: Collection[str]) -> None:
     """Raise unless each other attribute of a Flex operator is known to leave the results be."""
-    for key, item in attributes(node).items() if node.kind.startswith("Flex") else ():
+    if not node.kind.startswith("Flex"):
+        return
+    for key, item in attributes(node).items():
         name = key.decode("latin1")
         is_default = name in _DEFAULTS and item == _DEFAULTS[name]
         is_idle = is_default or name in _IDLE or name.startswith("_")

@@ -30,7 +30,7 @@ Layout: TypeAlias = tuple[AxisList, ...]
 
 
 def permutation(node: Node) -> AxisList | None:
-    """That of a TRANSPOSE, without negative entries."""
+    """Return the permutation of a TRANSPOSE, without negative entries."""
     axes = node.inputs[1].ints if node.op == "TRANSPOSE" else None
     return None if axes is None else tuple(axis % len(axes) for axis in axes)
 
@@ -51,7 +51,7 @@ def keeps_order(shape: Shape, axes: AxisList) -> bool:
 
 
 def origins(old: Shape, new: Shape) -> tuple[int | None, ...] | None:
-    """Where only axes of size 1 come or go: the axis that each was before, or None for those."""
+    """If only axes of size 1 come or go, return each new axis's old number, or None for those."""
     longer = [axis for axis, size in enumerate(old) if size != 1]
     if [old[axis] for axis in longer] != [size for size in new if size != 1]:
         return None
@@ -149,7 +149,7 @@ def _regrouped(axes: AxisList, view: Value, source: Value) -> Layout | None:
 
 
 def _padded(layout: Layout, rank: int) -> Layout:
-    """As broadcasting sees it beside a value of that rank."""
+    """Pad `layout` as broadcasting does beside a value of that rank."""
     return ((),) * (rank - len(layout)) + layout
 
 

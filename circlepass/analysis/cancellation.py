@@ -18,7 +18,7 @@ from circlepass.limits import MAX_FOLDED_BYTES
 from circlepass.ops import LAYERS, data
 
 _NEARLY_ZERO = 2.0**-10
-"""A row's sum, as a part of its length. Rows of mean 0 stay below it when rounded to float16."""
+"""A row sums to zero if its sum is below this share of its length, also after float16 rounding."""
 _ROUND_BITS = 5
 """A weight with no more significant bits, such as 2, -0.5 or 30, gives exact products."""
 _COARSE_BITS = 11
@@ -51,7 +51,7 @@ class WeightedSums:
 
     @property
     def identity(self) -> Hashable:
-        """Equal for two layers that surely add up the same products. No weight is read for it."""
+        """A key that is equal for layers that surely add the same products. It reads no weights."""
         stored, bias, shape = _stored(self.weights), _stored(self.bias), self.weights.shape or ()
         lengths = shape[-2:] if self.node.op == "BATCH_MATMUL" else shape[self._axis]
         scales = id(stored.quantization)
@@ -59,7 +59,7 @@ class WeightedSums:
 
     @property
     def _axis(self) -> int:
-        """That of the weights which runs over the sums."""
+        """The axis of the weights that runs over the sums."""
         if self.node.op != "BATCH_MATMUL":
             return _OUTPUT_AXIS.get(self.node.op, 0)
         if self.weights is self.node.inputs[0]:
@@ -67,7 +67,7 @@ class WeightedSums:
         return -2 if self.node.option("adj_y") else -1
 
     def _rows(self) -> Array | None:
-        """[sums, taps, channels], in the type in which the numbers are stored."""
+        """The weights as [sums, taps, channels], in the type in which they are stored."""
         stored = _stored(self.weights)
         numbers = stored.array
         if stored.is_quantized and not stored.sparsity:

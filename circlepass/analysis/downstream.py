@@ -18,7 +18,7 @@ _STEPPING = COMPARISONS | names("CAST CEIL FLOOR FLOOR_DIV FLOOR_MOD ROUND SIGN"
 
 
 def require_free_rounding(value: Value) -> None:
-    """In index arithmetic, FLOOR(i * 10 / 3) must land on whole numbers exactly."""
+    """Raise if a later operator needs the last bits, as FLOOR(i * 10 / 3) does."""
     is_stepped = _reaches(
         value, lambda node, _: node.op in _STEPPING, _KEEPING_WHOLE, _STEP_HORIZON
     )
@@ -26,12 +26,12 @@ def require_free_rounding(value: Value) -> None:
 
 
 def is_recentred_later(value: Value) -> bool:
-    """Taking a large shift off again leaves the rounding that it brought."""
+    """Whether a later operator may take a large shift off again, which exposes its rounding."""
     return _reaches(value, lambda node, _: node.op in ("ADD", "LOG_SOFTMAX", "SOFTMAX", "SUB"))
 
 
 def shows_sign_of_zero(value: Value) -> bool:
-    """1 / -0.0 is not 1 / 0.0."""
+    """Whether a later operator tells the zeros apart: 1 / -0.0 is not 1 / 0.0."""
     return _reaches(
         value,
         lambda node, operand: (

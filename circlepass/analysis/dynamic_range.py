@@ -14,7 +14,7 @@ WEIGHTED = LAYERS | RECURRENT
 
 
 def weight_codes(node: Node) -> list[Value]:
-    """The quantized weights of such a layer. Empty for any other operator."""
+    """Return the quantized weights of a dynamic-range layer, and none for any other operator."""
     if node.op not in WEIGHTED or data(node).dtype is not DType.FLOAT32:
         return []
     return [v for v in node.inputs if v.buffer is not None and v.quantization and not v.is_const]

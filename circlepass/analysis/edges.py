@@ -8,7 +8,7 @@ _ENTRIES = frozenset({"CAST", "QUANTIZE", "GATHER", "EMBEDDING_LOOKUP"}) | VIEWS
 
 
 def is_edge(node: Node) -> bool:
-    """Whether `node` turns what the caller gives into codes, or codes into a result."""
+    """Whether `node` quantizes what the caller gives, or de-quantizes a result."""
     if node.op == "DEQUANTIZE":
         return not node.output.users
     return _enters(node, _LONGEST_CHAIN)

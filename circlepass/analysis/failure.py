@@ -28,7 +28,7 @@ class MatchFailure(Exception):
         self.distance, self.subject = distance, subject
         """Of a pass's misses with one subject, only the one at the least distance is shown."""
         self.is_unsupported = is_unsupported
-        """The format or the target is in the way. Whoever named the pass is always told."""
+        """The format or the target is in the way. A user who requested the pass is always told."""
         self.by_secondary = by_secondary
         """Only a runtime other than the target is in the way."""
 

@@ -10,7 +10,7 @@ from circlepass.ir import DType, Value
 from circlepass.ops import VIEWS, names
 
 SMALLEST_FILL = 100.0
-"""Swin's. What a model has learnt to add to its scores is far less."""
+"""This is Swin's fill. What a model has learnt to add to its scores is far less."""
 
 _MOVES = VIEWS | names("BROADCAST_TO SLICE STRIDED_SLICE TILE TRANSPOSE")
 _DEPTH = 8

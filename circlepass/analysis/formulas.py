@@ -14,7 +14,7 @@ from circlepass.ir import ACTIVATION, Activation, Array
 from circlepass.ops import CLAMPS, compute
 
 HUGE = 1e25
-"""Stands for infinity, as a last code does: x * RSQRT(x) is 0 at 0."""
+"""This stands for infinity, as the top quantized value does: x * RSQRT(x) is 0 at 0."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,16 +65,17 @@ _CHAINS = (
 
 
 def formulas(curve: Curve, most: float) -> list[Formula]:
-    """Those of at most so many operators, the plainer ones first. Many will be far off."""
+    """Return candidates of at most `most` operators, plainest first. Many will be far off."""
     found = [*_BUILTINS, *_CHAINS]
     with np.errstate(all="ignore"):
         for fewest, fit in ((1, _lines), (2, _scaled), (3, _gates)):
-            found += fit(curve) if fewest <= most else ()
+            if fewest <= most:
+                found += fit(curve)
     return [each for each in found if len(each.steps) <= most]
 
 
 def _inside(curve: Curve) -> Array:
-    """Where the result is not clamped."""
+    """Return a mask of the samples at which the result is not clamped."""
     return np.asarray((curve.y > curve.y.min()) & (curve.y < curve.y.max()))
 
 
@@ -87,7 +88,7 @@ def _line(x: Array, y: Array) -> tuple[float, float] | None:
 
 
 def _lines(curve: Curve) -> Iterator[Formula]:
-    """Straight, with a bend at 0, or with a clamp at either end."""
+    """Fit straight lines, also with a bend at 0 or a clamp at either end."""
     x, y = curve.x[_inside(curve)], curve.y[_inside(curve)]
     if (x < 0).any():
         alpha = float(np.float32(f"{(x * y)[x < 0].sum() / (x * x)[x < 0].sum():.6g}"))
@@ -113,7 +114,7 @@ def _scaled(curve: Curve) -> Iterator[Formula]:
 
 
 def _gates(curve: Curve) -> Iterator[Formula]:
-    """x * sigmoid(a polynomial), as GELU, Mish and their kin nearly are."""
+    """Fit x * sigmoid(a polynomial), which GELU, Mish and their kin nearly are."""
     if not (np.abs(curve.y) <= 1.1 * np.abs(curve.x) + 0.1).all():
         return
     if fit := _gate(curve, 1):

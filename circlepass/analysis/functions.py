@@ -26,7 +26,7 @@ _SAMPLES = 512
 
 @dataclass(frozen=True)
 class Curve:
-    """A function of the codes of `source` into those of `result`, by samples without rounding."""
+    """A function from one quantized tensor to another, as samples without rounding."""
 
     source: QuantParams
     result: QuantParams
@@ -39,7 +39,7 @@ class Curve:
 
 
 def samples(coding: QuantParams) -> Array:
-    """The numbers of all 8-bit codes, and of some 16-bit ones, among them 0 and both ends."""
+    """Return the reals of all 8-bit values, or of some 16-bit ones, among them 0 and both ends."""
     codes = coding.codes()
     return coding.numbers(
         np.append(codes[:: 2**16 // _SAMPLES], codes[-1]) if coding.is_wide else codes
@@ -51,7 +51,7 @@ class Function:
     source: Value
     result: Value
     nodes: tuple[Node, ...]
-    """In the order in which they run."""
+    """The nodes, in execution order."""
 
     @cached_property
     def codings(self) -> tuple[QuantParams, QuantParams]:
@@ -61,14 +61,14 @@ class Function:
 
     @property
     def state(self) -> Hashable:
-        """Changes with whatever bears on its best form: operators, operands, sizes and readers."""
+        """A key that changes with what bears on its best form: operands, sizes and readers."""
         values = (self.source, *(node.output for node in self.nodes))
         wiring = tuple((v.producer, v.shape, len(v.users), v.is_visible) for v in values)
         return wiring, *(tuple(node.inputs) for node in self.nodes)
 
     @property
     def domain(self) -> Array:
-        """The number of each code."""
+        """The real number of each quantized input value."""
         return self.codings[0].numbers(self.codings[0].codes())
 
     @cached_property
@@ -79,7 +79,7 @@ class Function:
         return simulation.unrounded(self.nodes, {self.source: x})[self.result]
 
     def curve(self, x: Array) -> Curve:
-        """Without the places where the result is no number."""
+        """Sample the function at `x`, without the places where the result is NaN."""
         y = np.clip(
             simulation.intended(self.nodes, {self.source: x})[self.result], *self.codings[1].range
         )
@@ -100,7 +100,7 @@ class Function:
 
 
 def functions_ending_at(result: Value) -> list[Function]:
-    """From the shortest to the longest."""
+    """Return the functions that end at `result`, from the shortest to the longest."""
     if result.shape is None or not quant_params(result):
         return []
     found: list[Function] = []

@@ -23,14 +23,14 @@ _ENOUGH_RESULTS, _MAX_TRIALS, _MAX_ELEMENTS = 4096, 128, 1 << 20
 @dataclass(frozen=True)
 class Island:
     nodes: tuple[Node, ...]
-    """In the order in which they run, from the DEQUANTIZEs to the QUANTIZE."""
+    """The nodes in execution order, from the DEQUANTIZEs to the QUANTIZE."""
     sources: tuple[Value, ...]
-    """Codes, and the masks of selects."""
+    """The quantized inputs, and the masks of selects."""
 
     def measured(self, runs: Sequence[Callable[[Numbers], Array]]) -> tuple[list[Array], Array]:
         """What each of `runs` gives on the same inputs, and a row of weights for each of SPREADS.
 
-        A function of one tensor gets every code. Any other island gets random ones.
+        A function of one tensor gets every input value. Any other island gets random ones.
         """
         first = quant_params(self.sources[0])
         if first and len(self.sources) == 1 and self._shapes_of_constants() == []:
@@ -49,7 +49,7 @@ class Island:
         return [*map(np.concatenate, zip(*results, strict=True))], weights.astype(float)
 
     def _shapes_of_constants(self) -> list[Shape] | None:
-        """Of those that vary. None if not all operators are pointwise."""
+        """Return the shapes of non-uniform constants, or None unless all nodes are pointwise."""
         if any(node.op not in POINTWISE for node in self.nodes):
             return None
         stored = (v for node in self.nodes for v in node.inputs if is_stored(v))
@@ -84,7 +84,7 @@ class Island:
 
 
 def island_above(quantize: Node) -> Island | None:
-    """None unless all the floats that it reads come from codes and constants."""
+    """Return None unless all the floats that it reads come from quantized values and constants."""
     order: dict[Node, None] = {}
     sources: dict[Value, None] = {}
     seen: set[Node] = set()

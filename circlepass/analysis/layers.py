@@ -23,7 +23,7 @@ def is_fixed(weights: Value) -> bool:
 
 
 def has_computed_weights(layer: Node) -> bool:
-    """Of a FULLY_CONNECTED. Fixed weights behind a TRANSPOSE do not count."""
+    """Whether a FULLY_CONNECTED's weights are computed, other than by transposing fixed ones."""
     transpose = layer.input(1).made_by("TRANSPOSE")
     return not is_fixed(transpose.inputs[0] if transpose else layer.input(1))
 
@@ -37,7 +37,7 @@ class Layer:
 
     @staticmethod
     def of(node: Node | None, *ops: str, is_coded: bool = False) -> Layer | None:
-        """With `is_coded`, one from codes to codes instead, which has no `bias_numbers`."""
+        """With `is_coded`, read a quantized layer instead, which has no `bias_numbers`."""
         if node is None or node.op not in ops:
             return None
         if not (node.output.is_quantized if is_coded else node.output.dtype is DType.FLOAT32):

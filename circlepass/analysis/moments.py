@@ -50,8 +50,8 @@ class Parameter(NamedTuple):
 
 
 def spread(formula: Formula) -> tuple[bool, float, float] | None:
-    """For a multiple of a variance or a power, plus an epsilon: whether it is centred, the factor,
-    and the epsilon."""
+    """Read a multiple of a variance or a power, plus an epsilon. Return whether it is centred, the
+    factor, and the epsilon."""
     epsilon, factor = formula.coefficient(), formula.coefficient("power")
     if not (epsilon >= 0 and factor > 0):
         return None
@@ -81,7 +81,7 @@ class Moments:
         """The nodes whose fused RELU acts on a variance."""
 
     def term(self, value: Value, depth: int = 0) -> Term | None:
-        """None for a value that does not come from x, or not in a way that is understood."""
+        """Return None for a value that does not come from x in a way that is understood."""
         if value not in self.terms:
             node = value.producer
             if node is None or depth > _MAX_DEPTH or len(self.terms) > _MAX_NODES:
@@ -195,7 +195,7 @@ def _is_shifted(formula: Formula) -> bool:
 
 
 def _snapped(formula: Formula) -> Formula:
-    """With the factors that are 1 but for the rounding of 1/n made exactly that."""
+    """Round to exactly 1 the factors that differ from it only by the rounding of 1/n."""
     return Polynomial(
         {
             monomial: math.copysign(1, factor) if abs(abs(factor) - 1) < _ROUNDING else factor

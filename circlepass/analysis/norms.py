@@ -29,7 +29,7 @@ from circlepass.ops import CLAMPS, names
 
 ROOTS = names("POW RSQRT SQRT")
 IMAGE_AXES: dict[int | None, tuple[int, ...]] = {3: (2,), 4: (1, 2)}
-"""What an instance norm runs over, by rank."""
+"""The axes that an instance norm runs over, by rank."""
 
 _ROUNDING = 2e-7
 _STEPS = ELEMENTWISE | MOVES
@@ -44,11 +44,11 @@ class Norm:
 
     moments: Moments
     is_centred: bool
-    """Without it, there is no mean, and the power stands for the variance."""
+    """If this is false, there is no mean, and the mean square stands for the variance."""
     epsilon: float
     x: Value
     layout: Layout
-    """That of x. The result has it too, but for leading dimensions of size 1."""
+    """The layout of x. The result has it too, but for leading dimensions of size 1."""
     scale: Parameter | float
     bias: Parameter | float
     result: Value
@@ -64,7 +64,7 @@ class Norm:
 
     @property
     def site(self) -> str | None:
-        """Instance and group norms, which span the image and spare the channels, are neither."""
+        """The kind of site for the report. Instance and group norms have none."""
         if self.moments.outer_epsilon or not (self.is_trailing or len(self.dimensions) == 1):
             return None
         return "layernorm" if self.is_centred else "rmsnorm"
@@ -130,7 +130,7 @@ def _above(value: Value) -> Iterator[Node]:
 
 
 def _candidates(radicand: Value) -> Iterator[Value]:
-    """What x could be, judging by what is squared. A centred reading comes first."""
+    """Yield what x could be, judging by what is squared. A centred reading comes first."""
     for average in (node for node in _above(radicand) if node.op in AVERAGES):
         for node in islice(_above(average.inputs[0]), 3):
             if node.op == "SQUARED_DIFFERENCE":

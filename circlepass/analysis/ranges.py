@@ -33,7 +33,7 @@ def real_bounds(params: QuantParams, activation: int) -> Interval:
 
 
 def lower_bound(value: Value) -> float:
-    """No element is less, though one may be NaN."""
+    """Return a number that no element is below, though one may be NaN."""
     return Ranges().of(value).low
 
 

@@ -1,6 +1,6 @@
 """Runs a stretch of quantized and float operators in NumPy, with their rounding or without it.
 
-Each tensor holds the numbers that its codes stand for. All raise Undefined where in doubt.
+Each tensor holds the real numbers. All functions raise Undefined where the result is not certain.
 """
 
 from __future__ import annotations
@@ -30,12 +30,12 @@ _LAST_BITS = 2.5e-7
 
 
 def stored_numbers(value: Value) -> Array | None:
-    """Those of a dense constant, quantized or not."""
+    """Return the real numbers of a dense constant, quantized or not."""
     return dequantized(value.array, value.quantization) if value.is_quantized else value.const
 
 
 def sole_number(value: Value) -> float | None:
-    """Like `Value.scalar`, but also for codes under one scale."""
+    """Like `Value.scalar`, but also for a constant that is quantized with one scale."""
     coding, codes = quant_params(value), value.array
     if coding is None:
         return value.scalar
@@ -50,12 +50,12 @@ def sole_number(value: Value) -> float | None:
 
 
 def unrounded(nodes: Sequence[Node], given: Numbers) -> Numbers:
-    """The float reference: each result is clamped to the range of its codes, and not rounded."""
+    """Run the float reference: each result is clamped to its quantized range, and not rounded."""
     return _run(nodes, given, _clamped)
 
 
 def intended(nodes: Sequence[Node], given: Numbers) -> Numbers:
-    """The same, but a LOGISTIC or a TANH reaches 1, of which its codes stop a step short."""
+    """Like `unrounded`, but a LOGISTIC or a TANH reaches 1, not a step short of it."""
     return _run(nodes, given, lambda n, a: (_real if n.op in _GATES else _clamped)(n, a))
 
 
@@ -73,12 +73,12 @@ def certain(nodes: Sequence[Node], given: Numbers, result: Value) -> Array:
 
 
 def rounded_once(nodes: Sequence[Node], given: Numbers) -> Numbers:
-    """Each result goes to the nearest code, as in XNNPACK. LiteRT's own kernels round twice."""
+    """Round each result to nearest once, as XNNPACK does. LiteRT's own kernels round twice."""
     return _run(nodes, given, _nearest)
 
 
 def as_xnnpack(nodes: Sequence[Node], given: Numbers) -> Numbers:
-    """The same, but an 8-bit QUANTIZE or LEAKY_RELU knows its factor only to 1/256."""
+    """Like `rounded_once`, but an 8-bit QUANTIZE or LEAKY_RELU has its factor only to 1/256."""
     return _run(nodes, given, _by_coarse_factor)
 
 

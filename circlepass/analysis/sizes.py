@@ -12,7 +12,7 @@ from circlepass.ops import MAX_ELEMENTS, Partial, ShapeError, having, infer
 SHAPE_ARITHMETIC = having("trace")
 
 _MAX_BITS = 256
-"""Room for a product of eight symbols."""
+"""This leaves room for a product of eight symbols."""
 _MAX_SOURCES = 4
 
 
@@ -30,7 +30,7 @@ class Sizes(Symbols):
         self._is_called = context.graph not in context.model.entry_graphs
         self._elements: dict[Value, Partial | None] = {}
         self._doubtful: set[Value] = set()
-        """Their shapes rest on one that the file declares and that nothing confirms."""
+        """The values whose shapes rest on one that the file declares and nothing confirms."""
         self._sources: dict[Value, list[Value]] = {}
         """The earliest value upstream with the same shape, or the ones whose sizes it holds."""
 

@@ -12,7 +12,7 @@ from circlepass.ops import AxisCut, axis_cuts, data, worked_axes
 _CUTS = ("GATHER", "SLICE", "SPLIT", "SPLIT_V", "STRIDED_SLICE", "UNPACK")
 _COMPUTED = "its sizes or axes are computed"
 _LONGEST = 2**31 - 1
-"""Stands in for a dynamic size."""
+"""This stands in for a dynamic size."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Cut:
 
     @property
     def length(self) -> int:
-        """Of the whole axis."""
+        """The length of the whole axis."""
         return (self.source.shape or ())[self.axis]
 
     def avoids(self, other: Cut) -> bool:

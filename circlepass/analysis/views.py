@@ -52,7 +52,7 @@ def is_spellable(shape: Shape | None) -> bool:
 
 
 def has_same_shape(source: Value, view: Value) -> bool:
-    """For two values with the same number of elements."""
+    """Whether two values with the same number of elements surely have the same shape."""
     if source.shape is None or source.shape != view.shape:
         return False
     if DYNAMIC not in source.shape or is_spellable(source.shape):

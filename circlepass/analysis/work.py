@@ -12,7 +12,7 @@ FAST_TAPS = 25
 """The largest depthwise filter for which XNNPACK has a kernel."""
 
 _USUAL_SIZE = 32
-"""Stands for a dynamic size."""
+"""This stands in for a dynamic size."""
 
 
 def usual_shape(value: Value) -> Shape:

@@ -22,7 +22,7 @@ _LONGEST_CHAIN = 4
 
 
 class _Form(NamedTuple):
-    """What one operator becomes by a lowering, and by all the lowerings that then follow."""
+    """The result of lowering one operator, with all the lowerings that then follow."""
 
     owner: Pass
     rule: Rule
@@ -37,14 +37,14 @@ class Legalizer:
         self._target, self._objective = context.target, context.objective
 
     def chains(self, node: Node) -> list[tuple[Pass, Rule]]:
-        """The rules to try on `node`, from the best. Each one's patch holds a whole chain."""
+        """Return the rules to try on `node`, best first. Each one's patch holds a whole chain."""
         if not (rules := self._rules(node)):
             return []
         with self._declared(node):
             forms = self._legal_forms(node, _LONGEST_CHAIN)
             chosen = {form.rule: form.owner for form in forms if self._beats(form, node)}
             is_unsupported = self._target.unsupported(node) is not None
-        # The rules that have no legal form come last, where they and the guards get to say why.
+        # Rules with no legal lowering come last, where they and the guards get to say why.
         legal = {form.rule for form in forms}
         for owner, rule in rules:
             if rule not in legal and (is_unsupported or owner.is_requested):
@@ -60,7 +60,7 @@ class Legalizer:
         forms = {node: self._better_forms(node, _LONGEST_CHAIN) for node in runnable}
         if not any(forms.values()) or any(map(self._target.stops_at, region.nodes)):
             return False
-        # A guard may refuse the cheapest form, so the fusion has to pay with the dearest.
+        # A guard may refuse the cheapest lowering, so the fusion has to pay with the dearest.
         time = self._target.cost.time
         after = sum(
             max((form.cost.time for form in forms.get(node, ())), default=time(node))
@@ -80,7 +80,7 @@ class Legalizer:
         }
 
     def complete(self, rule: Rule, patch: Patch, steps: int = _LONGEST_CHAIN) -> None:
-        """Lower each new node of `patch` in its turn, within so many steps in all."""
+        """Lower each new node of `patch` in turn, within `steps` steps in all."""
         patch.requantizes = rule.numbers is Numbers.REQUANTIZED
         may_materialize = self._target.unsupported(patch.root) is not None
         for node in Region(patch).new_nodes:
@@ -116,7 +116,7 @@ class Legalizer:
         return [form for form in self._legal_forms(node, steps) if self._beats(form, node)]
 
     def _legal_forms(self, node: Node, steps: int) -> list[_Form]:
-        """From the best. An operator that runs rightly and fast gets only the requested ones."""
+        """List them best first. An operator that runs right and fast gets only requested ones."""
         target, rules = self._target, self._rules(node) if steps else ()
         if rules and not (target.fault(node) or target.cost.is_slow(node)):
             rules = [(owner, rule) for owner, rule in rules if owner.is_requested]

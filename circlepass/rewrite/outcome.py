@@ -16,7 +16,7 @@ Place: TypeAlias = tuple[str, str] | tuple[str, str, int, str | None]
 @dataclass(slots=True)
 class Rewrite:
     number: int
-    """Counted from 1, as `--stop-after` counts."""
+    """Rewrites are numbered from 1, as `--stop-after` counts."""
     pass_name: str
     rule: str
     subgraph: int = 0

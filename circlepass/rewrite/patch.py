@@ -25,9 +25,9 @@ class Context:
     explain: bool = False
     objective: Objective = field(default_factory=Objective)
     memory: dict[Hashable, Any] = field(default_factory=dict)
-    """For rules' own indexes. It lasts for one sweep of the graph, so entries can be stale."""
+    """Rules keep their own indexes here. It lasts for one sweep, so entries can be stale."""
     scratch: dict[Hashable, Any] = field(default_factory=dict)
-    """For work that several rules share. It is emptied before the next node."""
+    """Several rules share work here. It is emptied before the next node."""
     fruitless: set[Hashable] = field(default_factory=set)
     """Costly searches that found nothing. It lasts for the whole run, so a key has to hold all that
     its search depends on."""
@@ -75,7 +75,7 @@ class Patch(Builder):
         self.later_steps: list[tuple[str, str]] = []
         """The pass and the rule of each lowering that the legalizer has put after the first."""
         self.requantizes = False
-        """One of those steps does."""
+        """One of those lowerings requantizes."""
         self.site: str | None = None
         self.keeps_shared_views = False
 

@@ -29,7 +29,7 @@ class Pattern(Rule):
 
     stage = Stage.RECOGNISE
     label = "the pattern"
-    """What `--explain` calls it."""
+    """The name that `--explain` gives it."""
 
     pattern: Callable[..., Expr]
     replacement: Callable[..., Value | None]
@@ -44,7 +44,7 @@ class Pattern(Rule):
 
     @cached_property
     def _formula(self) -> Formula | None:
-        """Set where the pattern is a function of one value, and more than a polynomial."""
+        """The pattern as a function of one value, if it is one and more than a polynomial."""
         calls = [part for part in self._expression.walk() if isinstance(part, Call)]
         if len(self._variables) != 1 or all(each.is_arithmetic for each in calls):
             return None
@@ -121,8 +121,8 @@ class Pattern(Rule):
 
 
 class Lowering(Pattern):
-    """States that one operator equals a form. The legalizer uses it where the target needs that,
-    and a pass that is named applies it wherever it can."""
+    """States that one operator equals a form in other operators. The legalizer uses it where the
+    target needs that, and a requested pass applies it wherever it can."""
 
     stage = Stage.LEGALIZE
 
@@ -148,7 +148,7 @@ def _root_calls(expr: Expr) -> list[Call]:
         return [expr]
     if expr.args is None:
         raise TypeError("a pattern must hold at least one operator")
-    views = [Call(tuple(VIEWS))] * isinstance(expr, Viewed)
+    views = [Call(tuple(VIEWS))] if isinstance(expr, Viewed) else []
     return views + [call for each in expr.args for call in _root_calls(each)]
 
 

@@ -50,7 +50,7 @@ def _pipeline() -> tuple[str, ...]:
 
 
 def builtin_passes() -> dict[str, Pass]:
-    """In the order in which their rules are tried."""
+    """Return the built-in passes, in the order in which their rules are tried."""
     found: dict[str, Pass] = {}
     for each in chain.from_iterable(_families().values()):
         if found.setdefault(each.name, each) is not each:
@@ -90,14 +90,14 @@ def select(
     plugins: Iterable[Pass] = (),
     also: Iterable[PassLike] = (),
 ) -> list[Pass]:
-    """The named passes, or else the target's default pipeline; with `also`, and without `skip`."""
+    """Return the requested passes, or else the default pipeline, with `also` and without `skip`."""
     own = {each.name: each for each in plugins}
     if taken := sorted(own.keys() & builtin_passes().keys()):
         raise UsageError(f"a plugin's pass is named {taken[0]}, as a built-in one is: rename it")
     known = own | builtin_passes()
     chosen = {each: each for each in (find_pass(e, known) for e in (*(named or ()), *also))}
-    for each in known.values() if named is None else ():
-        if is_default(each, target):
+    for each in known.values():
+        if named is None and is_default(each, target):
             chosen.setdefault(each, each.as_default())
     order = {each: place for place, each in enumerate(known.values())}
     skipped = {find_pass(each, known).name for each in skip}

@@ -21,18 +21,18 @@ class Stage(IntEnum):
     """While a rule of an earlier stage can fire anywhere in the graph, no later one is tried."""
 
     PREPARE = 0
-    """Makes patterns visible: resolves custom operators, folds constants, merges equals."""
+    """These rules make patterns visible: they resolve custom operators, fold and merge equals."""
     RECOGNISE = 1
-    """Large patterns, which must be seen before smaller rules take them apart."""
+    """These match large patterns, which must be seen before smaller rules take them apart."""
     SIMPLIFY = 2
     POLISH = 3
-    """Would hide a chance from the rules above, as a fused activation does."""
+    """These would hide a chance from the rules above, as a fused activation does."""
     NARROW = 4
-    """Carries what readers need upwards, and so is tried on the last operators first."""
+    """These carry what readers need upwards, and so are tried on the last operators first."""
     LOWER = 5
-    """Trades a form for one that the rules above would not know. It waits until all has settled."""
+    """These give a form that the rules above would not know. They wait until all has settled."""
     LEGALIZE = 6
-    """Decompositions, among which the legalizer chooses. They wait too."""
+    """These are the lowerings, among which the legalizer chooses. They wait too."""
 
 
 class Numbers(Enum):
@@ -41,25 +41,25 @@ class Numbers(Enum):
     FLOAT = auto()
     """It relies on real arithmetic: float32 only, with weights stored in any way."""
     EXACT = auto()
-    """Also integers. Quantized tensors only where they are moved and never rescaled."""
+    """It is right for integers too, and for quantized tensors that are moved and never rescaled."""
     QUANTIZED = auto()
     """The rule itself answers for types and quantization."""
     REQUANTIZED = auto()
-    """The same, but it requantizes. It runs when named, where the target needs it, or where its
-    pass saves an NPU 5% of the model's cycles. It is judged against the float reference."""
+    """Like QUANTIZED, but the rule requantizes. It runs on request, where the target needs it, or
+    where it saves an NPU 5% of the model's cycles. It is judged against the float reference."""
 
 
 class Rule:
     """Looks at one node and proposes a Patch. It changes nothing itself."""
 
     name: str
-    """With one it is a pass by itself, which its docstring sums up."""
+    """A rule with a name is a pass by itself, and its docstring is the summary."""
     roots: Collection[str] | None = None
     """The operators to try it on. None for all."""
     stage = Stage.SIMPLIFY
     numbers = Numbers.FLOAT
     lossy: str | None = None
-    """What it changes beyond float rounding. A lossy rule runs only when its pass is named."""
+    """What it changes beyond float rounding. A lossy rule runs only when its pass is requested."""
 
     only_on_request = False
     """It keeps the values, but may make the model slower or larger."""
@@ -68,8 +68,8 @@ class Rule:
     shares = False
     """Inner values may have other users, for whom they live on."""
     materializations: Collection[str] = ()
-    """Conversions around its form. They cancel against those of the neighbours, or are left at
-    the graph's edge, so a target that leaves operators to the CPU may refuse them."""
+    """The conversions around its result. They cancel against those of the neighbours, or are left
+    at the graph's edge, so a target that leaves operators to the CPU need not support them."""
     trusts_sizes = False
     """It sees the declared sizes, also those that a caller can resize. Users' rules do."""
 
@@ -79,7 +79,7 @@ class Rule:
         return type(self).__name__
 
     def at_any_cost(self) -> Rule:
-        """A copy of this speculative rule that applies when its pass is named, gain or not."""
+        """Copy this speculative rule so that it applies on request, gain or not."""
         clone = copy(self)
         clone.only_on_request, clone.is_speculative = True, False
         return clone
@@ -114,11 +114,9 @@ class Rule:
 
 
 def as_miss(error: MatchFailure | ShapeError) -> MatchFailure:
-    return (
-        error
-        if isinstance(error, MatchFailure)
-        else MatchFailure(f"the replacement does not fit: {error}")
-    )
+    if isinstance(error, MatchFailure):
+        return error
+    return MatchFailure(f"the replacement does not fit: {error}")
 
 
 class ModelPass:
@@ -133,7 +131,7 @@ class ModelPass:
     once = False
     """Apply it a single time."""
     waits = False
-    """Apply it only when the rules have settled. Other edits also go before them."""
+    """Apply it only when the rules have settled. Other model passes also go before them."""
 
     @property
     def title(self) -> str:
@@ -190,7 +188,7 @@ class Pass:
 
     @property
     def is_lossy(self) -> bool:
-        """Whether it has no form that keeps the values."""
+        """Whether it has no step that keeps the values."""
         return all(step.lossy for step in self.steps)
 
     @property
@@ -198,7 +196,7 @@ class Pass:
         return any(isinstance(step, Rule) and step.stage is Stage.LEGALIZE for step in self.steps)
 
     def as_default(self) -> Pass:
-        """Without the forms that apply only when it is named."""
+        """Return a copy without the steps that apply only on request."""
         twin = copy(self)
         twin.steps = tuple(s for s in self.steps if not s.lossy and not s.only_on_request)
         twin.is_requested = False

@@ -17,7 +17,7 @@ from circlepass.rewrite.patch import Context, Patch
 from circlepass.rewrite.weights import scaled_result
 
 _FAR = 2.0
-"""No one constant is looked for that would bring a chain this distant to the formula."""
+"""For a chain this far from the formula, no wrong constant is looked for."""
 _CLOSE = (1e-3, 0.05)
 """The distances of a near miss that no constant explains. Closer ones are kindred formulas."""
 
@@ -74,9 +74,10 @@ def fits(
             yield fit
             return
     # A search of its own, so that asking for reasons never changes the result.
-    for curve in found(lenient=True) if context.explain else ():
-        if curve.is_forked == formula.is_forked:
-            yield from _near_misses(curve, formula, label)
+    if context.explain:
+        for curve in found(lenient=True):
+            if curve.is_forked == formula.is_forked:
+                yield from _near_misses(curve, formula, label)
 
 
 def _tolerance(traced: Traced, curve: Curve) -> float:

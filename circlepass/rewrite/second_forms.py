@@ -17,7 +17,7 @@ def to_second_form(op: Patch) -> bool:
 
 
 def _transpose_adjoints(op: Patch, region: Region) -> bool:
-    """Only if fewer operators are still left, so that no rule can fire on its own result."""
+    """Transpose explicitly, if that still leaves fewer operators. Else a rule could cycle."""
     sites = [
         (node, place)
         for node in region.new_nodes

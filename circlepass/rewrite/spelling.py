@@ -12,7 +12,7 @@ from circlepass.formats.spelling import check_spelling
 
 
 def check_builder_calls(function: Callable[..., object]) -> None:
-    """Each `op.NAME(..., option=...)` in a replacement."""
+    """Check the spelling of each `op.NAME(..., option=...)` in a replacement."""
     with suppress(OSError, SyntaxError):  # What was typed at a prompt has no source.
         builder: Collection[str] = [*inspect.signature(function).parameters][:1]
         for call in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function)))):

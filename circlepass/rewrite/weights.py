@@ -69,7 +69,7 @@ def _along(factors: Array, axis: int, rank: int) -> Array:
 
 
 def _rescaled(weights: Value, quantization: Quantization, factors: Array, axis: int) -> Value:
-    """Nothing is rounded again: the scales change, and for a negative factor the codes' signs."""
+    """Change the scales, and for a negative factor the weights' signs. Nothing is requantized."""
     along_scales = quantization.scale.size == factors.size and (
         quantization.axis == axis % (weights.rank or 1)
     )

@@ -1,4 +1,4 @@
-"""Decompositions whose form may hold the very operator that they replace."""
+"""Lowerings whose result may hold the very operator that they replace."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from circlepass.targets.target import Target
 
 
 class Workaround(Rule):
-    """It applies only where the target finds fault with an operator, and only if that fault goes.
+    """A rule that applies only where the target finds fault with an operator, and the fault goes.
 
-    So it ends, also when its pass is named.
+    So it terminates, also when its pass is requested.
     """
 
     stage = Stage.LEGALIZE

@@ -38,7 +38,7 @@ class Worklist:
                     self._queues[stage][node] = None
 
     def __iter__(self) -> Iterator[tuple[Node, Stage]]:
-        """Always from the earliest stage that has work, also work pushed meanwhile."""
+        """Yield from the earliest stage that has work, including work pushed meanwhile."""
         while True:
             for stage, queue in self._queues.items():
                 if queue:

@@ -61,13 +61,13 @@ class Target:
     precision: DType = DType.FLOAT32
     """The narrowest type in which it may compute float32 tensors."""
     passes: Collection[str] = ()
-    """Those of the optional passes in passes/default.py that its default pipeline has."""
+    """The optional passes of passes/default.py that its default pipeline has."""
 
     # The other runtimes that a result meets.
     fallback: Target | None = None
     """The CPU that runs each operator that it does not support. Those are slow, but legal."""
     before_quantizing: Target | None = None
-    """What a float model is prepared for, if the target runs only integers."""
+    """The target that a float model is prepared for, if this one runs only integers."""
     verified_in: tuple[Target, ...] = ()
     """The runtimes that check its results. A fault there would fail a model that is right."""
     secondary_targets: tuple[Target, ...] = ()
@@ -75,7 +75,7 @@ class Target:
     older: tuple[Target, ...] | None = None
     """The earlier releases that must run the result too. None unless it comes with LiteRT."""
     adapt: Callable[[Target, Model], Target] | None = None
-    """Gives the target for a model that itself tells more of where it will run."""
+    """This gives the target for a model that itself tells more of where it will run."""
 
     # What the user asked for.
     default_for: Format | None = None

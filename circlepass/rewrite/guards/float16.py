@@ -23,7 +23,7 @@ from circlepass.targets.target import Target
 LARGEST = float(np.finfo(np.float16).max)
 
 _SIZES = 2.0 ** np.arange(-7, 16, 0.25)
-"""The sizes of a region's sources at which its two forms are compared."""
+"""The sizes of a region's sources at which the old and the new nodes are compared."""
 _SMALL = 1 / 16
 _SLACK = 2
 """Sizes are estimates, so only a larger ratio than this counts."""

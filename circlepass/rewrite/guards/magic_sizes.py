@@ -43,7 +43,7 @@ class _MagicSizes:
         self._shaped: set[Value] = set()
         self._operands: set[Value] = set()
         self._unforeseen: set[Value] = set()
-        """Their sizes follow from a magic one without being multiples of it, as n + 1 does."""
+        """The values whose sizes follow from a magic one without being multiples, as n + 1 does."""
         self._entangled: set[Buffer | None] = set()
         """Other operands read these buffers, and so see a size operand's replacement too."""
         if self._magic:
@@ -91,7 +91,7 @@ class _MagicSizes:
                 self._operands.add(operand)
 
     def _other_buffers(self, nodes: Collection[Node]) -> set[Buffer | None]:
-        """Of the constants that hold a magic size and are read as anything but a size operand."""
+        """Return the buffers with a magic size that are read as anything but a size operand."""
         return {
             value.buffer
             for node in nodes

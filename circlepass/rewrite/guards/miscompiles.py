@@ -19,7 +19,7 @@ _REACH = 3
 """How many operators below a patch's readers a miscompile is followed."""
 _CLEAR_GAIN = 0.5
 _GPU_SPEEDUP = 100
-"""More than any GPU gains. Work may go to the CPU only where so many times as much is saved."""
+"""No GPU gains this much. Work may go to the CPU only where this many times as much is saved."""
 
 
 def check_miscompiles(region: Region, may_refuse: bool, curable: Collection[Node]) -> None:
@@ -64,7 +64,7 @@ def _miss(fault: str, region: Region, by_secondary: bool = False) -> MatchFailur
 
 
 def _miscompiles(runtime: Target, nodes: Iterable[Node], wiring: Wiring) -> list[tuple[Node, str]]:
-    """What a runtime leaves to the CPU is harmless."""
+    """List the miscompiles among `nodes`. What a runtime leaves to the CPU is harmless."""
     return [
         (node, what)
         for node in nodes
@@ -185,8 +185,8 @@ def _failure(backend: Kernels, move: Move, region: Region) -> str | None:
 
 
 def _waiting_failure(backend: Kernels, move: Move, region: Region) -> str | None:
-    """A new one among the CPU's operators does no harm yet, but stands in the way of any later
-    rewrite that would have it delegated. So it takes a clear gain."""
+    """Find a new failure among the CPU's operators. It does no harm yet, but blocks any later
+    rewrite that would have it delegated, so it takes a clear gain."""
     if backend.is_fallback or not (new := _failures(backend, move.waiting, region.wiring)):
         return None
     before, after = region.times()

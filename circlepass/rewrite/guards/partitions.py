@@ -27,15 +27,15 @@ class _Place(NamedTuple):
     turn: int
     is_accepted: bool
     is_fixed: bool
-    """It comes of constants alone, and so is work that folding will end."""
+    """The node depends on constants alone, so folding will remove it."""
 
 
 _CONSTANT = _Place(-1, False, True)
-"""Of a node that gives a constant, or that is about to be folded. It holds up no other."""
+"""The place of a node that gives a constant or is about to be folded. It holds up no other."""
 
 
 _SHIFT_TRIES = 8
-"""At how many turns below a patch it is asked whether the rest of the graph moves as one."""
+"""At this many turns below a patch, the search asks whether the rest of the graph moves as one."""
 
 
 class _Shift(NamedTuple):
@@ -61,7 +61,7 @@ class _Shift(NamedTuple):
 
 @dataclass
 class _Turn:
-    """Nodes refer to it, so that it can get another number without a visit to each."""
+    """One turn. Nodes refer to it, so that it can be renumbered without a visit to each."""
 
     number: int
     nodes: dict[Node, None] = field(default_factory=dict)
@@ -92,7 +92,7 @@ class Move:
     new_view: Inside
     before: list[Node] = field(default_factory=list)
     after: list[Node] = field(default_factory=list)
-    """Those that are delegated."""
+    """The delegated nodes, before and after the patch."""
     waiting: list[Node] = field(default_factory=list)
     """The new nodes that it accepts, in partitions that it does not take."""
     from_cpu: list[Node] = field(default_factory=list)
@@ -103,7 +103,7 @@ class Move:
 
 
 class Partitions:
-    """It follows the graph from patch to patch, so that each costs only what it changes."""
+    """A delegate's partitions, updated with each patch at the cost of only what it changes."""
 
     def __init__(self, context: Context, runtime: Delegate) -> None:
         self._context, self.runtime = context, runtime
@@ -192,15 +192,16 @@ class Partitions:
         others = {} if origin == self._taken else self._members(origin) | self._members(self._taken)
         for node in changes | others:
             old, new = self.place_of(node), new_place(node)
-            (was, was_on_cpu), (will_be, will_be_on_cpu) = (
-                _side(old, self._taken),
-                _side(new, taken),
-            )
-            move.before += [node] * was
-            move.after += [node] * will_be
-            move.waiting += [node] * bool(new and new.is_accepted and not (old or will_be))
-            move.from_cpu += [node] * (was_on_cpu and not will_be_on_cpu)
-            move.to_cpu += [node] * (will_be_on_cpu and not was_on_cpu)
+            was, was_on_cpu = _side(old, self._taken)
+            will_be, will_be_on_cpu = _side(new, taken)
+            if was:
+                move.before.append(node)
+            if will_be:
+                move.after.append(node)
+            elif new and new.is_accepted and not old:
+                move.waiting.append(node)
+            if was_on_cpu != will_be_on_cpu:
+                (move.from_cpu if was_on_cpu else move.to_cpu).append(node)
             move.loses_delegated |= was and not will_be
         return move
 
@@ -366,7 +367,7 @@ def _gives_constant(node: Node) -> bool:
 
 
 def _readers(node: Node, region: Region) -> list[Node]:
-    """After the patch."""
+    """Return the readers of `node` after the patch."""
     olds = [old for old, new in region.patch.replacements.items() if new.producer is node]
     fresh = [each for each in region.new_nodes if any(v.producer is node for v in each.inputs)]
     return [*fresh, *(user for value in (*node.outputs, *olds) for user in value.users)]

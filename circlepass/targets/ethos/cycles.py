@@ -27,16 +27,16 @@ AVERAGE_POOL_2D MAX_POOL_2D: 0.25 0.3 0.27
 SLICE SPLIT SPLIT_V STRIDED_SLICE UNPACK: 0.3 0.3 0.3
 *: 1 0.8 0.8
 """
-"""For each element, on the U55, the U65 and the U85. Slices are mostly read in place."""
+"""Cycles for each element, on the U55, the U65 and the U85. Slices are mostly read in place."""
 
 _STEPS = {"MEAN": 3, "PAD": 5, "PADV2": 5, "SOFTMAX": 4, "SQUARED_DIFFERENCE": 3}
-"""Of the operators that Vela takes apart."""
+"""The number of NPU operations into which Vela takes these operators apart."""
 
 _ON_THE_WAY_OUT = names(
     """ELU EXP GELU HARD_SWISH LEAKY_RELU LOG LOGISTIC RELU RELU6 RELU_0_TO_1 RELU_N1_TO_1 RSQRT
     TANH"""
 )
-"""A table or a clamp, which the operator before applies as it writes."""
+"""These are a table or a clamp, which the operator before applies as it writes."""
 
 _SLICES = names("SLICE SPLIT SPLIT_V STRIDED_SLICE UNPACK")
 _WRITERS = LAYERS | names("ADD AVERAGE_POOL_2D MAX_POOL_2D MEAN MUL SUB")
@@ -51,18 +51,18 @@ _HANDOVER, _CPU_ELEMENT, _CPU_PRODUCT = 20_000, 100, 2
 @dataclass(frozen=True)
 class Chip:
     column: int
-    """In _RATES."""
+    """The chip's column in _RATES."""
     macs: int
     start: float
-    """To start an operator that is not elementwise."""
+    """The cycles to start an operator that is not elementwise."""
     weight: float
-    """To fetch a byte of weights."""
+    """The cycles to fetch a byte of weights."""
     constant: float
-    """For each element of an image that meets a constant of more than one number."""
+    """The cycles for each element of an image that meets a constant of more than one number."""
     product: float
-    """For each multiplication of BATCH_MATMUL."""
+    """The cycles for each multiplication of BATCH_MATMUL."""
     tap: float = 0
-    """For each input that a convolution reads again, where that comes from a slower memory."""
+    """The cycles for each input that a convolution reads again from a slower memory."""
     longest_stride: float = 3
 
     def rates(self) -> dict[str, float]:
@@ -110,7 +110,7 @@ def npu_cycles(node: Node, chip: Chip) -> float:
 
 
 def cpu_cycles(node: Node) -> float:
-    """A guess for a Cortex-M. Vela counts nothing for what it leaves there."""
+    """Guess the cycles on a Cortex-M. Vela counts nothing for what it leaves there."""
     count = (
         0 if node.op in VIEWS else max(map(_count, (*_computed(node), *node.outputs)), default=0)
     )
@@ -120,7 +120,7 @@ def cpu_cycles(node: Node) -> float:
 
 
 def _strides_too_far(node: Node, chip: Chip) -> bool:
-    """Then each pixel of the result is an operation of its own."""
+    """Whether the stride is so long that each pixel of the result is an operation of its own."""
     if node.op not in ("AVERAGE_POOL_2D", "CONV_2D", "MAX_POOL_2D") or _pixels(node) < 2:
         return False
     return bool(max(node.option("stride_h"), node.option("stride_w")) > chip.longest_stride)
@@ -168,7 +168,7 @@ def _count(value: Value) -> int:
 
 
 def _in_lanes(value: Value) -> int:
-    """The channels are worked on in groups."""
+    """Count the elements, with the channels rounded up to whole groups."""
     *outer, depth = sizes(value) or (1,)
     return prod(outer) * _rounded_up(depth, _LANES)
 

@@ -31,7 +31,7 @@ ABS CONCATENATION MAXIMUM MINIMUM PACK PAD PADV2 REDUCE_MAX REDUCE_MIN SLICE SPL
     STRIDED_SLICE TILE TRANSPOSE UNPACK: int8 uint8 int16
 ADD EXPAND_DIMS MIRROR_PAD MUL NEG RESHAPE SQUEEZE SUB SUM: int8 uint8 int16 int32
 """)
-"""Of the U55 and the U65."""
+"""The types that the U55 and the U65 take."""
 
 _LARGE_TYPES = Types(f"""{_SHARED}
 BATCH_MATMUL: int8 uint8 int16
@@ -43,7 +43,7 @@ CAST CONCATENATION EQUAL EXPAND_DIMS GATHER MIRROR_PAD NOT_EQUAL PACK PAD PADV2 
 LOGICAL_AND LOGICAL_NOT LOGICAL_OR REDUCE_ALL REDUCE_ANY: bool
 ASSIGN_VARIABLE READ_VARIABLE VAR_HANDLE: *
 """)
-"""Of the U85."""
+"""The types that the U85 takes."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Family:
     types: Types
     limits: Faults
     fatal: Faults
-    """What makes Vela give up the whole file."""
+    """The forms that make Vela give up the whole file."""
 
 
 SMALL = Family(

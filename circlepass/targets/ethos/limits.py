@@ -34,7 +34,7 @@ CAST: out:float16|out:float32|out:float64 -> to a float
 """)
 
 CODES = Faults()
-"""Those about quantization, which a float model has yet to get."""
+"""The limits on quantization parameters, which a float model has yet to get."""
 
 SMALL = Faults("""
 CONV_2D DEPTHWISE_CONV_2D: computed:1 -> with computed weights
@@ -43,16 +43,16 @@ CONV_2D: stride_h>3|stride_w>3 dilated -> dilated, with a stride above 3
 DEPTHWISE_CONV_2D: stride_h>3|stride_w>3 -> with a stride above 3
 FULLY_CONNECTED: computed:1 uint8|int16 -> with computed weights, except on int8
 """)
-"""Of the U55 and the U65."""
+"""The limits of the U55 and the U65."""
 
 LARGE = Faults("""
 RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR: align_corners half_pixel_centers
     -> with both align_corners and half_pixel_centers
 """)
-"""Of the U85."""
+"""The limits of the U85."""
 
 FATAL = Faults("ARG_MAX HARD_SWISH: !int8 !uint8 -> on other than 8 bits")
-"""What makes Vela give up the whole file."""
+"""The forms that make Vela give up the whole file."""
 
 SMALL_FATAL = Faults("CONV_2D DEPTHWISE_CONV_2D: quantized computed:1 -> with computed weights")
 
@@ -63,7 +63,7 @@ def sizes(value: Value) -> Shape:
 
 
 def _image(value: Value) -> Shape:
-    """At rank 4 or more."""
+    """Return the sizes, padded to rank 4 or more."""
     return padded(sizes(value))
 
 
@@ -72,7 +72,7 @@ def _is_padded(node: Node) -> bool:
 
 
 def _reduced(node: Node) -> set[int]:
-    """The axes, counted from the back."""
+    """Return the reduced axes, counted from the back."""
     rank = node.inputs[0].rank or 1
     return {axis % rank - rank for axis in node.input(1).ints or ()}
 
@@ -187,7 +187,7 @@ def _is_large_transpose(node: Node, _: Wiring) -> bool:
 
 
 def _factors(node: Node) -> set[float]:
-    """By which a resize stretches those axes that have a length."""
+    """Return the factors by which a resize stretches the axes that have a length."""
     given, made = (_image(value)[1:3] for value in (node.inputs[0], node.output))
     ends = int(bool(node.option("align_corners")))
     if given in ((1, 1), made):

@@ -87,7 +87,7 @@ LEAKY_RELU: alpha<0|alpha>1 -> with a slope outside 0 to 1
 """)
 
 FLOAT16_MISCOMPILES = Faults()
-"""Where it computes in float16, as it does on phones."""
+"""These occur where it computes in float16, as it does on phones."""
 
 _SMALL = 1024
 _FLOAT16 = np.finfo(np.float16)
@@ -112,7 +112,7 @@ def _has_only_constants(node: Node, _: Wiring) -> bool:
 
 @LIMITS.add(_PAIRWISE, "on a computed scalar")
 def _reads_a_scalar(node: Node, _: Wiring) -> bool:
-    """Among scalars it is taken."""
+    """A scalar is accepted only among other scalars."""
     is_broadcast = node.output.rank != 0
     return is_broadcast and any(value.rank == 0 and not is_stored(value) for value in node.inputs)
 
@@ -217,7 +217,7 @@ def _reverses_channels(node: Node, _: Wiring) -> bool:
 
 @MISCOMPILES.add(_LAYERS | POOLS, "right after padding, which it wrongly merges")
 def absorbs_padding(node: Node, wiring: Wiring) -> bool:
-    pad = data(node).made_by("PADV2", *["PAD"] * (node.op in POOLS))
+    pad = data(node).made_by("PAD", "PADV2") if node.op in POOLS else data(node).made_by("PADV2")
     return pad is not None and len(wiring.readers(data(node))) == 1
 
 
@@ -349,7 +349,7 @@ def _is_inside_norm(value: Value, wiring: Wiring) -> bool:
 
 
 def _inner_values(node: Node, wiring: Wiring) -> list[Value]:
-    """Of the norm that ends in `node`, if one does."""
+    """Return the inner values of the norm that ends in `node`, if one does."""
     found, step = [], node
     for ops in _NORM_STEPS:
         sources = [each for value in wiring.inputs(step) if (each := value.made_by(*ops.split()))]

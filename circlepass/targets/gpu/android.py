@@ -227,7 +227,7 @@ def _shrinks(node: Node, _: Wiring) -> bool:
 
 @OPENGL_FAILURES.add(["CONCATENATION", "PACK"], "with a constant")
 def _joins_a_constant(node: Node, _: Wiring) -> bool:
-    """Of two, zeros become padding."""
+    """Zeros beside one other tensor are accepted, since they become padding."""
     constants = [each for each in node.inputs if is_stored(each)]
     return bool(constants) and not (len(node.inputs) == 2 and constants[0].scalar == 0)
 

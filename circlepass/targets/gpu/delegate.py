@@ -20,9 +20,9 @@ class Kernels:
 
     name: str
     miscompiles: Faults
-    """What it may compute wrongly."""
+    """The forms that it may compute wrongly."""
     failures: Faults = field(default_factory=Faults)
-    """What never works. A model that hands it one of these has nothing to lose there."""
+    """The forms that never work. A model that hands it one of these has nothing to lose there."""
     is_fallback: bool = False
     """It lacks so much that its failures count only in the partition that is taken."""
 

@@ -18,10 +18,10 @@ from circlepass.targets.target import Backend, InputSizes, Target
 TABLES = Faults("""
 GATHER: float32 !computed:0 computed:1 1:rank=1 1:int32 -> from a constant table, on Android
 """)
-"""That delegate accepts it and then fails to start. As a limit, it can be a step of a lowering."""
+"""Android's delegate accepts this, then fails to start. As a limit, it can be a lowering's step."""
 
 SOMETIMES = Faults()
-"""Wrong in some graphs only. That is worth avoiding here, but not in a model for the CPU."""
+"""These are wrong in some graphs only: worth avoiding here, but not in a model for the CPU."""
 
 _LONGEST_CHAIN = 8
 

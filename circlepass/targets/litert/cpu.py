@@ -107,7 +107,7 @@ def _has_too_many_taps(node: Node, _: Wiring) -> bool:
 
 @SLOWDOWNS.add(["TRANSPOSE_CONV"], 2.5)
 def _is_slower_than_a_convolution(node: Node, _: Wiring) -> bool:
-    """Unless the input is so small that the convolution would work mostly on its padding."""
+    """It is slower unless the input is so small that a convolution would work mostly on padding."""
     axes = TransposedWindow.both_of(node) or ()
     is_wide = all(axis.inputs >= 8 * (axis.taps // axis.stride - 1) for axis in axes)
     return is_wide and any(axis.stride > 1 for axis in axes) and elements(node.output) >= _SMALL

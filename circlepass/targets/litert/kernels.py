@@ -30,7 +30,7 @@ def _drops_axes_of_a_chain(node: Node, _: Wiring) -> bool:
 
 
 def _is_function(node: Node) -> bool:
-    """Of one 8-bit tensor, with no other operand but single numbers."""
+    """Whether it reads one 8-bit tensor, and no other operand but single numbers."""
     computed = {each for each in node.inputs if each.buffer is None}
     is_narrow = all(each.dtype in _NARROW for each in (*node.inputs, node.output))
     return (

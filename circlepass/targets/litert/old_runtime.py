@@ -41,7 +41,9 @@ MISCOMPILES = Faults()
 @LIMITS.add(["MUL"], "above rank 4, with an operand that is broadcast along separate axes")
 def _broadcasts_apart(node: Node, _: Wiring) -> bool:
     full = node.output.shape or ()
-    for value in node.inputs if len(full) > 4 else ():
+    if len(full) <= 4:
+        return False
+    for value in node.inputs:
         sizes = zip((*[1] * len(full), *(value.shape or ()))[-len(full) :], full, strict=True)
         runs = groupby(size == 1 for size, wanted in sizes if wanted != 1)
         if sum(is_broadcast for is_broadcast, _ in runs) > 1:
@@ -76,5 +78,5 @@ def too_new_for(release: tuple[int, ...]) -> Faults:
 
 
 KERNELS = Target("tflite-runtime 2.14", TYPES, (), LIMITS, MISCOMPILES)
-"""What no operator's version tells."""
+"""This target holds the faults that no operator's version tells."""
 OLD_RUNTIME = replace(KERNELS, limits=LIMITS.joined(too_new_for(TESTED)))

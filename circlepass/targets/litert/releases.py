@@ -36,7 +36,7 @@ PAD PADV2: 1:int64 -> with int64 sizes
 QUANTIZE: int32 -> on int32
 """),
 )
-"""What it lacks beyond 2.14, and no operator's version tells."""
+"""This target holds what 2.7 lacks beyond 2.14, where no operator's version tells it."""
 
 
 def back_to(text: str, target: Target, format: Format) -> Target:
@@ -53,12 +53,14 @@ def back_to(text: str, target: Target, format: Format) -> Target:
         missing=operators_after(release),
         limits=limits.joined(too_new_for(release)),
     )
-    passes = ["lower_operator_versions", *["move_weights_inside"] * (release < _APPENDED_WEIGHTS)]
+    passes = ["lower_operator_versions"]
+    if release < _APPENDED_WEIGHTS:
+        passes.append("move_weights_inside")
     # An older XNNPACK has no integer BATCH_MATMUL, so no form of one is faster there.
     cost = replace(target.cost, slowdowns=target.cost.slowdowns.without("BATCH_MATMUL"))
     return replace(
         target.with_miscompiles_of(KERNELS),
-        older=(versions, KERNELS, *[OLDER_KERNELS] * (release < TESTED)),
+        older=(versions, KERNELS, OLDER_KERNELS) if release < TESTED else (versions, KERNELS),
         cost=cost,
         passes=(*target.passes, *passes),
         default_for=None,

@@ -1,6 +1,6 @@
-"""The time of an operator in LiteRT with XNNPACK, in the unit of cpu_time.py.
+"""The time of an operator in LiteRT with XNNPACK, in the unit of `cpu_time`.
 
-The figures are rounded from float32 timings on x86-64. tools/benchmark_costs.py holds them against
+The figures are rounded from float32 timings on x86-64. tools/benchmark_costs.py compares them with
 the real ones.
 """
 
@@ -24,21 +24,21 @@ _PER_RESULT = {
     """)
     for op in ops
 }
-"""For each element of the result, beyond the reading and writing."""
+"""The time for each element of the result, beyond the reading and writing."""
 
 _ROW, _SLOW_ROW = 150, 650
-"""To start on a run of neighbouring elements: in most kernels, and in those below."""
+"""The time to start on a run of neighbouring elements: in most kernels, and in those below."""
 _SLOW_TO_START = ("PAD", "RESIZE_NEAREST_NEIGHBOR", "SOFTMAX")
 _LANES = 16
-"""A product computes so many channels at once."""
+"""A product computes this many channels at once."""
 _TILE, _PER_TILED = 8, 7
-"""A TRANSPOSE moves squares of this side, full or not, at so much for each place."""
+"""A TRANSPOSE moves squares of this side, full or not, and takes this time for each element."""
 _FEWEST_ROWS = 4
-"""With fewer, it waits for its weights."""
+"""A product with fewer rows waits for its weights."""
 _PACKING = 10
-"""For each element of a right operand that is computed, and so is packed in every run."""
+"""The time for each element of a right operand that is computed, and so is packed in every run."""
 _DEPTHWISE, _TRANSPOSED, _ONE_CHANNEL = 2.5, 4, 26
-"""A multiplication in these kernels. The last serves depthwise filters with too many taps."""
+"""The time of a multiplication in each kernel. The last is for depthwise filters of many taps."""
 _ATTENTION = "odml.scaled_dot_product_attention"
 """XNNPACK has its own form of this composite, without the copies."""
 
@@ -76,9 +76,8 @@ def _multiplying(node: Node, written: int) -> float:
         return count * _TRANSPOSED
     count = count // channels * max(channels, _LANES)
     is_packed = weights.is_const or weights.buffer is not None
-    return max(count, _FEWEST_ROWS * elements(weights)) + (not is_packed) * _PACKING * elements(
-        weights
-    )
+    packing = 0 if is_packed else _PACKING * elements(weights)
+    return max(count, _FEWEST_ROWS * elements(weights)) + packing
 
 
 def _transposing(node: Node, written: int) -> float:

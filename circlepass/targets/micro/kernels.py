@@ -69,7 +69,7 @@ MISCOMPILES = Faults()
 
 @MISCOMPILES.add(["SPACE_TO_BATCH_ND"], "that pads with a zero point other than 0")
 def _pads_with_another_code(node: Node, _: Wiring) -> bool:
-    """The kernel fills in the code 0."""
+    """The kernel pads with the quantized value 0."""
     scheme, margins = node.output.quantization, node.input(2).ints
     is_shifted = node.output.is_quantized and scheme and scheme.zero_point.any()
     return bool(is_shifted and (margins is None or any(margins)))
@@ -77,7 +77,7 @@ def _pads_with_another_code(node: Node, _: Wiring) -> bool:
 
 @MISCOMPILES.add(["RELU6"], "into another scale")
 def _rescales(node: Node, _: Wiring) -> bool:
-    """The kernel only clamps the codes."""
+    """The kernel only clamps the quantized values."""
     return node.output.is_quantized and node.output.quantization != node.inputs[0].quantization
 
 
