@@ -16,7 +16,7 @@ from circlepass.ir import Model
 from circlepass.pipeline import Job, run_job
 from circlepass.report import Report
 from circlepass.rewrite.registry import PassLike
-from circlepass.runtime.given import InputSource
+from circlepass.runtime.samples import InputSource
 from circlepass.targets.target import Target
 from circlepass.verify.bundles import verify_files
 from circlepass.verify.verdict import require_proof

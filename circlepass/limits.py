@@ -11,6 +11,8 @@ MAX_FLATBUFFER_BYTES = (1 << 31) - 1
 """Past this, weights are stored after the flatbuffer."""
 MAX_INPUT_BYTES = 256 << 20
 """The inputs that are generated, or read from an .npz file, for one run of a model."""
+MAX_SAMPLES = 100_000
+"""It ends a generator that has no end."""
 MAX_TENSOR_BYTES = 2 << 30
 """A model that declares a larger computed tensor is not run."""
 MAX_RUN_SECONDS = 300

@@ -31,7 +31,7 @@ from circlepass.rewrite.outcome import Outcome, Rewrite
 from circlepass.rewrite.registry import PassLike, select
 from circlepass.runtime.child import DESTINATIONS, Child, reference_runtime
 from circlepass.runtime.footprint import measure
-from circlepass.runtime.given import Given, InputSource, given_inputs
+from circlepass.runtime.samples import InputSource, Picked, picked_samples
 from circlepass.targets import find_target
 from circlepass.targets.litert.releases import back_to
 from circlepass.targets.own import avoided_operators
@@ -107,7 +107,7 @@ def _run_model(loaded: Model, job: Job, is_ours: bool) -> tuple[Packed, Report]:
     )
     # Without a check to come, and with no caller holding the model, nothing needs the original.
     model = history.start(is_last_use=is_ours and not job.verify)
-    given = given_inputs(job.inputs, model)
+    given = picked_samples(job.inputs, model)
     placement = _placement(model, target)
     before = Summary.of(model, size, placement)
     times = estimated_times(model, target) if placement.has_estimate and history.passes else []
@@ -161,7 +161,7 @@ def _placement(model: Model, target: Target) -> Placement:
 
 
 def _attempt(
-    history: _History, model: Model, given: Given, child: Child, judge: Judge
+    history: _History, model: Model, given: Picked, child: Child, judge: Judge
 ) -> tuple[Outcome, Packed, Verification]:
     """Rewrite `model` in place, and check it."""
     job = history.job

@@ -19,8 +19,8 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import circlepass
 from circlepass.formats import load, pack
 from circlepass.ir import DYNAMIC
-from circlepass.runtime.given import given_inputs
 from circlepass.runtime.reference import runnable
+from circlepass.runtime.samples import picked_samples
 from tests.support.elsewhere import standing
 from tests.support.parity import random_inputs
 from tests.support.runtimes import Refused, run_all
@@ -50,7 +50,7 @@ def inputs_for(data, file):
     stored = file.with_suffix(".npz")
     if not stored.exists():
         return random_inputs(data)
-    return [*next(iter(given_inputs(stored, load(data)).values())).values()]
+    return [*next(iter(picked_samples(stored, load(data)).values()))[0].values()]
 
 
 def by_onnx2tf(command, file):

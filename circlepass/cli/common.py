@@ -36,7 +36,10 @@ def pass_names() -> list[str]:
 
 
 inputs_option = click.option(
-    "--inputs", type=FILE, metavar="F.npz", help="Real inputs, by name, in place of generated ones."
+    "--inputs",
+    type=FILE,
+    metavar="F.npz|FOLDER",
+    help="Real samples: one or a stack in an .npz, or a folder of .npz or .npy files.",
 )
 runtime_option = click.option(
     "--runtime",

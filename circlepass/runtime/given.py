@@ -1,9 +1,7 @@
-"""Inputs that the user supplies, as an .npz file or a mapping."""
+"""Fits one of the user's samples to the inputs of a model."""
 
 from __future__ import annotations
 
-import os
-import zipfile
 from collections.abc import Mapping
 from typing import TypeAlias
 
@@ -12,21 +10,13 @@ from numpy.typing import ArrayLike
 
 from circlepass.errors import UsageError
 from circlepass.ir import DYNAMIC, Array, DType, Model, Value
-from circlepass.limits import MAX_INPUT_BYTES
 from circlepass.runtime.inputs import Entry, Inputs, entries
 
-InputSource: TypeAlias = str | os.PathLike[str] | Mapping[str, ArrayLike]
-
 Given: TypeAlias = dict[str | None, Inputs]
-"""By signature. The entries that are missing get generated inputs."""
-
-_ENCRYPTED = 0x01
+"""One sample, for each signature that it feeds."""
 
 
-def given_inputs(source: InputSource | None, model: Model) -> Given:
-    if source is None:
-        return {}
-    arrays = source if isinstance(source, Mapping) else _read(source)
+def given_inputs(arrays: Mapping[str, ArrayLike], model: Model) -> Given:
     arrays = {name.removeprefix("in/"): array for name, array in arrays.items()}
     given, lacking = {}, []
     for entry in entries(model):
@@ -66,30 +56,18 @@ def input_names(model: Model, entry: Entry, place: int | str) -> list[str]:
     return [name for name in names if name] + [f"arr_{place}"]
 
 
-def _read(path: str | os.PathLike[str]) -> dict[str, Array]:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            members = archive.infolist()
-        if any(member.flag_bits & _ENCRYPTED for member in members):
-            raise UsageError(f"{path} is encrypted: save the arrays with numpy.savez")
-        if (size := sum(member.file_size for member in members)) > MAX_INPUT_BYTES:
-            raise UsageError(f"{path} unpacks to {size:,} bytes; the limit is {MAX_INPUT_BYTES:,}")
-        with np.load(path, allow_pickle=False) as arrays:
-            return dict(arrays)
-    except UsageError:
-        raise
-    except Exception as error:  # Each decompressor and NumPy's parser fail in ways of their own.
-        if isinstance(error, OSError) and error.strerror:
-            raise UsageError(f"cannot read {path}: {error.strerror}") from None
-        raise UsageError(f"{path} is not an .npz file of plain arrays: {error}") from None
-
-
 def _fitted(array: Array, value: Value, name: str) -> Array:
     shape = array.shape if value.shape is None else value.shape
     if len(shape) != array.ndim or any(
         size not in (DYNAMIC, given) for size, given in zip(shape, array.shape, strict=True)
     ):
-        raise UsageError(f"input {name!r} has the shape {list(array.shape)}, not {list(shape)}")
+        is_batch = len(shape) == array.ndim and shape[0] == 1 and shape[1:] == array.shape[1:]
+        hint = (
+            f": stack samples along a new first axis, as {[len(array), *shape]}" if is_batch else ""
+        )
+        raise UsageError(
+            f"input {name!r} has the shape {list(array.shape)}, not {list(shape)}{hint}"
+        )
     dtype = value.dtype.numpy
     if value.dtype is DType.STRING and array.dtype.kind in "SU":
         return array

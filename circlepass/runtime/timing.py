@@ -13,10 +13,10 @@ from circlepass.errors import ModelError
 from circlepass.ir import Graph, Model
 from circlepass.ir.copying import Copier, model_of
 from circlepass.runtime.child import Child, Program, RunFailure
-from circlepass.runtime.given import InputSource, given_inputs
 from circlepass.runtime.inputs import Entry, Inputs, entries, generated
 from circlepass.runtime.profile import operator_seconds
 from circlepass.runtime.reference import has_erf, runnable
+from circlepass.runtime.samples import InputSource, picked_samples
 
 _MIN_ROUNDS, _ROUND_SECONDS = 15, 0.005
 
@@ -140,8 +140,8 @@ def _working_inputs(
     child: Child, program: Program, model: Model, graph: Graph, source: InputSource | None
 ) -> Inputs:
     """Find inputs that run, keyed by position, as the graph takes them when it runs alone."""
-    entry, given, failure = _entry(model, graph), given_inputs(source, model), None
-    for named in [given[entry.signature]] if entry.signature in given else generated(entry):
+    entry, given, failure = _entry(model, graph), picked_samples(source, model), None
+    for named in given.get(entry.signature) or generated(entry):
         inputs: Inputs = {graph.inputs.index(entry.inputs[key]): named[key] for key in named}
         ((error, _),) = child.request("run", [program], xnnpack=True, calls=[(None, inputs)])
         if error is None:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from circlepass.errors import MismatchError, UsageError
 from circlepass.formats import Bundle
 from circlepass.ir import Model
-from circlepass.runtime.given import InputSource
+from circlepass.runtime.samples import InputSource
 from circlepass.verify.models import verify_models
 from circlepass.verify.verdict import Verification, together
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from circlepass.errors import MismatchError
 from circlepass.ir import Model
 from circlepass.runtime.child import DESTINATIONS, Child, OutOfTime, RunFailure, reference_runtime
-from circlepass.runtime.given import Given, InputSource, given_inputs
+from circlepass.runtime.samples import InputSource, Picked, picked_samples
 from circlepass.verify.device.shipping import check_shipped, judging_child
 from circlepass.verify.model.alignment import Evidence
 from circlepass.verify.model.differences import Differences
@@ -30,7 +30,7 @@ def verify_models(
     reference = reference_runtime(runtime)
     losses = compare_interfaces(first, second).losses
     first, second = narrowed(first, second)
-    given = given_inputs(inputs, first)
+    given = picked_samples(inputs, first)
     with judging_child(first, reference, runtime) as child:
         child.start()
         progress("Running the whole models")
@@ -51,7 +51,7 @@ def verify_models(
 
 
 def _compared(
-    child: Child, pair: Pair, given: Given, judge: Judge
+    child: Child, pair: Pair, given: Picked, judge: Judge
 ) -> tuple[Verification, Evidence]:
     is_integer = bool(rounded_places(pair))
     try:
@@ -74,7 +74,7 @@ def _compared(
 
 
 def _without_original(
-    child: Child, pair: Pair, given: Given, evidence: Evidence, failure: RunFailure
+    child: Child, pair: Pair, given: Picked, evidence: Evidence, failure: RunFailure
 ) -> Verification:
     """An integer model for an NPU may hold operators that no CPU runs, before and after."""
     if evidence.requantizes:

@@ -10,7 +10,7 @@ from circlepass.errors import MismatchError
 from circlepass.ir import Model
 from circlepass.ir.change import Change
 from circlepass.runtime.child import Child, RunFailure
-from circlepass.runtime.given import Given
+from circlepass.runtime.samples import Picked
 from circlepass.verify.blame import Step, blame, named, traced
 from circlepass.verify.metrics.closeness import Movement
 from circlepass.verify.metrics.noise import past_magnified_rounding
@@ -63,7 +63,7 @@ class Verifier:
         else:
             self._findings.append(finding)
 
-    def conclude(self, after: Model, given: Given, may_narrow: bool) -> Verification:
+    def conclude(self, after: Model, given: Picked, may_narrow: bool) -> Verification:
         self._progress("Running the whole models")
         try:
             losses = compare_interfaces(self._before, after).losses
@@ -83,7 +83,7 @@ class Verifier:
         return verification
 
     def _compare(
-        self, after: Model, given: Given, requantizes: bool
+        self, after: Model, given: Picked, requantizes: bool
     ) -> tuple[Verification | str, Collection[int]]:
         """Return the verdict on the whole models, or why there is none, and the rewrites that it
         vouches for among those that could not be judged alone."""
@@ -125,7 +125,7 @@ class Verifier:
         except RunFailure as failure:
             return f"The whole model cannot be judged: {failure}"
 
-    def _is_wrong_after(self, given: Given, step: Step) -> bool:
+    def _is_wrong_after(self, given: Picked, step: Step) -> bool:
         self._progress(f"Looking for the cause at rewrite {step.number:,}")
         try:
             requantizes = self._first_rounded is not None and self._first_rounded <= step.number

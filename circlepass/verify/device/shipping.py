@@ -13,8 +13,8 @@ from circlepass.ir import Array, Model, Shape, Value
 from circlepass.ir.copying import copy_model, model_of
 from circlepass.runtime.child import Child, OutOfTime, RunFailure
 from circlepass.runtime.destination import Unavailable, deploy, destination, fix_sizes
-from circlepass.runtime.given import Given
 from circlepass.runtime.inputs import Entry, entries, generated
+from circlepass.runtime.samples import Picked, like_first
 from circlepass.runtime.trials import Runner, Trial
 from circlepass.verify.blame import Step, WrongRewrite, traced
 from circlepass.verify.device.culprit import Bench
@@ -63,7 +63,7 @@ def check_shipped(
     cpu: Child,
     model: Model,
     runtime: str,
-    given: Given,
+    given: Picked,
     progress: Callable[[str], None],
     is_asked_for: bool = True,
     origin: Origin | None = None,
@@ -115,7 +115,7 @@ def _trace(
         raise error from None
 
 
-def _is_wrong(bench: Bench, given: Given, model: Model) -> bool:
+def _is_wrong(bench: Bench, given: Picked, model: Model) -> bool:
     try:
         _findings(bench, model, given, "")
     except _NotDelegated:
@@ -125,7 +125,7 @@ def _is_wrong(bench: Bench, given: Given, model: Model) -> bool:
     return False
 
 
-def _findings(bench: Bench, model: Model, given: Given, where: str) -> list[str]:
+def _findings(bench: Bench, model: Model, given: Picked, where: str) -> list[str]:
     """A sentence for each signature that the runtime can call."""
     ways = entries(model) if bench.destination.runtime.startswith("gpu") else entries(model)[:1]
     labels = ["" if way.signature is None else f", signature {way.signature!r}" for way in ways]
@@ -135,7 +135,7 @@ def _findings(bench: Bench, model: Model, given: Given, where: str) -> list[str]
     ]
 
 
-def _checked(bench: Bench, model: Model, way: Entry, given: Given) -> str:
+def _checked(bench: Bench, model: Model, way: Entry, given: Picked) -> str:
     shipped = model if way.signature is None else model_of(way.graph, model.format)
     trials = _trials(way, given)
     inputs = way.graph.inputs
@@ -181,10 +181,10 @@ def _stored_shape(value: Value) -> Shape:
     return tuple(stored.get("shape", ())) if stored else tuple(map(abs, value.shape or ()))
 
 
-def _trials(way: Entry, given: Given) -> list[list[Array]]:
+def _trials(way: Entry, given: Picked) -> list[list[Array]]:
     if way.signature in given:
-        arrays = {value: given[way.signature][key] for key, value in way.inputs.items()}
-        return [[arrays[value] for value in way.graph.inputs]]
+        keys = {value: key for key, value in way.inputs.items()}
+        return like_first([[e[keys[v]] for v in way.graph.inputs] for e in given[way.signature]])
     fixed = entries(_at_sizes(model_of(way.graph), map(_stored_shape, way.graph.inputs)))[0]
     return [list(each.values()) for each in islice(generated(fixed), _TRIALS)]
 

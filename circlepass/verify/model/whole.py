@@ -9,9 +9,9 @@ import numpy as np
 
 from circlepass.ir import Array, Model
 from circlepass.runtime.child import Child, OutOfTime, RunFailure
-from circlepass.runtime.given import Given
 from circlepass.runtime.inputs import USUAL, Entry, generated
 from circlepass.runtime.parts import has_flex
+from circlepass.runtime.samples import Picked
 from circlepass.runtime.trials import Results, Runner
 from circlepass.verify.metrics.closeness import TOLERANCE, Movement, furthest, largest, movement_of
 from circlepass.verify.metrics.comparable import as_stored, on_floats
@@ -20,7 +20,7 @@ from circlepass.verify.model.interfaces import compare_interfaces
 from circlepass.verify.regions.finding import Finding
 from circlepass.verify.verdict import Verification, rest_on_regions
 
-_HEAVY = 1 << 23
+_HEAVY, _HEAVY_SAMPLES = 1 << 23, 4
 _ROUNDS_WITH_STATE = 8
 _STORED_MARGIN, _STORED_FLOOR = 4, 0.1
 """With its stored weights, the result may be this many times as far from the de-quantized model as
@@ -39,7 +39,7 @@ class Pair:
 class WholeRun:
     """A run of both models on the same inputs. Raises RunFailure if the first does not run."""
 
-    def __init__(self, child: Child, pair: Pair, given: Given) -> None:
+    def __init__(self, child: Child, pair: Pair, given: Picked) -> None:
         self._child, self._pair, self.given = child, pair, given
         reference, ways = pair.models[0], pair.ways[0]
         self._has_state = any(node.is_stateful for node in reference.nodes())
@@ -117,9 +117,12 @@ class WholeRun:
     def _reference(self, model: Model, ways: Sequence[Entry]) -> Comparison:
         """The regions carry the evidence, so a heavy model runs less."""
         run = partial(Comparison, self._child, model, ways, self._draws)
+        samples = max(map(len, self.given.values()), default=0)
         if not self._is_heavy:
-            return run((len(self._kinds), len(self._kinds)))
+            count = max(len(self._kinds), samples)
+            return run((count, count))
         count = len(USUAL) if any(way.is_dynamic for way in ways) else 2
+        count = max(count, min(samples, _HEAVY_SAMPLES))
         try:
             return run((0, count))
         except OutOfTime:
@@ -130,8 +133,8 @@ class WholeRun:
     def _draws(self, way: Entry) -> Iterable[Sequence[Array]]:
         if way.signature not in self.given:
             return (list(inputs.values()) for inputs in generated(way, self._kinds))
-        inputs = [self.given[way.signature][key] for key in way.inputs]
-        return [inputs] * (len(self._kinds) if self._has_state else 1)
+        samples = [[each[key] for key in way.inputs] for each in self.given[way.signature]]
+        return samples * (len(self._kinds) if self._has_state else 1)
 
     def _as_stored(self) -> str | None:
         """De-quantized weights say nothing of the kernels that take quantized weights."""

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 
 from circlepass.errors import MismatchError
 from circlepass.ir import Array, Model
 from circlepass.runtime.child import Child, OutOfTime, RunFailure
-from circlepass.runtime.given import Given
 from circlepass.runtime.inputs import Entry, entries
+from circlepass.runtime.samples import Picked, like_first
 from circlepass.runtime.trials import Runner, Trial
 from circlepass.verify.model.whole import Pair
 from circlepass.verify.quantized.distance import (
@@ -80,7 +80,11 @@ def rounded_places(pair: Pair) -> set[Place]:
 
 
 def judge_by_twin(
-    child: Child, pair: Pair, given: Given, result: Verification | None, findings: Sequence[Finding]
+    child: Child,
+    pair: Pair,
+    given: Picked,
+    result: Verification | None,
+    findings: Sequence[Finding],
 ) -> Verification:
     """Judge the whole models. `result` is what their own runs showed, if the first one runs.
 
@@ -88,8 +92,9 @@ def judge_by_twin(
     """
 
     def draws(way: Entry) -> Iterator[Sequence[Array]]:
-        if arrays := given.get(way.signature):
-            return varied(way, [arrays[key] for key in way.inputs])
+        if samples := given.get(way.signature):
+            first, *others = like_first([[each[key] for key in way.inputs] for each in samples])
+            return chain(others, varied(way, first))
         like = runnable_inputs(child, pair.models[0], way) if way.is_dynamic else ()
         return varied(way, like=like)
 
