@@ -12,6 +12,7 @@ from circlepass.targets import named_target
 from circlepass.targets.micro.cmsis_nn import CMSIS_NN
 from tests.support import build, ops_of, run_passes, tensor, weights
 from tests.support.parity import interface, random_inputs
+from tests.support.resizing import with_fixed_sizes
 from tests.support.runtimes import run_all
 
 
@@ -93,7 +94,7 @@ def test_micro_removes_each_fault_and_keeps_the_integers():
 
 @pytest.mark.parametrize("target", [None, "micro"])
 def test_a_layer_keeps_the_reshapes_that_give_it_rank_2(target):
-    data = build(between_reshapes, int8(2, 5, 8))
+    data = with_fixed_sizes(build(between_reshapes, int8(2, 5, 8)))
     assert faults(run_passes(data, None, "litert")[0])
     assert not faults(run_passes(data, None, target)[0])
 
