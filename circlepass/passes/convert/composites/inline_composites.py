@@ -52,7 +52,7 @@ class InlineComposite(Rule):
 PASSES = [
     Pass(
         "inline_composites",
-        "Expand each STABLEHLO_COMPOSITE into the plain operators of its decomposition.",
+        "Inline each STABLEHLO_COMPOSITE if the target lacks composites, or when named.",
         InlineComposite(everywhere=False),
         InlineComposite(everywhere=True),
     )
