@@ -9,7 +9,7 @@ reach past the end, for one. A size with both facts is enforced.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import TypeAlias
@@ -62,13 +62,9 @@ class SizeBounds:
     """What holds in each run that succeeds. The graph shows DYNAMIC for each size in doubt."""
 
     def __init__(
-        self,
-        inputs: Sequence[Value],
-        nodes: Iterable[Node],
-        declared: Mapping[Value, Shape | None],
-        known: Iterable[InputBound] = (),
+        self, inputs: Sequence[Value], nodes: Iterable[Node], known: Iterable[InputBound] = ()
     ) -> None:
-        self._inputs, self._declared = inputs, declared
+        self._inputs = inputs
         self._sizes: dict[Value, list[Size]] = {}
         self._proved: set[_Fact] = set()
         self._features: set[Size] = set()
@@ -79,7 +75,7 @@ class SizeBounds:
         for node in nodes:
             values = [value for value in (*node.inputs, *node.outputs) if value]
             is_open = any(value.static_shape is None for value in values)
-            if is_open and node.outputs and all(map(self._has_rank, values)):
+            if is_open and node.outputs and all(map(_has_rank, values)):
                 self._visit(node)
 
     def of_inputs(self) -> Iterator[InputBound]:
@@ -114,14 +110,10 @@ class SizeBounds:
     def _is_enforced(self, size: Size) -> bool:
         return all((size, bound) in self._proved for bound in Bound)
 
-    def _has_rank(self, value: Value) -> bool:
-        declared = self._declared.get(value)
-        return declared is not None and len(declared) == value.rank
-
     def _of(self, value: Value) -> list[Size]:
         if value not in self._sizes:
             shown = value.shape or ()
-            declared = self._declared[value] if self._has_rank(value) else shown
+            declared = value.declared_shape if _has_rank(value) else shown
             pairs = zip(shown, declared or (), strict=True)
             self._sizes[value] = [Size(n) if a == DYNAMIC else self._fixed(a) for a, n in pairs]
         return self._sizes[value]
@@ -275,6 +267,10 @@ class SizeBounds:
         weights = node.input(2 if "LSTM" in node.op else 1)
         if weights and weights.rank == 2 and not node.option("kernel_type"):
             self._balance(self._of(node.inputs[0])[-1:], self._of(weights)[-1:])
+
+
+def _has_rank(value: Value) -> bool:
+    return value.shape is not None and len(value.shape) == len(value.declared_shape or ())
 
 
 def _has_fixed_parameters(node: Node) -> bool:

@@ -28,7 +28,7 @@ def magic_sizes(model: Model) -> list[int]:
         if (signature.key or "").startswith(("prefill", "decode")):
             for name, value in (*signature.inputs, *signature.outputs):
                 if has_prefill or any(word in (name or "") for word in ("mask", "logits")):
-                    sizes.update(value.shape or ())
+                    sizes.update(value.declared_shape or ())
     return sorted(size for size in sizes if size >= _LEAST_MAGIC and _is_prime(size))
 
 

@@ -1,15 +1,14 @@
-"""Shows a graph at the shapes that hold whatever sizes a caller gives its inputs."""
+"""Finds the shapes that hold whatever sizes a caller gives a graph's inputs. It works on copies."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from circlepass.analysis.enforced import InputBound, SizeBounds
 from circlepass.ir import DYNAMIC, DType, Graph, Node, Shape, Value
-from circlepass.ir.copying import reachable_graphs
+from circlepass.ir.copying import Copier
 from circlepass.ops import completed, inferred_shapes, settle_shapes
 from circlepass.ops.propagation import DEEPEST_CALL
 
@@ -27,35 +26,37 @@ class Resizable:
     nearly_enforced: set[tuple[Value, int]]
 
 
-def resizable(graph: Graph, known: Collection[InputBound] = ()) -> Resizable:
-    """`known` holds what has been proved of the inputs before, or is taken for granted."""
-    called = reachable_graphs([graph])[1:]
-    declared = {value: value.shape for each in (graph, *called) for value in each.values}
+def resizable(original: Graph, known: Collection[InputBound] = ()) -> Resizable:
+    """Analyse a graph, given the bounds on its inputs that are `known` or taken for granted."""
+    copier = Copier()
+    graph = copier.graph(original)
+    originals = {copy: value for value, copy in copier.values.items() if value}
+    known = {(copier.value(value), axis, bound) for value, axis, bound in known}
     # A shape that the user has set is meant.
-    inputs = [value for value in graph.inputs if "stored_shape" in value.carried]
-    proved: Shapes = {value: loosened(value, None) for value in inputs}
-    try:
-        while True:
-            changed = _spread(graph, proved)
-            bounds = SizeBounds(graph.inputs, graph.nodes, declared, known)
-            known = set(bounds.of_inputs())
-            tighter = bounds.tighter_shapes()
-            if not tighter:
-                break
-            proved |= tighter
-            restore(declared)
-        if called:
-            settle_shapes(graph)
-        shapes = {v: v.shape for v, shape in declared.items() if shape != v.shape or v in changed}
-        return Resizable(shapes, set(known), set(bounds.nearly_enforced()))
-    finally:
-        restore(declared)
+    proved: Shapes = {v: _loosened(v, None) for v in graph.inputs if "stored_shape" in v.carried}
+    while True:
+        for copy, value in originals.items():
+            copy.shape = copy.declared = value.declared_shape
+        changed = _spread(graph, proved)
+        bounds = SizeBounds(graph.inputs, graph.nodes, known)
+        known = set(bounds.of_inputs())
+        if not (tighter := bounds.tighter_shapes()):
+            break
+        proved |= tighter
+    if len(copier.graphs) > 1:
+        settle_shapes(graph)
+    return Resizable(
+        {originals[v]: v.shape for v in originals if v.shape != v.declared or v in changed},
+        {(originals[value], axis, bound) for value, axis, bound in known},
+        {(originals[value], axis) for value, axis in bounds.nearly_enforced()},
+    )
 
 
 def _spread(graph: Graph, given: Shapes, depth: int = 0) -> set[Value]:
     """Give the inputs their `given` shapes, and the other values what follows or is `given`."""
     changed = {v for v in graph.inputs if v in given and given[v] != v.shape}
-    restore({value: given[value] for value in changed})
+    for value in changed:
+        value.shape = given[value]
     measured: set[Value] = set()
     for node in graph.nodes:
         if changed.isdisjoint(node.inputs):
@@ -64,42 +65,12 @@ def _spread(graph: Graph, given: Shapes, depth: int = 0) -> set[Value]:
             measured.update(v for v in node.outputs if v.dtype in (DType.INT32, DType.INT64))
         for value, inferred in zip(node.outputs, _results(node, depth), strict=True):
             # A SQUEEZE that lists no axes has a rank that depends on the sizes.
-            shape = inferred if node.op == "SQUEEZE" else loosened(value, inferred)
+            shape = inferred if node.op == "SQUEEZE" else _loosened(value, inferred)
             shape = completed(shape, given.get(value))
             if shape != value.shape or value in measured:
                 changed.add(value)
                 value.shape = shape
     return changed
-
-
-def followed_shapes(nodes: Sequence[Node]) -> Shapes:
-    """The shapes of the results of `nodes`, as they follow from what those read alone."""
-    with swapped({value: value.shape for node in nodes for value in node.outputs}):
-        for node in nodes:
-            for value, shape in zip(node.outputs, inferred_shapes(node), strict=True):
-                value.shape = loosened(value, shape)
-        return {value: value.shape for node in nodes for value in node.outputs}
-
-
-def loosened(value: Value, inferred: Shape | None) -> Shape | None:
-    """The `inferred` shape, or else just the rank that `value` has."""
-    return value.shape and (DYNAMIC,) * len(value.shape) if inferred is None else inferred
-
-
-def restore(former: Mapping[Value, Shape | None]) -> None:
-    for value, shape in former.items():
-        value.shape = shape
-
-
-@contextmanager
-def swapped(shapes: Mapping[Value, Shape | None]) -> Iterator[None]:
-    """Give values these `shapes` for a while."""
-    former = {value: value.shape for value in shapes}
-    restore(shapes)
-    try:
-        yield
-    finally:
-        restore(former)
 
 
 def _results(node: Node, depth: int) -> list[Shape | None]:
@@ -108,7 +79,31 @@ def _results(node: Node, depth: int) -> list[Shape | None]:
         return inferred_shapes(node)
     if (len(body.inputs), len(body.outputs)) != (len(node.inputs), len(node.outputs)):
         return inferred_shapes(node)
-    with swapped({value: value.shape for value in body.values}):
-        given = dict(zip(body.inputs, (value.shape for value in node.inputs), strict=True))
-        _spread(body, given, depth + 1)
-        return [value.shape for value in body.outputs]
+    body = Copier().graph(body)  # Other composites may call it at other shapes.
+    given = dict(zip(body.inputs, (value.shape for value in node.inputs), strict=True))
+    _spread(body, given, depth + 1)
+    return [value.shape for value in body.outputs]
+
+
+def reinferred(nodes: Iterable[Node]) -> dict[Value, Value]:
+    """Copies of the results of `nodes`, in the shapes that follow from the operands alone."""
+    copies: dict[Value, Value] = {}
+    for node in nodes:
+        inputs = [copies.get(value, value) for value in node.inputs]
+        clone = replace(node, inputs=inputs, outputs=[value.detached() for value in node.outputs])
+        shapes = inferred_shapes(clone)
+        for value, copy, shape in zip(node.outputs, clone.outputs, shapes, strict=True):
+            copy.shape, copy.declared = _loosened(value, shape), value.declared_shape
+            copy.producer, copies[value] = clone, copy
+    return copies
+
+
+def producers(values: Iterable[Value]) -> list[Node]:
+    return [*dict.fromkeys(value.producer for value in values if value.producer)]
+
+
+def _loosened(value: Value, inferred: Shape | None) -> Shape | None:
+    """The `inferred` shape, or else just the rank that `value` has."""
+    if inferred is not None:
+        return inferred
+    return value.shape and (DYNAMIC,) * len(value.shape)

@@ -35,14 +35,15 @@ def plain_shape(sizes: Shape) -> Shape:
 class Symbols(Tracer):
     """Shapes without DYNAMIC. Only those from one instance can be compared."""
 
-    def __init__(self) -> None:
+    def __init__(self, at_declared_sizes: bool = False) -> None:
         super().__init__()
+        self._at_declared_sizes = at_declared_sizes
         self._shapes: dict[Value, Shape] = {}
         self._count = self._depth = self._traced_count = 0
 
     def shape(self, value: Value) -> Shape | None:
         """Ask for the earlier of two values first: the later one is then traced back to it."""
-        shape = value.shape
+        shape = value.declared_shape if self._at_declared_sizes else value.shape
         if shape is None or DYNAMIC not in shape:
             return shape
         if value not in self._shapes:

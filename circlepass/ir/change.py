@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
 
 from circlepass.ir.constants import is_stored
 from circlepass.ir.copying import Copier
-from circlepass.ir.dtypes import Shape
 from circlepass.ir.model import Graph, execution_order
 from circlepass.ir.node import Node
 from circlepass.ir.value import Value
@@ -21,8 +20,6 @@ class Change:
     old_outputs: Sequence[Value]
     new_nodes: Collection[Node]
     new_outputs: Sequence[Value]
-    declared: Mapping[Value, Shape | None] = field(default_factory=dict)
-    """The shapes of values that look more dynamic to the rules than the model declares them."""
     requantizes: bool = False
     """Its integers may differ, as long as they stay as close to the float reference."""
 
@@ -39,8 +36,8 @@ class Change:
     ) -> Graph:
         copier = Copier()
         graph = copier.part(inputs, outputs, execution_order(nodes))
-        for value, twin in copier.values.items():
-            twin.shape = self.declared.get(value, value.shape)
+        for value in filter(None, copier.values.values()):
+            value.shape, value.declared = value.declared_shape, None
         return graph
 
     def inputs(self, context: Collection[Node] = ()) -> list[Value]:

@@ -21,6 +21,7 @@ class Copier:
     def value(self, value: Value) -> Value:
         if value not in self.values:
             twin = self.values[value] = value.detached()
+            twin.declared = value.declared
             if value.quantization is not None and value.quantization.details is not None:
                 scheme, fields = value.quantization.details
                 fields = {

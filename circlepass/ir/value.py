@@ -60,7 +60,8 @@ class Value:
 
     dtype: DType
     shape: Shape | None
-    """None where even the rank is unknown; DYNAMIC in a dimension that is set at run time."""
+    """What a rule may rely on: None where even the rank is unknown, and DYNAMIC in a dimension that
+    is set at run time, or that follows from an input which a caller can resize."""
     name: str | None = None
     quantization: Quantization | None = None
     buffer: Buffer | None = None
@@ -77,6 +78,8 @@ class Value:
     """The nodes that read it, as an ordered set."""
     carried: dict[str, Any] = field(default_factory=dict)
     """What the file says beyond the above. Only `formats` looks inside."""
+    declared: Shape | None = field(default=None, init=False)
+    """The engine keeps `declared_shape` here while `shape` allows for resized inputs."""
 
     @staticmethod
     def constant(
@@ -88,6 +91,12 @@ class Value:
     def __repr__(self) -> str:
         shape = "?" if self.shape is None else list(self.shape)
         return f"<{self.name or 'value'} {self.dtype.name.lower()}{shape}>"
+
+    @property
+    def declared_shape(self) -> Shape | None:
+        """The shape while no input is resized. A rule may use it to choose between forms that are
+        right at every size, or that refuse other sizes."""
+        return self.shape if self.declared is None else self.declared
 
     @property
     def rank(self) -> int | None:
@@ -182,13 +191,13 @@ class Value:
 
     def detached(self) -> Value:
         """A copy that belongs to no graph. It shares the buffer."""
-        twin = Value(*_fields_of(self))
-        twin.producer, twin.users = None, {}
-        twin.is_input = twin.is_output = False
-        return twin
+        copy = Value(*_fields_of(self))
+        copy.producer, copy.users = None, {}
+        copy.is_input = copy.is_output = False
+        return copy
 
 
-_fields_of = attrgetter(*(each.name for each in fields(Value)))
+_fields_of = attrgetter(*(each.name for each in fields(Value) if each.init))
 """With it a copy takes a fraction of the time of `copy.copy`."""
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from circlepass.analysis.failure import MatchFailure
-from circlepass.analysis.resizing import swapped
 from circlepass.cost.features import features
 from circlepass.cost.objective import Offer, Purpose
 from circlepass.ir import Model
@@ -16,6 +15,7 @@ from circlepass.rewrite.legalizer import Legalizer
 from circlepass.rewrite.patch import Context
 from circlepass.rewrite.region import Region
 from circlepass.rewrite.rule import Numbers, Pass, Rule, Stage
+from circlepass.rewrite.shape_views import at_declared_sizes
 
 _PURPOSES = {
     Stage.PREPARE: Purpose.EXPOSE,
@@ -76,5 +76,5 @@ def requantizes(region: Region, rule: Rule) -> bool:
 
 def whole_time(context: Context) -> float:
     """The estimate for the graph at its declared sizes."""
-    with swapped(context.declared):
+    with at_declared_sizes(context.graph.nodes):
         return context.target.cost.total(context.graph.nodes)

@@ -11,15 +11,15 @@ from collections.abc import Iterable, Mapping
 
 from circlepass.analysis.enforced import Bound, InputBound, SizeBounds
 from circlepass.analysis.failure import MatchFailure
-from circlepass.analysis.resizing import Shapes, followed_shapes, resizable, swapped
+from circlepass.analysis.resizing import Shapes, producers, reinferred, resizable
 from circlepass.analysis.sizes import is_small_integer
 from circlepass.ir import Graph, Value
 from circlepass.ir.copying import reachable_graphs
 from circlepass.rewrite.other_sizes import holds_at_other_sizes
-from circlepass.rewrite.patch import Context
 from circlepass.rewrite.region import Region
 from circlepass.rewrite.replay import replayed_patches, replayed_shapes
 from circlepass.rewrite.rule import Rule
+from circlepass.rewrite.shape_views import at_declared_sizes, at_shapes
 from circlepass.rewrite.size_checks import (
     add_size_check,
     can_check_size,
@@ -63,8 +63,7 @@ class AssumedSizes:
         shown = found.shapes
         if not self._assumed <= self._known:
             shown = resizable(self._graph, self._known | self._assumed).shapes
-        with swapped(shown):
-            self.doubtful = _differing(found.shapes)
+        self.doubtful = _differing(found.shapes, shown)
         return shown
 
     def admit(self, region: Region, rule: Rule | None) -> None:
@@ -78,18 +77,14 @@ class AssumedSizes:
             self._require_readers(region, values)
         if not doubts:
             return
-        context = region.patch.context
-        assumed = {value: value.shape for value in self.doubtful}
-        assumed |= {value: value.shape for node in region.new_nodes for value in node.outputs}
-        with swapped(self.doubtful):
-            if rule is None or holds_at_other_sizes(region, assumed):
-                shapes: Shapes | None = followed_shapes(region.new_nodes)
-            else:
-                shapes = _replayed(region, rule, assumed | context.declared)
+        operands = (v for node in (*region.nodes, *region.new_nodes) for v in node.inputs)
+        assumed = {value: value.shape for value in operands}
+        with at_shapes(self.doubtful):
+            shapes = _shapes_if_independent(region, rule, assumed)
         if shapes is not None:
             self.doubtful |= _differing(shapes)
             return
-        needed, shapes = self._needed(context, doubts)
+        needed, shapes = self._needed(doubts)
         is_harmless = all(is_checked_everywhere(value) for value, _, _ in needed)
         may_check = self._assumes_all or (is_harmless and _is_worth_a_check(region))
         if not (may_check or self._enforces(region, needed)):
@@ -112,10 +107,8 @@ class AssumedSizes:
         free = [bounds for bounds in free if not bounds <= self._known]
 
         def applies(fixed: list[set[InputBound]]) -> bool:
-            shapes = resizable(self._graph, self._known.union(*fixed)).shapes
-            declared = {value: value.shape for value in shapes}
-            with swapped(shapes):
-                patches = replayed_patches(context, rule, root, declared)
+            with at_shapes(resizable(self._graph, self._known.union(*fixed)).shapes):
+                patches = replayed_patches(context, rule, root)
                 results = (patch.replacements.items() for patch in patches)
                 return any(all(old.shape == new.shape for old, new in each) for each in results)
 
@@ -171,23 +164,20 @@ class AssumedSizes:
                 pending += value.producer.inputs if value.producer else ()
         return {value for value in seen if value.shape != self.doubtful[value]}
 
-    def _needed(self, context: Context, doubts: set[Value]) -> tuple[set[InputBound], Shapes]:
+    def _needed(self, doubts: set[Value]) -> tuple[set[InputBound], Shapes]:
         """The assumptions that settle these `doubts`, and the shapes that can then still change."""
         nearest = {fact for fact in self._assumed if fact[0] in doubts}
         for needed in (nearest, self._assumed):
-            with swapped(context.declared):
-                shapes = resizable(self._graph, self._known | needed).shapes
+            shapes = resizable(self._graph, self._known | needed).shapes
             if all(shapes.get(value, value.shape) == value.shape for value in doubts):
                 break
         return needed - self._known, shapes
 
     def _enforces(self, region: Region, needed: set[InputBound]) -> bool:
         """Whether the new nodes refuse the other sizes that the old ones took."""
-        nodes = [*self._graph.nodes, *region.new_nodes]
-        declared = {v: v.shape for node in nodes for v in (*node.inputs, *node.outputs)}
-        declared |= region.patch.context.declared
-        with swapped(self.doubtful), swapped(followed_shapes(region.new_nodes)):
-            bounds = SizeBounds(self._graph.inputs, nodes, declared, self._known)
+        with at_shapes(self.doubtful):
+            nodes = [*self._graph.nodes, *producers(reinferred(region.new_nodes).values())]
+            bounds = SizeBounds(self._graph.inputs, nodes, self._known)
             return needed.issubset(bounds.of_inputs())
 
 
@@ -204,22 +194,26 @@ def _read(graph: Graph, replacements: Mapping[Value, Value]) -> set[Value]:
     return seen
 
 
-def _differing(shapes: Shapes) -> Shapes:
-    """A small integer may hold a size, whatever its own shape is."""
-    return {v: shape for v, shape in shapes.items() if shape != v.shape or is_small_integer(v)}
+def _differing(shapes: Shapes, shown: Shapes | None = None) -> Shapes:
+    """Those of `shapes` that rules do not see, and the small integers, which may hold a size."""
+    shown = shown or {}
+    return {v: s for v, s in shapes.items() if s != shown.get(v, v.shape) or is_small_integer(v)}
 
 
-def _replayed(region: Region, rule: Rule, declared: Shapes) -> Shapes | None:
-    """The shapes of the new values, if the rule builds the same patch and its results fit."""
-    shapes, pairs = replayed_shapes(region, rule, declared), region.patch.replacements.items()
-    fits = shapes is not None and all(old.shape == shapes.get(new, new.shape) for old, new in pairs)
-    return shapes if fits else None
+def _shapes_if_independent(region: Region, rule: Rule | None, assumed: Shapes) -> Shapes | None:
+    """The shapes of the new values, if the patch is right without the `assumed` shapes."""
+    if rule is None or holds_at_other_sizes(region, assumed):
+        return {value: copy.shape for value, copy in reinferred(region.new_nodes).items()}
+    if (shapes := replayed_shapes(region, rule)) is None:
+        return None
+    pairs = region.patch.replacements.items()
+    return shapes if all(old.shape == shapes.get(new, new.shape) for old, new in pairs) else None
 
 
 def _is_worth_a_check(region: Region) -> bool:
     """Whether the target needs the patch, or it makes the whole graph clearly faster."""
     context = region.patch.context
-    with swapped(context.declared):
+    with at_declared_sizes([*context.graph.nodes, *region.new_nodes]):
         if any(map(context.target.fault, region.wiring.removed)):
             return True
         before, after = region.times()

@@ -222,7 +222,7 @@ class _Engine:
 
     def _sweep(self, graph: Graph, index: RuleIndex, nodes: list[Node]) -> None:
         self._context = self._context_of(graph)
-        self._context.declared, self._context.fruitless = self._resizing.declared, self._fruitless
+        self._context.fruitless = self._fruitless
         self._legalizer = Legalizer(self._index, self._context)
         self._number = self._numbers[graph]
         self._admission.features |= features(graph.nodes)
@@ -313,8 +313,7 @@ class _Engine:
         record.later_steps = region.patch.later_steps
         is_larger = region.added_bytes > self._objective.formula_bytes
         record.widens_weights = is_larger and rule.stage is Stage.LEGALIZE
-        declared = self._resizing.declared
-        change = Change(region.nodes, olds, region.new_nodes, news, declared, record.requantizes)
+        change = Change(region.nodes, olds, region.new_nodes, news, record.requantizes)
         self._record(record, change)
         self._sites.hand_on(region)
         self._calls_changed |= any(n.subgraphs for n in (*region.nodes, *region.new_nodes))

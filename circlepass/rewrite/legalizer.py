@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from typing import NamedTuple
 
 from circlepass.analysis.failure import MatchFailure
-from circlepass.analysis.resizing import swapped
 from circlepass.cost.cost import Cost
 from circlepass.ir import Node
 from circlepass.ops import completed
@@ -16,6 +15,7 @@ from circlepass.rewrite.guards.structure import check_numbers, check_structure
 from circlepass.rewrite.patch import Context, Patch
 from circlepass.rewrite.region import Region
 from circlepass.rewrite.rule import Numbers, Pass, Rule, Stage
+from circlepass.rewrite.shape_views import at_declared_sizes
 from circlepass.rewrite.worklist import RuleIndex
 
 _LONGEST_CHAIN = 4
@@ -40,7 +40,7 @@ class Legalizer:
         """Return the rules to try on `node`, best first. Each one's patch holds a whole chain."""
         if not (rules := self._rules(node)):
             return []
-        with self._declared(node):
+        with at_declared_sizes([node]):
             forms = self._legal_forms(node, _LONGEST_CHAIN)
             chosen = {form.rule: form.owner for form in forms if self._beats(form, node)}
             is_unsupported = self._target.unsupported(node) is not None
@@ -106,11 +106,6 @@ class Legalizer:
 
     def _rules(self, node: Node) -> Sequence[tuple[Pass, Rule]]:
         return self._index[node.op].get(Stage.LEGALIZE, ()) if node.outputs else ()
-
-    def _declared(self, node: Node) -> AbstractContextManager[None]:
-        """Costs and limits are those at the sizes that the file declares."""
-        values = (*node.inputs, *node.outputs)
-        return swapped({value: self._context.declared_shape(value) for value in values if value})
 
     def _better_forms(self, node: Node, steps: int) -> list[_Form]:
         return [form for form in self._legal_forms(node, steps) if self._beats(form, node)]

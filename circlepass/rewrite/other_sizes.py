@@ -1,7 +1,7 @@
 """Two proofs that a patch which is right at the declared sizes is right at the others that run.
 
 Both reduce a run at another size to runs at the declared one. The graph shows DYNAMIC for the sizes
-in doubt, and `assumed` holds the shapes that the rule saw in their place.
+in doubt.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from circlepass.analysis.enforced import Bound, SizeBounds
-from circlepass.analysis.resizing import Shapes, followed_shapes, swapped
+from circlepass.analysis.resizing import Shapes, producers, reinferred
 from circlepass.ir import Node, Value
 from circlepass.ir.model import execution_order
 from circlepass.ops import ELEMENTWISE, axis_sources, names
@@ -19,28 +19,27 @@ _IGNORE_REPEATS = ELEMENTWISE | names("MEAN REDUCE_MAX REDUCE_MIN")
 
 
 def holds_at_other_sizes(region: Region, assumed: Shapes) -> bool:
+    """Try both proofs. `assumed` holds the shapes of the operands as the rule saw them."""
     old = execution_order(region.nodes)
-    made = {value for node in (*old, *region.new_nodes) for value in node.outputs}
-    read = {value for node in (*old, *region.new_nodes) for value in node.inputs} - made
+    copies = reinferred([*old, *region.new_nodes])
     doubts = {
         (value, axis)
-        for value in read & assumed.keys()
+        for value in assumed.keys() - copies.keys()
         for axis, size in enumerate(assumed[value] or ())
         if value.shape is None or value.shape[axis] != size
     }
-    with swapped(followed_shapes(old) | followed_shapes(region.new_nodes)):
-        if not doubts or any(a.shape != b.shape for a, b in region.patch.replacements.items()):
-            return False
-        nodes = [*old, *region.new_nodes]
-        if all(node.op in _IGNORE_REPEATS for node in nodes):
-            return _only_broadcast(old, doubts, assumed)
-        return all(axis + 1 == value.rank for value, axis in doubts) and _keep_groups(nodes)
+    pairs = region.patch.replacements.items()
+    if not doubts or any(copies[a].shape != copies.get(b, b).shape for a, b in pairs):
+        return False
+    nodes = producers(copies.values())
+    if all(node.op in _IGNORE_REPEATS for node in nodes):
+        return _only_broadcast(nodes[: len(old)], doubts)
+    return all(axis + 1 == value.rank for value, axis in doubts) and _keep_groups(nodes)
 
 
-def _only_broadcast(old: list[Node], doubts: set[tuple[Value, int]], assumed: Shapes) -> bool:
-    """The one other size is then 1, which gives what that element gives when it is repeated."""
-    declared = {v: assumed.get(v, v.shape) for node in old for v in (*node.inputs, *node.outputs)}
-    bounds = set(SizeBounds([value for value, _ in doubts], old, declared).of_inputs())
+def _only_broadcast(old: list[Node], doubts: set[tuple[Value, int]]) -> bool:
+    """Whether the one other size is 1, which gives what that element gives when it is repeated."""
+    bounds = set(SizeBounds([value for value, _ in doubts], old).of_inputs())
     return all((value, axis, Bound.AT_MOST) in bounds for value, axis in doubts)
 
 

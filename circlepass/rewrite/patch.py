@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from circlepass.cost.objective import Objective
-from circlepass.ir import ACTIVATION, Activation, Graph, Model, Node, Shape, Value
+from circlepass.ir import ACTIVATION, Activation, Graph, Model, Node, Value
 from circlepass.ops import CIRCLE_ONLY, CLAMPS, Builder, Operand
 from circlepass.ops.versions import operator_version
 from circlepass.targets.target import Target
@@ -31,8 +31,6 @@ class Context:
     fruitless: set[Hashable] = field(default_factory=set)
     """Costly searches that found nothing. It lasts for the whole run, so a key has to hold all that
     its search depends on."""
-    declared: dict[Value, Shape | None] = field(default_factory=dict)
-    """The fixed shapes of values that look dynamic because an input can be resized."""
 
     def remembered(self, compute: Callable[[Context], _Item]) -> _Item:
         """`compute(self)`, worked out once in each sweep."""
@@ -40,14 +38,6 @@ class Context:
             self.memory[compute] = compute(self)
         result: _Item = self.memory[compute]
         return result
-
-    def declared_shape(self, value: Value) -> Shape | None:
-        """For a choice between forms that are right at every size, or that refuse other sizes."""
-        return self.declared.get(value, value.shape)
-
-    def declare_alike(self, copies: Mapping[Value, Value]) -> None:
-        """Let each copy have the declared shape of its original."""
-        self.declared |= {copies[v]: self.declared[v] for v in copies if v in self.declared}
 
     def has(self, op: str) -> bool:
         """Whether the format and the target both have `op`, for a rule with a choice of forms."""

@@ -15,21 +15,21 @@ from circlepass.rewrite.region import Region
 from circlepass.rewrite.rule import Rule
 
 
-def replayed_shapes(region: Region, rule: Rule, declared: Shapes) -> Shapes | None:
+def replayed_shapes(region: Region, rule: Rule) -> Shapes | None:
     """The shapes of the region's new values, if `rule` builds the same nodes again.
 
-    The caller has changed the graph's shapes, and `declared` stands for the context's.
+    The caller shows the graph at the other shapes.
     """
-    for patch in replayed_patches(region.patch.context, rule, region.patch.root, declared):
+    for patch in replayed_patches(region.patch.context, rule, region.patch.root):
         if (shapes := _shapes_if_same(region, patch)) is not None:
             return shapes
     return None
 
 
-def replayed_patches(context: Context, rule: Rule, root: Node, declared: Shapes) -> Iterator[Patch]:
+def replayed_patches(context: Context, rule: Rule, root: Node) -> Iterator[Patch]:
     """What `rule` proposes at `root`, without what the context has learnt of other shapes."""
     memory = {key: item for key, item in context.memory.items() if key is not Sizes}
-    context = replace(context, memory=memory, scratch={}, fruitless=set(), declared=declared)
+    context = replace(context, memory=memory, scratch={}, fruitless=set())
     return (p for p in rule.patches(context, root) if isinstance(p, Patch) and p.replacements)
 
 

@@ -14,7 +14,7 @@ from itertools import chain, islice
 
 from circlepass.analysis.failure import MatchFailure
 from circlepass.analysis.litert_lm import is_for_litert_lm
-from circlepass.analysis.resizing import Shapes, followed_shapes, restore, swapped
+from circlepass.analysis.resizing import Shapes, producers, reinferred
 from circlepass.analysis.sizes import Sizes
 from circlepass.ir import Graph, Model, Node, Value
 from circlepass.ir.copying import reachable_graphs
@@ -24,6 +24,7 @@ from circlepass.rewrite.guards.magic_sizes import check_magic_sizes
 from circlepass.rewrite.patch import Context
 from circlepass.rewrite.region import Region
 from circlepass.rewrite.rule import Rule
+from circlepass.rewrite.shape_views import at_shapes, declared_shapes
 from circlepass.rewrite.size_checks import is_size_check
 from circlepass.targets.target import InputSizes, Target
 
@@ -36,9 +37,7 @@ class Resizing:
     def __init__(self) -> None:
         self._loose: Shapes = {}
         self._assumed: dict[Graph, AssumedSizes] = {}
-        self.declared: Shapes = {}
-        """The shapes of the values that rules now see as more dynamic than they are."""
-        self._has_relied = False
+        self._is_dynamic = self._has_relied = False
         self._blocked: list[tuple[Region, Rule]] | None = None
         """During a trial at the declared sizes, the patches that only resizing stands against."""
         self.has_refused = False
@@ -108,19 +107,21 @@ class Resizing:
 
     @contextmanager
     def as_dynamic(self) -> Iterator[None]:
-        graphs = [*self._assumed] if self._loose else []
+        """Show the rules each resizable size as dynamic, for some sweeps."""
         self.has_refused = False
+        for value, shape in self._loose.items():
+            value.shape, value.declared = shape, value.shape
+        self._is_dynamic = bool(self._loose)
         try:
-            self.declared.update({value: value.shape for value in self._loose})
-            restore(self._loose)
             yield
         finally:
-            restore({v: completed(shape, v.shape) for v, shape in self.declared.items()})
-            self.declared = {}
-            for graph in reachable_graphs(graphs):
-                for node in graph.nodes:
-                    with suppress(ShapeError):
-                        refine(node)
+            graphs = reachable_graphs(self._assumed if self._is_dynamic else ())
+            self._is_dynamic = False
+            for value in chain(self._loose, *(graph.values for graph in graphs)):
+                value.shape, value.declared = completed(value.declared, value.shape), None
+            for node in chain.from_iterable(graph.nodes for graph in graphs):
+                with suppress(ShapeError):
+                    refine(node)
 
     def assuming(self, context: Context, propose: Callable[[], Region | None]) -> Region | None:
         """Run a rule, and once more without the assumed sizes if it may not rely on them."""
@@ -128,10 +129,10 @@ class Resizing:
         if (region := propose()) is not None or not self._has_relied:
             return region
         shapes = {v: s for sizes in self._assumed.values() for v, s in sizes.doubtful.items()}
-        self.declared.update({v: v.shape for v in shapes if v not in self.declared})
+        self._is_dynamic = True  # The new values may get dynamic shapes.
         context.scratch.clear()
         context.memory.pop(Sizes, None)
-        with swapped(shapes):
+        with at_shapes(shapes):
             region = propose()
         context.scratch.clear()
         return region
@@ -140,24 +141,23 @@ class Resizing:
         self, context: Context, root: Node, propose: Callable[[], Region | None]
     ) -> Region | None:
         """Run a rule on the declared shapes. Other rules see its new values as dynamic again."""
-        if not (near := self.declared and self._near({*root.outputs}, _RULE_REACH)):
+        if not (near := self._is_dynamic and declared_shapes(_above(root))):
             return propose()
         context.scratch.clear()
-        with swapped(near):
+        with at_shapes(near):
             region = propose()
         context.scratch.clear()
-        for value, shape in followed_shapes(region.new_nodes if region else ()).items():
-            self.declared.setdefault(value, value.shape)
-            value.shape = shape
+        for value, copy in reinferred(region.new_nodes if region else ()).items():
+            value.shape, value.declared = copy.shape, copy.declared
         return region
 
     def check(self, region: Region, guards: Callable[[], None]) -> None:
         """Run the `guards` on the declared shapes, and keep those of a patch that passes."""
-        near = self.declared and self._near(_touched(region), 0)
+        near = self._is_dynamic and declared_shapes(_touched(region))
         if not near:
             return guards()
         made = {value: value.shape for node in region.new_nodes for value in node.outputs}
-        with swapped(near | made):
+        with at_shapes(near | made):
             _declare(region)
             guards()
             declared = {v: v.shape for v, shape in made.items() if shape != v.shape}
@@ -165,16 +165,18 @@ class Resizing:
             if old.shape != new.shape:
                 self.has_refused = True
                 raise MatchFailure(RESIZABLE, old)
-        return self.declared.update(declared)
+        for value, shape in declared.items():
+            value.declared = shape
+        return None
 
-    def _near(self, values: set[Value], reach: int) -> Shapes:
-        """The declared shapes of `values`, and of those up to `reach` operators above them."""
-        fresh = values
-        for _ in range(reach):
-            nodes = {value.producer for value in fresh if value.producer}
-            fresh = {v for node in nodes for v in (*node.inputs, *node.outputs)} - values
-            values = values | fresh
-        return {value: self.declared[value] for value in values if value in self.declared}
+
+def _above(root: Node) -> set[Value]:
+    """The results of `root`, and the values of the operators up to `_RULE_REACH` above them."""
+    values = fresh = {*root.outputs}
+    for _ in range(_RULE_REACH):
+        fresh = {v for node in producers(fresh) for v in (*node.inputs, *node.outputs)} - values
+        values = values | fresh
+    return values
 
 
 def _removes_fault(region: Region) -> bool:
@@ -203,4 +205,4 @@ def _declare(region: Region) -> None:
             raise MatchFailure(f"the replacement does not fit: {error}") from None
         for value, shape in zip(node.outputs, shapes, strict=True):
             hint = olds[value].shape if value in olds else None
-            value.shape = completed(completed(value.shape, shape), hint)
+            value.shape = value.declared = completed(completed(value.shape, shape), hint)

@@ -114,7 +114,7 @@ def _in_layout(op: Patch, norm: Norm, factor: Parameter, layout: Layout) -> Valu
 
 def has_kernel(op: Patch, kind: str, x: Value) -> bool:
     """Whether the target runs `kind` at the sizes of `x`."""
-    like = Value(x.dtype, op.context.declared_shape(x))
+    like = Value(x.dtype, x.declared_shape)
     return op.context.has(kind) and not op.context.target.unsupported(Node(kind, [like], [like]))
 
 

@@ -38,7 +38,7 @@ class MeanOfMean(Pattern):
         first, second = ({*require(worked_axes(each), _NO_AXES)} for each in (inner, op.root))
         left = [a for a in range(x.rank or 0) if inner.option("keep_dims") or a not in first]
         axes, old = sorted(first.union(left[axis] for axis in second)), op.root.output
-        shape = op.context.declared_shape(x) or ()
+        shape = x.declared_shape or ()
         own, added = ([shape[a] for a in each] for each in (first, set(axes) - first))
         is_short = DYNAMIC not in own + added and prod(own + added) <= _LONGEST_SUM
         is_as_long = set(own) <= {1} or set(added) <= {1}

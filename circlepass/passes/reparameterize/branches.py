@@ -217,7 +217,7 @@ def _fills_window(op: Patch, pool: Link) -> bool:
     """XNNPACK still pools an input that is narrower than the window, and convolves none."""
     pad = link_of(pool.source.made_by("PAD"))
     margins = [sum(each.pads or ()) for each in (pad.form.windows if pad else POINT)]
-    sizes = (op.context.declared_shape(pool.source) or ())[1:3]
+    sizes = (pool.source.declared_shape or ())[1:3]
     axes = zip(sizes, margins, pool.form.windows, strict=True)
     return all(size != DYNAMIC or window.taps <= 1 + margin for size, margin, window in axes)
 

@@ -109,7 +109,7 @@ class CheapestOrder(Rule):
 
 
 def _matrix_shape(op: Patch, factor: Factor) -> Shape:
-    *batch, rows, columns = op.context.declared_shape(factor.value) or ()
+    *batch, rows, columns = factor.value.declared_shape or ()
     return (*batch, columns, rows) if factor.is_transposed else (*batch, rows, columns)
 
 

@@ -31,7 +31,7 @@ def source_of(context: Context, node: Node) -> Value | None:
         ones, source = sorted(node.inputs, key=lambda each: not each.is_const)
         is_copy = ones.is_const and source.shape != node.output.shape and ones.scalar == 1
         return source if is_copy and source.shape and node.output.shape else None
-    before, after = context.declared_shape(source), context.declared_shape(node.output)
+    before, after = source.declared_shape, node.output.declared_shape
     if not before or not after or 0 in before or 0 in after:
         return None
     if node.op in RESIZES:
@@ -120,7 +120,7 @@ class Path:
         """Back through moves and at least one operator of `kinds`, to where work costs least."""
 
         def cost(path: Path) -> tuple[int, bool, int]:
-            shape = context.declared_shape(path.start) or ()
+            shape = path.start.declared_shape or ()
             return abs(prod(shape)), path.axis != -1, len(shape)
 
         paths = self.longer(context, kinds | MOVES)

@@ -68,7 +68,7 @@ def _readers(source: Value) -> list[Selection]:
 def _parts(context: Context, readers: list[Selection]) -> list[Part]:
     """For each axis along which they leave something out, what they read. The least is first."""
     source = readers[0].source
-    sizes, declared = sizes_of(context, source), context.declared_shape(source) or ()
+    sizes, declared = sizes_of(context, source), source.declared_shape or ()
     found = []
     for axis in readers[0].picks:
         may_be_empty = declared[axis] == DYNAMIC and any(each.clamps(axis) for each in readers)

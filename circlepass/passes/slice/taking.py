@@ -58,7 +58,7 @@ def _strided(op: Patch, value: Value, axis: int, steps: range) -> Value:
     begins, ends, strides = (with_size((n,) * len(sizes), axis, own) for n, own in bounds)
     to_end = sum(1 << place for place, end in enumerate(ends) if not end)
     result = op.STRIDED_SLICE(value, begins, ends, strides, end_mask=to_end)
-    if result.shape == sizes or (op.context.declared_shape(value) or ())[axis] != DYNAMIC:
+    if result.shape == sizes or (value.declared_shape or ())[axis] != DYNAMIC:
         result.shape = sizes
         return result
     # It would clamp its bounds to a shorter axis, so only a view can fix its size.

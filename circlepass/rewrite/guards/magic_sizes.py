@@ -14,15 +14,15 @@ import numpy as np
 
 from circlepass.analysis.failure import MatchFailure
 from circlepass.analysis.litert_lm import has_multiple, holds_magic, magic_sizes, size_operand
-from circlepass.analysis.resizing import Shapes, swapped
 from circlepass.analysis.sizes import is_small_integer
-from circlepass.ir import Buffer, Node, Shape, Value
-from circlepass.ir.copying import reachable_graphs
+from circlepass.ir import Buffer, Graph, Node, Shape, Value
+from circlepass.ir.copying import Copier, reachable_graphs
 from circlepass.ops import ShapeError, completed, inferred_shapes
 from circlepass.rewrite.patch import Context
 from circlepass.rewrite.region import Region
 from circlepass.rewrite.replay import replayed_shapes
 from circlepass.rewrite.rule import Rule
+from circlepass.rewrite.shape_views import at_shapes
 
 _REASON = "this would be wrong, or fail, once LiteRT-LM has replaced the magic sizes"
 
@@ -35,9 +35,7 @@ def check_magic_sizes(region: Region, rule: Rule) -> None:
 
 class _MagicSizes:
     def __init__(self, context: Context) -> None:
-        self._declared_shape = context.declared_shape
-        with swapped(context.declared):
-            self._magic = magic_sizes(context.model)
+        self._magic = magic_sizes(context.model)
         # Even numbers show a reliance on parity, and unequal steps one on a difference.
         self._stand_ins = {size: max(2, size - 3 - 2 * n) for n, size in enumerate(self._magic)}
         self._shaped: set[Value] = set()
@@ -50,7 +48,7 @@ class _MagicSizes:
             self._entangled = self._other_buffers([*context.model.nodes()])
             nodes = [node for graph in reachable_graphs([context.graph]) for node in graph.nodes]
             self._take_in(nodes)
-            self._find_unforeseen(nodes)
+            self._find_unforeseen(context.graph)
 
     def allows(self, region: Region, rule: Rule) -> bool:
         if not self._magic:
@@ -67,7 +65,6 @@ class _MagicSizes:
         if any(holds_magic(value, self._magic) for value in region.patch.replacements.values()):
             return False
         self._take_in(nodes)
-        declared = region.patch.context.declared
         is_measured = any(is_small_integer(value) and value.producer for value in values)
         if (
             not is_measured
@@ -76,8 +73,7 @@ class _MagicSizes:
         ):
             return True
         with self._as_loaded():
-            loaded = {value: self._replaced(shape) for value, shape in declared.items()}
-            shapes = replayed_shapes(region, rule, loaded)
+            shapes = replayed_shapes(region, rule)
             return shapes is not None and all(v.shape == shape for v, shape in shapes.items())
 
     def _take_in(self, nodes: Collection[Node]) -> None:
@@ -85,7 +81,7 @@ class _MagicSizes:
             self._shaped.update(
                 value
                 for value in (*node.inputs, *node.outputs)
-                if value.buffer is None and has_multiple(self._declared_shape(value), self._magic)
+                if value.buffer is None and has_multiple(value.declared_shape, self._magic)
             )
             if (operand := size_operand(node)) and holds_magic(operand, self._magic):
                 self._operands.add(operand)
@@ -100,29 +96,32 @@ class _MagicSizes:
             and (value is not size_operand(node) or node.inputs.count(value) > 1)
         }
 
-    def _find_unforeseen(self, nodes: Collection[Node]) -> None:
-        results = {value: value.shape for node in nodes for value in node.outputs}
-        with swapped(results), self._as_loaded():
-            for node in nodes:
-                try:
-                    shapes = inferred_shapes(node)
-                except ShapeError:
-                    self._unforeseen.update(node.outputs)
-                    continue
-                for value, shape in zip(node.outputs, shapes, strict=True):
-                    if completed(value.shape, shape) != completed(shape, value.shape):
-                        self._unforeseen.add(value)
-                        value.shape = shape
+    def _find_unforeseen(self, graph: Graph) -> None:
+        copier = Copier()
+        with self._as_loaded():
+            copier.graph(graph)
+        for node in (node for each in reachable_graphs([graph]) for node in each.nodes):
+            loaded = copier.node(node)
+            try:
+                shapes = inferred_shapes(loaded)
+            except ShapeError:
+                self._unforeseen.update(node.outputs)
+                continue
+            for value, copy, shape in zip(node.outputs, loaded.outputs, shapes, strict=True):
+                if completed(copy.shape, shape) != completed(shape, copy.shape):
+                    self._unforeseen.add(value)
+                    copy.shape = shape
 
     @contextmanager
     def _as_loaded(self) -> Iterator[None]:
         """Replace the magic sizes for a while."""
         buffers = {value: value.buffer for value in self._operands}
-        shapes: Shapes = {value: self._replaced(value.shape) for value in self._shaped}
+        shapes = {value: self._replaced(value.shape) for value in self._shaped}
+        declared = {value: self._replaced(value.declared_shape) for value in self._shaped}
         try:
             for value in buffers:
                 value.buffer = Buffer.of(np.array(self._replaced(value.ints), value.dtype.numpy))
-            with swapped(shapes):
+            with at_shapes(shapes, declared):
                 yield
         finally:
             for value, buffer in buffers.items():

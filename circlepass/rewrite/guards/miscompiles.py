@@ -10,8 +10,9 @@ from circlepass.ir import Buffer, Node, Value
 from circlepass.ir.constants import reads_only_constants
 from circlepass.ir.wiring import MANY_READERS, Wiring
 from circlepass.ops import EVALUABLE
-from circlepass.rewrite.guards.partitions import Move, Partitions, at_declared_sizes, dying_nodes
+from circlepass.rewrite.guards.partitions import Move, Partitions, dying_nodes
 from circlepass.rewrite.region import Region
+from circlepass.rewrite.shape_views import at_declared_sizes
 from circlepass.targets.gpu.delegate import Delegate, Kernels
 from circlepass.targets.target import Target
 
@@ -127,7 +128,7 @@ def _loss_in_delegate(
     partitions = Partitions.of(context, runtime)
     sources = [each.producer for each in region.read if each.producer and not each.is_const]
     near = [n for n in (*_reached(runtime, around, wiring), *sources) if n not in wiring.removed]
-    with at_declared_sizes(context, near):
+    with at_declared_sizes(near):
         folding = {n for n in (*region.new_nodes, *around) if _folds_next(runtime, n, wiring)}
         move = partitions.after(region, near, folding)
     readers = {user for value in region.patch.replacements for user in value.users}
@@ -135,7 +136,7 @@ def _loss_in_delegate(
         return None  # The tables count on such a fold. The last of the chain is judged.
     # The target's own lowerings give way only to a delegate that runs most of the model.
     is_lowering = any(map(context.target.leaves_to_cpu, wiring.removed))
-    with at_declared_sizes(context, [*move.before, *move.after]):
+    with at_declared_sizes([*move.before, *move.after]):
         for backend in runtime.backends:
             fault = _failure(backend, move, region)
             if fault and (may_refuse or (is_lowering and not partitions.takes_most)):

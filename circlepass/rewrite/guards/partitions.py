@@ -8,18 +8,17 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from heapq import heapify, heappop, heappush
 from itertools import count
 from typing import NamedTuple
 
-from circlepass.analysis.resizing import swapped
 from circlepass.ir import Node, Value
 from circlepass.ir.wiring import Wiring
 from circlepass.ops import EVALUABLE
 from circlepass.rewrite.patch import Context
 from circlepass.rewrite.region import Region
+from circlepass.rewrite.shape_views import at_declared_sizes
 from circlepass.targets.gpu.delegate import Delegate, Kernels
 
 
@@ -117,7 +116,7 @@ class Partitions:
         self._proposed: dict[Node, _Place | None] = {}
         self._fails: defaultdict[Kernels, dict[Node, bool]] = defaultdict(dict)
         nodes, wiring = context.graph.nodes, Wiring()
-        with swapped(context.declared):
+        with at_declared_sizes(nodes):
             accepted = [not runtime.unsupported(node) for node in nodes]
         self._cpu_begins = self._proposed_begins = not accepted[0] or _gives_constant(nodes[0])
         for node, is_accepted in zip(nodes, accepted, strict=True):
@@ -161,7 +160,7 @@ class Partitions:
         fails = self._fails[backend]
         for node in self._members(self._taken):
             if node not in fails:
-                with at_declared_sizes(self._context, [node]):
+                with at_declared_sizes([node]):
                     fails[node] = bool(backend.failures.of(node))
             if fails[node]:
                 return False
@@ -388,10 +387,3 @@ def dying_nodes(region: Region) -> dict[Node, None]:
                 gone[node] = None
                 pending.append(node)
     return gone
-
-
-def at_declared_sizes(context: Context, nodes: Iterable[Node]) -> AbstractContextManager[None]:
-    """A delegate sees the sizes that the file declares, whatever a caller might resize."""
-    declared = context.declared
-    values = (v for node in nodes for v in (*node.inputs, *node.outputs)) if declared else ()
-    return swapped({value: declared[value] for value in values if value in declared})

@@ -56,7 +56,7 @@ def replay(
         op.nodes.append(twin)
     for value in copier.values.values():
         if value not in existing:
-            value.name, value.pinned = None, False
+            value.name, value.pinned, value.declared = None, False, None
     return copier.value
 
 

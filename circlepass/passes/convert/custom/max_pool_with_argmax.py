@@ -67,7 +67,7 @@ class MaxPoolWithArgmax(Resolver):
 
     def resolve(self, op: Patch, node: Node) -> list[Value]:
         x, index_type, given = node.inputs[0], node.outputs[1].dtype, attributes(node)
-        shape = op.context.declared_shape(x) or ()
+        shape = x.declared_shape or ()
         require(x.dtype is DType.FLOAT32 and len(shape) == 4, "this is no float32 image", x)
         require(index_type in (DType.INT32, DType.INT64), "the indices are not integers")
         batch, height, width, channels = shape

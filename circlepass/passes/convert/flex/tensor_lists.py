@@ -173,9 +173,8 @@ class _Translation:
 
 def _with_tensors(context: Context, original: Graph, carried: Mapping[int, _List]) -> Graph:
     """A copy of a loop's subgraph, whose inputs at the places in `carried` are lists."""
-    copier, op = Copier(), Builder()
-    graph, translation = copier.graph(original), _Translation(context, op)
-    context.declare_alike(copier.values)
+    op = Builder()
+    graph, translation = Copier().graph(original), _Translation(context, op)
     lists, results = translation.lists, translation.results
     lists |= {graph.inputs[n]: each._replace(tensor=each.blank()) for n, each in carried.items()}
     for node in graph.nodes:

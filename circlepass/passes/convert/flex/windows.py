@@ -112,7 +112,7 @@ def convolution_3d(
 ) -> Value:
     layout = _Layout(5, data_format)
     x, options = layout.enter(op, x), layout.steps(strides, dilations)
-    depth = (op.context.declared_shape(op.root.inputs[0]) or (DYNAMIC,) * 5)[layout.order[-1]]
+    depth = (op.root.inputs[0].declared_shape or (DYNAMIC,) * 5)[layout.order[-1]]
     require(depth in (DYNAMIC, _filter_shape(weights, 5)[3]), "CONV_3D has no groups")
     return layout.leave(op, op.CONV_3D(x, weights, None, padding=_padding(padding), **options))
 
@@ -133,7 +133,7 @@ def transposed_convolution(
     require(set(dilations) <= {1}, "a transposed convolution has no dilation")
     require(sizes.size == layout.rank, "not every size of the result is given", sizes)
     channels = _filter_shape(weights, layout.rank)[-2]
-    declared = (op.context.declared_shape(op.root.output) or ())[layout.order[-1] :][:1]
+    declared = (op.root.output.declared_shape or ())[layout.order[-1] :][:1]
     require(declared in ((), (DYNAMIC,), (channels,)), "a transposed convolution has no groups")
     options = layout.options("stride_{}", strides, "strides") | {"padding": _padding(padding)}
     x, sizes = (
@@ -208,7 +208,7 @@ def patches(
     layout, mode = _Layout(5 if "Volume" in op.root.kind else 4), _padding(padding)
     taps, strides = layout.spatial(ksizes, "windows"), layout.spatial(strides, "strides")
     rates = layout.spatial(rates or (1,) * layout.rank, "rates")
-    declared = (op.context.declared_shape(x) or (DYNAMIC,) * 4)[1:-1]
+    declared = (x.declared_shape or (DYNAMIC,) * 4)[1:-1]
     is_tiling = taps == strides == (taps[0],) * 2 and rates == (1, 1) and taps[0] > 1
     if is_tiling and all(size > 0 and size % taps[0] == 0 for size in declared):
         return op.SPACE_TO_DEPTH(x, block_size=taps[0])

@@ -41,7 +41,7 @@ class IndexedInOrder(Pattern):
         return ops.GATHER_ND(data, indices) | ops.SCATTER_ND(indices, data, anything)
 
     def replacement(self, op: Patch, data: Value, indices: Value) -> Value | None:
-        node, declared = op.root, op.context.declared_shape(data) or (DYNAMIC,)
+        node, declared = op.root, data.declared_shape or (DYNAMIC,)
         depth, gathers = (indices.shape or (0,))[-1], node.op == "GATHER_ND"
         if gathers and declared != data.shape and DYNAMIC not in declared:
             if depth != len(declared):

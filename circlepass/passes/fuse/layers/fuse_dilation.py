@@ -37,9 +37,7 @@ class FuseDilation(Rule):
             return None
         (x, block, pads), (_, again, crops) = spread.inputs, node.inputs
         pairs = [(spread.output, conv.inputs[0]), (conv.output, node.inputs[0])]
-        axes = require(
-            spatial_axes(op.context, conv, pairs), "a reshape mixes the axes", conv.output
-        )
+        axes = require(spatial_axes(conv, pairs), "a reshape mixes the axes", conv.output)
         rates = block.ints or ()
         require(len(rates) == len(axes) and rates == again.ints, "the blocks differ")
         require(

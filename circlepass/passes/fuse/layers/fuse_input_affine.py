@@ -34,7 +34,7 @@ class FuseIntoReaders(Rule):
         if result.is_visible or node.activation or not 0 < len(result.users) <= MAX_READERS:
             return None
         # A scalar moves into the weights however a layer groups a resized input's features.
-        shape = op.context.declared_shape(result)
+        shape = result.declared_shape
         layers = [each for n in result.users if (each := reader(n, result, self.kind, shape=shape))]
         step = Step.of(node) if len(layers) == len(result.users) else None
         if step is None or step.negates or not shape:

@@ -28,7 +28,7 @@ class FusePad(Rule):
         if pad is None or node.option("padding") != Padding.VALID or not windows:
             return None
         x, margins = pad.inputs[0], spatial_margins(pad)
-        axes = spatial_axes(op.context, node, [(padded, node.inputs[0])])
+        axes = spatial_axes(node, [(padded, node.inputs[0])])
         if not (axes and margins and x.shape):
             return None
         for axis, margin, size in zip(axes, margins, x.shape[1:-1], strict=True):

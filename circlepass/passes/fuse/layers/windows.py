@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from circlepass.analysis.resizing import swapped
 from circlepass.analysis.symbols import Symbols
 from circlepass.analysis.views import is_spellable
 from circlepass.ir import Node, Value
 from circlepass.ops import VIEWS, Margin, pad_widths, windows_of
-from circlepass.rewrite.patch import Context, Patch
+from circlepass.rewrite.patch import Patch
 
 CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D")
 
@@ -28,17 +27,14 @@ def spatial_margins(pad: Node) -> list[Margin] | None:
     return widths[1:-1] if pad.inputs[0].quantization == pad.output.quantization else None
 
 
-def spatial_axes(
-    context: Context, conv: Node, pairs: Sequence[tuple[Value, Value]]
-) -> tuple[int, ...] | None:
+def spatial_axes(conv: Node, pairs: Sequence[tuple[Value, Value]]) -> tuple[int, ...] | None:
     """The axes along which `conv` works: height and width, or one of them for a sequence.
 
     Each pair is a tensor and a view of it, of which one is an image that `conv` reads or writes.
     None unless that differs from the other at most by the axis that a sequence lacks.
     """
-    with swapped({value: context.declared_shape(value) for pair in pairs for value in pair}):
-        symbols = Symbols()
-        shapes = [sorted((symbols.shape(v) or () for v in pair), key=len) for pair in pairs]
+    symbols = Symbols(at_declared_sizes=True)
+    shapes = [sorted((symbols.shape(v) or () for v in pair), key=len) for pair in pairs]
     for axes in ((1, 2), (2,), (1,)):
         idle = [axis for axis in (1, 2) if axis not in axes]
         if all(
