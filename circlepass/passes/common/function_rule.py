@@ -35,7 +35,7 @@ from circlepass.rewrite.rule import Numbers, Rule, Stage
 from circlepass.targets.target import Target
 
 _DECOMPOSED = names("EXP GELU LOG")
-"""Alone and on 8 bits, these are left to decompositions of their own."""
+"""Alone and on 8 bits, these are left to lowerings of their own."""
 _LARGEST_CONSTANT = 4096
 _LOOK_UP_TIME = 0.5
 """A look-up's int32 positions take memory, so it has to gain that much."""
@@ -87,11 +87,11 @@ class Search:
         widens: bool = False,
         part: float = 1,
     ) -> list[_Offer]:
-        """Of the formulas that would fit without rounding, from the cheapest."""
+        """Return the formulas that would fit without rounding, cheapest first."""
         curve = self.function.sampled
         if not self.must_go:
             most = min(most, len(self.function.nodes) - 1)
-        widths = dict.fromkeys([curve.source.is_wide, *[True] * widens])
+        widths = dict.fromkeys([curve.source.is_wide, curve.source.is_wide or widens])
         builds = [
             partial(_by_formula, formula, is_wide)
             for formula in formulas(curve, most)
@@ -177,7 +177,7 @@ class FunctionRule(Rule):
 
 
 class SameIntegers(FunctionRule):
-    """Each code gives what it gave, whether kernels round once or twice."""
+    """Each input value gives what it gave, whether kernels round once or twice."""
 
     def offers(self, search: Search) -> Iterator[Patch]:
         function, result = search.function, search.function.result
@@ -221,7 +221,7 @@ def _is_same(function: Function, offer: _Offer, x: Array) -> bool:
 
 
 class Requantized(FunctionRule):
-    """Over all codes, the form is about as close to the float reference as the function was."""
+    """Over all input values, the result is about as close to the float reference as before."""
 
     numbers = Numbers.REQUANTIZED
 
@@ -237,13 +237,12 @@ class Requantized(FunctionRule):
             yield from (each.patch for each in _within(search, CLOSE) if len(each.nodes) < 3)
             yield from search.look_ups(function.twin(function.domain))
         yield from (each.patch for each in _within(search, CLOSE))
-        if not self._islands:  # Those may yet be spelt closely, operator by operator.
+        if not self._islands:  # Those may yet be lowered closely, operator by operator.
             yield MatchFailure("no integer form is close enough to this function", function.result)
 
 
 class RoundedInto(FunctionRule):
-    """For a pass that names one builtin. The function is meant to be that, and no other form of
-    it is closer."""
+    """Fuses into one builtin, if the function is meant to be that and nothing else is closer."""
 
     numbers = Numbers.REQUANTIZED
 
@@ -267,7 +266,7 @@ def _is_meant(search: Search, offer: _Offer) -> bool:
 
 
 def _within(search: Search, bound: Bound, by_time: bool = True, part: float = 1) -> list[_Offer]:
-    """The forms within `bound`, from the closest. `by_time` keeps only the cheapest of them."""
+    """Return the offers within `bound`, closest first. `by_time` keeps only the cheapest."""
     function, curve = search.function, search.function.sampled
     if not curve.x.size:
         return []

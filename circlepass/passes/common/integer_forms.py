@@ -16,17 +16,17 @@ from circlepass.ops.quantization import QuantParams, quant_params
 
 _KEEP_CODING = ("MAXIMUM", "MINIMUM")
 _SATURATED = {DType.INT8: 6.5, DType.UINT8: 6.5, DType.INT16: 11.5}
-"""Past this argument, LOGISTIC and TANH give their last code."""
+"""Past this argument, LOGISTIC and TANH saturate."""
 
 
 def roomy(low: float, high: float, dtype: DType) -> QuantParams:
-    """For a new tensor. A 16-bit kernel that interpolates needs entries just past both ends."""
+    """Span a range, with room: a 16-bit kernel that interpolates needs entries past both ends."""
     room = 1.125 if dtype is DType.INT16 else 1
     return QuantParams.spanning(room * low, room * high, dtype)
 
 
 def coded(coding: QuantParams) -> Value:
-    """For `like=`."""
+    """Return a template for `like=` with these quantization parameters."""
     return Value(coding.dtype, None, None, coding.quantization)
 
 
@@ -46,7 +46,7 @@ def signed(coding: QuantParams) -> QuantParams:
 
 
 def coded_constant(op: Builder, numbers: ArrayLike, coding: QuantParams | DType) -> Value:
-    """Given only a type, in the finest coding."""
+    """Quantize a constant. Given only a type, choose the finest parameters."""
     numbers = np.asarray(numbers)
     if isinstance(coding, DType):
         coding = QuantParams.spanning(float(numbers.min()), float(numbers.max()), coding)
@@ -54,7 +54,7 @@ def coded_constant(op: Builder, numbers: ArrayLike, coding: QuantParams | DType)
 
 
 def spell(op: Builder, formula: Formula, x: Value, curve: Curve, dtype: DType) -> Value:
-    """`formula` of `x`, computed in `dtype`. Each inner tensor spans just what it can hold."""
+    """Build `formula` of `x` in `dtype`. Each inner tensor spans just what it can hold."""
     made: dict[Formula, Value] = {X: x}
 
     def own_coding(part: Formula, reach: float) -> QuantParams:
@@ -85,7 +85,7 @@ def spell(op: Builder, formula: Formula, x: Value, curve: Curve, dtype: DType) -
 
 
 def padded_first(op: Builder, spread: Node, x: Value) -> Value | None:
-    """That SPACE_TO_BATCH_ND of `x`, with a PAD for its padding. None if it has no constant one."""
+    """Rebuild a SPACE_TO_BATCH_ND on `x` with its padding in a PAD, if that is constant."""
     pairs = np.reshape(spread.inputs[2].ints or (), (-1, 2))
     if not pairs.any() or x.rank is None:
         return None
@@ -100,12 +100,12 @@ def _by_cast(op: Builder, x: Value, dtype: DType = DType.INT32) -> Value | None:
 
 
 def _by_wide_cast(op: Builder, x: Value) -> Value | None:
-    """For where a CAST to int32 would take a code for the number that it stands for."""
+    """This serves where a CAST to int32 would de-quantize."""
     return _by_cast(op, x, DType.INT64)
 
 
 def _by_unsigned(op: Builder, x: Value) -> Value | None:
-    """For where CAST takes no int8."""
+    """This serves where CAST takes no int8."""
     if x.dtype is not DType.INT8 or x.quantization is None:
         return None
     shifted = Quantization.of(x.quantization.scale, x.quantization.zero_point[0] + 128)
@@ -114,11 +114,11 @@ def _by_unsigned(op: Builder, x: Value) -> Value | None:
 
 Positions = Callable[[Builder, Value], Value | None]
 POSITIONS: tuple[Positions, ...] = (_by_cast, _by_wide_cast, _by_unsigned)
-"""The ways from 8-bit codes to places in a table."""
+"""Each of these turns 8-bit values into positions in a table."""
 
 
 def look_up(op: Builder, x: Value, table: Array, like: Value, positions: Positions) -> Value | None:
-    """`table` has the result's code for each code of `x`, from the lowest."""
+    """Gather from `table`, which has the quantized result for each value of `x`, lowest first."""
     places = positions(op, x)
     return places and op.GATHER(
         op.constant(table, like.dtype, like.quantization), places, like=like

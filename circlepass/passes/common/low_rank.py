@@ -1,6 +1,6 @@
 """Builds moves and broadcasts of any rank from operators of rank 4.
 
-AxisList that move together become one, and what still does not fit is done in several steps.
+Axes that move together become one, and what still does not fit is done in several steps.
 """
 
 from __future__ import annotations

@@ -22,7 +22,7 @@ Factor: TypeAlias = Value | float
 """A scale or a bias that is ready to be an operand."""
 
 _TYPICAL_SIZE = 16
-"""Stands in for a dynamic dimension."""
+"""This stands in for a dynamic dimension."""
 
 
 class Statistics:

@@ -21,7 +21,7 @@ Form: TypeAlias = "Callable[[Patch, Norm, Statistics], Value]"
 """Builds the norm's result in the shape of its x, without the activation."""
 
 _COSTS = {"DIV": 1.5, "POW": 4, "SQUARED_DIFFERENCE": 1.25, "TRANSPOSE": 2}
-"""For each element, beside a MUL. Views cost nothing."""
+"""The time for each element, where a MUL takes 1. Views cost nothing."""
 
 
 class NormRule(Rule):
@@ -59,7 +59,9 @@ class NormRule(Rule):
         judged: set[Node] = set()
         failure = None
         for norm in norms:
-            for form in () if norm.result.producer in judged else self.forms(context):
+            if norm.result.producer in judged:
+                continue
+            for form in self.forms(context):
                 op = Patch(context, node)
                 try:
                     region = _rebuilt(op, norm, form)
@@ -103,7 +105,7 @@ def _rebuilt(op: Patch, norm: Norm, form: Form) -> Region:
 
 
 def _work(nodes: Iterable[Node], norm: Norm) -> float:
-    """In passes of a MUL over x."""
+    """Estimate the work of `nodes`, in passes of a MUL over x."""
 
     def share(value: Value) -> float:
         sizes, term = norm.moments.sizes, norm.moments.terms.get(value)

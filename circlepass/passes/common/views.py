@@ -79,4 +79,5 @@ def sliced(op: Patch, value: Value, axis: int, start: int, count: int) -> Value:
     # Where that is dynamic, it stops the GPU accelerator.
     if DYNAMIC in sizes:
         return cropped(op, value, {axis: (start, start + count)})
-    return op.SLICE(value, [start * (place == axis) for place in range(len(sizes))], sizes)
+    begin = [start if place == axis else 0 for place in range(len(sizes))]
+    return op.SLICE(value, begin, sizes)

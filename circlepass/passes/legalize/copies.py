@@ -7,7 +7,7 @@ from circlepass.rewrite.workaround import Workaround
 
 
 class CopiedOperand(Workaround):
-    """By two NEGs: runtimes drop a RESHAPE that changes nothing, and merge a MUL by 1."""
+    """Copies by two NEGs: runtimes drop a RESHAPE that changes nothing, and merge a MUL by 1."""
 
     def __init__(self, place: int) -> None:
         self._place = place

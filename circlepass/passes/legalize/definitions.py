@@ -13,7 +13,7 @@ from circlepass.rewrite.workaround import Workaround
 
 _MAX_EXPONENT = 16
 _SHORTEST_LENGTH = 1e-6
-"""By which LiteRT's L2_NORMALIZATION divides."""
+"""LiteRT's L2_NORMALIZATION divides by no less than this."""
 
 
 class HardSwish(Lowering):

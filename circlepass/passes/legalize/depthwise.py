@@ -95,8 +95,8 @@ class SumOfSmallKernels(Lowering):
 
 
 def _interleaved(taps: Taps) -> list[Taps] | None:
-    """Parts with the kernel's centre, which SAME padding keeps in place: every other tap of an
-    odd number."""
+    """Split into parts that share the kernel's centre, which SAME padding keeps in place. Each
+    takes every other tap of an odd number."""
     if len(taps[0]) * len(taps[1]) <= FAST_TAPS:
         return [taps]
     odd = [axis for axis in (0, 1) if len(taps[axis]) % 2 and len(taps[axis]) > 3]

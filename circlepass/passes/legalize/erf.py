@@ -59,7 +59,7 @@ class Erf(Lowering):
 
 
 class Erfc(Lowering):
-    """Not 1 - erf: whoever calls erfc wants the digits of its tail."""
+    """This avoids 1 - erf: whoever calls erfc wants the digits of its tail."""
 
     def pattern(self, x: Expr) -> Expr:
         return ops(*ERFC)(x)

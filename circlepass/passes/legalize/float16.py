@@ -1,4 +1,4 @@
-"""Forms whose steps stay within float16 wherever their result does."""
+"""Rewrites that keep their steps within float16 wherever their result is."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""Integer layers as other layers, with the same codes and scales for each channel."""
+"""Lowers integer layers to other layers, with the same weights and scales for each channel."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from circlepass.rewrite import Lowering, Numbers, Pass
 
 
 def _scheme(weights: Value, axis: int) -> Quantization:
-    """Of symmetric int8 weights whose channels lie along `axis`, for channels that come first."""
+    """Return the parameters of symmetric int8 weights, with their channel `axis` moved first."""
     scheme, codes = weights.quantization, weights.array
     if scheme is None or codes is None or scheme.details or weights.dtype is not DType.INT8:
         scheme = None

@@ -16,7 +16,7 @@ class _Regrouped(Workaround):
     numbers = Numbers.REQUANTIZED  # LiteRT has a kernel of its own for the height and the width.
 
     def averaged(self, op: Patch, node: Node, batch: list[int], axes: list[int]) -> Value:
-        """In any shape. `batch` holds axis 0 if that is dynamic, and has to stay in front."""
+        """Build the mean, in any shape. `batch` holds axis 0 if that is dynamic and stays first."""
         raise NotImplementedError
 
     def form(self, op: Patch, node: Node) -> Value | None:
@@ -24,7 +24,7 @@ class _Regrouped(Workaround):
         if not x.is_quantized or not shape:
             return None
         axes = require(worked_axes(node), "its axes are computed")
-        batch = [0] * (shape[0] == DYNAMIC and 0 not in axes)
+        batch = [0] if shape[0] == DYNAMIC and 0 not in axes else []
         require(min(shape[len(batch) :]) > 0, "the shape is dynamic", x)
         return viewed(op, self.averaged(op, node, batch, axes), node.output.shape or ())
 
@@ -33,7 +33,7 @@ class AlongRows(_Regrouped):
     def averaged(self, op: Patch, node: Node, batch: list[int], axes: list[int]) -> Value:
         x, kept = node.inputs[0], _others(node, batch, axes)
         is_one_run = axes == list(range(axes[0], axes[-1] + 1))
-        inner = [axis for axis in kept if axis > axes[-1]] * is_one_run
+        inner = [axis for axis in kept if is_one_run and axis > axes[-1]]
         outer = [axis for axis in kept if axis not in inner]
         lead, rows, length, depth = _sizes(x, batch, outer, axes, inner)
         shape = (lead, rows, 1, length) if depth == 1 else (lead, rows, length, depth)
@@ -42,7 +42,7 @@ class AlongRows(_Regrouped):
 
 
 class OverASquare(_Regrouped):
-    """For a length that is too much for one axis."""
+    """Averages over two axes, where the length is too much for one."""
 
     def averaged(self, op: Patch, node: Node, batch: list[int], axes: list[int]) -> Value:
         x, kept = node.inputs[0], _others(node, batch, axes)
@@ -63,7 +63,7 @@ def _sizes(x: Value, *groups: list[int]) -> Shape:
 
 
 def _ordered(op: Patch, x: Value, axes: list[int]) -> Value:
-    """With its elements in the order of these axes."""
+    """Return `x` with its elements in the order of these axes."""
     long = [axis for axis in axes if (x.shape or ())[axis] != 1]
     if long == sorted(long):
         return x

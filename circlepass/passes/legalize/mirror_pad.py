@@ -8,7 +8,7 @@ from circlepass.patterns import Expr, Node, Patch, Value, constant, ops, require
 from circlepass.rewrite import Lowering, Numbers
 
 _MAX_ROWS = 4
-"""XNNPACK joins so many tensors at once. A wider margin is cut whole, and reversed."""
+"""XNNPACK joins this many tensors at once. A wider margin is cut whole, and reversed."""
 
 
 class MirrorPad(Lowering):

@@ -121,7 +121,7 @@ class Narrow(Workaround):
 
 
 class NarrowReaders(Rule):
-    """A refused operator gives int64 to operators that the target runs. They all go together."""
+    """An unsupported operator gives int64 to operators that the target runs. All go together."""
 
     roots = _ARG_EXTREMES | {"CAST"}
     stage = Stage.LEGALIZE

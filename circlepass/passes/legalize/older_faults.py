@@ -1,4 +1,4 @@
-"""Says in full what earlier releases work out wrongly."""
+"""Spells out what earlier releases work out wrongly."""
 
 import numpy as np
 

@@ -73,7 +73,7 @@ class SeparateGroups(Lowering):
 
 
 def _cut(op: Patch, constant: Value, count: int) -> list[Value]:
-    """Into equal parts along its first axis, which are stored as it is."""
+    """Cut into equal parts along the first axis, which are stored as the constant is."""
     if not constant:
         return [constant] * count
     stored = constant.storage or constant

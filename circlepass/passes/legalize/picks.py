@@ -95,7 +95,7 @@ class FixedGather(_Pick):
 
 class NearestNeighbours(_Pick):
     roots = ("RESIZE_NEAREST_NEIGHBOR",)
-    numbers = Numbers.QUANTIZED  # It copies codes, and the guards see that the scale stays.
+    numbers = Numbers.QUANTIZED  # It copies values, and the guards see that the scale stays.
 
     def places(self, node: Node) -> dict[int, Sequence[int]]:
         given, made = ((value.shape or ())[1:3] for value in (node.inputs[0], node.output))

@@ -42,7 +42,7 @@ class AtRankFour(Workaround):
     materializations = ("RESHAPE",)
 
     def results(self, op: Patch, node: Node, x: Value, shape: Shape) -> Sequence[Value] | None:
-        """Each with the right elements in the right order, in any shape. `x` is the data."""
+        """Build each result with the right elements in order, in any shape. `x` is the data."""
         raise NotImplementedError
 
     def form(self, op: Patch, node: Node) -> Sequence[Value] | None:
@@ -127,13 +127,13 @@ class Join(AtRankFour):
 
 
 def _around(shape: Shape, axis: int) -> Shape:
-    """Of rank 4, with `axis` in `_place`."""
-    after = [product(shape[axis + 1 :])] * (axis < len(shape) - 1)
+    """Return a shape of rank 4 that has `axis` at `_place`."""
+    after = [product(shape[axis + 1 :])] if axis < len(shape) - 1 else []
     return padded((product(shape[:axis]), shape[axis], *after))
 
 
 def _place(shape: Shape, axis: int) -> int:
-    return RANK - 1 - (axis < len(shape) - 1)
+    return RANK - 2 if axis < len(shape) - 1 else RANK - 1
 
 
 class AlongOneAxis(AtRankFour):
@@ -144,7 +144,7 @@ class AlongOneAxis(AtRankFour):
         if not shape:
             return None
         axis = require(worked_axes(node), _COMPUTED)[0]
-        rest = [_place(shape, axis)] * bool(node.input(1))
+        rest = [_place(shape, axis)] if node.input(1) else []
         return [op.clone(node, [viewed(op, x, _around(shape, axis)), *rest])]
 
 

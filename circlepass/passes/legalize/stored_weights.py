@@ -1,4 +1,4 @@
-"""Weights that are stored in a way that the target refuses. The smallest form wins."""
+"""Lowers weights that are stored in a way that the target lacks. The smallest result wins."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -23,7 +23,7 @@ class _OnWeights(Rule):
 
 
 def _again(op: Patch, changed: Mapping[Value, Value], **options: Any) -> Value:
-    """The root with other inputs, if that answers what the target has against it."""
+    """Clone the root with other inputs, if that removes what the target does not support."""
     node, target = op.root, op.context.target
     if node.op in RECURRENT:
         op.take_state(node)
@@ -50,7 +50,7 @@ def _require_room(value: Value, bytes_each: int) -> None:
 
 
 class ScalesAfterLayer(_OnWeights):
-    """The codes stay as they are, under one scale."""
+    """The quantized weights stay as they are, under one scale."""
 
     roots = ("BATCH_MATMUL", _LOOKUP, "FULLY_CONNECTED")
 

@@ -1,4 +1,4 @@
-"""A function of 8-bit codes. Its kernel is itself a table of 256, so a GATHER gives the same."""
+"""Lowers a function of 8-bit values to a GATHER. Its kernel is itself a table of 256."""
 
 from circlepass.analysis.simulation import unrounded
 from circlepass.ir import DType

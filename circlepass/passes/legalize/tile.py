@@ -4,7 +4,7 @@ from circlepass.patterns import Node, Patch, Value, require
 from circlepass.rewrite.workaround import Workaround
 
 _AT_ONCE = 8
-"""Every runtime joins so many tensors."""
+"""Every runtime joins this many tensors."""
 
 
 class Copies(Workaround):

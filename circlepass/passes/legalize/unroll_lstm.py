@@ -10,7 +10,7 @@ from circlepass.rewrite.weights import stored_like
 
 _MAX_STEPS = 2048
 _EPSILON = 1e-8
-"""The kernel's, in layer normalization."""
+"""The kernel uses this epsilon in layer normalization."""
 
 # Where each gate's tensors lie among the inputs, in the order input, forget, cell, output.
 _INPUT_WEIGHTS = range(1, 5)
@@ -32,7 +32,7 @@ class _Cell:
         # Without weights of its own (CIFG), the input gate is 1 minus the forget gate.
         has_input_gate = bool(node.input(_INPUT_WEIGHTS[_INPUT]))
         # The GPU merges what follows a SPLIT's first piece into it, so that is the one read last.
-        self.gates = (_OUTPUT, *[_INPUT] * has_input_gate, _FORGET, _CELL)
+        self.gates = [g for g in (_OUTPUT, _INPUT, _FORGET, _CELL) if has_input_gate or g != _INPUT]
         self.is_normalised = bool(node.input(_NORM_WEIGHTS[_FORGET]))
         self.state_weights = self.stacked(_STATE_WEIGHTS)
         self.output = self.memory = ABSENT

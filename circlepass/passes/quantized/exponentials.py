@@ -112,7 +112,7 @@ class Softplus(_Bounded):
 
 
 class GuardedSoftplus(Softplus):
-    """As PyTorch spells it, which gives x itself above a threshold."""
+    """This is PyTorch's spelling, which gives x itself above a threshold."""
 
     stage = Stage.SIMPLIFY
 

@@ -1,4 +1,4 @@
-"""A chain that depends on one quantized tensor is a table of its codes."""
+"""A chain that depends on one quantized tensor is a table of its values."""
 
 from circlepass.passes.common.function_rule import Requantized, SameIntegers
 from circlepass.passes.quantized.ramps import Ramps

@@ -41,8 +41,9 @@ def _fuse(model: Model, bundles: list[Bundle]) -> None:
     for graph in model.graphs:
         namer = Namer(graph)
         for node in graph.nodes:
-            for value in (*node.inputs, *node.outputs) if node.version is None else ():
-                namer.name(value, f"fuse_bcq/{node.kind.lower()}")
+            if node.version is None:
+                for value in (*node.inputs, *node.outputs):
+                    namer.name(value, f"fuse_bcq/{node.kind.lower()}")
 
 
 class _Copies(dict[Value, Value]):

@@ -24,7 +24,7 @@ from circlepass.rewrite.rule import as_miss
 
 
 class WholeIsland(Rule):
-    """In the result's own type if that is close enough to the twin, and else in 16 bits."""
+    """Computes in the result's own type if that is accurate enough, and else in 16 bits."""
 
     roots = ("QUANTIZE",)
     stage = Stage.POLISH

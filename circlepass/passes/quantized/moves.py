@@ -1,4 +1,4 @@
-"""Operators that only move or pick elements do so on codes as well as on floats."""
+"""Operators that only move or pick elements do so on quantized values as well as on floats."""
 
 from circlepass.analysis.islands import island_above
 from circlepass.analysis.simulation import POINTWISE
@@ -20,7 +20,7 @@ def _floats(node: Node) -> list[Value]:
 
 
 def _on_codes(op: Patch, node: Node, codes: dict[Value, Value]) -> list[Value] | None:
-    """None if the target has no such kernel."""
+    """Rebuild `node` on quantized operands. Return None if the target has no such kernel."""
     first = next(iter(codes.values()))
     if node.op == "RESIZE_NEAREST_NEIGHBOR" and first.dtype is DType.UINT8:
         return None  # That kernel finds its pixels in fixed point, and so takes others.
@@ -84,7 +84,7 @@ class MoveBeforeDequantizing(Rule):
 
 
 class MoveAfterQuantizing(Rule):
-    """QUANTIZE rounds a tie by where it lies, so the codes need not be the same."""
+    """QUANTIZE rounds a tie by where it lies, so the result need not be bit-exact."""
 
     roots = ("QUANTIZE",)
     stage = Stage.POLISH

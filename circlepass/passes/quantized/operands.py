@@ -12,11 +12,11 @@ from circlepass.ops.quantization import quant_params
 from circlepass.rewrite import Numbers, Pass, Patch, Rule, Stage
 
 _FINER = 1e-3
-"""Of a step. A larger term is not worth trying, and could tip a sum in other kernels."""
+"""This is a share of a step. A larger term could tip a sum in other kernels."""
 
 
 class NegligibleTerm(Rule):
-    """A term whose whole range changes no code of the sum counts as 0."""
+    """A term whose whole range changes no quantized value of the sum counts as 0."""
 
     roots = ("ADD", "SUB")
     stage = Stage.POLISH
@@ -24,7 +24,7 @@ class NegligibleTerm(Rule):
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
         result = quant_params(node.output)
-        for place in (0, 1) if result else ():
+        for place in (0, 1):
             term, other = node.inputs[place], node.inputs[1 - place]
             small, large = quant_params(term), quant_params(other)
             if not (result and small and large) or is_stored(term) or is_stored(other):

@@ -1,6 +1,6 @@
-"""Any function of int8 codes on an NPU that has no look-up for it.
+"""Computes any function of int8 values on an NPU that has no look-up for it.
 
-One 1x1 convolution cuts the codes into ramps, each of which saturates outside its stretch. A second
+One 1x1 convolution cuts the range into ramps, each of which saturates outside its stretch. A second
 adds them up, each times what the function gains there.
 """
 
@@ -21,10 +21,10 @@ from circlepass.rewrite import Numbers, Patch
 from circlepass.rewrite.region import Region
 
 _WIDTHS = (51, 17, 15, 5, 3)
-"""In codes. Each divides 255, so that a ramp loses nothing."""
+"""A ramp spans this many steps. Each divides 255, so that a ramp loses nothing."""
 _LARGEST_WEIGHT = 126
 _SURE = 0.95
-"""Of a bound, since the kernels round a little differently."""
+"""Only this share of a bound is used, since the kernels round a little differently."""
 
 
 class _Ramps(NamedTuple):

@@ -28,7 +28,7 @@ def _is_per_tensor(value: Value) -> bool:
 
 
 class SameCodes(_Rounding):
-    """A QUANTIZE that gives back the codes that went in."""
+    """A QUANTIZE that gives back the quantized values that went in."""
 
     def pattern(self, x: Expr) -> Expr:
         codes = x.where(lambda v: v.dtype in _CODES and _is_per_tensor(v) and not v.sparsity)

@@ -52,7 +52,7 @@ class SameExtreme(Rule):
 
 
 def _tells_codes_apart(order: Node) -> bool:
-    """On codes, the kernel compares in steps of 1/256."""
+    """Whether the comparison tells neighbouring values apart. It works in steps of 1/256."""
     coding = quant_params(order.inputs[0])
     if coding is None:
         return not order.inputs[0].is_quantized

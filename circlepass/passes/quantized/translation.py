@@ -1,4 +1,4 @@
-"""Spells a float island in integers, operator by operator, with ranges from interval arithmetic."""
+"""Lowers a float island to integers, operator by operator, with ranges from interval arithmetic."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ _SAMPLES = 1024
 
 
 class _Term(NamedTuple):
-    """A float tensor: the codes that stand for it, or its numbers if it is a constant."""
+    """A float tensor, as a quantized tensor or, if it is a constant, as its numbers."""
 
     content: Value | Array
     range: Interval
@@ -66,7 +66,7 @@ class Translation:
         self._op, self._island, self._dtype = op, island, dtype
         self._terms: dict[Value, _Term] = {}
         self._wanted: QuantParams | None = None
-        """Of the operator at hand, if it is the last."""
+        """The parameters that the operator at hand must give, if it is the last."""
 
     def result(self) -> Value:
         *nodes, quantize = self._island.nodes
@@ -124,7 +124,7 @@ class Translation:
         raise MatchFailure(f"{node.kind} has no integer form here", node.output)
 
     def _function(self, term: _Term, node: Node, argument: Value) -> _Term:
-        """By the cheapest formula that is the function itself."""
+        """Lower a function of one value by the cheapest formula that equals it."""
         codes = self._codes(term)
         source = quant_params(codes)
         assert source is not None

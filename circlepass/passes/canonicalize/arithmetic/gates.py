@@ -13,7 +13,7 @@ from circlepass.rewrite import Pass, Stage
 
 _TIMES_SMALLER = 8
 _MAX_FACTOR = 16
-"""A larger one could overflow the gate, where a small x would have kept the product finite."""
+"""A larger factor could overflow the gate, where a small x would have kept the product finite."""
 
 
 def _is_small(gate: Value, x: Value) -> bool:

@@ -17,7 +17,7 @@ _LARGEST_HALF = float(np.finfo(np.float16).max)
 
 
 def _stored(op: Patch, numbers: Array, constants: Sequence[Value]) -> Value:
-    """`numbers` in the place of all the `constants`."""
+    """Store `numbers` as the one constant that replaces all the `constants`."""
     largest = max(constants, key=lambda each: each.size or 0)
     return op.constant(numbers) if numbers.size == 1 else stored_like(op, numbers, largest)
 
@@ -31,7 +31,7 @@ def _require_mergeable(node: Node, constants: Sequence[Value]) -> None:
 
 
 class MergeSteps(Rule):
-    """Steps in a row, each by one of its `kinds` of operator: (x * a) / b, (x + a) * b + c."""
+    """Merges steps in a row, each of one of its `kinds`: (x * a) / b, (x + a) * b + c."""
 
     def __init__(self, *kinds: Collection[str]) -> None:
         self.kinds, self.roots = kinds, kinds[-1]

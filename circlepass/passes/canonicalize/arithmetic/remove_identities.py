@@ -1,4 +1,4 @@
-"""x + 0, x - 0, x * 1 and x / 1."""
+"""Removes x + 0, x - 0, x * 1 and x / 1."""
 
 from circlepass.analysis.downstream import shows_sign_of_zero
 from circlepass.ir import DType

@@ -1,4 +1,4 @@
-"""a / sqrt(b) as a * rsqrt(b), and 1 / sqrt(b) as rsqrt(b)."""
+"""Turns a / sqrt(b) into a * rsqrt(b), and 1 / sqrt(b) into rsqrt(b)."""
 
 from circlepass.analysis.downstream import require_free_rounding
 from circlepass.analysis.ranges import lower_bound
@@ -9,7 +9,7 @@ from circlepass.rewrite import Numbers, Pass, Stage
 
 _SMALLEST_EPSILON = 1e-30
 _TOLERANCE = 1e-5
-"""No code stands for exactly 1 under most scales."""
+"""Under most scales, no quantized value stands for exactly 1."""
 _AT_ZERO = "where no epsilon is under the root, a root of 0 gives NaN in XNNPACK, not infinity"
 
 

@@ -1,4 +1,4 @@
-"""Casts after which a value is what it was."""
+"""Removes casts after which a value is what it was."""
 
 import numpy as np
 

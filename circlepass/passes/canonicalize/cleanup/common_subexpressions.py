@@ -16,7 +16,7 @@ _SMALL_BYTES = 256
 """Constants up to this size are compared by their contents."""
 
 _UNORDERED = COMMUTATIVE - {"MAXIMUM", "MINIMUM"}
-"""Which operand of those two is NaN decides their result."""
+"""MAXIMUM and MINIMUM are ordered, since which operand is NaN decides their result."""
 
 
 class SameOperator(Rule):

@@ -1,4 +1,4 @@
-"""What the input file holds and never uses. What a rewrite leaves unused goes at once anyway."""
+"""Removes what the input file holds and never uses. A rewrite removes its own leftovers."""
 
 from __future__ import annotations
 

@@ -47,7 +47,7 @@ class DuplicateConstants(ModelPass):
 
 
 def _constants(graph: Graph) -> list[Value]:
-    """Those that operators only read, and that nothing else refers to."""
+    """Return the constants that operators only read, and that nothing else refers to."""
     read: dict[Value, None] = {}
     barred: set[Value] = set()
     for node in graph.nodes:

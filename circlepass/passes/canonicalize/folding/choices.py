@@ -1,4 +1,4 @@
-"""A SELECT of constants, one of which is in doubt only where it is not chosen.
+"""Folds a SELECT of constants, one of which is undefined only where it is not chosen.
 
 Exporters spell `where(n < 8, n, log(n))` so, and LOG then meets a 0.
 """
@@ -35,7 +35,7 @@ class ChosenElements(Rule):
 
 
 def _numbers(value: Value, wanted: Array, depth: int) -> Array | None:
-    """Right where they are `wanted`. Elsewhere one of those is repeated."""
+    """Evaluate `value` where it is `wanted`. Elsewhere one of those results is repeated."""
     node = value.made_by("CAST", *ELEMENTWISE)
     if value.quantization or (value.size != 1 and value.shape != wanted.shape):
         return None

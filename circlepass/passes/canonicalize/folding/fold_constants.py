@@ -71,7 +71,7 @@ class Fold(Rule):
         return ledger.growth([node]) <= 0
 
     def _regions(self, context: Context) -> tuple[Regions, set[Node]]:
-        """With the operators whose region has been judged in this sweep."""
+        """Return the regions, and the operators whose region has been judged in this sweep."""
         return Regions(context.remembered(Ledger), self._kinds, context.graph.nodes), set()
 
     def _with_its_region(self, context: Context, root: Node) -> Iterator[Patch | MatchFailure]:
@@ -142,7 +142,7 @@ def _folded(context: Context, root: Node, nodes: Sequence[Node]) -> Patch:
 
 
 def _results(node: Node) -> list[Value]:
-    """Constants, or float16 behind a DEQUANTIZE."""
+    """Fold `node` into constants, or into float16 behind a DEQUANTIZE."""
     if node.op in FOLDED:
         _require_plain_numbers(node)
     require(not any(value.opaque for value in node.inputs), "a constant here is compressed")
@@ -167,7 +167,7 @@ def _is_view_of_stored(node: Node) -> bool:
 
 
 def _require_plain_numbers(node: Node) -> None:
-    """Codes may be moved about, but arithmetic on them rounds as only the runtime knows."""
+    """Quantized values may be moved, but arithmetic on them rounds as only the runtime knows."""
     tensors = [value for value in (*node.inputs, *node.outputs) if value]
     is_packed = any(value.sparsity or value.dtype.numpy is None for value in tensors)
     require(not is_packed, "a constant here is sparse or packed")

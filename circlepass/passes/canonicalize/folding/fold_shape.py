@@ -1,4 +1,4 @@
-"""Shape arithmetic, as far as it is known: all of it for fixed shapes, and parts otherwise."""
+"""Folds shape arithmetic as far as it is known: all of it for fixed shapes, else parts."""
 
 from __future__ import annotations
 

@@ -19,12 +19,12 @@ from circlepass.ops import EVALUABLE, MEASURES, MOVEMENT, data_inputs
 from circlepass.rewrite.patch import Context
 
 FOLDED = EVALUABLE - {"DENSIFY", "DEQUANTIZE"}
-"""By default. The other two undo compact storage."""
+"""These are folded by default. The other two undo compact storage."""
 FREE_BYTES = 512
-"""About what an operator, its tensors and their names take up in a file."""
+"""An operator, its tensors and their names take up about this much of a file."""
 
 _LEAST_ALLOWANCE = 128 << 10
-"""Room for the attention mask of 128 tokens."""
+"""This leaves room for the attention mask of 128 tokens."""
 _SHARE_OF_WEIGHTS = 0.01
 _SMALL_BYTES = 1024
 """A float16 or 8-bit constant up to this size is a parameter or two, not compact storage."""
@@ -144,7 +144,7 @@ class Ledger:
         return nodes[: max(counts, default=0)]
 
     def _growths(self, nodes: Sequence[Node]) -> Iterator[float]:
-        """After each of the `nodes`. It is infinite once they take too much time or memory."""
+        """Yield the growth after each node. It is infinite once time or memory runs out."""
         stored = {_storage(v): v for node in nodes for v in node.inputs if is_stored(v)}
         sizes = {key: byte_size(value.storage or value) for key, value in stored.items()}
         work = _MAX_WORK * (sum(sizes.values()) + _LEAST_ALLOWANCE)
@@ -153,7 +153,8 @@ class Ledger:
         halves: set[Value] = set()
         held = freed = 0
         for count, node in enumerate(nodes, 1):
-            halves.update(node.outputs if stays_half(node, halves) else ())
+            if stays_half(node, halves):
+                halves.update(node.outputs)
             for value in node.outputs:
                 sizes[value] = byte_size(value) // (2 if value in halves else 1)
                 unread[value] = len(self.readers(value) or ())
@@ -170,7 +171,7 @@ class Ledger:
             yield held - freed - FREE_BYTES * count
 
     def readers(self, value: Value) -> dict[Node, None] | None:
-        """Of its bytes, in any graph and any shape. None if those have to stay in any case."""
+        """Return the readers of its bytes in any graph and shape, or None if those must stay."""
         stored, found = value.storage or value, dict[Node, None]()
         for holder in dict.fromkeys([stored, *self._holders.get(stored.buffer, ())]):
             if holder.is_visible or len(found) + len(holder.users) > _MAX_NODES:

@@ -11,12 +11,12 @@ from circlepass.rewrite import MatchFailure, ModelPass
 from circlepass.rewrite.surgery import Namer
 
 _TYPES = (DType.FLOAT32, DType.FLOAT16, DType.INT8)
-"""Those that DENSIFY has a kernel for."""
+"""DENSIFY has a kernel for these types."""
 
 _LITERT_BLOCKS = [((), ()), ((1,), (4,))]
 """The block maps and sizes that FULLY_CONNECTED takes as they are."""
 _ONERT_BLOCKS = (0, 1), (16, 1)
-"""Its kernel for these gives wrong results from the second row on."""
+"""onert's kernel for these blocks gives wrong results from the second row on."""
 
 
 @dataclass(eq=False)
@@ -26,7 +26,7 @@ class Sparsify(ModelPass):
     tensor: str
     traversal_order: tuple[int, ...] = (0, 1, 2, 3)
     formats: tuple[str, ...] = ("d", "s")
-    """For each dimension of the tensor: dense or sparse."""
+    """Each dimension of the tensor is dense (d) or sparse (s)."""
     block_size: tuple[int, ...] = ()
     block_map: tuple[int, ...] = (0, 1)
 

@@ -17,7 +17,7 @@ from circlepass.passes.convert.composites.calls import composite, is_decompositi
 from circlepass.rewrite import Patch, Rule
 
 _SWAP = (0, 2, 1, 3)
-"""Between heads first and positions first."""
+"""This permutation goes between heads first and positions first."""
 
 
 def _decomposition(scale: float, op: Builder, *operands: Value) -> Value:

@@ -33,7 +33,7 @@ def _decomposition(norm: Norm, dimensions: list[int], op: Builder, x: Value, *re
 
 
 def as_odml(op: Patch, norm: Norm, _: Statistics) -> Value:
-    """The last axis at rank 2 to 4, with every operand present: not all back ends do without."""
+    """Normalise the last axis at rank 2 to 4, with every operand: some back ends need them all."""
     rows, axes = as_rows(op, norm, norm.x, (2, 3, 4))
     gamma, beta, scale, bias = vectors(op, norm, axes)
     last = (rows.rank or 0) - 1
@@ -71,7 +71,7 @@ class OutlineNorm(NormRule):
 
 
 def _wrapped(op: Patch, name: str, nodes: list[Node], first: Sequence[Value]) -> Value:
-    """`nodes` as they are. The operands are `first`, then any other computed input."""
+    """Wrap `nodes` as they are. The operands are `first`, then any other computed input."""
     made = {node.output for node in nodes}
     require(made.isdisjoint(first), "an inner value is also one of the operands")
     computed = [v for node in nodes for v in node.inputs if v.buffer is None and v not in made]
@@ -85,7 +85,7 @@ def _wrapped(op: Patch, name: str, nodes: list[Node], first: Sequence[Value]) ->
 
 
 class OtherAttention(Rule):
-    """With several masks, a selecting one, shared keys or dynamic sizes."""
+    """Wraps attention that has several masks, a selecting one, shared keys or dynamic sizes."""
 
     roots = ("BATCH_MATMUL",)
 

@@ -49,7 +49,7 @@ def _places(op: Patch, x: Value, shape: Shape, rows: Window, columns: Window) ->
 
 
 def _offsets(op: Patch, places: Value, width: int, rows: Window, columns: Window) -> Value:
-    """From a window's corner to its place, in pixels of the image."""
+    """Return the offset from a window's corner to its place, in pixels of the image."""
     place = op.CAST(places, like=Value(DType.FLOAT32, places.shape))
     # A little more than 1 / width, so that rounding never leaves a whole quotient just short.
     row = op.FLOOR(op.MUL(place, (1 + 0.5 / (rows.taps * columns.taps)) / columns.taps))

@@ -28,7 +28,7 @@ class Resolver(Rule):
     numbers = Numbers.QUANTIZED
     inputs = 2
     outputs: int | None = 1
-    """None for any number."""
+    """The number of results, or None for any number."""
     expresses: Sequence[str] = ()
     """The attributes that it reads."""
 

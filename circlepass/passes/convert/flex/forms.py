@@ -32,11 +32,11 @@ class Form:
     sizes: Collection[int] = ()
     """The operands that hold sizes or axes, which builtins take as int32."""
     ranks: range = range(7)
-    """Of the data."""
+    """The ranks of the data that it takes."""
 
     @property
     def attributes(self) -> Mapping[str, Any]:
-        """Those that it expresses, each with TensorFlow's default."""
+        """The attributes that it expresses, each with TensorFlow's default."""
         raise NotImplementedError
 
     def build(self, op: Patch, operands: list[Value], given: Mapping[str, Any]) -> Sequence[Value]:
@@ -48,7 +48,7 @@ class Attribute(NamedTuple):
 
     default: Any
     name: str | None = None
-    """Where it is not the option's."""
+    """The attribute's name, where it is not the option's."""
 
 
 class ResultType(NamedTuple):

@@ -11,7 +11,7 @@ from circlepass.rewrite import Patch, require
 
 _SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
 _NEAR_ZERO = 1 / 16
-"""Within this, adding 1 would round too much away, and five terms of a series do not."""
+"""Within this of 0, adding 1 would round too much away, and five terms of a series do not."""
 
 
 def _by_series(op: Patch, x: Value, terms: Sequence[float], elsewhere: Value) -> Value:

@@ -1,4 +1,4 @@
-"""Flex operators that move elements, and have no twin that takes the same operands."""
+"""Flex operators that move elements, and have no builtin that takes the same operands."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from circlepass.passes.convert.flex.sizes import (
 from circlepass.rewrite import Patch, require
 
 _TRANSPOSE_RANK = 5
-"""The most that every runtime takes."""
+"""Every runtime takes a TRANSPOSE up to this rank."""
 
 
 def copies(op: Patch, *operands: Value) -> list[Value]:
@@ -80,7 +80,7 @@ def strided_slice(
     new_axis_mask: int = 0,
     shrink_axis_mask: int = 0,
 ) -> Value:
-    """With one entry for each axis. Kernels lack the ellipsis and new axes, or crash on them."""
+    """Slice with one entry for each axis. Kernels lack the ellipsis and new axes, or crash."""
     count = require(begin.size, "the number of entries is not known", begin)
     ellipses = [n for n in range(count) if ellipsis_mask >> n & 1] or [count]
     new = [n for n in range(count) if new_axis_mask >> n & 1 and n not in ellipses]
@@ -143,7 +143,7 @@ def transpose(op: Patch, x: Value, permutation: Value) -> Value:
 
 
 def transposed(op: Patch, x: Value, order: Sequence[int]) -> Value:
-    """At any rank. Axes that move together count as one, and the rest move in turns."""
+    """Transpose at any rank. Axes that move together count as one, and the rest move in turns."""
     if len(order) <= _TRANSPOSE_RANK:
         return op.TRANSPOSE(x, order)
     sizes = sizes_of(op, x)

@@ -29,7 +29,6 @@ class FlexOperator(Rule):
     roots = frozenset(FLEX + name for name in FORMS)
     stage = Stage.PREPARE
     numbers = Numbers.QUANTIZED
-    """By a bias of zeros at most."""
 
     def rewrite(self, op: Patch, node: Node) -> None:
         form, values = FORMS[node.op.removeprefix(FLEX)], [*node.inputs, *node.outputs]

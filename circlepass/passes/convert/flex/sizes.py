@@ -34,7 +34,7 @@ def cast(op: Builder, x: Value, dtype: DType) -> Value:
 
 
 def as_int32(op: Builder, x: Value) -> Value:
-    """A larger number, which stands for "to the end", becomes the largest that there is."""
+    """Narrow to int32. A larger number stands for "to the end", and becomes the largest."""
     if x.dtype is not DType.INT64:
         return x
     most = np.iinfo(np.int32).max
@@ -65,7 +65,7 @@ def listed(op: Builder, sizes: Sequence[Size]) -> Value:
 
 
 def reshaped(op: Builder, x: Value, *groups: Sequence[Size]) -> Value:
-    """With an axis for each group, as long as its sizes multiplied."""
+    """Reshape to an axis for each group, whose length is the product of its sizes."""
     sizes = [product(op, group) for group in groups]
     if sum(isinstance(each, Value) for each in sizes) == 1 and 0 not in sizes:
         sizes = [DYNAMIC if isinstance(each, Value) else each for each in sizes]
@@ -73,5 +73,5 @@ def reshaped(op: Builder, x: Value, *groups: Sequence[Size]) -> Value:
 
 
 def apart(sizes: Sequence[Size]) -> list[list[Size]]:
-    """A group for each."""
+    """Put each size into a group of its own."""
     return [[each] for each in sizes]

@@ -1,7 +1,7 @@
 """Each TensorFlow operator that builtins can stand in for.
 
-tests/passes/convert/flex/test_table.py holds every entry against TensorFlow, in each of its types.
-AddV2, MatMul and the few others that luci knows too are in `passes.custom`.
+tests/passes/convert/flex/test_table.py compares every entry with TensorFlow, in each of its types.
+AddV2, MatMul and the few others that luci knows too are in `passes.convert.custom`.
 """
 
 import math

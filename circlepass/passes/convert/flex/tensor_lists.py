@@ -29,13 +29,13 @@ _MAKERS = _LIST + "Reserve", _LIST + "FromTensor"
 class _List(NamedTuple):
     tensor: Value
     item: Shape
-    """DYNAMIC where items may differ, as far as the list's maker says."""
+    """The items' shape, with DYNAMIC where the list's maker lets them differ."""
     is_exact: bool
     """Whether each item is known to have the very shape that it has in the tensor."""
 
     @property
     def shape(self) -> Shape:
-        """What holds for the tensor, whatever is put in."""
+        """The shape that the tensor has whatever is put in."""
         return shape_of(self.tensor)[0], *self.item
 
     def blank(self) -> Value:
@@ -62,7 +62,7 @@ def _an_item(source: Value) -> tuple[DType, int]:
 
 
 class _Translation:
-    """Of one graph's operators that touch lists."""
+    """Translates the operators of one graph that touch lists."""
 
     def __init__(self, context: Context, op: Builder) -> None:
         self._context, self._op = context, op
@@ -211,7 +211,7 @@ _KINDS: dict[str, tuple[Callable[..., _List | Value], int]] = {
     "Stack": (_Translation._stack, 2),
     "Length": (_Translation._length, 1),
 }
-"""Each with the number of its operands."""
+"""Each translator comes with the number of its operands."""
 
 
 def _connected(root: Node) -> list[Node]:

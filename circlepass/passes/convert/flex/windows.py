@@ -204,7 +204,7 @@ def patches(
     rates: Shape = (),
     padding: bytes = b"",
 ) -> Value:
-    """By slices, which suit any size. A one-hot filter would spread an infinity to its patch."""
+    """Extract by slices, which suit any size. A one-hot filter would spread an infinity."""
     layout, mode = _Layout(5 if "Volume" in op.root.kind else 4), _padding(padding)
     taps, strides = layout.spatial(ksizes, "windows"), layout.spatial(strides, "strides")
     rates = layout.spatial(rates or (1,) * layout.rank, "rates")

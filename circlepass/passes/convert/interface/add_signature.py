@@ -23,7 +23,7 @@ class AddSignature(ModelPass):
 
 
 def _named(values: Sequence[Value], role: str) -> list[tuple[str | None, Value]]:
-    """By their places, unless each has a name of its own."""
+    """Name the tensors by their positions, unless each has a name of its own."""
     if len({value.name for value in values if value.name}) == len(values):
         return [(value.name, value) for value in values]
     return [(f"{role}_{place}", value) for place, value in enumerate(values)]

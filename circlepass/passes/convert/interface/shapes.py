@@ -53,7 +53,9 @@ def _fix(value: Value, name: str, shape: tuple[int, ...]) -> None:
 
 def declare_shapes(model: Model) -> None:
     """Write inferred shapes over declared ones, in each graph that is consistent."""
-    for graph in () if model.frozen else model.graphs:
+    if model.frozen:
+        return
+    for graph in model.graphs:
         with suppress(ShapeError):
             settle_shapes(graph)
             commit_shapes(graph)

@@ -1,1 +1,1 @@
-"""Activation functions: fused from their chains, or spelt out for runtimes that lack them."""
+"""Activation functions, fused from their chains."""

@@ -27,7 +27,7 @@ def _combined(host: Node, clamp: Node) -> Activation | None:
 
 
 def _clamps_same_codes(values: list[Value], activation: Activation) -> bool:
-    """Whether nothing is rescaled, and all kernels round the limits to the same codes."""
+    """Whether nothing is rescaled, and all kernels round the limits to the same integers."""
     quantization, dtype = values[0].quantization, values[0].dtype
     if quantization is None or not quantization.per_tensor or not quantization.scale[0] > 0:
         return False

@@ -19,7 +19,7 @@ class _Stack(NamedTuple):
 
     source: Value
     matrices: int
-    """1 where all heads share it."""
+    """This is 1 where all heads share the matrix."""
     rows: int
     columns: int
     is_transposed: bool

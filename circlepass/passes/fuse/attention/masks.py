@@ -33,7 +33,7 @@ _ABSORBING = 1e30
 """Adding this leaves nothing of a score."""
 _LOWEST = float(np.finfo(np.float32).min)
 _MAX_RANK = 5
-"""Of the kernels of MINIMUM and SELECT_V2."""
+"""The kernels of MINIMUM and SELECT_V2 take no higher rank."""
 
 
 def mask_changes(softmax: Softmax) -> Iterator[Change]:
@@ -110,7 +110,7 @@ def _clamp(step: Step, stay_above: bool, op: Patch) -> None:
 
 
 def _narrowed(condition: Value) -> Value:
-    """Without an `and true`, which exporters use to broadcast it."""
+    """Strip an `and true`, which exporters use to broadcast a condition."""
     if node := condition.made_by("LOGICAL_AND"):
         for kept, other in (node.inputs, node.inputs[::-1]):
             if other.scalar == 1:

@@ -1,4 +1,4 @@
-"""Other spellings for the operators that would end an XNNPACK partition inside a transformer."""
+"""Rewrites the operators that would end an XNNPACK partition inside a transformer."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from circlepass.rewrite import Numbers, Pass, Rule, Stage
 from circlepass.rewrite.patch import Context
 
 _MAX_RANK = 4
-"""Up to which every kernel broadcasts and slices."""
+"""Every kernel broadcasts and slices up to this rank."""
 _MAX_PIECES = 4
 _ALL_TRUE = anything.where(lambda value: value.scalar == 1)
 
@@ -90,7 +90,7 @@ class InsideTransformer(Rule):
 
 
 class Indexed(InsideTransformer):
-    """As a pooler takes `x[:, 0]`, and as queries, keys and values come out of one layer."""
+    """Slices as a pooler takes `x[:, 0]`, or as queries, keys and values leave one layer."""
 
     roots = ("GATHER", "SPLIT_V", "STRIDED_SLICE", "UNPACK")
 
@@ -107,7 +107,7 @@ class Indexed(InsideTransformer):
 
 
 class Stacked(InsideTransformer):
-    """As an interleaved rotary embedding puts its halves together."""
+    """Concatenates what a PACK stacks, as an interleaved rotary embedding does its halves."""
 
     roots = ("PACK",)
 

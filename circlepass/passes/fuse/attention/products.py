@@ -17,7 +17,7 @@ from circlepass.patterns import Expr, Node, Patch, Pattern, Value, constant, ops
 from circlepass.rewrite import Numbers, Pass, Rule, Stage
 
 MAX_RANK = 4
-"""Up to which every runtime has BATCH_MATMUL."""
+"""Every runtime has BATCH_MATMUL up to this rank."""
 _VIEW = ops(*VIEWS)
 
 
@@ -37,7 +37,7 @@ def _is_activation(value: Value) -> bool:
 
 
 def _mean_alike(first: Value, second: Value) -> bool:
-    """Whether the moves between them leave the meaning of codes alone."""
+    """Whether the moves between them leave the quantization parameters alone."""
     return not first.is_quantized or first.quantization == second.quantization
 
 
@@ -168,9 +168,8 @@ class RebatchedSoftmax(Pattern):
         shape = op.root.output.static_shape
         if not shape or scores.shape != shape or (softmax.output.shape or ())[-1:] != shape[-1:]:
             return None
-        is_kept = _mean_alike(scores, softmax.inputs[0]) and _mean_alike(
-            softmax.output, op.root.output
-        )
+        result = op.root.output
+        is_kept = _mean_alike(scores, softmax.inputs[0]) and _mean_alike(softmax.output, result)
         return op.clone(softmax, [scores]) if is_kept else None
 
 

@@ -26,7 +26,7 @@ _MAX_COPIED_ELEMENTS = 4096
 
 
 def scale_changes(softmax: Softmax) -> Iterator[Change]:
-    """Ways to be rid of one scale, the best first."""
+    """Yield the changes that remove one scale, the best first."""
     product = softmax.scores.made_by(*PRODUCTS)
     if product and (product.input(2) or any(v.is_const or v.buffer for v in product.inputs[:2])):
         product = None  # It is a layer.

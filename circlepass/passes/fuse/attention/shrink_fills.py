@@ -1,4 +1,4 @@
-"""A fill of -10,000 sets the range of quantized scores, and leaves them hardly a code."""
+"""A fill of -10,000 sets the range of quantized scores, and leaves them hardly a step."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from circlepass.rewrite import Numbers, Rule, Stage
 
 _SHALLOWEST = 12
 _HALF_STEP = 1 / 512
-"""Of an 8-bit SOFTMAX's result. A row of masked places shall get less than this in all."""
+"""This is half a step of an 8-bit SOFTMAX. A row's masked places get less than that in all."""
 
 
 class ShrinkFills(Rule):
@@ -24,7 +24,7 @@ class ShrinkFills(Rule):
     name = "shrink_mask_fills"
     lossy = "a masked place keeps a small weight, which shows if its score is far above the others"
     roots = ("SOFTMAX",)
-    stage = Stage.PREPARE  # Before a mask is respelt with infinities.
+    stage = Stage.PREPARE  # Before a mask is rewritten with infinities.
     numbers = Numbers.EXACT  # The masks are float32, but their conditions and shapes are not.
     shares = True
 

@@ -14,7 +14,7 @@ MAX_READERS = 8
 _MAX_DEFAULT_WEIGHTS = 1 << 20
 """Beside more weights than this the step costs nothing, and new weights must stay in memory."""
 _OTHER_CODES = "the next layer's weights are quantized or sparse"
-"""A dynamic-range layer quantizes its input, and only a power of two leaves those codes be."""
+"""A dynamic-range layer quantizes its input, and only a power of two leaves that the same."""
 
 
 def reader(node: Node, value: Value, *ops: str, shape: Shape | None = None) -> Layer | None:

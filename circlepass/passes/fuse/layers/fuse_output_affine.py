@@ -18,7 +18,7 @@ from circlepass.rewrite.weights import rebuilt, scaled
 
 _NEED_A_BIAS = ("CONV_2D", "DEPTHWISE_CONV_2D")
 _MAX_STEPS = 4
-"""An unfolded batch norm has that many: (x - mean) / deviation * gamma + beta."""
+"""An unfolded batch norm has this many steps: (x - mean) / deviation * gamma + beta."""
 
 
 def _way_to_layer(node: Node) -> tuple[list[Step], Route | None]:

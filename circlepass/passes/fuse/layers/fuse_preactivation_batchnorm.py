@@ -55,7 +55,7 @@ def _shifted(op: Patch, above: tuple[Layer, Route], shift: Array) -> Value:
 
 
 def _residual(value: Value, user: Node) -> tuple[Route, Node, tuple[Layer, Route]] | None:
-    """The way through pools to an ADD whose other operand can take a shift of `value`."""
+    """Find the path through pools to an ADD whose other operand can take a shift of `value`."""
     values, node = [value], user
     while node.op == "MAX_POOL_2D" and not node.activation and len(values) < _MAX_VISITS:
         if (following := node.output.sole_user) is None:
@@ -90,7 +90,7 @@ class SplitBatchNorm(Rule):
     roots = ("ADD",)
 
     def __init__(self, only_on_request: bool = False) -> None:
-        """When named, it takes a gamma near 0 too. The huge shift would overflow in float16."""
+        """On request it takes a gamma near 0 too. The huge shift would overflow in float16."""
         self.only_on_request = only_on_request
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
@@ -131,7 +131,7 @@ def _shift_upwards(op: Patch, x: Value, gamma: Array, beta: Array) -> Value | No
 
 
 def _scale_downwards(op: Patch, node: Node, gamma: Array) -> list[tuple[Layer, Route, Value]]:
-    """All the layers that read the norm, each with its new weights. Or none."""
+    """Return all the layers that read the norm, each with its new weights, or else none."""
     try:
         found = _readers(node.output) or ()
         return [(layer, route, scaled(op, layer.weights, gamma, -1)) for layer, route in found]

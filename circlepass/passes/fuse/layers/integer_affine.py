@@ -1,7 +1,7 @@
 """Scales and shifts after an integer layer move into its weights' scales and its bias.
 
-Each tensor on the way also clamps, to the range of its codes. What the last range does not take
-over of that stays, as a MAXIMUM and a MINIMUM with a bound for each channel.
+Each tensor on the way also clamps, to its quantized range. What the last range does not take over
+of that stays, as a MAXIMUM and a MINIMUM with a bound for each channel.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from circlepass.rewrite.weights import scaled
 LAYERS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV")
 _MAX_STEPS = 4
 _BIAS_BITS = {DType.INT32: 30, DType.INT64: 39}
-"""Which leaves the accumulator room for the products."""
+"""A bias of this many bits leaves the accumulator room for the products."""
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ class PastSaturation(FuseOnIntegers):
     lossy = "a layer's result is no longer clamped to its own range before it is scaled or shifted"
 
     def bounds(self, node: Node) -> tuple[float, float]:
-        """Only those of an activation, also one that a converter has left to the range."""
+        """Return only an activation's bounds, also of one that a converter left to the range."""
         low, high = super().bounds(node)
         if node.activation in CLAMPS:
             return CLAMPS[Activation(node.activation)]
@@ -119,7 +119,7 @@ class PastSaturation(FuseOnIntegers):
 
 
 class Int16Shift(PastSaturation):
-    """As luci has it."""
+    """Folds only on int16, as luci does."""
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
         return super().rewrite(op, node) if node.output.dtype is DType.INT16 else None
@@ -128,10 +128,10 @@ class Int16Shift(PastSaturation):
 def _clamps(
     op: Patch, result: _Result, coding: QuantParams, own: tuple[float, float]
 ) -> list[tuple[str, Value]]:
-    """Those that the new layer's `own` bounds leave to do, by more than rounding."""
+    """Return the clamps that the new layer's `own` bounds leave to do, by more than rounding."""
     bounds = coding.nearest(result.bounds)
     gaps = np.abs(bounds - coding.nearest(own)[:, None]).max(1)
-    # Two ranges that were calibrated alike lie up to a step apart, to make 0 a code.
+    # Two ranges that were calibrated alike lie up to a step apart, to represent 0 exactly.
     return [
         (kind, op.constant(codes, coding.dtype, coding.quantization))
         for kind, codes, gap in zip(("MAXIMUM", "MINIMUM"), bounds, gaps, strict=True)
@@ -140,11 +140,9 @@ def _clamps(
 
 
 def _operands(op: Patch, layer: Layer, result: _Result, coding: QuantParams) -> list[Value]:
-    """The weights keep their codes, and only the bias is rounded again."""
-    weights, source = (
-        layer.weights,
-        require(quant_params(layer.source), "the input has no single scale"),
-    )
+    """The weights keep their quantized values, and only the bias is requantized."""
+    weights = layer.weights
+    source = require(quant_params(layer.source), "the input has no single scale")
     old_steps = _bias_steps(layer, source, weights)
     if (result.scale != result.scale[0]).any():
         weights = _by_channel(layer)

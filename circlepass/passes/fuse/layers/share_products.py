@@ -27,7 +27,7 @@ def _layer(node: Node) -> Layer | None:
 
 
 def _layers_on(value: Value, like: Layer) -> list[Layer]:
-    """Those that do what `like` does, to `value` or to a view of it."""
+    """Return the layers that do what `like` does, to `value` or to a view of it."""
     # A computed shape might in turn depend on the layer's result.
     users = [user for user in value.users if user.op in VIEWS and not user.input(1).producer]
     views = [user.output for user in users if user.inputs[0] is value]
@@ -58,7 +58,7 @@ class OnViews(Rule):
 
 
 class OnSteps(Rule):
-    """As in an unrolled recurrent layer. Dynamic-range kernels quantize each row by itself."""
+    """Serves an unrolled recurrent layer. Dynamic-range kernels quantize each row by itself."""
 
     roots = ("FULLY_CONNECTED",)
     shares = True

@@ -63,7 +63,7 @@ class Normalisation(NormRule):
 
 
 class ExistingRmsNorm(Rule):
-    """Only counts it."""
+    """Counts an RMS_NORM for the report, and changes nothing."""
 
     roots = ("RMS_NORM",)
     stage = Stage.RECOGNISE

@@ -16,7 +16,7 @@ from circlepass.rewrite import Pass
 from circlepass.rewrite.weights import stored_like
 
 _SMALL_TABLE = 1 << 16
-"""A table of so many elements may be stored a second time."""
+"""A table of this many elements may be stored a second time."""
 
 
 class Table(NamedTuple):
@@ -129,7 +129,7 @@ class Rope(Pattern):
 
 
 class RopeBySlices(Rope):
-    """One operator more, for where the pieces of a SPLIT may not be joined again."""
+    """Takes one operator more, for targets where the pieces of a SPLIT may not be joined again."""
 
     def halves(self, op: Patch, x: Value, axis: int, size: int) -> list[Value]:
         return [sliced(op, x, axis, start, size) for start in (0, size)]

@@ -77,7 +77,7 @@ def _has_channels_first(context: Context) -> bool:
 
 
 def _transpose(moments: Moments) -> Node | None:
-    """The one from channels-last, if the moments are those of groups of its result's channels."""
+    """Find the TRANSPOSE from channels-last, if the moments are over groups of its channels."""
     view = moments.source.made_by("RESHAPE")
     move = view.inputs[0].made_by("TRANSPOSE") if view else None
     if move is None or permutation(move) not in _CHANNELS_FIRST or len(moments.sizes) < 3:

@@ -140,7 +140,7 @@ class RotatedPairs(Pattern):
 def _table(
     first: Value, second: Value, signs: list[float], parts: Shape, halved: Shape
 ) -> Array | None:
-    """The two in turns along the last axis, if each has an entry for each pair."""
+    """Interleave the two tables along the last axis, if each has an entry for each pair."""
     shape = first.shape or ()
     if shape != second.shape or len(shape) > len(parts):
         return None
