@@ -7,7 +7,7 @@ refuse other sizes.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from circlepass.analysis.enforced import Bound, InputBound, SizeBounds
 from circlepass.analysis.failure import MatchFailure
@@ -26,6 +26,7 @@ from circlepass.rewrite.size_checks import (
     is_checked_everywhere,
     runs_check,
 )
+from circlepass.targets.target import InputSizes, Target
 
 RESIZABLE = (
     "a caller can resize the input, and this holds only at the declared sizes: "
@@ -40,26 +41,26 @@ class ReliesOnSize(MatchFailure):
 class AssumedSizes:
     """Follows the rewrites of one entry graph, and of the graphs that it calls."""
 
-    def __init__(self, graph: Graph, can_split: bool) -> None:
-        self._graph, self._can_split = graph, can_split
+    def __init__(self, graph: Graph, target: Target, may_check: bool) -> None:
+        self._graph, self._target, self._may_check = graph, target, may_check
+        self._can_split = target.has("SPLIT_V")
+        self._assumes_all = target.input_sizes is InputSizes.COMPILED
         self._known: set[InputBound] = set()
         """What is proved of the inputs, or will be enforced in the end."""
         self._original: set[InputBound] | None = None
         """What was proved when a rewrite first relied on an assumption. None until then."""
         self._assumed: set[InputBound] = set()
-        self._assumes_all = self._may_assume = False
         self.doubtful: Shapes = {}
         """The shapes without the assumptions, where they differ from those that rules see."""
 
-    def shapes_for_rules(self, assumes_all: bool, may_assume: bool) -> Shapes:
-        """The shapes that still look dynamic, with all sizes assumed or the nearly enforced."""
+    def shapes_for_rules(self) -> Shapes:
+        """Find the shapes that stay dynamic when all sizes are assumed, or the nearly enforced."""
         found = resizable(self._graph, self._known)
-        self._known, self._assumes_all, self._may_assume = found.bounds, assumes_all, may_assume
-        every = ((value, axis) for value in self._graph.inputs for axis in range(value.rank or 0))
-        for value, axis in every if assumes_all else found.nearly_enforced:
-            can_check = can_check_size(value, self._assumes_all, self._can_split)
-            if may_assume and can_check and (value.shape or ())[axis] > 0:
-                self._assumed.update((value, axis, bound) for bound in Bound)
+        self._known = found.bounds
+        for value, axis in self._checkable_axes():
+            # Without SPLIT_V a check holds every axis, which a mere gain does not justify.
+            if self._assumes_all or (self._can_split and (value, axis) in found.nearly_enforced):
+                self._assumed |= _both_bounds(value, axis)
         shown = found.shapes
         if not self._assumed <= self._known:
             shown = resizable(self._graph, self._known | self._assumed).shapes
@@ -86,8 +87,8 @@ class AssumedSizes:
             return
         needed, shapes = self._needed(doubts)
         is_harmless = all(is_checked_everywhere(value) for value, _, _ in needed)
-        may_check = self._assumes_all or (is_harmless and _is_worth_a_check(region))
-        if not (may_check or self._enforces(region, needed)):
+        is_wanted = self._assumes_all or (is_harmless and _is_worth_a_check(region))
+        if not (is_wanted or self._enforces(region, needed)):
             result = next(iter(region.patch.replacements))
             raise ReliesOnSize(RESIZABLE, result)
         self._rely_on(needed)
@@ -98,12 +99,7 @@ class AssumedSizes:
         context, root = region.patch.context, region.patch.root
         if context.graph not in reachable_graphs([self._graph]):
             return False
-        free = [
-            {(value, axis, bound) for bound in Bound}
-            for value in self._graph.inputs
-            for axis, size in enumerate(value.shape or ())
-            if self._may_assume and size > 0 and runs_check(context.target, value, axis)
-        ]
+        free = [_both_bounds(value, axis) for value, axis in self._checkable_axes()]
         free = [bounds for bounds in free if not bounds <= self._known]
 
         def applies(fixed: list[set[InputBound]]) -> bool:
@@ -122,6 +118,14 @@ class AssumedSizes:
         self._rely_on(set().union(*free))
         return True
 
+    def _checkable_axes(self) -> Iterator[tuple[Value, int]]:
+        for value in self._graph.inputs if self._may_check else ():
+            for axis, size in enumerate(value.shape or ()):
+                # A delegate leaves a check that it does not support to the CPU.
+                has_cpu = self._assumes_all and self._can_split and can_check_size(value)
+                if size > 0 and (has_cpu or runs_check(self._target, value, axis)):
+                    yield value, axis
+
     def _rely_on(self, bounds: set[InputBound]) -> None:
         if self._original is None:
             self._original = set(self._known)
@@ -137,7 +141,7 @@ class AssumedSizes:
         missing = self._known - resizable(self._graph, self._original).bounds
         is_changed = False
         for value in self._graph.inputs:
-            facts = [{(value, axis, bound) for bound in Bound} for axis in range(value.rank or 0)]
+            facts = [_both_bounds(value, axis) for axis in range(value.rank or 0)]
             axes = [n for n, both in enumerate(facts) if both <= self._known and both & missing]
             if axes and value.users:
                 add_size_check(self._graph, value, axes, self._assumes_all, self._can_split)
@@ -179,6 +183,10 @@ class AssumedSizes:
             nodes = [*self._graph.nodes, *producers(reinferred(region.new_nodes).values())]
             bounds = SizeBounds(self._graph.inputs, nodes, self._known)
             return needed.issubset(bounds.of_inputs())
+
+
+def _both_bounds(value: Value, axis: int) -> set[InputBound]:
+    return {(value, axis, bound) for bound in Bound}
 
 
 def _read(graph: Graph, replacements: Mapping[Value, Value]) -> set[Value]:

@@ -49,12 +49,10 @@ class Resizing:
         if target.input_sizes is InputSizes.FIXED:
             return bool(before)  # That runtime has no way to resize an input.
         # LiteRT-LM sets sizes itself, and hands over a cache that no check may copy.
-        is_for_lm = is_for_litert_lm(model)
+        may_check = not is_for_litert_lm(model)
         for graph in graphs:
-            sizes = self._assumed.setdefault(graph, AssumedSizes(graph, target.has("SPLIT_V")))
-            self._loose |= sizes.shapes_for_rules(
-                target.input_sizes is InputSizes.COMPILED, not is_for_lm
-            )
+            sizes = self._assumed.setdefault(graph, AssumedSizes(graph, target, may_check))
+            self._loose |= sizes.shapes_for_rules()
         return any(
             self._loose.get(value, value.shape) != shape
             for value, shape in before.items()

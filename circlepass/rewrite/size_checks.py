@@ -20,17 +20,16 @@ def is_size_check(node: Node) -> bool:
     return any((value.name or "").startswith(f"{SIZE_CHECK}/") for value in node.outputs)
 
 
-def can_check_size(value: Value, is_all: bool = False, can_split: bool = True) -> bool:
-    if not can_split:
-        return is_all and value.dtype in (DType.FLOAT32, DType.INT32) and bool(value.size)
+def can_check_size(value: Value) -> bool:
     return value.dtype in _SPLIT_TYPES or value.dtype in _EXACT_IN_FLOAT32
 
 
 def runs_check(target: Target, value: Value, axis: int) -> bool:
     """Whether `target` supports the operators that check this axis of `value`."""
-    if not can_check_size(value):
+    can_split = target.has("SPLIT_V")
+    if not (can_check_size(value) and (can_split or value.size)):
         return False
-    _checked(op := Builder(), value, [axis], is_all=False)
+    _checked(op := Builder(), value, [axis], is_all=False, can_split=can_split)
     return not any(map(target.unsupported, op.nodes))
 
 
@@ -45,33 +44,30 @@ def add_size_check(
     """Make `graph` fail unless its input `value` has the declared sizes along `axes`.
 
     With `is_all`, its other axes may be held to their declared sizes too. Without `can_split`,
-    the runtime has no SPLIT_V.
+    the runtime has no SPLIT_V, and they always are.
     """
     cast = value.sole_user
     if value.dtype is DType.INT64 and cast and cast.op == "CAST" and cast.output.users:
         value = cast.output if can_check_size(cast.output) else value  # The GPU starts there.
     op, namer = Builder(), Namer(graph)
-    graph.redirect(value, _checked(op, value, axes, is_all) if can_split else _held(op, value))
+    graph.redirect(value, _checked(op, value, axes, is_all, can_split))
     for node in op.nodes:
         graph.add(node, -1)
         for each in (*node.inputs[1:], *node.outputs):
             namer.name(each, f"{SIZE_CHECK}/{node.kind.lower()}")
 
 
-def _held(op: Builder, x: Value) -> Value:
-    """With as many elements, any other shape fails to broadcast or grows."""
-    return op.RESHAPE(op.MAXIMUM(x, op.RESHAPE(x, x.shape), like=x), x.shape)
-
-
-def _checked(op: Builder, x: Value, axes: Sequence[int], is_all: bool) -> Value:
+def _checked(op: Builder, x: Value, axes: Sequence[int], is_all: bool, can_split: bool) -> Value:
     shape = x.shape or ()
     if len(shape) == 1:
         return op.RESHAPE(x, shape)
     if x.dtype in _EXACT_IN_FLOAT32:
-        wide = _checked(op, op.CAST(x, like=Value(DType.FLOAT32, shape)), axes, is_all)
+        wide = _checked(op, op.CAST(x, like=Value(DType.FLOAT32, shape)), axes, is_all, can_split)
         return op.CAST(wide, like=Value(x.dtype, shape))
-    if x.dtype in (DType.INT16, DType.INT32) and DYNAMIC not in shape and is_all:
-        return _held(op, x)  # The GPU splits none of these.
+    splits_on_gpu = x.dtype not in (DType.INT16, DType.INT32)
+    if not can_split or (is_all and not splits_on_gpu and DYNAMIC not in shape):
+        # With as many elements, any other shape fails to broadcast or grows.
+        return op.RESHAPE(op.MAXIMUM(x, op.RESHAPE(x, shape), like=x), shape)
     for axis in axes:
         # The GPU delegates drop a split into one piece.
         x = op.SPLIT_V(x, [shape[axis]], axis, num_splits=1)

@@ -1,6 +1,5 @@
 """After `resize_tensor_input` on a model of fixed shapes, the result is right or refuses."""
 
-from dataclasses import replace
 from itertools import chain, permutations, product
 
 import numpy as np
@@ -12,7 +11,6 @@ from circlepass.ir import DType, Value
 from circlepass.patterns import Pattern, ops
 from circlepass.rewrite import Pass, Rule
 from circlepass.rewrite.engine import Settings, rewrite
-from circlepass.rewrite.registry import builtin_passes, select
 from circlepass.rewrite.size_checks import add_size_check, is_size_check
 from circlepass.targets import find_target
 from tests.support import (
@@ -327,13 +325,9 @@ def test_an_input_that_only_gives_its_size_keeps_a_reader():
     assert_right_or_refused(data, after, [weights(1, 9), weights(1, 4)])
 
 
-def without(data, *kinds):
-    """The default pipeline's result for a LiteRT that lacks these operators."""
-    model, litert = load(data), find_target(None, "tflite")
-    target = replace(litert, missing={*litert.missing, *kinds})
-    lowerings = [each.as_default() for each in builtin_passes().values() if each.decomposes]
-    outcome = rewrite(model, [*select(None, target), *lowerings], Settings(target))
-    return pack(model).to_bytes(), outcome
+def without(data, *kinds, **options):
+    result = circlepass.optimize(data, avoid=kinds, verify=False, **options)
+    return result.data, " ".join(result.report.obstacles)
 
 
 def checked_axes(data):
@@ -362,23 +356,30 @@ def test_an_unsupported_operator_goes_and_the_sizes_that_this_takes_are_checked(
     assert without(after, kind)[0] == after
 
 
-def test_a_target_that_cannot_check_sizes_is_told_to_fix_them():
+def test_a_target_without_split_v_checks_all_axes_by_broadcasting():
     data = build(NEEDED["REVERSE_V2"][0], (1, 3, 4, 8))
-    after, outcome = without(data, "REVERSE_V2", "SPLIT_V")
-    assert ops_of(after) == ops_of(data)
-    (reason,) = {each.miss.reason for each in outcome.misses}
-    assert "a caller can resize" in reason
-    assert "--input-shape" in reason
+    after, obstacles = without(data, "REVERSE_V2", target="onert")
+    assert not obstacles
+    assert_same_values(data, after)
+    assert outcomes_when_resized(data, after).keys() == {"refused"}
+    assert without(after, "REVERSE_V2", target="onert")[0] == after
+
+
+def test_a_user_whose_target_cannot_check_sizes_is_told_to_fix_them():
+    data, kinds = build(NEEDED["REVERSE_V2"][0], (1, 3, 4, 8)), ("REVERSE_V2", "SPLIT_V", "MAXIMUM")
+    after, obstacles = without(data, *kinds)
+    assert after == data
+    assert "a caller can resize" in obstacles
+    assert "--input-shape" in obstacles
+    assert not without(data, *kinds, input_shapes={"x0": (1, 3, 4, 8)})[1]
 
 
 def test_a_reason_that_holds_at_the_declared_sizes_is_given_as_it_is():
     def body(op, x):
         return op.RESIZE_NEAREST_NEIGHBOR(x, [6, 8], align_corners=True)
 
-    after, outcome = without(build(body, (1, 3, 4, 8)), "RESIZE_NEAREST_NEIGHBOR")
-    reasons = " ".join(each.miss.reason for each in outcome.misses)
-    assert "aligns corners" in reasons
-    assert "dynamic" not in reasons
+    after, obstacles = without(build(body, (1, 3, 4, 8)), "RESIZE_NEAREST_NEIGHBOR")
+    assert "aligns corners" in obstacles
     assert not has_size_check(after)
 
 

@@ -30,7 +30,7 @@ def between_layers(kind):
     return build(lambda op, x: op.TANH(BODIES[kind](op, op.SIN(x))), IMAGE)
 
 
-@pytest.mark.parametrize("target", [None, "litert", "gpu", "micro"])
+@pytest.mark.parametrize("target", [None, "litert", "gpu", "micro", "onert"])
 @pytest.mark.parametrize("kind", BODIES)
 def test_the_result_holds_no_avoided_operator(kind, target):
     data = between_layers(kind)
