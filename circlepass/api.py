@@ -57,6 +57,8 @@ def optimize(
     also: Iterable[PassLike] = (),
     oldest_runtime: str | None = None,
     avoid: Iterable[str] = (),
+    input_type: str | None = None,
+    output_type: str | None = None,
 ) -> Result:
     """Rewrite a model, and check in the interpreter that it still computes the same.
 
@@ -77,6 +79,8 @@ def optimize(
         runtime=runtime,
         explain=explain,
         stop_after=stop_after,
+        input_type=input_type,
+        output_type=output_type,
         strict=strict,
     )
     with np.errstate(all="ignore"):  # Models overflow, and the checks look at the values.

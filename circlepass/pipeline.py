@@ -21,8 +21,10 @@ from circlepass.ir.change import Change
 from circlepass.ir.copying import copy_model
 from circlepass.ops import ShapeError, settle_shapes
 from circlepass.passes.convert.interface.shapes import declare_shapes, fix_input_shapes
+from circlepass.passes.convert.interface.types import ConvertInterface, Ranges
 from circlepass.report import Report, Summary, make_report
 from circlepass.report.bundles import bundle_report
+from circlepass.report.interface import ports
 from circlepass.report.placement import Placement, fallback_runtime
 from circlepass.report.slowdown import estimated_times, slowdown
 from circlepass.rewrite import Pass
@@ -38,6 +40,7 @@ from circlepass.targets.own import avoided_operators
 from circlepass.targets.target import Target
 from circlepass.verify.blame import WrongRewrite
 from circlepass.verify.device.shipping import Origin, check_shipped, judging_child
+from circlepass.verify.model.conversion import check_conversion, converted_samples
 from circlepass.verify.regions.judge import Judge
 from circlepass.verify.rewrites import Verifier
 from circlepass.verify.verdict import Verification, require_proof
@@ -60,10 +63,19 @@ class Job:
     input_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     declares_shapes: bool = False
     """Write the inferred shapes over those that the file declares."""
+    input_type: str | None = None
+    output_type: str | None = None
+    float_ranges: Ranges = field(default_factory=dict)
+    """With these, the two types also apply to floats that the model does not quantize."""
     runtime: str | None = None
     explain: bool = False
     stop_after: int | None = None
     progress: Callable[[str], None] = field(default=lambda _: None)
+
+    def conversion(self) -> ConvertInterface | None:
+        if self.input_type is None and self.output_type is None:
+            return None
+        return ConvertInterface(self.input_type, self.output_type, self.float_ranges)
 
 
 def run_job(source: ModelSource | Model, job: Job) -> tuple[Packed, Report]:
@@ -78,6 +90,8 @@ def run_job(source: ModelSource | Model, job: Job) -> tuple[Packed, Report]:
 
 
 def _run_bundle(bundle: Bundle, job: Job) -> tuple[Packed, Report]:
+    if job.conversion():
+        raise UsageError("a bundle's runtime sets the types of its models' inputs and outputs")
     members = [each for each in bundle.leaves() if each.is_model]
     if len(members) > 1 and (job.inputs is not None or job.input_shapes):
         raise UsageError(
@@ -100,6 +114,8 @@ def _run_bundle(bundle: Bundle, job: Job) -> tuple[Packed, Report]:
 
 def _run_model(loaded: Model, job: Job, is_ours: bool) -> tuple[Packed, Report]:
     size = source_size(loaded) or pack(loaded).size
+    if conversion := job.conversion():
+        conversion.require_quantized(loaded)
     history = _History(loaded, job)
     named, target = (
         {each.name for each in history.passes if each.is_requested},
@@ -122,6 +138,9 @@ def _run_model(loaded: Model, job: Job, is_ours: bool) -> tuple[Packed, Report]:
                 if job.strict or not history.leave_out(error):
                     raise
                 model = history.start()
+        if conversion:
+            steps = conversion, outcome, verification
+            model, packed = _converted(history, model, given, child, *steps) or (model, packed)
     verification.left_out = [step.pass_name for step, _ in history.failures]
     verification.warnings[:0] = [
         f"{step.pass_name} was left out, since it failed its check: {error}."
@@ -142,6 +161,7 @@ def _run_model(loaded: Model, job: Job, is_ours: bool) -> tuple[Packed, Report]:
         verification,
         history.resized,
     )
+    report.interface = ports(model) if conversion else []
     if times and report.changed and placement.has_estimate:
         pairs = zip(times, estimated_times(model, target), strict=False)
         report.estimated_speedups = [old / new for old, new in pairs if old and new]
@@ -179,6 +199,42 @@ def _attempt(
         origin = Origin(outcome.rewrites, history.model_after)
         check_shipped(result, child, model, runtime, given, job.progress, is_asked_for, origin)
     return outcome, packed, result
+
+
+def _converted(
+    history: _History,
+    before: Model,
+    given: Picked,
+    child: Child,
+    conversion: ConvertInterface,
+    outcome: Outcome,
+    result: Verification,
+) -> tuple[Model, Packed] | None:
+    """Change the interface. That comes last, so that the checks before it need no conversion."""
+    job, model = history.job, copy_model(before)
+    is_changed = conversion.apply(model)
+    outcome.notes += conversion.notes
+    if not is_changed:
+        return None
+    number, lossy = len(outcome.rewrites) + 1, conversion.lossy
+    outcome.rewrites.append(Rewrite(number, "convert_interface", conversion.title, lossy=lossy))
+    packed = pack(model)
+    if not job.verify:
+        result.status = "skipped"
+        return model, packed
+    job.progress("Checking the new interface")
+    child.remember(model, packed)
+    given = converted_samples(given, before, model)
+    check_conversion(result, child, before, model, given, rounds=bool(lossy))
+    if runtime := _destination(job, history.settings.target, model):
+        result.notes = [each for each in result.notes if not each.startswith(f"In {runtime}")]
+        check_shipped(result, child, model, runtime, given, job.progress, job.runtime is not None)
+        result.notes, result.warnings = map(_distinct, (result.notes, result.warnings))
+    return model, packed
+
+
+def _distinct(sentences: list[str]) -> list[str]:
+    return list(dict.fromkeys(sentences))
 
 
 def _destination(job: Job, target: Target, model: Model) -> str | None:

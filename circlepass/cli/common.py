@@ -48,6 +48,14 @@ runtime_option = click.option(
     ),
     help="Where to check.  [default: litert, and the target's own runtime]",
 )
+input_type_option, output_type_option = (
+    click.option(
+        f"--{role}-type",
+        type=click.Choice(["int8", "uint8"], case_sensitive=False),
+        help=f"Give the quantized model {role}s of this type.",
+    )
+    for role in ("input", "output")
+)
 strict_option = click.option(
     "--strict", is_flag=True, help="Exit with 1 on a warning, or unless all is verified."
 )

@@ -47,6 +47,8 @@ _NAMES: dict[str, Any] = {
 @click.option(
     "--input-shape", "shapes", multiple=True, metavar="NAME=1,128", help="Fix a dynamic input."
 )
+@common.input_type_option
+@common.output_type_option
 @click.option("--verify/--no-verify", default=True, help="Compare before and after.  [default: on]")
 @common.inputs_option
 @common.runtime_option

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import jinja2
 
 from circlepass.ir import Graph
+from circlepass.report import interface
 from circlepass.report.drawing import drawing
 from circlepass.report.placement import Stretch
 from circlepass.report.text import failure, gains, report_notes, site_lines, verdict
@@ -44,6 +45,7 @@ def page(
             for kind, example in zip(report.rewrites, examples, strict=True)
         ],
         stretches=stretches,
+        interface=interface,
         listed=_LISTED,
         counted=counted,
     )

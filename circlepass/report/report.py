@@ -14,6 +14,7 @@ from typing import Any
 from circlepass import __version__
 from circlepass.formats import dropped_metadata, write_file
 from circlepass.ir import Graph, Model
+from circlepass.report.interface import Port
 from circlepass.report.oldest_runtime import OldestRuntime, RuntimeChange
 from circlepass.report.placement import Fault, Placement, Stretch
 from circlepass.report.quantizing import advice
@@ -92,6 +93,8 @@ class Report:
     advice: list[str] = field(default_factory=list)
     estimated_speedups: list[float] = field(default_factory=list)
     """One for each signature. Empty where the time before or after is unknown."""
+    interface: list[Port] = field(default_factory=list)
+    """The result's inputs and outputs, if a type was requested for them."""
     _runtime: str | None = None
     """Where the user said that the result must run."""
 
@@ -137,6 +140,7 @@ class Report:
             "new_operators": self.new_operators,
             "oldest_runtime": asdict(self.oldest_runtime),
             "input_shapes": dict(self.input_shapes),
+            "interface": [asdict(each) for each in self.interface],
             "rewrites_by_pass": self.rewrites_by_pass,
             "rewrites": [asdict(each) for each in self.rewrites],
             "sites": [asdict(each) for each in self.sites],

@@ -13,6 +13,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from circlepass.report import interface
 from circlepass.report.placement import RUNS, Fault
 from circlepass.runtime.child import DESTINATIONS
 from circlepass.wording import counted, printable
@@ -64,6 +65,9 @@ def report_text(report: Report) -> Iterator[RenderableType]:
     kinds = [(k, before[k], after[k]) for k in sorted(before | after) if before[k] != after[k]]
     if kinds:
         yield from (table(["operator", "before", "after"], kinds), Text())
+    if report.interface:
+        ports = table(interface.HEADERS, (each.row() for each in report.interface), left=3)
+        yield from (ports, line(interface.FORMULA), Text())
     yield from map(line, site_lines(report))
     yield from near_miss_text(report)
     yield from (line(note, "yellow") for note in report_notes(report))

@@ -1,0 +1,147 @@
+"""Verifies a change of the interface's types, by converting as the app will have to."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+
+import numpy as np
+
+from circlepass.errors import MismatchError
+from circlepass.ir import Array, Model, Value
+from circlepass.ir.copying import copy_model
+from circlepass.ops.quantization import quant_params
+from circlepass.runtime.child import Child, RunFailure
+from circlepass.runtime.inputs import Entry, entries, generated
+from circlepass.runtime.samples import Picked
+from circlepass.runtime.trials import Runner, Trial
+from circlepass.verify.metrics.closeness import TOLERANCE
+from circlepass.verify.metrics.comparable import as_stored
+from circlepass.verify.model.interfaces import compare_interfaces
+from circlepass.verify.verdict import Verification
+
+_TRIALS, _GIVEN_TRIALS = 4, 2
+_ON_THE_GRID = 0.01
+"""In steps. Float32 holds a quantized value more exactly than this."""
+
+
+def converted(array: Array, old: Value, new: Value) -> Array:
+    """The elements of `new` that are nearest to the numbers that `array` stands for in `old`."""
+    if old.dtype is new.dtype:
+        return array
+    source, result = quant_params(old), quant_params(new)
+    numbers = source.numbers(array) if source else array
+    return np.asarray(result.nearest(numbers) if result else numbers).astype(new.dtype.numpy)
+
+
+def converted_samples(given: Picked, before: Model, after: Model) -> Picked:
+    return {
+        new.signature: [
+            {key: converted(each[key], old.inputs[key], v) for key, v in new.inputs.items()}
+            for each in given[new.signature]
+        ]
+        for old, new in zip(entries(before), entries(after), strict=True)
+        if new.signature in given
+    }
+
+
+def check_conversion(
+    result: Verification, child: Child, before: Model, after: Model, given: Picked, rounds: bool
+) -> None:
+    """Add to `result` that both give the same numbers for all that `after` can be given.
+
+    `given` is for `after`. An output may be rounded to its new type only if the change `rounds`.
+    Raises MismatchError.
+    """
+    _check_rest_of_interface(before, after)
+    ran, whole, trials, why = [], True, 0, ""
+    try:
+        models = [as_stored(each, child.runtime) for each in (before, after)]
+        old, new = (Runner(child, each, entries(each)) for each in models)
+    except RunFailure as failure:
+        why = str(failure)
+    for kernels in () if why else child.kernels:
+        try:
+            pairs = enumerate(zip(old.ways, new.ways, strict=True))
+            draws = [_draws(number, *ways, given) for number, ways in pairs]
+            expected, errors = old.search(kernels, draws, _TRIALS)
+        except RunFailure as failure:
+            why = str(failure)
+            continue
+        if missed := errors.keys() - {trial.way for trial in expected}:
+            whole, why = False, errors[min(missed)]
+        fed = [Trial(t.way, _all(t.inputs, old.ways[t.way], new.ways[t.way])) for t in expected]
+        try:
+            actual = new.run(kernels, fed)
+        except RunFailure as failure:
+            raise MismatchError(f"the model runs only with its old interface: {failure}") from None
+        for trial, olds in zip(fed, expected.values(), strict=True):
+            values = (each.ways[trial.way].outputs.values() for each in (old, new))
+            for output in zip(olds, actual[trial], *values, strict=True):
+                _check_output(*output, rounds)
+        ran.append(kernels)
+        trials += len(fed)
+    _add(result, child.runtime, ran, trials, None if ran and whole else why)
+    if rounds or not ran:
+        result.note_movement(None)
+
+
+def _add(
+    result: Verification, runtime: str, kernels: list[str], trials: int, gap: str | None
+) -> None:
+    if result.status == "unchanged":
+        result.status = "verified" if kernels else "not_verified"
+        result.output_change = result.changed_share = 0
+        result.quantized_change = result.unquantized_change = 0
+    if kernels and result.method is None:
+        result.method, result.runtime = "whole_model", result.runtime or runtime
+        result.max_abs_error, result.max_rel_error, result.tolerance = 0, 0, TOLERANCE
+    result.kernels, result.trials = sorted({*result.kernels, *kernels}), result.trials + trials
+    if gap is None:
+        result.notes.append("The new interface gives what the old one gave, once converted.")
+        return
+    result.notes.append(f"The new interface is not verified, since the model does not run: {gap}")
+    if result.status == "verified":
+        result.status = "partly_verified"
+
+
+def _check_rest_of_interface(before: Model, after: Model) -> None:
+    """Everything but the types has to be as it was, and only real numbers may change theirs."""
+    restored = copy_model(after)
+    for ours, theirs in zip(before.entry_graphs, restored.entry_graphs, strict=False):
+        pairs = zip(ours.inputs + ours.outputs, theirs.inputs + theirs.outputs, strict=False)
+        for old, new in pairs:
+            is_real = old.dtype.is_float or old.is_quantized
+            if is_real and old.dtype is not new.dtype and quant_params(new):
+                new.dtype, new.quantization = old.dtype, old.quantization
+    for loss in compare_interfaces(before, restored).losses:
+        raise MismatchError(f"the interface became narrower: {loss}")
+
+
+def _draws(number: int, old: Entry, new: Entry, given: Picked) -> Iterator[Trial]:
+    """Trials for the old interface that the new one can hold exactly."""
+    for each in chain(islice(given.get(new.signature, ()), _GIVEN_TRIALS), generated(new)):
+        yield Trial(number, _all([each[key] for key in new.inputs], new, old))
+
+
+def _all(arrays: Sequence[Array], old: Entry, new: Entry) -> list[Array]:
+    return [*map(converted, arrays, old.inputs.values(), new.inputs.values())]
+
+
+def _check_output(wanted: Array, got: Array, old: Value, new: Value, rounds: bool) -> None:
+    source, params = quant_params(old), quant_params(new)
+    if wanted.shape != got.shape:
+        is_same = False
+    elif params and old.dtype is not new.dtype:
+        numbers = source.numbers(wanted) if source else wanted
+        numbers = np.clip(numbers, *params.range) if rounds else numbers
+        steps = np.abs(params.numbers(got) - numbers)[~np.isnan(numbers)] / params.scale
+        # Integer kernels round twice, and so may take the further of the two neighbours.
+        is_same = bool((steps <= (1 if rounds else _ON_THE_GRID)).all())
+    elif wanted.dtype.kind == "f":
+        size = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+        is_same = np.allclose(got, wanted, rtol=0, atol=TOLERANCE * size, equal_nan=True)
+    else:
+        is_same = np.array_equal(wanted, got)
+    if not is_same:
+        raise MismatchError(f"with the new interface, output {new.name!r} stands for other numbers")
