@@ -44,11 +44,11 @@ class Accuracy:
     """Measures results against two ideals. A rule's bound applies to what the operators are meant
     to give, and the verifier's bound to the float reference."""
 
-    def __init__(self, intended: Array, twin: Array, original: Array, weights: Array) -> None:
+    def __init__(self, intended: Array, reference: Array, original: Array, weights: Array) -> None:
         self.original, self._weights = original, weights
         self._ideals = [
             (each, self._rms(original - each), self._rms(each - (weights @ each)[:, None]))
-            for each in (intended, twin)
+            for each in (intended, reference)
         ]
         errors = np.abs(original - intended)
         self._peak = errors.max()

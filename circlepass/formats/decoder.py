@@ -26,8 +26,8 @@ _U32 = struct.Struct("<I").unpack_from
 _I32 = struct.Struct("<i").unpack_from
 _U16 = struct.Struct("<H").unpack_from
 
-_Step = tuple[str, int, Callable[[Any, int], tuple[Any, ...]], Callable[[int], Any] | None]
-_Plan = tuple[int, list[_Step], list[tuple[Field, int, int]]]
+_FieldRead = tuple[str, int, Callable[[Any, int], tuple[Any, ...]], Callable[[int], Any] | None]
+_Plan = tuple[int, list[_FieldRead], list[tuple[Field, int, int]]]
 
 
 def damaged(cause: str) -> ModelError:
@@ -72,12 +72,12 @@ class Decoder:
         plan = self._plans.get((name, vtable))
         if plan is None:
             plan = self._plans[name, vtable] = self._plan(self._schema.table(name), vtable)
-        size, steps, unions = plan
+        size, reads, unions = plan
         if start + size > self.end:
             self._claim(start, size, f"a {name} table")
         self._spend(size + 16)
         record = {}
-        for field, offset, unpack, follow in steps:
+        for field, offset, unpack, follow in reads:
             item = unpack(data, start + offset)[0]
             record[field] = item if follow is None else follow(start + offset + item)
         for union, tag_offset, offset in unions:
@@ -98,7 +98,7 @@ class Decoder:
             enumerate(struct.unpack_from(f"<{length // 2 - 2}H", self._data, vtable + 4))
         )
         size, unions = 4, []
-        steps: list[_Step] = []
+        reads: list[_FieldRead] = []
         for slot, offset in offsets.items():
             if not offset:
                 continue
@@ -111,8 +111,8 @@ class Decoder:
                 unions.append((following, offset, offsets[slot + 1]))
             elif field.kind is not Kind.UNION:
                 unpack = struct.Struct("<" + code).unpack_from
-                steps.append((field.name, offset, unpack, self._follower(field)))
-        return size, steps, unions
+                reads.append((field.name, offset, unpack, self._follower(field)))
+        return size, reads, unions
 
     def _follower(self, field: Field) -> Callable[[int], Any] | None:
         match field.kind:

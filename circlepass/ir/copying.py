@@ -20,14 +20,14 @@ class Copier:
 
     def value(self, value: Value) -> Value:
         if value not in self.values:
-            twin = self.values[value] = value.detached()
-            twin.declared = value.declared
+            clone = self.values[value] = value.detached()
+            clone.declared = value.declared
             if value.quantization is not None and value.quantization.details is not None:
                 scheme, fields = value.quantization.details
                 fields = {
                     k: self.value(v) if isinstance(v, Value) else v for k, v in fields.items()
                 }
-                twin.quantization = replace(value.quantization, details=(scheme, fields))
+                clone.quantization = replace(value.quantization, details=(scheme, fields))
         return self.values[value]
 
     def node(self, node: Node) -> Node:
@@ -42,9 +42,9 @@ class Copier:
 
     def graph(self, graph: Graph) -> Graph:
         if graph not in self.graphs:
-            twin = self.graphs[graph] = self.part(graph.inputs, graph.outputs, graph.nodes)
-            twin.name, twin.carried, twin.changed = graph.name, graph.carried, graph.changed
-            twin.spare = [self.value(value) for value in graph.spare]
+            clone = self.graphs[graph] = self.part(graph.inputs, graph.outputs, graph.nodes)
+            clone.name, clone.carried, clone.changed = graph.name, graph.carried, graph.changed
+            clone.spare = [self.value(value) for value in graph.spare]
         return self.graphs[graph]
 
     def part(

@@ -10,8 +10,8 @@ import numpy as np
 
 from circlepass.ir import ACTIVATION, DYNAMIC, Activation, DType, Node, Shape, Value
 from circlepass.match.expressions import Call, Expr, Number
-from circlepass.match.function import Function, Step
-from circlepass.match.twins import may_be_twins, twin_ratios
+from circlepass.match.function import Function, Instruction
+from circlepass.match.scaled_copies import copy_ratios, may_be_copies
 from circlepass.ops import CLAMPS, ELEMENTWISE, VIEWS, names
 
 _MAX_NODES = 64
@@ -58,18 +58,19 @@ class Traced:
         self.is_sound = True
         """False if a reshaped operand may broadcast against another."""
         self._with_clamps = with_clamps
-        self._steps: list[Step] = []
+        self._steps: list[Instruction] = []
         self._numbers = {x: 0}
         self._views: dict[Value, Node | None] = dict.fromkeys(curve.sources)
-        for twin, ratio in curve.sources.items():
-            if twin is not x:
-                self._add(twin, Step("MUL", (), (0, (float(f"{ratio / curve.sources[x]:.7g}"),))))
+        for copy, ratio in curve.sources.items():
+            if copy is not x:
+                factor = float(f"{ratio / curve.sources[x]:.7g}")
+                self._add(copy, Instruction("MUL", (), (0, (factor,))))
         self._visit(curve.result)
         self.function: Function = tuple(self._steps)
         self.last_view = self._views[curve.result]
         """The operator that gave the result its shape, if that is not the shape of x."""
 
-    def _add(self, value: Value, step: Step) -> None:
+    def _add(self, value: Value, step: Instruction) -> None:
         self._steps.append(step)
         self.step_results.append(value)
         self._numbers[value] = len(self._steps)
@@ -92,7 +93,7 @@ class Traced:
         if node.activation in (CLAMPS if self._with_clamps else [Activation.RELU_N1_TO_1]):
             options.append((ACTIVATION, node.activation))
             self.activations.append(node)
-        self._add(value, Step(node.op, tuple(options), operands))
+        self._add(value, Instruction(node.op, tuple(options), operands))
         return self._numbers[value]
 
     def _operand(self, node: Node, value: Value) -> int | tuple[float]:
@@ -163,7 +164,7 @@ def curves(result: Value, is_closed: bool, lenient: bool = False) -> Iterator[Cu
                 seen.add(each)
                 if (variables := _variables(each, lenient)) is not None:
                     frontier[each] = variables
-                elif ends and not may_be_twins(ends[0], each):
+                elif ends and not may_be_copies(ends[0], each):
                     return
                 else:
                     ends.append(each)
@@ -173,7 +174,7 @@ def curves(result: Value, is_closed: bool, lenient: bool = False) -> Iterator[Cu
             yield Curve(result, dict.fromkeys([*frontier, *ends], 1.0), list(nodes), is_forked)
         elif width > _MAX_WIDTH:
             return
-    if len(ends) > 1 and not frontier and (ratios := twin_ratios(ends)):
+    if len(ends) > 1 and not frontier and (ratios := copy_ratios(ends)):
         yield Curve(result, ratios, nodes, is_forked)
 
 
@@ -194,7 +195,7 @@ class Formula:
     @staticmethod
     def of(expr: Expr, variable: Expr) -> Formula | None:
         numbers: dict[Expr, int] = {variable: 0}
-        steps: list[Step] = []
+        steps: list[Instruction] = []
         parts = list(expr.walk())
         for part in reversed(parts):
             if part in numbers or isinstance(part, Number):
@@ -203,7 +204,7 @@ class Formula:
                 return None
             args = part.args or ()
             operands = tuple((a.value,) if isinstance(a, Number) else numbers[a] for a in args)
-            steps.append(Step(part.ops[0], (), operands))
+            steps.append(Instruction(part.ops[0], (), operands))
             numbers[part] = len(steps)
         has_clamps = any(step.op in _CLAMPING for step in steps)
         uses = parts.count(variable)

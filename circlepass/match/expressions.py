@@ -339,9 +339,9 @@ def folded(expr: Expr) -> Expr:
     if isinstance(expr, Call) and expr.is_formula and len(numbers) == len(args):
         return Number(float(compute(expr.ops[0], {}, *numbers)))
     expr = replace(expr, args=args)
-    ways = [each.args if _chooses_arithmetic(each) else [each] for each in args]
-    if expr.is_arithmetic and max(map(len, ways)) > 1:
-        return Either(tuple(folded(replace(expr, args=each)) for each in product(*ways)))
+    choices = [each.args if _chooses_arithmetic(each) else [each] for each in args]
+    if expr.is_arithmetic and max(map(len, choices)) > 1:
+        return Either(tuple(folded(replace(expr, args=each)) for each in product(*choices)))
     return expr
 
 

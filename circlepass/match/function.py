@@ -30,14 +30,14 @@ _GLANCE = np.array([-7.3, -3.1, -2.2, -1.4, -0.8, -0.3, 0.4, 0.9, 1.6, 2.4, 3.3,
 _SCALES = np.geomspace(1 / 64, 64, 85)
 
 
-class Step(NamedTuple):
+class Instruction(NamedTuple):
     op: str
     options: tuple[tuple[str, Any], ...]
     operands: tuple[int | tuple[float], ...]
     """Each is an earlier result's number, 0 being the argument, or a constant in a tuple."""
 
 
-Function: TypeAlias = tuple[Step, ...]
+Function: TypeAlias = tuple[Instruction, ...]
 
 
 def _trace(function: Function, x: Array) -> list[Array]:
@@ -49,7 +49,7 @@ def _trace(function: Function, x: Array) -> list[Array]:
     return results
 
 
-def _operands(step: Step, results: list[Array]) -> list[Array]:
+def _operands(step: Instruction, results: list[Array]) -> list[Array]:
     return [results[each] if isinstance(each, int) else np.asarray(each) for each in step.operands]
 
 

@@ -88,13 +88,13 @@ class Patch(Builder):
             self.handled.add(node)
         model = like or Value(node.output.dtype, None, None, node.output.quantization)
         operands = node.inputs if inputs is None else inputs
-        twin = self.node(node.op, operands, node.options | options, [model])
-        twin.custom_options = node.custom_options
+        clone = self.node(node.op, operands, node.options | options, [model])
+        clone.custom_options = node.custom_options
         # The writer keeps a stamp that the input got by with, and delegates go by that stamp.
         understated = self.context.model.carried.get("understated")
-        if understated and understated.get((twin.op, operator_version(twin))) == node.version:
-            twin.version = node.version
-        return twin.output
+        if understated and understated.get((clone.op, operator_version(clone))) == node.version:
+            clone.version = node.version
+        return clone.output
 
     def take_activation(self, node: Node) -> int:
         """The fused activation of `node`, which the rule promises to apply in the right place."""

@@ -197,7 +197,7 @@ class Pass:
 
     def as_default(self) -> Pass:
         """Return a copy without the steps that apply only on request."""
-        twin = copy(self)
-        twin.steps = tuple(s for s in self.steps if not s.lossy and not s.only_on_request)
-        twin.is_requested = False
-        return twin
+        clone = copy(self)
+        clone.steps = tuple(s for s in self.steps if not s.lossy and not s.only_on_request)
+        clone.is_requested = False
+        return clone

@@ -82,8 +82,8 @@ def fits(
 
 def _tolerance(traced: Traced, curve: Curve) -> float:
     layers = [x.producer for x in curve.sources if x.producer and len(curve.sources) > 1]
-    half_twins = any(each.producer and each.is_const for n in layers for each in n.inputs)
-    return function.HALF_TOLERANCE if traced.half_precision or half_twins else function.TOLERANCE
+    is_half = any(each.producer and each.is_const for n in layers for each in n.inputs)
+    return function.HALF_TOLERANCE if traced.half_precision or is_half else function.TOLERANCE
 
 
 def _fit(curve: Curve, formula: Formula) -> Fit | None:

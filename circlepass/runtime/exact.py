@@ -47,9 +47,9 @@ class ExactRunner:
     """
 
     def __init__(
-        self, child: Child, ways: Sequence[Entry], spread: float = 0.0, seed: int = 0
+        self, child: Child, entry_points: Sequence[Entry], spread: float = 0.0, seed: int = 0
     ) -> None:
-        self._child, self._ways, self._spread = child, ways, spread
+        self._child, self._entry_points, self._spread = child, entry_points, spread
         self._rng = default_rng(seed)
         self._variables: dict[Hashable, Array] = {}
         self._started: set[Graph] = set()
@@ -60,10 +60,10 @@ class ExactRunner:
         results = {}
         with np.errstate(all="ignore"):
             for trial in trials:
-                way = self._ways[trial.way]
-                given = dict(zip(way.inputs.values(), map(_wide, trial.inputs), strict=True))
-                found = self._graph(way.graph, given, list(way.outputs.values()))
-                results[trial] = [*map(_narrow, way.outputs.values(), found)]
+                entry = self._entry_points[trial.entry_id]
+                given = dict(zip(entry.inputs.values(), map(_wide, trial.inputs), strict=True))
+                found = self._graph(entry.graph, given, list(entry.outputs.values()))
+                results[trial] = [*map(_narrow, entry.outputs.values(), found)]
         return results
 
     def _graph(

@@ -64,7 +64,7 @@ def _rows(weights: Value, start: int, stop: int) -> tuple[Array, Array | float] 
         part.quantization = replace(scheme, details=(scheme.details[0], fields | {"scales": kept}))
         numbers = weight_numbers(part)
         return None if numbers is None else (numbers, 1.0)
-    codes, is_by_row = stored_elements(part), (scheme.scale.size, scheme.axis) == (units, 0)
-    if codes is None or codes.dtype != np.int8 or not (is_by_row or scheme.per_tensor):
+    integers, is_by_row = stored_elements(part), (scheme.scale.size, scheme.axis) == (units, 0)
+    if integers is None or integers.dtype != np.int8 or not (is_by_row or scheme.per_tensor):
         return None
-    return codes.astype(np.float32), scheme.scale[start:stop] if is_by_row else scheme.scale
+    return integers.astype(np.float32), scheme.scale[start:stop] if is_by_row else scheme.scale

@@ -121,7 +121,7 @@ def redrawn(entry: Entry, first: Sequence[Array], seed: int) -> Iterator[list[Ar
 def _redrawn(value: Value, shape: Shape, kind: Kind, rng: np.random.Generator) -> Array:
     node = value.sole_user if value.dtype is DType.FLOAT32 and not is_mask(value) else None
     if node is not None and node.op == "QUANTIZE":
-        numbers = dequantized(_codes(node.output, shape, kind, rng), node.output.quantization)
+        numbers = dequantized(_quantized(node.output, shape, kind, rng), node.output.quantization)
         if numbers is not None:
             return numbers
     is_plain = kind is Kind.SMALL and not value.is_quantized
@@ -165,7 +165,7 @@ def _filled(
             kind = Kind.POSITIVE  # At their poles, each form overflows in its own way.
         numbers = np.resize(_floats(min(math.prod(shape), _PERIOD), kind, scale, rng), shape)
     elif value.quantization is not None or dtype.itemsize <= 2:
-        numbers = _codes(value, shape, kind, rng)
+        numbers = _quantized(value, shape, kind, rng)
     elif kind is Kind.ZEROS:
         numbers = np.zeros(shape)
     elif kind in (Kind.LARGE, Kind.HUGE):  # A count, a size or a position.
@@ -183,7 +183,7 @@ def _floats(count: int, kind: Kind, scale: float, rng: np.random.Generator) -> A
     return rng.standard_normal(count, np.float32) * scale
 
 
-def _codes(value: Value, shape: Shape, kind: Kind, rng: np.random.Generator) -> Array:
+def _quantized(value: Value, shape: Shape, kind: Kind, rng: np.random.Generator) -> Array:
     """Draw from the whole range, or from a part around zero that does not saturate what follows."""
     limits = np.iinfo(value.dtype.numpy or np.int8)
     low, high = int(limits.min), int(limits.max)

@@ -21,7 +21,7 @@ from circlepass.runtime.float_layers import float_layer, is_streamed
 from circlepass.runtime.inputs import entries
 
 _Run: TypeAlias = Callable[[Sequence[Any]], Sequence[Any]]
-_Step: TypeAlias = tuple[_Run, Sequence[Value], Sequence[Value]]
+_Stage: TypeAlias = tuple[_Run, Sequence[Value], Sequence[Value]]
 """A function, with the values that it reads and those that it gives."""
 
 
@@ -49,16 +49,16 @@ class PartedModel:
         self._has_float_layers = float_layers
         if has_resources(self._model):
             raise ValueError("variables and tables cannot be run beside Flex operators")
-        self._ways = {way.signature: way for way in entries(self._model)}
-        self._steps: dict[Graph, list[_Step]] = {}
+        self._entry_points = {entry.signature: entry for entry in entries(self._model)}
+        self._stages: dict[Graph, list[_Stage]] = {}
         self._seen: dict[Value, Any] = {}
 
     def call(self, signature: str | None, inputs: dict[Any, Any]) -> dict[Any, Any]:
-        way = self._ways[signature]
-        self._seen = self._run(way.graph, {value: inputs[key] for key, value in way.inputs.items()})
-        if any(v.dtype is DType.VARIANT or not self._seen[v].size for v in way.outputs.values()):
+        entry = self._entry_points[signature]
+        self._seen = self._run(entry.graph, {v: inputs[key] for key, v in entry.inputs.items()})
+        if any(v.dtype is DType.VARIANT or not self._seen[v].size for v in entry.outputs.values()):
             raise ValueError("an output is a list or is empty, and an interpreter gives neither")
-        return {key: self._seen[value] for key, value in way.outputs.items()}
+        return {key: self._seen[value] for key, value in entry.outputs.items()}
 
     def probe(self, subgraph: int, tensors: list[int]) -> Iterator[tuple[int, Any]]:
         numbers, wanted = tensor_numbers(self._model.graphs[subgraph]), set(tensors)
@@ -69,10 +69,10 @@ class PartedModel:
                 yield numbers[value], array
 
     def _run(self, graph: Graph, inputs: dict[Value, Any]) -> dict[Value, Any]:
-        if graph not in self._steps:
-            self._steps[graph] = self._plan(graph)
+        if graph not in self._stages:
+            self._stages[graph] = self._plan(graph)
         known = _Known(inputs)
-        for run, operands, results in self._steps[graph]:
+        for run, operands, results in self._stages[graph]:
             known.update(zip(results, run([known[each] for each in operands]), strict=True))
         return known
 
@@ -80,15 +80,15 @@ class PartedModel:
         known = self._run(graph, dict(zip(graph.inputs, operands, strict=True)))
         return [known[each] for each in graph.outputs]
 
-    def _plan(self, graph: Graph) -> list[_Step]:
-        steps: list[_Step] = []
+    def _plan(self, graph: Graph) -> list[_Stage]:
+        stages: list[_Stage] = []
         nodes = [node for node in graph.nodes if not (node.outputs and node.output.is_const)]
         for is_special, group in groupby(nodes, self._is_special):
             if is_special:
-                steps += map(self._step, group)
+                stages += map(self._stage, group)
             else:
-                steps += self._stretch(dict.fromkeys(group))
-        return steps
+                stages += self._stretch(dict.fromkeys(group))
+        return stages
 
     def _is_special(self, node: Node) -> bool:
         inner = (each for graph in reachable_graphs(node.subgraphs) for each in graph.nodes)
@@ -102,7 +102,7 @@ class PartedModel:
             for each in (node, *inner)
         )
 
-    def _step(self, node: Node) -> _Step:
+    def _stage(self, node: Node) -> _Stage:
         if node.op == "FULLY_CONNECTED":
             operands = [each for each in (node.inputs[0], node.input(2)) if each]
             return lambda arrays: [float_layer(node, *arrays)], operands, node.outputs
@@ -125,7 +125,7 @@ class PartedModel:
             operands = self._called(node.option("body_subgraph"), operands)
         return operands
 
-    def _stretch(self, nodes: dict[Node, None]) -> list[_Step]:
+    def _stretch(self, nodes: dict[Node, None]) -> list[_Stage]:
         """Plan a run of builtins as a model of its own."""
         results = [
             value

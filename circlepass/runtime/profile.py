@@ -34,7 +34,7 @@ def operator_seconds(
     """Measure CPU times on the values that `inputs` bring. What cannot run alone is left out."""
     graph, alike = model.main, dict[Hashable, list[Node]]()
     for node in filter(_can_run_alone, graph.nodes):
-        alike.setdefault(_form(node), []).append(node)
+        alike.setdefault(_timing_key(node), []).append(node)
     parts = [Change(nodes[:1], nodes[0].outputs, (), ()) for nodes in alike.values()]
     known = {graph.inputs[int(place)]: array for place, array in inputs.items()}
     if wanted := list({v: None for part in parts for v in part.inputs() if v not in known}):
@@ -56,7 +56,7 @@ def _can_run_alone(node: Node) -> bool:
     return bool(does_work) and not holds_state and node.output.dtype is not DType.RESOURCE
 
 
-def _form(node: Node) -> Hashable:
+def _timing_key(node: Node) -> Hashable:
     """Return a key that is equal for nodes that take the same time."""
     if node.subgraphs or any(v and v.static_shape is None for v in (*node.inputs, *node.outputs)):
         return node

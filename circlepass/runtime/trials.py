@@ -23,7 +23,7 @@ _KEPT_BYTES = 1 << 30
 
 @dataclass(frozen=True, eq=False)
 class Trial:
-    way: int
+    entry_id: int
     """The number of the entry point that the trial calls."""
     inputs: Sequence[Array]
 
@@ -34,7 +34,7 @@ Results: TypeAlias = dict[Trial, list[Array]]
 class Runner:
     """Runs one model through its entry points."""
 
-    def __init__(self, child: Child, model: Model, ways: Sequence[Entry]) -> None:
+    def __init__(self, child: Child, model: Model, entry_points: Sequence[Entry]) -> None:
         computed = [v for g in model.graphs for v in g.values if v.buffer is None and not v.opaque]
         largest = max(computed, key=_bytes, default=None)
         if largest and _bytes(largest) > MAX_TENSOR_BYTES:
@@ -43,7 +43,7 @@ class Runner:
                 f"the limit is {MAX_TENSOR_BYTES:,}"
             )
         self._can_observe = "plain" in child.kernels and sum(map(_bytes, computed)) <= _KEPT_BYTES
-        self.ways, self._program = ways, child.program(model)
+        self.entry_points, self._program = entry_points, child.program(model)
         float_layers = isinstance(model, WithFloatLayers)
         self._request = partial(child.request, flex=has_flex(model), float_layers=float_layers)
 
@@ -61,8 +61,8 @@ class Runner:
         results: Results = {}
         errors: dict[int, str] = {}
         while True:
-            counts = Counter(trial.way for trial in results)
-            more = [islice(each, count - counts[way]) for way, each in enumerate(candidates)]
+            counts = Counter(trial.entry_id for trial in results)
+            more = [islice(each, count - counts[n]) for n, each in enumerate(candidates)]
             # All that are kept run again, so that the other model can repeat the very sequence.
             trials = [*results, *(trial for each in more for trial in each)]
             if not trials:
@@ -76,10 +76,10 @@ class Runner:
         self, wanted: Mapping[Trial, Collection[int]], most: int | None = None
     ) -> list[dict[int, Array]]:
         """Return each trial's inner tensors by number, sampled down to `most` elements each."""
-        ways = [self.ways[trial.way] for trial in wanted]
+        entry_points = [self.entry_points[trial.entry_id] for trial in wanted]
         calls = [
-            (*self._call(trial), way.number, list(numbers))
-            for way, (trial, numbers) in zip(ways, wanted.items(), strict=True)
+            (*self._call(trial), entry.number, list(numbers))
+            for entry, (trial, numbers) in zip(entry_points, wanted.items(), strict=True)
         ]
         try:
             if self._can_observe:
@@ -91,8 +91,8 @@ class Runner:
         return [{} for _ in calls]
 
     def _call(self, trial: Trial) -> tuple[str | None, dict[int | str, Array]]:
-        way = self.ways[trial.way]
-        return way.signature, dict(zip(way.inputs, trial.inputs, strict=True))
+        entry = self.entry_points[trial.entry_id]
+        return entry.signature, dict(zip(entry.inputs, trial.inputs, strict=True))
 
     def _attempt(self, kernels: str, trials: Sequence[Trial]) -> tuple[Results, dict[int, str]]:
         answers = self._request(
@@ -102,9 +102,9 @@ class Runner:
         errors: dict[int, str] = {}
         for trial, (error, outputs) in zip(trials, answers, strict=True):
             if error is None:
-                results[trial] = [outputs[key] for key in self.ways[trial.way].outputs]
+                results[trial] = [outputs[key] for key in self.entry_points[trial.entry_id].outputs]
             else:
-                errors.setdefault(trial.way, error)
+                errors.setdefault(trial.entry_id, error)
         return results, errors
 
 

@@ -9,7 +9,7 @@ from typing import Protocol
 from circlepass.errors import MismatchError
 
 
-class Step(Protocol):
+class RewriteRecord(Protocol):
     """The verifier knows where a rewrite is, and never how it works."""
 
     number: int
@@ -25,21 +25,23 @@ class WrongRewrite(MismatchError):
     """The rewrite at fault, counted from 1."""
 
 
-def named(step: Step) -> str:
+def described(step: RewriteRecord) -> str:
     where = "" if step.tensor is None else f" at tensor {step.tensor!r}"
     return f"rewrite {step.number}, by {step.pass_name}{where}"
 
 
-def blame(step: Step, message: str) -> WrongRewrite:
+def blame(step: RewriteRecord, message: str) -> WrongRewrite:
     error = WrongRewrite(message)
     error.number = step.number
     return error
 
 
 def traced(
-    symptom: Exception, steps: Sequence[Step], is_wrong_after: Callable[[Step], bool]
+    symptom: Exception,
+    steps: Sequence[RewriteRecord],
+    is_wrong_after: Callable[[RewriteRecord], bool],
 ) -> MismatchError:
     """Return an error for `symptom` that names the first step after which the model is wrong."""
     for step in steps[bisect_left(steps, True, key=is_wrong_after) :]:
-        return blame(step, f"{symptom}; the first cause is {named(step)}")
+        return blame(step, f"{symptom}; the first cause is {described(step)}")
     return MismatchError(str(symptom))

@@ -14,7 +14,7 @@ from circlepass.verify.model.alignment import Evidence
 from circlepass.verify.model.differences import Differences
 from circlepass.verify.model.interfaces import compare_interfaces, narrowed
 from circlepass.verify.model.whole import Pair, WholeRun
-from circlepass.verify.quantized.requantized import judge_by_twin, rounded_places
+from circlepass.verify.quantized.requantized import judge_by_reference, rounded_places
 from circlepass.verify.regions.judge import Judge
 from circlepass.verify.verdict import Verification, count_regions, rest_on_regions
 
@@ -40,10 +40,10 @@ def verify_models(
         except RunFailure as failure:
             return Verification("not_verified", notes=[f"The model does not run: {failure}"])
         count_regions(result, evidence.findings)
-        result.notes += list(dict.fromkeys(evidence.doubts))
+        result.notes += list(dict.fromkeys(evidence.inconclusive))
         result.warnings += [f"The interface is narrower: {each}." for each in losses]
         result.warnings += evidence.warnings
-        if evidence.doubts:
+        if evidence.inconclusive:
             result.status = "partly_verified"
         if runtime in DESTINATIONS:
             check_shipped(result, child, second, runtime, given, progress)
@@ -68,7 +68,7 @@ def _compared(
     evidence = Differences(pair, whole, judge, may_requantize=is_integer).explained()
     result = whole.summary(evidence.findings)
     if evidence.requantizes:
-        result = judge_by_twin(child, pair, given, result, evidence.findings)
+        result = judge_by_reference(child, pair, given, result, evidence.findings)
     result.note_movement(whole.movement)
     return result, evidence
 
@@ -79,7 +79,7 @@ def _without_original(
     """An integer model for an NPU may hold operators that no CPU runs, before and after."""
     if evidence.requantizes:
         with suppress(RunFailure):
-            return judge_by_twin(child, pair, given, None, evidence.findings)
+            return judge_by_reference(child, pair, given, None, evidence.findings)
     note = f"The whole model does not run: {failure}"
     result = Verification("verified", None, child.runtime, notes=[note])
     rest_on_regions(result, evidence.findings)

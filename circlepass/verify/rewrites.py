@@ -11,13 +11,13 @@ from circlepass.ir import Model
 from circlepass.ir.change import Change
 from circlepass.runtime.child import Child, RunFailure
 from circlepass.runtime.samples import Picked
-from circlepass.verify.blame import Step, blame, named, traced
+from circlepass.verify.blame import RewriteRecord, blame, described, traced
 from circlepass.verify.metrics.closeness import Movement
 from circlepass.verify.metrics.noise import past_magnified_rounding
 from circlepass.verify.model.differences import Differences
 from circlepass.verify.model.interfaces import compare_interfaces, narrowed
 from circlepass.verify.model.whole import Pair, WholeRun
-from circlepass.verify.quantized.requantized import judge_by_twin, rounded_places
+from circlepass.verify.quantized.requantized import judge_by_reference, rounded_places
 from circlepass.verify.regions.finding import Finding
 from circlepass.verify.regions.judge import Judge
 from circlepass.verify.verdict import Verification, count_regions, rest_on_regions
@@ -37,29 +37,30 @@ class Verifier:
         """`replay` gives the model after the first so many rewrites."""
         self._child, self._before, self._replay, self._progress = child, before, replay, progress
         self._judge = judge
-        self._steps: list[Step] = []
+        self._steps: list[RewriteRecord] = []
         self._findings: list[Finding] = []
         self._first_rounded: int | None = None
         self._movement: Movement | None = None
-        self._lossy: dict[int, Step] = {}
-        self._edits: dict[int, Step] = {}
+        self._lossy: dict[int, RewriteRecord] = {}
+        self._model_passes: dict[int, RewriteRecord] = {}
         """The steps of model passes, which have no region."""
-        self._doubts: dict[int, str] = {}
+        self._inconclusive: dict[int, str] = {}
         """Why a rewrite does not count as checked, by its number."""
 
-    def check(self, step: Step, change: Change | None) -> None:
+    def check(self, step: RewriteRecord, change: Change | None) -> None:
         self._child.start()  # It takes a while, and can do so beside the rewriting.
         self._steps.append(step)
         if change is not None and change.requantizes and self._first_rounded is None:
             self._first_rounded = step.number
         if step.lossy:
-            self._lossy[step.number], self._doubts[step.number] = step, "it is lossy"
+            self._lossy[step.number], self._inconclusive[step.number] = step, "it is lossy"
         elif change is None:
-            self._edits[step.number], self._doubts[step.number] = step, "it cannot run alone"
+            self._model_passes[step.number] = step
+            self._inconclusive[step.number] = "it cannot run alone"
         elif (finding := self._judge(change)).fault:
-            raise blame(step, f"run alone, {named(step)} is wrong: its result {finding.fault}")
-        elif finding.doubt:
-            self._doubts[step.number] = finding.doubt
+            raise blame(step, f"run alone, {described(step)} is wrong: its result {finding.fault}")
+        elif finding.inconclusive:
+            self._inconclusive[step.number] = finding.inconclusive
         else:
             self._findings.append(finding)
 
@@ -77,7 +78,7 @@ class Verifier:
             result, vouched = self._compare(after, given, self._first_rounded is not None)
         except MismatchError as error:
             raise traced(error, self._steps, partial(self._is_wrong_after, given)) from None
-        self._doubts = {n: why for n, why in self._doubts.items() if n not in vouched}
+        self._inconclusive = {n: why for n, why in self._inconclusive.items() if n not in vouched}
         verification = self._finished(result)
         verification.note_movement(self._movement)
         return verification
@@ -94,7 +95,7 @@ class Verifier:
         except RunFailure as failure:
             if requantizes and not self._lossy:
                 with suppress(RunFailure):
-                    return judge_by_twin(self._child, pair, given, None, self._findings), ()
+                    return judge_by_reference(self._child, pair, given, None, self._findings), ()
             return f"The whole model does not run: {failure}", ()
         if whole.failure:
             raise MismatchError(whole.failure)
@@ -105,15 +106,15 @@ class Verifier:
         if lossy and whole.apart:
             moved = f"With the lossy {lossy}, the outputs move by up to {whole.distance:.2g}."
             return f"{moved} Whether that is acceptable is not checked.", ()
-        if not lossy and (whole.apart or self._doubts.keys() - self._edits.keys()):
+        if not lossy and (whole.apart or self._inconclusive.keys() - self._model_passes.keys()):
             evidence = Differences(pair, whole, self._judge).explained()
-            is_complete = not evidence.doubts and not evidence.warnings
-            return whole.summary(evidence.findings), set(self._doubts) if is_complete else ()
+            is_complete = not evidence.inconclusive and not evidence.warnings
+            return whole.summary(evidence.findings), set(self._inconclusive) if is_complete else ()
         result = whole.summary(())
         if lossy:
             note = f"The lossy {lossy} kept the outputs on these inputs; on others it may not."
             result.notes.append(note)
-        return result, {*self._lossy, *(self._edits if whole.shows_every_operator else ())}
+        return result, {*self._lossy, *(self._model_passes if whole.shows_every_operator else ())}
 
     def _compare_rounded(self, pair: Pair, whole: WholeRun) -> Verification | str:
         whole.leave_out(rounded_places(pair))
@@ -121,11 +122,11 @@ class Verifier:
             raise MismatchError(whole.describe(far[0]))
         try:
             result = whole.summary(self._findings)
-            return judge_by_twin(self._child, pair, whole.given, result, self._findings)
+            return judge_by_reference(self._child, pair, whole.given, result, self._findings)
         except RunFailure as failure:
             return f"The whole model cannot be judged: {failure}"
 
-    def _is_wrong_after(self, given: Picked, step: Step) -> bool:
+    def _is_wrong_after(self, given: Picked, step: RewriteRecord) -> bool:
         self._progress(f"Looking for the cause at rewrite {step.number:,}")
         try:
             requantizes = self._first_rounded is not None and self._first_rounded <= step.number
@@ -134,29 +135,29 @@ class Verifier:
             return True
         return False
 
-    def _check_edit(self, step: Step) -> None:
+    def _check_model_pass(self, step: RewriteRecord) -> None:
         """Check a model pass by the regions in which it changed the graphs. Most leave none."""
         models = self._replay(step.number - 1), self._replay(step.number)
         try:
             pair = Pair(*models, self._child.runtime)
-            doubts = Differences(pair, None, self._judge).explained().doubts
+            inconclusive = Differences(pair, None, self._judge).explained().inconclusive
         except MismatchError as error:
-            raise blame(step, f"{named(step)} is wrong: {error}") from None
-        if doubts:
-            self._doubts[step.number] = doubts[0]
+            raise blame(step, f"{described(step)} is wrong: {error}") from None
+        if inconclusive:
+            self._inconclusive[step.number] = inconclusive[0]
         else:
-            del self._doubts[step.number]
+            del self._inconclusive[step.number]
 
     def _finished(self, result: Verification | str) -> Verification:
-        for number in sorted(self._edits.keys() & self._doubts.keys()):
-            self._check_edit(self._edits[number])
-        reasons = {self._steps[number - 1].pass_name: why for number, why in self._doubts.items()}
+        for number in sorted(self._model_passes.keys() & self._inconclusive.keys()):
+            self._check_model_pass(self._model_passes[number])
+        reasons = {self._steps[n - 1].pass_name: why for n, why in self._inconclusive.items()}
         gaps = [f"{name} is not verified: {why}" for name, why in reasons.items()]
         if isinstance(result, str):
             if not self._findings:
                 return Verification("not_verified", notes=[result, *gaps])
-            total = len(self._steps)
-            notes = [result, f"{total - len(self._doubts)} of {total} rewrites were checked alone."]
+            total, checked = len(self._steps), len(self._steps) - len(self._inconclusive)
+            notes = [result, f"{checked} of {total} rewrites were checked alone."]
             result = Verification("verified", runtime=self._child.runtime, notes=notes)
             rest_on_regions(result, self._findings)
         count_regions(result, self._findings)

@@ -8,7 +8,7 @@ from typing import Literal
 
 from circlepass.errors import MismatchError
 from circlepass.verify.metrics.closeness import Movement, furthest, largest
-from circlepass.verify.quantized.distance import Distances, most_strained
+from circlepass.verify.quantized.distance import Distances, worst_of
 from circlepass.verify.regions.finding import Finding
 from circlepass.wording import by_name, counted
 
@@ -71,7 +71,7 @@ def count_regions(result: Verification, findings: Sequence[Finding]) -> None:
         result.notes.append(
             f"{proved} of one integer tensor ran on every quantized value, which is a proof."
         )
-    if worst := most_strained(each.distances for each in findings):
+    if worst := worst_of(each.distances for each in findings):
         rounding = counted(sum(each.distances is not None for each in findings), "region")
         result.notes.append(
             f"Integers are requantized in {rounding}. The one nearest to its limit goes from "
@@ -96,7 +96,7 @@ def together(results: Sequence[tuple[str, Verification]]) -> Verification:
     total.left_out = [name for _, each in results for name in each.left_out]
     if ran := [each for each in changed if each.method]:
         total.method = max((each.method for each in ran), key=_METHODS.index)
-        if worst := most_strained(map(_distances, ran)):
+        if worst := worst_of(map(_distances, ran)):
             total.twin_distance_before, total.twin_distance_after = worst
         total.regions_proved = sum(each.regions_proved for each in ran)
         total.runtime = ran[0].runtime

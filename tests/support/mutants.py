@@ -359,12 +359,12 @@ def _differs(child, right, mutant, witness):
         found = Runner(child, model, entries(model)).run("xnnpack", list(expected))
     except RunFailure:
         return False
-    ways = entries(model)
+    entry_points = entries(model)
     return any(
         _is_apart(value, old, new)
         for trial, olds in expected.items()
         for value, old, new in zip(
-            ways[trial.way].outputs.values(), olds, found[trial], strict=True
+            entry_points[trial.entry_id].outputs.values(), olds, found[trial], strict=True
         )
     )
 
@@ -372,15 +372,17 @@ def _differs(child, right, mutant, witness):
 @cache
 def _expected(child, right, witness):
     model, rng = _comparable(load(right)), np.random.default_rng(1)
-    ways = entries(model)
+    entry_points = entries(model)
     trials = [
-        Trial(number, [_redrawn(way.inputs[key], array, rng) for key, array in inputs.items()])
-        for number, way in enumerate(ways)
-        for inputs in [*islice(generated(way), 3)] * 3
+        Trial(number, [_redrawn(entry.inputs[key], array, rng) for key, array in inputs.items()])
+        for number, entry in enumerate(entry_points)
+        for inputs in [*islice(generated(entry), 3)] * 3
     ]
     if witness:
-        trials = [Trial(t.way, [np.asarray(witness(a), a.dtype) for a in t.inputs]) for t in trials]
-    return Runner(child, model, ways).run("xnnpack", trials)
+        trials = [
+            Trial(t.entry_id, [np.asarray(witness(a), a.dtype) for a in t.inputs]) for t in trials
+        ]
+    return Runner(child, model, entry_points).run("xnnpack", trials)
 
 
 def _comparable(model):

@@ -14,7 +14,7 @@ from circlepass.runtime.child import Child
 from circlepass.runtime.inputs import entries
 from circlepass.runtime.reference import runnable
 from circlepass.targets import find_target
-from circlepass.verify.quantized.distance import TwinRun, varied
+from circlepass.verify.quantized.distance import ReferenceRun, varied
 from tests.support.models import ops_of
 
 SILENT = "no reason"
@@ -84,11 +84,11 @@ def assert_same_values(before, after, inputs=None, tolerance=1e-5):
 def assert_as_near_to_twin(before, after, inputs=None):
     """At most a quarter further from the float reference of `before` than that is, plus 0.005."""
     models = [runnable(load(each)) for each in (before, after)]
-    ways = [entries(each) for each in models]
-    run = TwinRun(_child(), models, ways, lambda way: varied(way, inputs))
+    entry_points = [entries(each) for each in models]
+    run = ReferenceRun(_child(), models, entry_points, lambda entry: varied(entry, inputs))
     assert run.distances, "no output varies with the input"
     for each in run.distances.values():
-        assert each.is_telling and not each.is_too_far, f"the result {each}"
+        assert each.is_conclusive and not each.is_too_far, f"the result {each}"
 
 
 @cache

@@ -214,7 +214,7 @@ def mask_as_a_sum(op, x, other):
 )
 def test_rounding_is_no_fault(judged, body):
     finding = judged(body, ROWS)
-    assert (finding.fault, finding.doubt) == (None, None)
+    assert (finding.fault, finding.inconclusive) == (None, None)
 
 
 def test_a_fault_that_rounding_drowns_is_not_called_right(judged):

@@ -14,7 +14,7 @@ from circlepass.rewrite import Rule
 from circlepass.rewrite.rule import Numbers, Pass
 from circlepass.targets.litert import cpu as litert
 from circlepass.verify.models import verify_models
-from circlepass.verify.quantized.float_reference import float_twin
+from circlepass.verify.quantized.float_reference import float_reference
 from tests.support import assert_fires, build, run, tensor, weights
 
 SHAPE = 4, 16
@@ -77,7 +77,7 @@ class ClaimsTheSame(OneFactor):
 def test_the_twin_has_the_same_weights_and_clamps_and_does_not_round():
     data = build(lambda op, x: layer(op, x, 0, codes(0.02, 100)), codes(0.05, -9))
     x = np.random.default_rng(0).integers(-128, 128, SHAPE, np.int8)
-    (exact,), (rounded,) = run(pack(float_twin(load(data))).to_bytes(), [x]), run(data, [x])
+    (exact,), (rounded,) = run(pack(float_reference(load(data))).to_bytes(), [x]), run(data, [x])
     steps = exact / 0.02 + 100
     assert np.abs(steps - rounded).max() < 0.51
     assert (rounded == 127).any() and (np.abs(steps - rounded) > 0.4).any()
@@ -209,7 +209,10 @@ def test_the_twin_of_each_kernel_is_what_that_kernel_computes(name):
     data = build(lambda op, *values: op.call(name, *values, like=like), *operands)
     ramp = np.arange(20, 84, dtype=np.int8).reshape(SHAPE)
     inputs = [ramp, ramp[::-1].copy()][: len(operands)]
-    (exact,), (rounded,) = run(pack(float_twin(load(data))).to_bytes(), inputs), run(data, inputs)
+    (exact,), (rounded,) = (
+        run(pack(float_reference(load(data))).to_bytes(), inputs),
+        run(data, inputs),
+    )
     scheme = like.quantization
     assert np.abs(exact / scheme.scale + scheme.zero_point - rounded).max() < 1.5
 

@@ -75,9 +75,9 @@ def _tried(island: Island, op: Patch) -> tuple[Accuracy, Array]:
     results, weights = island.measured([*runs, run(as_kernels, Region(op).new_nodes, new)])
     is_number = ~np.isnan(results[0])
     require(weights[:, is_number].any(1).all(), "its result is always NaN", old)
-    meant, twin, original, numbers = (each[is_number] for each in results)
+    meant, reference, original, numbers = (each[is_number] for each in results)
     weights = weights[:, is_number] / weights[:, is_number].sum(1, keepdims=True)
-    return Accuracy(meant, twin, original, weights), numbers
+    return Accuracy(meant, reference, original, weights), numbers
 
 
 PASSES = [

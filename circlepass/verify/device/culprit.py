@@ -43,8 +43,9 @@ class Bench:
     format: Format
 
     def expected(self, model: Model, trials: Sequence[Sequence[Array]]) -> list[list[Array]]:
-        twin = with_float_weights(as_stored(model, "litert"), {})
-        runner, calls = Runner(self.cpu, twin, entries(twin)), [Trial(0, each) for each in trials]
+        on_floats = with_float_weights(as_stored(model, "litert"), {})
+        runner = Runner(self.cpu, on_floats, entries(on_floats))
+        calls = [Trial(0, each) for each in trials]
         # XNNPACK refuses some models, and the plain kernels others.
         with suppress(RunFailure):
             return [*runner.run("xnnpack", calls).values()]
@@ -86,8 +87,8 @@ class Bench:
             limit = _HUGE if is_half else _HUGE**2
             old, new = (np.clip(each, -limit, limit) for each in (old, new))
             error = gap_between(old, new, typical_size(old), skips_nan=True).error
-            coded = value.made_by("DEQUANTIZE")
-            if coded and (scheme := coded.inputs[0].quantization) and scheme.per_tensor:
+            quantized = value.made_by("DEQUANTIZE")
+            if quantized and (scheme := quantized.inputs[0].quantization) and scheme.per_tensor:
                 allowed = _STEPS * float(scheme.scale[0]) + _SPAN * float(np.ptp(old))
                 return error._replace(relative=error.absolute / allowed)
             return error._replace(relative=error.relative / (_HALF if is_half else _FLOAT))

@@ -21,13 +21,13 @@ from circlepass.verify.device.culprit import Bench
 from circlepass.verify.metrics.comparable import as_stored
 from circlepass.verify.quantized.distance import (
     SECOND_LOOK,
+    Baseline,
     Distances,
-    Yardstick,
-    most_strained,
     trial_count,
     varied,
+    worst_of,
 )
-from circlepass.verify.quantized.float_reference import holds_codes, on_codes
+from circlepass.verify.quantized.float_reference import integer_values, is_int_activation
 
 _OBSERVED_TRIALS = 6
 
@@ -40,46 +40,48 @@ def shipped_distances(bench: Bench, model: Model, first: Sequence[Array]) -> Dis
     if any(node.op in RECURRENT for node in model.nodes()):
         return None  # The twin would round as the CPU's own cell does.
     reference = as_stored(model, "litert")
-    coded, ways = on_codes(model.main), entries(reference)[:1]
+    quantized, main = integer_values(model.main), entries(reference)[:1]
     for count in (trial_count(model), SECOND_LOOK * trial_count(model)):
         try:
-            stick = Yardstick(bench.cpu, reference, ways, partial(varied, first=first), count)
+            baseline = Baseline(bench.cpu, reference, main, partial(varied, first=first), count)
         except OutOfTime:
             raise
         except RunFailure:
             return None
-        _, distances = _measured(bench, model, stick)
-        worst = most_strained(d for n, d in distances.items() if model.main.outputs[n] in coded)
+        _, distances = _measured(bench, model, baseline)
+        worst = worst_of(d for n, d in distances.items() if model.main.outputs[n] in quantized)
         if worst is None or not worst.needs_second_look:
             break
-    if not stick.results:
+    if not baseline.results:
         return None if worst is None or worst.is_too_far else worst
     where = f"in {bench.destination.runtime}"
     # A deep model's own noise hides a fault, so each operator also runs alone.
-    if fault := _first_fault(bench, reference, [*stick.exact][:_OBSERVED_TRIALS]):
+    if fault := _first_fault(bench, reference, [*baseline.exact][:_OBSERVED_TRIALS]):
         raise MismatchError(f"{where} the result is not that of the CPU: {fault}")
     if worst is not None and worst.is_too_far:
         raise MismatchError(f"{where} an output {worst}, and no one operator accounts for that")
-    return worst if worst is not None and worst.is_telling else None
+    return worst if worst is not None and worst.is_conclusive else None
 
 
-def _measured(bench: Bench, model: Model, stick: Yardstick) -> tuple[Results, dict[int, Distances]]:
+def _measured(
+    bench: Bench, model: Model, baseline: Baseline
+) -> tuple[Results, dict[int, Distances]]:
     """The runtime's results, and for each output its distance beside the CPU's larger one."""
-    run = deploy(bench.destination, model, [trial.inputs for trial in stick.exact])
+    run = deploy(bench.destination, model, [trial.inputs for trial in baseline.exact])
     found = {
         trial: [
             new.reshape(old.shape) if new.size == old.size else new
             for old, new in zip(exact, results, strict=True)
         ]
-        for (trial, exact), results in zip(stick.exact.items(), run.results, strict=True)
+        for (trial, exact), results in zip(baseline.exact.items(), run.results, strict=True)
     }
-    cpu = [stick.deviations(each) for each in stick.results.values()]
+    cpu = [baseline.deviations(each) for each in baseline.results.values()]
     return found, {
         place[1]: min(
             (Distances.between(each.get(place), after) for each in cpu or [{}]),
-            key=lambda each: each.strain,
+            key=lambda each: each.severity,
         )
-        for place, after in stick.deviations(found).items()
+        for place, after in baseline.deviations(found).items()
     }
 
 
@@ -96,17 +98,17 @@ def _first_fault(bench: Bench, model: Model, trials: Sequence[Trial]) -> str | N
     apart = model_of(_side_by_side(nodes))
     fix_sizes(apart.main, [array.shape for array in draws[0]])
     try:
-        stick = Yardstick(bench.cpu, apart, entries(apart), lambda _: draws, len(draws))
-        found, distances = _measured(bench, apart, stick)
+        baseline = Baseline(bench.cpu, apart, entries(apart), lambda _: draws, len(draws))
+        found, distances = _measured(bench, apart, baseline)
     except OutOfTime:
         raise
     except RunFailure:
         return None  # A cut can make a form that one of the two refuses.
     for output, node in enumerate(each for each in nodes for _ in each.outputs):
-        if stick.results and output in distances and distances[output].is_too_far:
+        if baseline.results and output in distances and distances[output].is_too_far:
             steps = min(
                 max(_steps(cpu[trial][output], found[trial][output]) for trial in found)
-                for cpu in stick.results.values()
+                for cpu in baseline.results.values()
             )
             if steps > 1:
                 place = f"the {node.kind} that gives {node.output.name!r}"
@@ -127,7 +129,7 @@ def _computed_inputs(node: Node) -> list[Value]:
 def _can_run_alone(node: Node) -> bool:
     is_packed = any(map(is_unpacked, _computed_inputs(node)))
     is_plain = node.is_pure and not node.subgraphs and not is_packed
-    return is_plain and all(map(holds_codes, node.outputs)) and bool(_computed_inputs(node))
+    return is_plain and all(map(is_int_activation, node.outputs)) and bool(_computed_inputs(node))
 
 
 def _side_by_side(nodes: Sequence[Node]) -> Graph:

@@ -16,11 +16,11 @@ from circlepass.runtime.destination import Unavailable, deploy, destination, fix
 from circlepass.runtime.inputs import Entry, entries, generated
 from circlepass.runtime.samples import Picked, like_first
 from circlepass.runtime.trials import Runner, Trial
-from circlepass.verify.blame import Step, WrongRewrite, traced
+from circlepass.verify.blame import RewriteRecord, WrongRewrite, traced
 from circlepass.verify.device.culprit import Bench
 from circlepass.verify.device.integer_kernels import shipped_distances
 from circlepass.verify.metrics.comparable import as_stored
-from circlepass.verify.quantized.float_reference import on_codes
+from circlepass.verify.quantized.float_reference import integer_values
 from circlepass.verify.verdict import Verification
 
 _TRIALS = 2
@@ -34,7 +34,7 @@ class _NotDelegated(RunFailure):
 class Origin:
     """The rewrites that produced a model."""
 
-    steps: Sequence[Step]
+    steps: Sequence[RewriteRecord]
     replay: Callable[[int], Model]
     """This returns the model after the given number of steps."""
 
@@ -50,9 +50,9 @@ def judging_child(original: Model, reference: str, shipped_to: str | None) -> It
 def _runs(child: Child, model: Model) -> bool:
     try:
         model = as_stored(model, child.runtime)
-        way = entries(model)[0]
-        trials = (Trial(0, [*inputs.values()]) for inputs in generated(way))
-        Runner(child, model, [way]).search(child.kernels[0], [trials], 1)
+        entry = entries(model)[0]
+        trials = (Trial(0, [*inputs.values()]) for inputs in generated(entry))
+        Runner(child, model, [entry]).search(child.kernels[0], [trials], 1)
     except RunFailure:
         return False
     return True
@@ -127,18 +127,18 @@ def _is_wrong(bench: Bench, given: Picked, model: Model) -> bool:
 
 def _findings(bench: Bench, model: Model, given: Picked, where: str) -> list[str]:
     """A sentence for each signature that the runtime can call."""
-    ways = entries(model) if bench.destination.runtime.startswith("gpu") else entries(model)[:1]
-    labels = ["" if way.signature is None else f", signature {way.signature!r}" for way in ways]
+    called = entries(model) if bench.destination.runtime.startswith("gpu") else entries(model)[:1]
+    labels = ["" if e.signature is None else f", signature {e.signature!r}" for e in called]
     return [
-        f"In {where}{label}: {_checked(bench, model, way, given)}."
-        for label, way in zip(labels, ways, strict=True)
+        f"In {where}{label}: {_checked(bench, model, entry, given)}."
+        for label, entry in zip(labels, called, strict=True)
     ]
 
 
-def _checked(bench: Bench, model: Model, way: Entry, given: Picked) -> str:
-    shipped = model if way.signature is None else model_of(way.graph, model.format)
-    trials = _trials(way, given)
-    inputs = way.graph.inputs
+def _checked(bench: Bench, model: Model, entry: Entry, given: Picked) -> str:
+    shipped = model if entry.signature is None else model_of(entry.graph, model.format)
+    trials = _trials(entry, given)
+    inputs = entry.graph.inputs
     if any(array.shape != _stored_shape(v) for v, array in zip(inputs, trials[0], strict=True)):
         shipped = _at_sizes(shipped, (array.shape for array in trials[0]))
     if model.format == "circle" and bench.destination.runtime != "onert":
@@ -148,9 +148,10 @@ def _checked(bench: Bench, model: Model, way: Entry, given: Picked) -> str:
         raise _NotDelegated("the GPU takes none of its operators")
     error, note = 0.0, None
     judged = set(shipped.main.outputs)
-    coded = judged & on_codes(shipped.main) if bench.destination.runtime == "micro" else set()
-    if coded and (distances := shipped_distances(bench, shipped, trials[0])):
-        judged -= coded
+    is_micro = bench.destination.runtime == "micro"
+    quantized = judged & integer_values(shipped.main) if is_micro else set()
+    if quantized and (distances := shipped_distances(bench, shipped, trials[0])):
+        judged -= quantized
         before, after = distances
         note = f"{after:.2g} away from the float reference, and the CPU {before:.2g}"
         if not judged:
@@ -181,11 +182,12 @@ def _stored_shape(value: Value) -> Shape:
     return tuple(stored.get("shape", ())) if stored else tuple(map(abs, value.shape or ()))
 
 
-def _trials(way: Entry, given: Picked) -> list[list[Array]]:
-    if way.signature in given:
-        keys = {value: key for key, value in way.inputs.items()}
-        return like_first([[e[keys[v]] for v in way.graph.inputs] for e in given[way.signature]])
-    fixed = entries(_at_sizes(model_of(way.graph), map(_stored_shape, way.graph.inputs)))[0]
+def _trials(entry: Entry, given: Picked) -> list[list[Array]]:
+    if entry.signature in given:
+        keys = {value: key for key, value in entry.inputs.items()}
+        order = [keys[value] for value in entry.graph.inputs]
+        return like_first([[each[key] for key in order] for each in given[entry.signature]])
+    fixed = entries(_at_sizes(model_of(entry.graph), map(_stored_shape, entry.graph.inputs)))[0]
     return [list(each.values()) for each in islice(generated(fixed), _TRIALS)]
 
 

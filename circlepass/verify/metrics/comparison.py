@@ -50,23 +50,23 @@ class Comparison:
         self,
         child: Child,
         reference: Model,
-        ways: Sequence[Entry],
+        entry_points: Sequence[Entry],
         draws: Callable[[Entry], Iterable[Sequence[Array]]],
         counts: tuple[int, int],
         tolerances: Mapping[Value, float] | None = None,
         skips_nan: bool = False,
     ) -> None:
         """`counts` are the trials per entry point with the plain kernels, and with XNNPACK."""
-        self.child, self.reference, self.ways = child, reference, ways
-        self.runner = Runner(child, reference, ways)
+        self.child, self.reference, self.entry_points = child, reference, entry_points
+        self.runner = Runner(child, reference, entry_points)
         self._tolerances, self._skips_nan = tolerances or {}, skips_nan
-        self._outputs = [list(way.outputs.values()) for way in ways]
+        self._outputs = [list(entry.outputs.values()) for entry in entry_points]
         self.expected: dict[str, Results] = {}
         self.skipped: dict[str, str] = {}
         """The kernels and signatures with which the reference does not run, and why."""
         plan = {k: n for k, n in zip(("plain", "xnnpack"), counts, strict=True) if n}
         plan = plan if "plain" in child.kernels else dict.fromkeys(child.kernels, max(counts))
-        candidates = [tee(_trials(n, draws(way)), len(plan)) for n, way in enumerate(ways)]
+        candidates = [tee(_trials(n, draws(e)), len(plan)) for n, e in enumerate(entry_points)]
         for place, (kernels, count) in enumerate(plan.items()):
             try:
                 self._search(kernels, [each[place] for each in candidates], count)
@@ -81,16 +81,16 @@ class Comparison:
         }
         """The trials that ran, with their results."""
         self._sizes: dict[tuple[int, int], Magnitudes] = {}
-        self._by_way: dict[int, list[Trial]] = {}
+        self._by_entry: dict[int, list[Trial]] = {}
         for trial in self.trials:
-            self._by_way.setdefault(trial.way, []).append(trial)
+            self._by_entry.setdefault(trial.entry_id, []).append(trial)
 
     @property
     def outputs_vary(self) -> bool:
         return all(
             varies([self.trials[trial][output] for trial in trials])
-            for way, trials in self._by_way.items()
-            for output in range(len(self._outputs[way]))
+            for entry_id, trials in self._by_entry.items()
+            for output in range(len(self._outputs[entry_id]))
         )
 
     def against(self, runner: Runner) -> list[Reading]:
@@ -98,16 +98,16 @@ class Comparison:
         readings = []
         for kernels, expected in self.expected.items():
             results = runner.run(kernels, list(expected))
-            for way, trials in self._by_way.items():
+            for entry_id, trials in self._by_entry.items():
                 ran = [trial for trial in trials if trial in results]
-                for output in range(len(self._outputs[way])):
+                for output in range(len(self._outputs[entry_id])):
                     readings += self._read(kernels, {t: results[t][output] for t in ran}, output)
         return readings
 
     def gap(self, trial: Trial, output: int, old: Array, new: Array, margin: float = 1) -> Gap:
         if old is new or (old.shape == new.shape and old.dtype == new.dtype and (old == new).all()):
             return Gap()
-        value, sizes = self.value(trial, output), self._magnitudes(trial.way, output)
+        value, sizes = self.value(trial, output), self._magnitudes(trial.entry_id, output)
         measured = partial(
             gap_between,
             old,
@@ -124,7 +124,7 @@ class Comparison:
         return measured(sizes.of_channels(trial)) if may_show and is_alike else gap
 
     def value(self, trial: Trial, output: int) -> Value:
-        return self._outputs[trial.way][output]
+        return self._outputs[trial.entry_id][output]
 
     def tolerance(self, value: Value) -> float:
         return self._tolerances.get(value, TOLERANCE)
@@ -144,8 +144,8 @@ class Comparison:
 
     def _search(self, kernels: str, candidates: list[Iterator[Trial]], count: int) -> None:
         self.expected[kernels], errors = self.runner.search(kernels, candidates, count)
-        for way in errors.keys() - {trial.way for trial in self.expected[kernels]}:
-            self.skipped[f"signature {self.ways[way].signature or 'main'}"] = errors[way]
+        for n in errors.keys() - {trial.entry_id for trial in self.expected[kernels]}:
+            self.skipped[f"signature {self.entry_points[n].signature or 'main'}"] = errors[n]
 
     def _read(self, kernels: str, results: dict[Trial, Array], output: int) -> list[Reading]:
         olds, gaps, movements = [], [], []
@@ -173,11 +173,11 @@ class Comparison:
             for (trial, new), gap, moved in zip(results.items(), gaps, movements, strict=True)
         ]
 
-    def _magnitudes(self, way: int, output: int) -> Magnitudes:
-        if (way, output) not in self._sizes:
-            results = {trial: self.trials[trial][output] for trial in self._by_way[way]}
-            self._sizes[way, output] = Magnitudes(results)
-        return self._sizes[way, output]
+    def _magnitudes(self, entry_id: int, output: int) -> Magnitudes:
+        if (entry_id, output) not in self._sizes:
+            results = {trial: self.trials[trial][output] for trial in self._by_entry[entry_id]}
+            self._sizes[entry_id, output] = Magnitudes(results)
+        return self._sizes[entry_id, output]
 
 
 def work_of(model: Model) -> int:
@@ -185,5 +185,5 @@ def work_of(model: Model) -> int:
     return sum(abs(math.prod(v.shape or ())) for graph in model.graphs for v in graph.values)
 
 
-def _trials(way: int, draws: Iterable[Sequence[Array]]) -> Iterator[Trial]:
-    return (Trial(way, inputs) for inputs in draws)
+def _trials(entry_id: int, draws: Iterable[Sequence[Array]]) -> Iterator[Trial]:
+    return (Trial(entry_id, inputs) for inputs in draws)

@@ -42,12 +42,12 @@ class Magnitudes:
         counts: dict[Hashable, Array] = {}
         for trial, result in self._results.items():
             sizes = np.where(np.isfinite(result), np.abs(result), 0)
-            is_telling = 4 * self._own[trial] >= self._usual
+            is_significant = 4 * self._own[trial] >= self._usual
             for key, others in channel_axes(result.shape).items():
                 count = np.count_nonzero(sizes, others, keepdims=True)
                 mean = sizes.sum(others, np.float64, keepdims=True) / np.maximum(count, 1)
                 shares[key] = np.maximum(shares.get(key, 0), mean / (self.of_tensor(trial) or 1))
-                counts[key] = counts.get(key, 0) + count * is_telling
+                counts[key] = counts.get(key, 0) + count * is_significant
         return {
             key: np.where(counts[key] < _FEWEST_ELEMENTS, 1, each.clip(self.least_share, 1))
             for key, each in shares.items()

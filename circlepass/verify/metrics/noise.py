@@ -50,12 +50,12 @@ def past_magnified_rounding(comparison: Comparison, readings: Sequence[Reading])
     return _unexplained(comparison, list(readings), spread, is_whole=True)
 
 
-def agrees_exactly(comparison: Comparison, ways: Sequence[Entry], trial: Trial) -> bool:
-    """Whether the model of `ways` equals the reference if neither rounds."""
+def agrees_exactly(comparison: Comparison, entry_points: Sequence[Entry], trial: Trial) -> bool:
+    """Whether the model of `entry_points` equals the reference if neither rounds."""
     try:
         old, new = (
             ExactRunner(comparison.child, each).run([trial])[trial]
-            for each in (comparison.ways, ways)
+            for each in (comparison.entry_points, entry_points)
         )
     except (RunFailure, Overflow):
         return False
@@ -73,7 +73,7 @@ def _unexplained(
     exact: Results = {}
     ignored = (RunFailure, Overflow) if is_whole else (RunFailure,)
     with suppress(*ignored):
-        exact = ExactRunner(comparison.child, comparison.ways).run(trials)
+        exact = ExactRunner(comparison.child, comparison.entry_points).run(trials)
 
     def distances(runs: Sequence[Results] | None) -> dict[tuple[str, int, int], float]:
         """Sum the errors of `runs` with the margin, or else the errors of the readings."""
@@ -112,7 +112,7 @@ def _roundings(
     for seed in range(_ATTEMPTS if trials else 0):
         with suppress(RunFailure, Overflow):
             pair = (
-                ExactRunner(comparison.child, comparison.ways, each, seed).run(trials)
+                ExactRunner(comparison.child, comparison.entry_points, each, seed).run(trials)
                 for each in (spread, -spread)
             )
             yield None, list(pair)
@@ -123,7 +123,7 @@ def _is_float(comparison: Comparison, reading: Reading) -> bool:
 
 
 def _place(reading: Reading) -> tuple[str, int, int]:
-    return reading.kernels, reading.trial.way, reading.output
+    return reading.kernels, reading.trial.entry_id, reading.output
 
 
 def _at_poles(result: Array, exact: Array) -> Array:

@@ -36,7 +36,7 @@ class Parted(Exception):
 @dataclass
 class Evidence:
     findings: list[Finding] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)
+    inconclusive: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
     @property
@@ -45,7 +45,7 @@ class Evidence:
 
     def add(self, other: Evidence) -> None:
         self.findings += other.findings
-        self.doubts += other.doubts
+        self.inconclusive += other.inconclusive
         self.warnings += other.warnings
 
 
@@ -95,7 +95,7 @@ class Alignment:
         for ours, theirs in zip(outputs, new.outputs, strict=True):
             self._force(ours, theirs)
         if self._unpaired_effects:
-            self.evidence.doubts.append("the models keep their state in different ways")
+            self.evidence.inconclusive.append("the models keep their state in different ways")
         return self.evidence
 
     def _index(self, old: Graph) -> None:
@@ -148,23 +148,23 @@ class Alignment:
         same = [] if _is_effect(node) else self._nodes.get(self._key(node), [])
         if not same and (_is_effect(node) or node.op in _CONTROL_FLOW):
             same = [in_turn] if in_turn is not None and self._takes_same(in_turn, node) else []
-        for twin in same:
+        for match in same:
             try:
-                for pair in zip(twin.subgraphs, node.subgraphs, strict=True):
+                for pair in zip(match.subgraphs, node.subgraphs, strict=True):
                     self.evidence.add(self._callees(*pair))
             except Parted:
                 # A composite always runs, so its caller's region can still judge it.
-                if twin is same[-1] and node.op != "STABLEHLO_COMPOSITE":
+                if match is same[-1] and node.op != "STABLEHLO_COMPOSITE":
                     raise
                 continue
-            self._unpaired_effects.discard(twin)
-            for ours, theirs in zip(twin.outputs, node.outputs, strict=True):
+            self._unpaired_effects.discard(match)
+            for ours, theirs in zip(match.outputs, node.outputs, strict=True):
                 self._merge(self._resolved(ours), theirs)
             return True
         if _is_effect(node):
             self._unpaired_effects.add(node)
         elif node.op == "IF":
-            self.evidence.doubts.append(
+            self.evidence.inconclusive.append(
                 f"the branches that give {node.output.name!r} have no match"
             )
         return False
@@ -246,14 +246,14 @@ class Alignment:
         # Behind a tensor that is known to differ, a long region's own noise would hide the fault.
         is_sound = not self._trails.get(new, _Trail()).start
         if self._may_requantize and not is_same and is_sound and _is_other_arithmetic(change):
-            by_twin = self._judge(replace(change, requantizes=True))
-            if by_twin.distances or (by_twin.fault and finding.fault):
-                return by_twin
+            by_reference = self._judge(replace(change, requantizes=True))
+            if by_reference.distances or (by_reference.fault and finding.fault):
+                return by_reference
         if finding.is_right:
             if scheme(old) and finding.error.absolute and self._trails.get(new, _Trail()).start:
                 return Finding(fault="is off by a step")  # That is a fault fading, and no rounding.
             self.changes.append(change)
-        elif finding.doubt and is_counterpart and (gap := self._observation.gap(old, new)):
+        elif finding.inconclusive and is_counterpart and (gap := self._observation.gap(old, new)):
             if self._observation.shows_equal(old, new):
                 return Finding(error=gap.error)
             if gap.share:
@@ -261,8 +261,8 @@ class Alignment:
         return finding
 
     def _accept(self, old: Value, new: Value, finding: Finding) -> None:
-        if finding.doubt:
-            self.evidence.doubts.append(f"tensor {old.name!r} is not verified: {finding.doubt}")
+        if reason := finding.inconclusive:
+            self.evidence.inconclusive.append(f"tensor {old.name!r} is not verified: {reason}")
         else:
             self.evidence.findings.append(finding)
         self._merge(old, new)

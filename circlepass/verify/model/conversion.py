@@ -62,21 +62,22 @@ def check_conversion(
         why = str(failure)
     for kernels in () if why else child.kernels:
         try:
-            pairs = enumerate(zip(old.ways, new.ways, strict=True))
-            draws = [_draws(number, *ways, given) for number, ways in pairs]
+            pairs = enumerate(zip(old.entry_points, new.entry_points, strict=True))
+            draws = [_draws(number, *pair, given) for number, pair in pairs]
             expected, errors = old.search(kernels, draws, _TRIALS)
         except RunFailure as failure:
             why = str(failure)
             continue
-        if missed := errors.keys() - {trial.way for trial in expected}:
+        if missed := errors.keys() - {trial.entry_id for trial in expected}:
             whole, why = False, errors[min(missed)]
-        fed = [Trial(t.way, _all(t.inputs, old.ways[t.way], new.ways[t.way])) for t in expected]
+        sides = [*zip(old.entry_points, new.entry_points, strict=True)]
+        fed = [Trial(t.entry_id, _all(t.inputs, *sides[t.entry_id])) for t in expected]
         try:
             actual = new.run(kernels, fed)
         except RunFailure as failure:
             raise MismatchError(f"the model runs only with its old interface: {failure}") from None
         for trial, olds in zip(fed, expected.values(), strict=True):
-            values = (each.ways[trial.way].outputs.values() for each in (old, new))
+            values = (each.entry_points[trial.entry_id].outputs.values() for each in (old, new))
             for output in zip(olds, actual[trial], *values, strict=True):
                 _check_output(*output, rounds)
         ran.append(kernels)

@@ -33,7 +33,7 @@ class Differences:
         self._pair, self._whole, self._judge = pair, whole, judge
         self._apart = whole.apart if whole else []
         self._numbers: dict[Value, int] = {}
-        self._graphs = [[self._copy(way) for way in ways] for ways in pair.ways]
+        self._graphs = [[self._copy(entry) for entry in side] for side in pair.entry_points]
         self._results = [
             [[v for node in graph.nodes for v in node.outputs] for graph in graphs]
             for graphs in self._graphs
@@ -42,7 +42,7 @@ class Differences:
             *(each.trial for each in self._apart),
             *(whole.comparison.trials if whole else ()),
         ]
-        self._trials = {trial.way: trial for trial in reversed(trials)}
+        self._trials = {trial.entry_id: trial for trial in reversed(trials)}
         """Each entry point has the trial in which its outputs are furthest apart."""
         self._observation = self._observe()
 
@@ -54,17 +54,19 @@ class Differences:
         symptom = f"{whole.describe(self._apart[0])}; " if whole and self._apart else ""
         evidence, variables = Evidence(), _variables(*self._pair.models)
         try:
-            for way, (old, new) in enumerate(zip(*self._graphs, strict=True)):
-                is_given = bool(whole and self._pair.ways[0][way].signature in whole.given)
+            for entry_id, (old, new) in enumerate(zip(*self._graphs, strict=True)):
+                signature = self._pair.entry_points[0][entry_id].signature
+                is_given = bool(whole and signature in whole.given)
                 alignment = Alignment(
                     self._judge, variables, self._observation, is_given, self._may_requantize
                 )
                 evidence.add(alignment.join(old, new))
-                if any(each.trial.way == way for each in self._apart):
-                    evidence.doubts += self._on_own_values(self._trials[way], alignment.changes)
+                if any(each.trial.entry_id == entry_id for each in self._apart):
+                    trial = self._trials[entry_id]
+                    evidence.inconclusive += self._on_own_values(trial, alignment.changes)
         except Parted as parted:
             raise MismatchError(f"{symptom}{parted}") from None
-        if self._apart and (open_points := evidence.doubts + evidence.warnings):
+        if self._apart and (open_points := evidence.inconclusive + evidence.warnings):
             raise MismatchError(f"{symptom}that cannot be shown to be rounding: {open_points[0]}")
         if self._may_requantize:
             if whole and evidence.requantizes:
@@ -77,13 +79,13 @@ class Differences:
         if whole is None or not whole.apart:
             return
         if far := past_magnified_rounding(whole.comparison, whole.apart):
-            raise MismatchError(whole.describe(far[0]) + self._parting(far[0].trial.way))
+            raise MismatchError(whole.describe(far[0]) + self._parting(far[0].trial.entry_id))
 
-    def _copy(self, way: Entry) -> Graph:
+    def _copy(self, entry: Entry) -> Graph:
         copier = Copier()
-        graph = copier.part(way.inputs.values(), way.outputs.values(), way.graph.nodes)
-        numbers = tensor_numbers(way.graph)
-        self._numbers |= {twin: numbers[v] for v, twin in copier.values.items() if v in numbers}
+        graph = copier.part(entry.inputs.values(), entry.outputs.values(), entry.graph.nodes)
+        numbers = tensor_numbers(entry.graph)
+        self._numbers |= {clone: numbers[v] for v, clone in copier.values.items() if v in numbers}
         with suppress(ShapeError):
             settle_shapes(graph)
         return graph
@@ -93,18 +95,16 @@ class Differences:
         runners = (self._whole.comparison.runner, self._whole.runner) if self._whole else ()
         for runner, graphs in zip(runners, self._graphs, strict=False):
             wanted = {
-                trial: {
-                    self._numbers[v]: v for node in graphs[way].nodes for v in node.outputs if v
-                }
-                for way, trial in self._trials.items()
+                trial: {self._numbers[v]: v for node in graphs[n].nodes for v in node.outputs if v}
+                for n, trial in self._trials.items()
             }
             seen = runner.observe(wanted, SAMPLED_ELEMENTS)
             for values, arrays in zip(wanted.values(), seen, strict=True):
                 samples |= {values[number]: array for number, array in arrays.items()}
         return Observation(samples)
 
-    def _parting(self, way: int) -> str:
-        old, new = (results[way] for results in self._results)
+    def _parting(self, entry_id: int) -> str:
+        old, new = (results[entry_id] for results in self._results)
         named = {value.name: value for value in new if value.name}
         gaps = ((v, self._observation.gap(v, named[v.name])) for v in old if v.name in named)
         first = next((value for value, gap in gaps if gap and gap.share), None)
@@ -115,7 +115,7 @@ class Differences:
         assert self._whole is not None
         numbers = {self._numbers[value] for change in changes for value in change.inputs()}
         (arrays,) = self._whole.comparison.runner.observe({trial: numbers})
-        doubts = []
+        inconclusive = []
         for change in changes:
             inputs = [arrays[n] for v in change.inputs() if (n := self._numbers[v]) in arrays]
             if len(inputs) == len(change.inputs()):
@@ -124,9 +124,9 @@ class Differences:
                     raise Parted(
                         f"tensor {name!r} {finding.fault} on the values that it gets there"
                     )
-                if finding.doubt:
-                    doubts.append(finding.doubt)
-        return doubts
+                if finding.inconclusive:
+                    inconclusive.append(finding.inconclusive)
+        return inconclusive
 
 
 def _variables(*models: Model) -> dict[Hashable, int]:

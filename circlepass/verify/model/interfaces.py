@@ -48,8 +48,8 @@ def compare_interfaces(first: Model, second: Model) -> Interfaces:
             _check_names([(v.name, v) for v in a], a, [(v.name, v) for v in b], b)
     else:
         result.losses.append("the main graphs differ")
-    for old_way, new_way in result.pairs:
-        _check_types(old_way, new_way, result.losses)
+    for old_entry, new_entry in result.pairs:
+        _check_types(old_entry, new_entry, result.losses)
     if not result.pairs:
         raise _differ("they have no signature in common")
     return result
@@ -92,9 +92,9 @@ def _check_names(
             raise _differ(f"the name {name!r} leads to another tensor")
 
 
-def _called_by(way: Entry, own: Signature, order: Signature) -> Entry:
+def _called_by(entry: Entry, own: Signature, order: Signature) -> Entry:
     inputs, outputs = _in_order(own.inputs, order.inputs), _in_order(own.outputs, order.outputs)
-    return replace(way, signature=own.key or "", inputs=inputs, outputs=outputs)
+    return replace(entry, signature=own.key or "", inputs=inputs, outputs=outputs)
 
 
 def _in_order(pairs: _Named, order: _Named) -> dict[int | str, Value]:

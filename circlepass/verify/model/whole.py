@@ -33,7 +33,7 @@ class Pair:
     def __init__(self, first: Model, second: Model, runtime: str) -> None:
         self.stored = [as_stored(first, runtime), as_stored(second, runtime)]
         self.models = on_floats(self.stored, runtime)
-        self.ways = [*zip(*compare_interfaces(*self.models).pairs, strict=True)]
+        self.entry_points = [*zip(*compare_interfaces(*self.models).pairs, strict=True)]
 
 
 class WholeRun:
@@ -41,16 +41,16 @@ class WholeRun:
 
     def __init__(self, child: Child, pair: Pair, given: Picked) -> None:
         self._child, self._pair, self.given = child, pair, given
-        reference, ways = pair.models[0], pair.ways[0]
+        reference, entry_points = pair.models[0], pair.entry_points[0]
         self._has_state = any(node.is_stateful for node in reference.nodes())
         self._kinds = USUAL * (_ROUNDS_WITH_STATE if self._has_state else 1)
         self._is_heavy = work_of(reference) > _HEAVY
-        self.comparison = self._reference(reference, ways)
+        self.comparison = self._reference(reference, entry_points)
         self.failure: str | None = None
         """Why the second model does not run, or is far off, as it is stored."""
         self.readings: list[Reading] = []
         try:
-            self.runner = Runner(child, pair.models[1], pair.ways[1])
+            self.runner = Runner(child, pair.models[1], pair.entry_points[1])
             self.readings = self.comparison.against(self.runner)
         except OutOfTime:
             raise
@@ -67,7 +67,7 @@ class WholeRun:
 
     def leave_out(self, places: Collection[tuple[int, int]]) -> None:
         """Stop counting these outputs of these entry points as apart: they are judged elsewhere."""
-        self.apart = [each for each in self.apart if (each.trial.way, each.output) not in places]
+        self.apart = [r for r in self.apart if (r.trial.entry_id, r.output) not in places]
 
     @property
     def shows_every_operator(self) -> bool:
@@ -87,15 +87,16 @@ class WholeRun:
     def summary(self, findings: Sequence[Finding]) -> Verification:
         """`findings` are the regions that show any difference in the outputs to be rounding."""
         comparison, model = self.comparison, self._pair.models[0]
-        ran = {comparison.ways[trial.way].graph for trial in comparison.trials}
+        ran = {comparison.entry_points[trial.entry_id].graph for trial in comparison.trials}
         error = largest(each.gap.error for each in self.readings)
         notes = [f"Not run with {what}: {why}" for what, why in comparison.skipped.items()]
         if self._pair.models != self._pair.stored:
             notes.append("Dynamic-range layers were compared with dequantized weights.")
         if any(map(has_flex, self._pair.models)):
             notes.append("Flex operators were run with TensorFlow's own kernels.")
+        is_complete = all(entry.graph in ran for entry in comparison.entry_points)
         result = Verification(
-            "verified" if all(way.graph in ran for way in comparison.ways) else "partly_verified",
+            "verified" if is_complete else "partly_verified",
             "whole_model",
             self._child.runtime,
             list(comparison.expected),
@@ -114,14 +115,14 @@ class WholeRun:
             rest_on_regions(result, findings)
         return result
 
-    def _reference(self, model: Model, ways: Sequence[Entry]) -> Comparison:
+    def _reference(self, model: Model, entry_points: Sequence[Entry]) -> Comparison:
         """The regions carry the evidence, so a heavy model runs less."""
-        run = partial(Comparison, self._child, model, ways, self._draws)
+        run = partial(Comparison, self._child, model, entry_points, self._draws)
         samples = max(map(len, self.given.values()), default=0)
         if not self._is_heavy:
             count = max(len(self._kinds), samples)
             return run((count, count))
-        count = len(USUAL) if any(way.is_dynamic for way in ways) else 2
+        count = len(USUAL) if any(entry.is_dynamic for entry in entry_points) else 2
         count = max(count, min(samples, _HEAVY_SAMPLES))
         try:
             return run((0, count))
@@ -130,39 +131,39 @@ class WholeRun:
         except RunFailure:
             return run((count, 0))
 
-    def _draws(self, way: Entry) -> Iterable[Sequence[Array]]:
-        if way.signature not in self.given:
-            return (list(inputs.values()) for inputs in generated(way, self._kinds))
-        samples = [[each[key] for key in way.inputs] for each in self.given[way.signature]]
+    def _draws(self, entry: Entry) -> Iterable[Sequence[Array]]:
+        if entry.signature not in self.given:
+            return (list(inputs.values()) for inputs in generated(entry, self._kinds))
+        samples = [[each[key] for key in entry.inputs] for each in self.given[entry.signature]]
         return samples * (len(self._kinds) if self._has_state else 1)
 
     def _as_stored(self) -> str | None:
         """De-quantized weights say nothing of the kernels that take quantized weights."""
         runners = [
-            Runner(self._child, model, ways)
-            for model, ways in zip(self._pair.stored, self._pair.ways, strict=True)
+            Runner(self._child, model, entry_points)
+            for model, entry_points in zip(self._pair.stored, self._pair.entry_points, strict=True)
         ]
         self.movement, movements = None, list[Movement]()
         value, gap = self.comparison.value, self.comparison.gap
-        for kernels, twin in self.comparison.expected.items():
+        for kernels, reference in self.comparison.expected.items():
             if self._is_heavy:
-                firsts = {trial.way: trial for trial in reversed(twin)}
-                twin = {trial: twin[trial] for trial in twin if firsts[trial.way] is trial}
+                firsts = {trial.entry_id: trial for trial in reversed(reference)}
+                reference = {t: reference[t] for t in reference if firsts[t.entry_id] is t}
             try:
-                olds = runners[0].run(kernels, list(twin))
+                olds = runners[0].run(kernels, list(reference))
             except RunFailure:
                 continue
             try:
-                news = runners[1].run(kernels, list(twin))
+                news = runners[1].run(kernels, list(reference))
             except RunFailure as failure:
                 return f"only the first model runs with its weights as they are stored: {failure}"
             movements += (
                 movement_of(value(trial, output), old, new, gap(trial, output, old, new))
-                for trial in twin
+                for trial in reference
                 for output, (old, new) in enumerate(zip(olds[trial], news[trial], strict=True))
             )
             self.movement = furthest(movements)
-            before, after = _distance(twin, olds), _distance(twin, news)
+            before, after = _distance(reference, olds), _distance(reference, news)
             if after > _STORED_MARGIN * before + _STORED_FLOOR:
                 return (
                     f"with its weights as they are stored, the second model is {after:.2g} away "
@@ -171,11 +172,11 @@ class WholeRun:
         return None
 
 
-def _distance(twin: Results, results: Results) -> float:
+def _distance(reference: Results, results: Results) -> float:
     """The mean share by which a float output is off."""
     shares = [
         np.nan_to_num(np.abs(b - a).sum(dtype=float) / np.abs(a).sum(dtype=float), nan=1, posinf=1)
-        for trial, outputs in twin.items()
+        for trial, outputs in reference.items()
         for a, b in zip(outputs, results[trial], strict=True)
         if a.dtype.kind == "f" and a.shape == b.shape and a.any() and np.isfinite(a).all()
     ]

@@ -15,7 +15,7 @@ import numpy as np
 from circlepass.ir import Array, Shape, Value
 from circlepass.ir.constants import dequantized
 from circlepass.verify.metrics.closeness import TOLERANCE
-from circlepass.verify.quantized.float_reference import holds_codes
+from circlepass.verify.quantized.float_reference import is_int_activation
 
 
 class Channels(NamedTuple):
@@ -115,7 +115,8 @@ def _channel_means(numbers: Array) -> dict[int, Array]:
 def _step(value: Value) -> float:
     """Return the scale of the quantized tensor that `value` is or comes from, or else 0."""
     source = node.inputs[0] if (node := value.made_by("DEQUANTIZE")) else value
-    return float(source.quantization.scale[0]) if source.quantization and holds_codes(source) else 0
+    scheme = source.quantization
+    return float(scheme.scale[0]) if scheme and is_int_activation(source) else 0
 
 
 def _numbers(value: Value, result: Array) -> Array:

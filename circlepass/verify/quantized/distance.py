@@ -18,7 +18,7 @@ from circlepass.runtime.inputs import Entry, generated, redrawn
 from circlepass.runtime.trials import Results, Runner, Trial
 from circlepass.verify.metrics.comparison import work_of
 from circlepass.verify.quantized.deviation import Channels, Deviation, Reference
-from circlepass.verify.quantized.float_reference import float_twin
+from circlepass.verify.quantized.float_reference import float_reference
 
 _FURTHER, _SLACK = 1.25, 0.005
 _CHANNEL_FURTHER, _CHANNEL_SHARE = 2, 3
@@ -87,7 +87,7 @@ class Distances:
         return _FURTHER * self.before + _SLACK
 
     @property
-    def strain(self) -> tuple[bool, bool, float]:
+    def severity(self) -> tuple[bool, bool, float]:
         return self.is_too_far, self.needs_second_look, self.after / self.limit
 
     @property
@@ -99,7 +99,7 @@ class Distances:
         return self.after > self.limit or self.stray is not None
 
     @property
-    def is_telling(self) -> bool:
+    def is_conclusive(self) -> bool:
         """Whether a constant answer would have failed."""
         return self.limit < 1
 
@@ -132,33 +132,34 @@ def _rms(numbers: Array) -> Array:
     return np.asarray(np.sqrt(np.square(numbers).mean(0)))
 
 
-def most_strained(distances: Iterable[Distances | None]) -> Distances | None:
-    return max(filter(None, distances), key=lambda each: each.strain, default=None)
+def worst_of(distances: Iterable[Distances | None]) -> Distances | None:
+    return max(filter(None, distances), key=lambda each: each.severity, default=None)
 
 
 class OnlyFirstRuns(Exception):
     """The second model fails on what the first one runs."""
 
 
-class Yardstick:
+class Baseline:
     """A model's results and its float reference's. Raises RunFailure if the latter fails."""
 
     def __init__(
-        self, child: Child, model: Model, ways: Sequence[Entry], draws: Draws, count: int
+        self, child: Child, model: Model, entry_points: Sequence[Entry], draws: Draws, count: int
     ) -> None:
         """`count` is the most trials for each entry point."""
-        self._ways = ways
-        twin = Runner(child, float_twin(model), ways)
-        trials = [[Trial(n, each) for each in islice(draws(w), count)] for n, w in enumerate(ways)]
+        self._entry_points = entry_points
+        reference = Runner(child, float_reference(model), entry_points)
+        drawn = (islice(draws(entry), count) for entry in entry_points)
+        trials = [[Trial(n, inputs) for inputs in each] for n, each in enumerate(drawn)]
         self.results: dict[str, Results] = {}
         """The model's own results, with each kind of kernels that runs it."""
-        runner = Runner(child, model, ways)
+        runner = Runner(child, model, entry_points)
         for kernels in child.kernels:
             if found := _searched(runner, kernels, trials, count):
                 self.results[kernels] = found
                 trials = [[trial for trial in each if trial in found] for each in trials]
         for kernels in reversed(child.kernels):
-            if exact := _searched(twin, kernels, trials, count):
+            if exact := _searched(reference, kernels, trials, count):
                 self.exact = exact
                 return
         raise RunFailure("its float reference does not run")
@@ -166,9 +167,9 @@ class Yardstick:
     @cached_property
     def _references(self) -> dict[Place, tuple[list[Trial], Reference]]:
         found = {}
-        for number, way in enumerate(self._ways):
-            trials = [trial for trial in self.exact if trial.way == number]
-            for output, value in enumerate(way.outputs.values()):
+        for number, entry in enumerate(self._entry_points):
+            trials = [trial for trial in self.exact if trial.entry_id == number]
+            for output, value in enumerate(entry.outputs.values()):
                 exact = [self.exact[trial][output] for trial in trials]
                 found[number, output] = trials, Reference(value, exact)
         return found
@@ -182,19 +183,20 @@ class Yardstick:
         }
 
 
-class TwinRun:
+class ReferenceRun:
     """Measures two models against the first one's float reference, or raises RunFailure."""
 
     def __init__(
         self,
         child: Child,
         models: Sequence[Model],
-        ways: Sequence[Sequence[Entry]],
+        entry_points: Sequence[Sequence[Entry]],
         draws: Draws,
         count: int = 0,
     ) -> None:
         """`count` is the number of trials, if the draws have an end."""
-        self._child, self._models, self._ways, self._draws = child, models, ways, draws
+        self._child, self._models = child, models
+        self._entry_points, self._draws = entry_points, draws
         self.distances: dict[Place, Distances] = {}
         """Each output's distances, with the kernels that come nearest to the limit."""
         self.kernels: list[str] = []
@@ -204,28 +206,28 @@ class TwinRun:
             self._measure(SECOND_LOOK * trial_count(models[0]))
 
     def _measure(self, count: int) -> None:
-        stick = Yardstick(self._child, self._models[0], self._ways[0], self._draws, count)
-        runner = Runner(self._child, self._models[1], self._ways[1])
+        baseline = Baseline(self._child, self._models[0], self._entry_points[0], self._draws, count)
+        runner = Runner(self._child, self._models[1], self._entry_points[1])
         found: defaultdict[Place, list[Distances]] = defaultdict(list)
         self.kernels, failure = [], None
-        for kernels in stick.results or self._child.kernels:
+        for kernels in baseline.results or self._child.kernels:
             try:
-                results = runner.run(kernels, list(stick.exact))
+                results = runner.run(kernels, list(baseline.exact))
             except OutOfTime:
                 raise
             except RunFailure as error:
-                if stick.results:
+                if baseline.results:
                     raise OnlyFirstRuns(str(error)) from None
                 failure = error
                 continue
             self.kernels.append(kernels)
-            before = stick.deviations(stick.results[kernels]) if stick.results else {}
-            for place, after in stick.deviations(results).items():
+            before = baseline.deviations(baseline.results[kernels]) if baseline.results else {}
+            for place, after in baseline.deviations(results).items():
                 found[place].append(Distances.between(before.get(place), after))
         if failure and not self.kernels:
             raise failure
-        self.distances = {place: max(each, key=lambda d: d.strain) for place, each in found.items()}
-        self.trials = len(stick.exact) * len(self.kernels)
+        self.distances = {at: max(each, key=lambda d: d.severity) for at, each in found.items()}
+        self.trials = len(baseline.exact) * len(self.kernels)
 
 
 def trial_count(model: Model) -> int:
@@ -235,25 +237,25 @@ def trial_count(model: Model) -> int:
 
 
 def varied(
-    way: Entry, first: Sequence[Array] | None = None, like: Sequence[Sequence[Array]] = ()
+    entry: Entry, first: Sequence[Array] | None = None, like: Sequence[Sequence[Array]] = ()
 ) -> Iterator[Sequence[Array]]:
     """Yield endless trials, many of each shape, so that they show how each element varies.
 
     They have the shapes of `first`, which is also a trial, or else those of `like`.
     """
-    firsts = [first] if first else like or [[*each.values()] for each in islice(generated(way), 2)]
+    firsts = [first] if first else like or [[*e.values()] for e in islice(generated(entry), 2)]
     if first:
         yield first
     for several in zip(
-        *(redrawn(way, each, seed) for seed, each in enumerate(firsts)), strict=True
+        *(redrawn(entry, each, seed) for seed, each in enumerate(firsts)), strict=True
     ):
         yield from several
 
 
-def runnable_inputs(child: Child, model: Model, way: Entry) -> list[Sequence[Array]]:
+def runnable_inputs(child: Child, model: Model, entry: Entry) -> list[Sequence[Array]]:
     """The first two drawn inputs that `model` takes. Many a dynamic size allows only one value."""
-    trials = (Trial(0, [*each.values()]) for each in generated(way))
-    found = _searched(Runner(child, model, [way]), child.kernels[-1], [trials], 2)
+    trials = (Trial(0, [*each.values()]) for each in generated(entry))
+    found = _searched(Runner(child, model, [entry]), child.kernels[-1], [trials], 2)
     return [trial.inputs for trial in found]
 
 

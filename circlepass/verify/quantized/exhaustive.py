@@ -9,34 +9,34 @@ import numpy as np
 from circlepass.ir import Array, Graph, Node, Value
 from circlepass.ir.constants import is_unpacked
 from circlepass.ops import ELEMENTWISE, VIEWS, names
-from circlepass.verify.quantized.float_reference import holds_codes
+from circlepass.verify.quantized.float_reference import is_int_activation
 
 _POINTWISE = ELEMENTWISE | names("CAST DEQUANTIZE FLOOR_DIV FLOOR_MOD PRELU QUANTIZE SELECT")
 _MOST_TRIALS = 1024
 _ORDERS = 4
 
 
-def every_code(old: Graph, new: Graph) -> list[list[Array]]:
+def exhaustive_trials(old: Graph, new: Graph) -> list[list[Array]]:
     """Return trials in which the only input takes every value, and each element several of them.
 
     There are none unless both graphs compute an element from that one element alone.
     """
-    if len(old.inputs) != 1 or not holds_codes(source := old.inputs[0]) or not source.shape:
+    if len(old.inputs) != 1 or not is_int_activation(source := old.inputs[0]) or not source.shape:
         return []
     nodes = [*old.nodes, *new.nodes]
     if not all(map(_is_pointwise, nodes)):
         return []
     limits = np.iinfo(source.dtype.numpy or np.int8)
-    codes = np.arange(limits.min, limits.max + 1).astype(limits.dtype)
+    integers = np.arange(limits.min, limits.max + 1).astype(limits.dtype)
     shape = source.static_shape
     is_fixed = any(map(is_unpacked, (*old.outputs, *new.outputs)))
     if not is_fixed and all(_takes_any_size(node, source) for node in nodes):
-        shape = (*[1] * (len(source.shape) - 1), codes.size)
-    if not shape or math.prod(shape) * _MOST_TRIALS < codes.size:
+        shape = (*[1] * (len(source.shape) - 1), integers.size)
+    if not shape or math.prod(shape) * _MOST_TRIALS < integers.size:
         return []
     size, rng = math.prod(shape), np.random.default_rng(0)
-    rounds = -(-max(codes.size, _ORDERS * size) // size)
-    orders = [rng.permutation(codes) for _ in range(-(-rounds * size // codes.size))]
+    rounds = -(-max(integers.size, _ORDERS * size) // size)
+    orders = [rng.permutation(integers) for _ in range(-(-rounds * size // integers.size))]
     return [[each] for each in np.concatenate(orders)[: rounds * size].reshape(rounds, *shape)]
 
 

@@ -10,15 +10,15 @@ from circlepass.ir.copying import copy_model
 from circlepass.ops import LAYERS, MEASURES, Builder, data
 from circlepass.ops.integer_kernels import SHARE_A_SCALE, ignores_scales
 
-_CODES = DType.INT8, DType.UINT8, DType.INT16
+_QUANTIZED_TYPES = DType.INT8, DType.UINT8, DType.INT16
 _CONVERSIONS = "QUANTIZE", "DEQUANTIZE"
 
 
-def holds_codes(value: Value) -> bool:
+def is_int_activation(value: Value) -> bool:
     """Whether it is an 8-bit or 16-bit tensor that is computed, and stands for real numbers."""
     scheme = value.quantization
     return (
-        value.dtype in _CODES
+        value.dtype in _QUANTIZED_TYPES
         and value.buffer is None
         and scheme is not None
         and scheme.per_tensor
@@ -26,17 +26,17 @@ def holds_codes(value: Value) -> bool:
     )
 
 
-def on_codes(graph: Graph) -> set[Value]:
+def integer_values(graph: Graph) -> set[Value]:
     """The values that integer arithmetic has a part in."""
-    found = set(filter(holds_codes, graph.values))
+    found = set(filter(is_int_activation, graph.values))
     for node in graph.nodes:
         is_fed = node.op not in MEASURES and not found.isdisjoint(node.inputs)
-        if is_fed or any(map(on_codes, node.subgraphs)):
+        if is_fed or any(map(integer_values, node.subgraphs)):
             found.update(node.outputs)
     return found
 
 
-def float_twin(model: Model) -> Model:
+def float_reference(model: Model) -> Model:
     """Build the float reference. It takes the same inputs, and gives reals for quantized outputs.
 
     An operator with state, or one that reads quantized values as plain integers, stays as it is.
@@ -46,7 +46,7 @@ def float_twin(model: Model) -> Model:
     for graph in model.graphs:
         widening = _Widening(graph)
         outputs = {
-            v: widening.codes(v) if graph in called else widening.real(v) for v in graph.outputs
+            v: widening.quantized(v) if graph in called else widening.real(v) for v in graph.outputs
         }
         for position, node in enumerate(widening.op.nodes):
             graph.add(node, position)
@@ -72,15 +72,15 @@ class _Widening:
             if operands := self._real_operands(node):
                 self._widen(node, operands)
             else:
-                node.inputs = [*map(self.codes, node.inputs)]
+                node.inputs = [*map(self.quantized, node.inputs)]
                 self.op.nodes.append(node)
 
     def real(self, value: Value) -> Value:
-        if holds_codes(value) and value not in self._reals:
+        if is_int_activation(value) and value not in self._reals:
             self._reals[value] = self._add("DEQUANTIZE", value, _float_like(value))
         return self._reals.get(value, value)
 
-    def codes(self, value: Value) -> Value:
+    def quantized(self, value: Value) -> Value:
         if value in self._unrounded:
             self._unrounded.remove(value)
             self._add("QUANTIZE", self._reals[value], value)
@@ -93,15 +93,15 @@ class _Widening:
     def _real_operands(self, node: Node) -> list[Value] | None:
         if not _is_real_arithmetic(node):
             return None
-        stored = {v: _numbers(node, v) for v in node.inputs if v.buffer and _is_coded(node, v)}
+        stored = {v: _numbers(node, v) for v in node.inputs if v.buffer and _is_quantized(node, v)}
         constants = {v: Value.constant(each) for v, each in stored.items() if each is not None}
         if len(constants) < len(stored):
             return None
         return [constants.get(value) or self.real(value) for value in node.inputs]
 
     def _widen(self, node: Node, operands: list[Value]) -> None:
-        coded = [value for value in node.outputs if holds_codes(value)]
-        reals = {value: _float_like(value) for value in coded}
+        quantized = [value for value in node.outputs if is_int_activation(value)]
+        reals = {value: _float_like(value) for value in quantized}
         results = [reals.get(value, value) for value in node.outputs]
         if node.op in _CONVERSIONS:
             self.op.nodes.append(Node("MUL", [operands[0], self.op.constant(1.0)], results))
@@ -112,7 +112,7 @@ class _Widening:
                 low, high = real_range(value)
                 real = self.op.MINIMUM(self.op.MAXIMUM(real, low, like=real), high, like=real)
             self._reals[value] = real
-        self._unrounded.update(coded)
+        self._unrounded.update(quantized)
 
 
 def real_range(value: Value) -> tuple[float, float]:
@@ -128,18 +128,19 @@ def _float_like(value: Value) -> Value:
 
 def _is_real_arithmetic(node: Node) -> bool:
     values = [value for value in (*node.inputs, *node.outputs) if value]
-    coded = [value for value in values if value.is_quantized or value.dtype in _CODES]
-    if not any(map(holds_codes, coded)) or not all(v.buffer or holds_codes(v) for v in coded):
+    quantized = [value for value in values if value.is_quantized or value.dtype in _QUANTIZED_TYPES]
+    computed = [value for value in quantized if not value.buffer]
+    if not any(map(is_int_activation, quantized)) or not all(map(is_int_activation, computed)):
         return False
     if not node.is_pure or node.subgraphs or ignores_scales(node) or node.option("weights_format"):
         return False
-    if node.op.startswith("GATHER") and node.inputs[1] in coded:
+    if node.op.startswith("GATHER") and node.inputs[1] in quantized:
         return False
-    return node.op not in SHARE_A_SCALE or all(value.is_quantized for value in coded)
+    return node.op not in SHARE_A_SCALE or all(value.is_quantized for value in quantized)
 
 
-def _is_coded(node: Node, stored: Value) -> bool:
-    return stored.is_quantized or stored.dtype in _CODES or _is_bias(node, stored)
+def _is_quantized(node: Node, stored: Value) -> bool:
+    return stored.is_quantized or stored.dtype in _QUANTIZED_TYPES or _is_bias(node, stored)
 
 
 def _is_bias(node: Node, stored: Value) -> bool:
@@ -147,11 +148,11 @@ def _is_bias(node: Node, stored: Value) -> bool:
 
 
 def _numbers(node: Node, stored: Value) -> Array | None:
-    codes = None if stored.sparsity else stored_elements(stored)
-    if codes is None or not _is_bias(node, stored) or stored.dtype.is_float:
-        return dequantized(codes, stored.quantization)
+    quantized = None if stored.sparsity else stored_elements(stored)
+    if quantized is None or not _is_bias(node, stored) or stored.dtype.is_float:
+        return dequantized(quantized, stored.quantization)
     # The kernels add a bias to the sum of products as it is, whatever scale it declares.
     source, weights = data(node).quantization, node.inputs[1].quantization
-    if source is None or weights is None or weights.scale.size not in (1, codes.size):
+    if source is None or weights is None or weights.scale.size not in (1, quantized.size):
         return None
-    return np.asarray(codes * weights.scale.astype(np.float64) * source.scale[0], np.float32)
+    return np.asarray(quantized * weights.scale.astype(np.float64) * source.scale[0], np.float32)

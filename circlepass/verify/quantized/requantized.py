@@ -18,46 +18,46 @@ from circlepass.verify.quantized.distance import (
     Draws,
     OnlyFirstRuns,
     Place,
-    TwinRun,
-    most_strained,
+    ReferenceRun,
     runnable_inputs,
     varied,
+    worst_of,
 )
-from circlepass.verify.quantized.float_reference import on_codes
-from circlepass.verify.regions.finding import DROWNED, UNREACHED, Finding
+from circlepass.verify.quantized.float_reference import integer_values
+from circlepass.verify.regions.finding import HIDDEN_BY_ROUNDING, UNREACHED, Finding
 from circlepass.verify.verdict import Verification, rest_on_regions
 
 _BATCH = 12
 
 
-def near_twin(
+def near_reference(
     child: Child,
     models: Sequence[Model],
-    all_codes: Sequence[Sequence[Array]] = (),
+    exhaustive: Sequence[Sequence[Array]] = (),
     source: Model | None = None,
 ) -> Finding:
-    """Judge a region on `all_codes`, on what `source` gives, or else on any inputs."""
-    draws: Draws = (lambda _: all_codes) if all_codes else varied
+    """Judge a region on `exhaustive`, on what `source` gives, or else on any inputs."""
+    draws: Draws = (lambda _: exhaustive) if exhaustive else varied
     if source is not None:
         draws = partial(_results_of, child, source)
     try:
-        run = TwinRun(child, models, [*map(entries, models)], draws, len(all_codes))
+        run = ReferenceRun(child, models, [*map(entries, models)], draws, len(exhaustive))
     except OutOfTime:
         raise
     except OnlyFirstRuns as failure:
         return Finding(fault=f"cannot be computed ({failure})")
     except RunFailure as failure:
-        if all_codes:  # A root refuses negative numbers.
-            return near_twin(child, models)
-        return Finding(doubt=f"its region does not run: {failure}")
-    worst = most_strained(run.distances.values())
+        if exhaustive:  # A root refuses negative numbers.
+            return near_reference(child, models)
+        return Finding(inconclusive=f"its region does not run: {failure}")
+    worst = worst_of(run.distances.values())
     if worst is not None and worst.is_too_far:
         return Finding(fault=str(worst))
     if len(run.distances) < len(models[0].main.outputs):
-        return Finding(doubt=UNREACHED)
-    if not all(each.is_telling for each in run.distances.values()):
-        return Finding(doubt=DROWNED)
-    is_proof = bool(all_codes) and run.trials == len(all_codes) * len(run.kernels)
+        return Finding(inconclusive=UNREACHED)
+    if not all(each.is_conclusive for each in run.distances.values()):
+        return Finding(inconclusive=HIDDEN_BY_ROUNDING)
+    is_proof = bool(exhaustive) and run.trials == len(exhaustive) * len(run.kernels)
     return Finding(kernels=tuple(run.kernels), distances=worst, is_proof=is_proof)
 
 
@@ -72,14 +72,14 @@ def rounded_places(pair: Pair) -> set[Place]:
     """The outputs that integer arithmetic has a part in."""
     return {
         (number, output)
-        for number, way in enumerate(pair.ways[0])
-        for coded in [on_codes(way.graph)]
-        for output, value in enumerate(way.outputs.values())
-        if value in coded
+        for number, entry in enumerate(pair.entry_points[0])
+        for quantized in [integer_values(entry.graph)]
+        for output, value in enumerate(entry.outputs.values())
+        if value in quantized
     }
 
 
-def judge_by_twin(
+def judge_by_reference(
     child: Child,
     pair: Pair,
     given: Picked,
@@ -91,22 +91,22 @@ def judge_by_twin(
     Raises MismatchError if the second is too far off, and RunFailure if nothing runs.
     """
 
-    def draws(way: Entry) -> Iterator[Sequence[Array]]:
-        if samples := given.get(way.signature):
-            first, *others = like_first([[each[key] for key in way.inputs] for each in samples])
-            return chain(others, varied(way, first))
-        like = runnable_inputs(child, pair.models[0], way) if way.is_dynamic else ()
-        return varied(way, like=like)
+    def draws(entry: Entry) -> Iterator[Sequence[Array]]:
+        if samples := given.get(entry.signature):
+            first, *others = like_first([[each[key] for key in entry.inputs] for each in samples])
+            return chain(others, varied(entry, first))
+        like = runnable_inputs(child, pair.models[0], entry) if entry.is_dynamic else ()
+        return varied(entry, like=like)
 
     try:
-        run = TwinRun(child, pair.models, pair.ways, draws)
+        run = ReferenceRun(child, pair.models, pair.entry_points, draws)
     except OnlyFirstRuns as failure:
         raise MismatchError(f"only the first model runs: {failure}") from None
     places = rounded_places(pair)
     distances = {place: each for place, each in run.distances.items() if place in places}
     for (number, output), each in distances.items():
         if each.is_too_far:
-            name = [*pair.ways[0][number].outputs.values()][output].name or output
+            name = [*pair.entry_points[0][number].outputs.values()][output].name or output
             raise MismatchError(f"output {name!r} {each}")
     if result is None:
         note = (
@@ -115,7 +115,7 @@ def judge_by_twin(
         result = Verification("verified", None, child.runtime, run.kernels, notes=[note])
         rest_on_regions(result, findings)
     result.trials += run.trials
-    if worst := most_strained(each for each in distances.values() if each.is_telling):
+    if worst := worst_of(each for each in distances.values() if each.is_conclusive):
         result.method = "float_twin"
         result.twin_distance_before, result.twin_distance_after = worst
     else:

@@ -8,7 +8,7 @@ from circlepass.verify.metrics.closeness import TOLERANCE, Error
 from circlepass.verify.quantized.distance import Distances
 
 UNREACHED = "no input reaches it"
-DROWNED = "rounding errors dominate its result"
+HIDDEN_BY_ROUNDING = "rounding errors dominate its result"
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Finding:
     """If it is neither faulty nor inconclusive, the change is right, and a wrong one would show."""
 
     fault: str | None = None
-    doubt: str | None = None
+    inconclusive: str | None = None
     error: Error = field(default=Error())
     tolerance: float = TOLERANCE
     kernels: tuple[str, ...] = ()
@@ -27,4 +27,4 @@ class Finding:
 
     @property
     def is_right(self) -> bool:
-        return self.fault is None and self.doubt is None
+        return self.fault is None and self.inconclusive is None

@@ -20,11 +20,11 @@ from circlepass.verify.metrics.closeness import FLOAT16_TOLERANCE, TOLERANCE, la
 from circlepass.verify.metrics.comparable import as_stored, on_floats
 from circlepass.verify.metrics.comparison import Comparison, Reading, work_of
 from circlepass.verify.metrics.noise import agrees_exactly, past_own_rounding
-from circlepass.verify.quantized.exhaustive import every_code
-from circlepass.verify.quantized.float_reference import on_codes
-from circlepass.verify.quantized.requantized import near_twin
+from circlepass.verify.quantized.exhaustive import exhaustive_trials
+from circlepass.verify.quantized.float_reference import integer_values
+from circlepass.verify.quantized.requantized import near_reference
 from circlepass.verify.regions.context import context_of, ties_of
-from circlepass.verify.regions.finding import DROWNED, UNREACHED, Finding
+from circlepass.verify.regions.finding import HIDDEN_BY_ROUNDING, UNREACHED, Finding
 from circlepass.verify.regions.identity import content, fingerprint, scheme
 from circlepass.verify.regions.probes import Probes
 
@@ -46,23 +46,23 @@ class Judge:
     def __call__(self, change: Change) -> Finding:
         if not change.requantizes:
             return self._by_tolerance(change)
-        finding = self._by_twin(change)
-        if finding is None or finding.doubt:  # The integers may yet be the same.
+        finding = self._by_reference(change)
+        if finding is None or finding.inconclusive:  # The integers may yet be the same.
             strict = self._by_tolerance(change)
             return strict if finding is None or strict.is_right else finding
         return finding
 
-    def _by_twin(self, change: Change) -> Finding | None:
+    def _by_reference(self, change: Change) -> Finding | None:
         """Judge against the float reference. Return None if there are no integers to round."""
         old, new = _sides(change)
-        if self._timeout is not None or not on_codes(old).issuperset(old.outputs):
+        if self._timeout is not None or not integer_values(old).issuperset(old.outputs):
             return self._timeout
-        measured = partial(near_twin, self._child, self._comparable(old, new))
+        measured = partial(near_reference, self._child, self._comparable(old, new))
         key = fingerprint(old), fingerprint(new), "twin"
         try:
             if key not in self._known:
                 self._progress(f"Verifying region {len(self._known) + 1:,}")
-                self._known[key] = measured(all_codes=every_code(old, new))
+                self._known[key] = measured(exhaustive=exhaustive_trials(old, new))
             bare = self._known[key]
             if bare.is_right or not (context := context_of(change)):
                 return bare
@@ -71,10 +71,10 @@ class Judge:
             finding = measured(source=self._comparable(above)[0])
         except OutOfTime as failure:
             return self._out_of_time(failure)
-        return bare if finding.doubt else finding
+        return bare if finding.inconclusive else finding
 
     def _out_of_time(self, failure: OutOfTime) -> Finding:
-        self._timeout = Finding(doubt=f"a region did not run: {failure}")
+        self._timeout = Finding(inconclusive=f"a region did not run: {failure}")
         return self._timeout
 
     def _by_tolerance(self, change: Change) -> Finding:
@@ -84,17 +84,17 @@ class Judge:
             return bare
         sides = _sides(change, context_of(change))
         finding = self._drawn(*sides)
-        if finding.doubt and bare is not None and bare.fault and (ties := ties_of(change)):
+        if finding.inconclusive and bare is not None and bare.fault and (ties := ties_of(change)):
             # All that is above it may not run, where what relates its inputs does.
             tied = self._drawn(*_sides(change, ties))
             finding = tied if tied.is_right else finding
         if bare is not None and bare.fault == _INEXACT and finding.error.absolute:
             return bare
         if finding.fault and _has_related_sizes(*sides):
-            return Finding(doubt="it relies on sizes that are related outside its region")
-        if finding.doubt and bare is not None and bare.fault:
+            return Finding(inconclusive="it relies on sizes that are related outside its region")
+        if finding.inconclusive and bare is not None and bare.fault:
             return Finding(
-                doubt=f"on other values than it got in the model, its result {bare.fault}"
+                inconclusive=f"on other values than it got in the model, its result {bare.fault}"
             )
         return finding
 
@@ -128,16 +128,17 @@ class Judge:
             xnnpack and xnnpack + len(aimed),
         )
         finding = self._judged(old, new, partial(_draws, kinds, aimed), counts)
-        if finding.doubt == UNREACHED and not has_loop:
+        if finding.inconclusive == UNREACHED and not has_loop:
             finding = self._judged(old, new, partial(_draws, _FAR_KINDS, aimed), counts)
         for trials in probes.separate_trials() if probes and not finding.fault else ():
             further = self._on_trials(old, new, trials, bool(xnnpack))
             if further.fault:
                 return further
         # A result that no input value changes is unreached, and yet proved.
-        if (finding.is_right or finding.doubt == UNREACHED) and (trials := every_code(old, new)):
+        may_prove = finding.is_right or finding.inconclusive == UNREACHED
+        if may_prove and (trials := exhaustive_trials(old, new)):
             proof = self._on_trials(old, new, trials, bool(xnnpack), needs_all=True)
-            finding = finding if proof.doubt else replace(proof, is_proof=proof.is_right)
+            finding = finding if proof.inconclusive else replace(proof, is_proof=proof.is_right)
         return finding
 
     def _first_draw(self, graph: Graph) -> Sequence[Array] | None:
@@ -192,10 +193,10 @@ class Judge:
             return self._out_of_time(failure)
         except RunFailure as failure:
             if comparison is None:
-                return Finding(doubt=f"its region does not run: {failure}")
+                return Finding(inconclusive=f"its region does not run: {failure}")
             return Finding(fault=f"cannot be computed ({failure})")
         if needs_all and len(comparison.trials) < counts[0]:
-            return Finding(doubt="some inputs do not run")
+            return Finding(inconclusive="some inputs do not run")
         finding = _weighed(comparison, runner, readings, needs_reach)
         inexact = {each.kernels for each in readings if each.gap.error.absolute}
         if (
@@ -239,10 +240,10 @@ def _weighed(
         clear = dict.fromkeys(each.trial for each in own if each.gap.share <= _EXCUSED_SHARE)
         noisy = [*dict.fromkeys(each.trial for each in own if each.trial not in clear)]
         # Where rounding hides the result, the two sides can still be compared without it.
-        exact = (trial for trial in noisy if agrees_exactly(comparison, runner.ways, trial))
+        exact = (trial for trial in noisy if agrees_exactly(comparison, runner.entry_points, trial))
         while not varies([comparison.trials[trial][output] for trial in clear]):
             if (trial := next(exact, None)) is None:
-                return Finding(doubt=DROWNED if noisy else UNREACHED)
+                return Finding(inconclusive=HIDDEN_BY_ROUNDING if noisy else UNREACHED)
             clear[trial] = None
     return Finding(
         error=largest(each.gap.error for each in readings if each.is_close),

@@ -52,7 +52,7 @@ class Probes:
             for each in map(np.union1d, landmarks(old), landmarks(new))
         ]
         free = [n for n, v in enumerate(old.inputs) if first[n].size and not is_size(v)]
-        self._codes = [n for n in free if old.inputs[n].is_quantized and self._rows[n] is None]
+        self._quantized = [n for n in free if old.inputs[n].is_quantized and self._rows[n] is None]
         plain = [n for n in free if not old.inputs[n].is_quantized]
         self._floats = [n for n in plain if first[n].dtype.kind == "f" and self._rows[n] is None]
         self._integers = [n for n in plain if first[n].dtype.kind == "i" and first[n].itemsize > 2]
@@ -74,7 +74,7 @@ class Probes:
 
     def _ties(self) -> Iterator[Inputs]:
         """Yield equal elements, and rows of zeros along each axis."""
-        if places := self._floats + self._codes:
+        if places := self._floats + self._quantized:
             yield self._with(places, self._tied)
             if any(node.op not in _POINTWISE for node in self._nodes):
                 yield self._with(places, lambda n: self._filled(self._zero(n), n))
@@ -209,7 +209,7 @@ class Probes:
             # The most negative integer is left out: divided by -1, it aborts the interpreter.
             high = float(np.finfo(dtype).max) if dtype.kind == "f" else np.iinfo(dtype).max
             high = min(high, 2**62) if dtype.kind != "f" else high
-            low = 0 if dtype.kind == "u" else -high - (place in self._codes)
+            low = 0 if dtype.kind == "u" else -high - (place in self._quantized)
             inputs[place] = np.asarray(np.clip(np.asarray(numbers(place), float), low, high), dtype)
         return inputs
 
@@ -248,13 +248,13 @@ def _row_count(node: Node) -> int:
 def _differing_rows(node: Node, others: Sequence[Node], is_alone: bool) -> Array:
     """Return all rows, unless the other side has the same table, or one to compare it with."""
     table, count = _table(node), _row_count(node)
-    twins = [v for v in map(_table, others) if (v.dtype, v.shape) == (table.dtype, table.shape)]
-    if any(v.buffer is table.buffer and scheme(v) == scheme(table) for v in twins):
+    similar = [v for v in map(_table, others) if (v.dtype, v.shape) == (table.dtype, table.shape)]
+    if any(v.buffer is table.buffer and scheme(v) == scheme(table) for v in similar):
         return np.zeros(0)
-    if any(content(each) == content(table) for each in twins):
+    if any(content(each) == content(table) for each in similar):
         return np.zeros(0)
-    if is_alone and len(twins) == 1 and scheme(twins[0]) == scheme(table):
-        ours, theirs = table.array, twins[0].array
+    if is_alone and len(similar) == 1 and scheme(similar[0]) == scheme(table):
+        ours, theirs = table.array, similar[0].array
         if ours is not None and theirs is not None and ours.ndim:
             differs = np.moveaxis(ours != theirs, node.option("axis"), 0)
             return np.flatnonzero(differs.reshape(count, -1).any(1))

@@ -19,7 +19,7 @@ from circlepass.runtime.reference import has_erf, runnable
 from circlepass.targets import find_target
 from circlepass.targets.luci import ANY_TARGET
 from circlepass.verify.metrics.comparable import with_float_weights
-from circlepass.verify.quantized.float_reference import float_twin, on_codes
+from circlepass.verify.quantized.float_reference import float_reference, integer_values
 from tests.support.jitter import jittered_model
 from tests.support.random_graphs import random_model
 
@@ -184,7 +184,7 @@ class _Original:
                 errors = np.minimum(errors, _errors(self.expected[True], found))
             is_strict = np.ones(len(errors), bool)
             if requantizes:
-                rounded = on_codes(self._model.main)
+                rounded = integer_values(self._model.main)
                 is_strict = np.array([each not in rounded for each in self._model.main.outputs])
                 for output in np.flatnonzero(~is_strict & (errors > self._tolerance)):
                     self._hold_to_reference(content, xnnpack, output)
@@ -199,7 +199,7 @@ class _Original:
         """At most a quarter further from it than the original is, plus 0.005 of its spread."""
         value, reference = (
             self._model.main.outputs[output],
-            pack(float_twin(self._model)).to_bytes(),
+            pack(float_reference(self._model)).to_bytes(),
         )
         sides = [*((self._content, each) for each in self.expected), (content, xnnpack)]
         exact, found = [], []

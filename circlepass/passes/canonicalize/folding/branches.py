@@ -33,11 +33,11 @@ class TakenBranch(Rule):
                     value.dtype, value.shape, None, value.quantization, value.buffer, value.sparsity
                 )
         for inner in branch.nodes:
-            twin = op.node(
+            clone = op.node(
                 inner.op, [copies[v] for v in inner.inputs], inner.options, inner.outputs
             )
-            twin.version = inner.version
-            copies.update(zip(inner.outputs, twin.outputs, strict=True))
+            clone.version = inner.version
+            copies.update(zip(inner.outputs, clone.outputs, strict=True))
         op.stop_at(*arguments)
         for old, result in zip(node.outputs, branch.outputs, strict=True):
             new = copies[result]

@@ -46,14 +46,14 @@ def replay(
     existing = set(copier.values.values())
     fits = all(old.shape == new.shape for old, new in given.items())
     for node in nodes:
-        twin = copier.node(replace(node, options={}))
-        twin.options = node.options  # A graph that it calls stays shared.
-        inferred = infer(twin)
-        for position, result in enumerate(twin.outputs):
+        clone = copier.node(replace(node, options={}))
+        clone.options = node.options  # A graph that it calls stays shared.
+        inferred = infer(clone)
+        for position, result in enumerate(clone.outputs):
             shape = None if inferred is None else inferred[position].shape
             result.resize(completed(shape, result.shape) if fits else shape)
-            result.producer = twin
-        op.nodes.append(twin)
+            result.producer = clone
+        op.nodes.append(clone)
     for value in copier.values.values():
         if value not in existing:
             value.name, value.pinned, value.declared = None, False, None

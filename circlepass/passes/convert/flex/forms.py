@@ -58,7 +58,7 @@ class ResultType(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Twin(Form):
+class Builtin(Form):
     """A builtin that takes the same operands."""
 
     builtin: str
@@ -83,7 +83,7 @@ class Twin(Form):
 
 
 @dataclass(frozen=True)
-class Spelt(Form):
+class Lowered(Form):
     """A function of the patch and the operands. Its keywords are the attributes."""
 
     function: Callable[..., Value | Sequence[Value]]

@@ -183,8 +183,8 @@ class _Rebuild:
             if user.op != "SHAPE":
                 self._visited.add(user)
                 inputs = [whole if each is cut.source else each for each in user.inputs]
-                twin = self._op.node(user.op, inputs, user.options, user.outputs)
-                for old, new in zip(user.outputs, twin.outputs, strict=True):
+                clone = self._op.node(user.op, inputs, user.options, user.outputs)
+                for old, new in zip(user.outputs, clone.outputs, strict=True):
                     other = require(read_cut(old), "the queries are used elsewhere")
                     if old is value:
                         result = new

@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 
 from circlepass.ir import DType
-from circlepass.passes.convert.flex.forms import Twin
+from circlepass.passes.convert.flex.forms import Builtin
 from circlepass.passes.convert.flex.table import FORMS
 from tests.support import assert_stays, ops_of, run, run_passes, weights
 from tests.support.flex import assert_computes, flex_model, flex_operators
@@ -438,7 +438,7 @@ def test_a_diagonal_stays():
 
 
 def test_an_attribute_that_the_table_does_not_know_is_not_ignored(monkeypatch):
-    monkeypatch.setitem(FORMS, "LeakyRelu", Twin([DType.FLOAT32], "LEAKY_RELU"))
+    monkeypatch.setitem(FORMS, "LeakyRelu", Builtin([DType.FLOAT32], "LEAKY_RELU"))
     assert_stays(flex_model(tf.nn.leaky_relu, X), PASS, "the attribute alpha")
 
 

@@ -15,16 +15,16 @@ from circlepass.ir import Array, DType, Node, Value
 from circlepass.ops import VIEWS
 
 _CHUNK = 1 << 18
-_MAX_FLIPPED_CODES = 1e-3
+_MAX_FLIPPED_SHARE = 1e-3
 """Copies that were quantized apart differ by one step where a weight lay on a rounding edge."""
 
 
-def may_be_twins(first: Value, second: Value) -> bool:
+def may_be_copies(first: Value, second: Value) -> bool:
     """Test quickly, without reading weights, whether one may be a scaled copy of the other."""
     return _constant_pairs(first, second) is not None
 
 
-def twin_ratios(values: list[Value]) -> dict[Value, float] | None:
+def copy_ratios(values: list[Value]) -> dict[Value, float] | None:
     """Each value's ratio to the first, if all are scaled copies of it."""
     ratios = {values[0]: 1.0}
     for value in values[1:]:
@@ -96,7 +96,7 @@ def _is_multiple(a: Value, b: Value, ratio: float) -> bool:
         return False
     if _is_int8(a):
         steps = np.abs(np.subtract(np.asarray(a.array), np.asarray(b.array), dtype=np.int16))
-        if steps.max(initial=0) > 1 or np.count_nonzero(steps) > _MAX_FLIPPED_CODES * steps.size:
+        if steps.max(initial=0) > 1 or np.count_nonzero(steps) > _MAX_FLIPPED_SHARE * steps.size:
             return False
     precision = np.finfo(np.float16 if np.float16 in (first.dtype, second.dtype) else np.float32)
     floor = float(precision.smallest_subnormal) * (1 + abs(ratio))
