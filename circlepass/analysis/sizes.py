@@ -40,6 +40,7 @@ class Sizes(Symbols):
         return any(node.op == "SHAPE" for node in self._graph.nodes)
 
     def is_trusted(self, value: Value) -> bool:
+        """Whether inference confirms the shape of `value`, and of all that it depends on."""
         pending = [value]
         while pending:
             each = pending.pop()
@@ -92,7 +93,7 @@ class Sizes(Symbols):
             self._sources[value] = alike[:1] or ([value] if is_free else [])
 
     def _is_unconfirmed(self, value: Value) -> bool:
-        """Old converters declare placeholders for unknown shapes, and loops can grow tensors."""
+        """A fixed shape may be false: old converters declare placeholders, and loops grow them."""
         if value.static_shape is None:
             return False
         if value.producer is None:

@@ -33,7 +33,7 @@ def plain_shape(sizes: Shape) -> Shape:
 
 
 class Symbols(Tracer):
-    """Shapes without DYNAMIC. Only those from one instance can be compared."""
+    """Gives shapes with a symbol for each DYNAMIC. Only those of one instance can be compared."""
 
     def __init__(self, at_declared_sizes: bool = False) -> None:
         super().__init__()
@@ -69,19 +69,20 @@ class Symbols(Tracer):
         if node.op == "RESHAPE":
             return self._reshaped(node)
         if node.op == "FILL":
-            return self._spelt(node.inputs[0])
+            return self._stated_shape(node.inputs[0])
         if node.op == "RANGE" and (node.inputs[0].ints, node.inputs[2].ints) == ((0,), (1,)):
-            return self._spelt(node.inputs[1])
+            return self._stated_shape(node.inputs[1])
         if entry_of(node.op).copies_sizes or node.option("squeeze_dims"):
-            inputs = [
-                v if v.size or not v else replace(v, shape=self.shape(v)) for v in node.inputs
-            ]
+            inputs = [*map(self._symbolic, node.inputs)]
             with suppress(ShapeError):  # Two sizes meet that are not known to be equal.
                 types = infer(replace(node, inputs=inputs))
                 return types[0].shape if types and len(types) == 1 else None
         return tuple(self._passed(node, each or {}) for each in axis_sources(node) or ())
 
-    def _spelt(self, value: Value) -> Shape:
+    def _symbolic(self, value: Value) -> Value:
+        return value if value.size or not value else replace(value, shape=self.shape(value))
+
+    def _stated_shape(self, value: Value) -> Shape:
         return tuple(size if size and size > 0 else DYNAMIC for size in self.elements(value) or ())
 
     def _passed(self, node: Node, sources: dict[int, int]) -> int:
@@ -112,6 +113,6 @@ class Symbols(Tracer):
 
 @cache
 def _prime(number: int) -> int:
-    """One from each stretch of 1024 numbers, none of which lacks a prime at this height."""
+    """Find a prime in this stretch of 1024 numbers. No stretch lacks one at this height."""
     odd = itertools.count(FIRST_SYMBOL + 1024 * number + 1, 2)
     return next(n for n in odd if all(pow(base, n - 1, n) == 1 for base in (2, 3, 5, 7, 11)))

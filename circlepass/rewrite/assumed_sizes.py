@@ -68,7 +68,7 @@ class AssumedSizes:
         return shown
 
     def admit(self, region: Region, rule: Rule | None) -> None:
-        """Hear of a patch that is about to be applied, or raise a MatchFailure to stop it.
+        """Note the sizes that a patch relies on, or raise ReliesOnSize if it may not.
 
         Without its `rule`, the patch is taken to hold at every size.
         """
@@ -97,7 +97,7 @@ class AssumedSizes:
     def fix_for(self, region: Region, rule: Rule) -> bool:
         """Fix as few input sizes as let `rule` rewrite the region's root. Tell if any were new."""
         context, root = region.patch.context, region.patch.root
-        if context.graph not in reachable_graphs([self._graph]):
+        if self._assumes_all or context.graph not in reachable_graphs([self._graph]):
             return False
         free = [_both_bounds(value, axis) for value, axis in self._checkable_axes()]
         free = [bounds for bounds in free if not bounds <= self._known]
@@ -152,7 +152,8 @@ class AssumedSizes:
     def _require_readers(self, region: Region, values: list[Value]) -> None:
         """A check stands between an input and its readers, so an input has to keep one."""
         made = {value for node in region.nodes for value in node.outputs}
-        if all(v.is_const or not v or v in made or v in region.read for v in values):
+        computed = (value for value in values if value and not value.is_const)
+        if all(value in made or value in region.read for value in computed):
             return
         lost = _read(self._graph, {}) - _read(self._graph, region.patch.replacements)
         if not lost.isdisjoint(value for value, _, _ in self._assumed):

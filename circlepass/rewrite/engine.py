@@ -236,11 +236,8 @@ class _Engine:
             rules = self._legalizer.chains(node) if is_chosen else index[node.op][stage]
             for owner, rule in rules:
                 propose = partial(self._propose, owner, rule, node)
-                if rule.trusts_sizes or owner.is_requested:
-                    region = self._resizing.trusting(self._context, node, propose)
-                else:
-                    region = self._resizing.assuming(self._context, propose)
-                if region is not None:
+                is_trusted = rule.trusts_sizes or owner.is_requested
+                if region := self._resizing.run_rule(self._context, node, is_trusted, propose):
                     worklist.push(self._apply(owner, rule, region))
                     break
         if self._calls_changed:
@@ -285,9 +282,8 @@ class _Engine:
             return MatchFailure("the rewrite failed its check", tensor)
         try:
             region = Region(patch)
-            admit = partial(self._admission.check, region, owner, rule, self._legalizer)
-            self._resizing.check(region, admit)
-            self._resizing.admit(region, rule, owner.is_requested)
+            guards = partial(self._admission.check, region, owner, rule, self._legalizer)
+            self._resizing.admit(region, rule, owner.is_requested, guards)
         except NoProgress:
             return None
         except MatchFailure as miss:

@@ -1,8 +1,8 @@
 """Keeps a rewrite right for callers who resize an input of fixed shape.
 
-Rules see each size that can change in that way as dynamic, so none can rely on it, or pin it.
-The guards, the verifier and the file see the sizes that the model declares. assumed_sizes.py has
-the exceptions: sizes that rules see, and that the result then enforces.
+During the sweeps each size that can change in that way is dynamic in `Value.shape`, so no rule can
+rely on it, and `Value.declared_shape` holds what the file says. assumed_sizes.py has the
+exceptions: sizes that rules see, and that the result then enforces.
 """
 
 from __future__ import annotations
@@ -34,10 +34,15 @@ _MAX_USERS = 32
 
 
 class Resizing:
+    """Follows the resizable sizes of a model through one run of the engine."""
+
     def __init__(self) -> None:
         self._loose: Shapes = {}
+        """The shapes that rules see in place of the declared ones."""
         self._assumed: dict[Graph, AssumedSizes] = {}
-        self._is_dynamic = self._has_relied = False
+        self._is_dynamic = False
+        """Whether any value now has a declared shape other than its shape."""
+        self._has_relied = self._has_retried = False
         self._blocked: list[tuple[Region, Rule]] | None = None
         """During a trial at the declared sizes, the patches that only resizing stands against."""
         self.has_refused = False
@@ -59,8 +64,11 @@ class Resizing:
             if value.producer or value.is_input
         )
 
-    def admit(self, region: Region, rule: Rule, is_requested: bool) -> None:
-        """Hear of a patch that is about to be applied, or raise a MatchFailure to stop it."""
+    def admit(
+        self, region: Region, rule: Rule, is_requested: bool, guards: Callable[[], None]
+    ) -> None:
+        """Raise a MatchFailure unless the patch passes the `guards`, and is safe to resize."""
+        self._run_guards(region, guards)
         for node in () if is_requested else filter(is_size_check, region.nodes):
             raise MatchFailure("this operator makes the model refuse other sizes", node.output)
         for old, new in region.patch.replacements.items():
@@ -71,9 +79,8 @@ class Resizing:
         if self._blocked is not None:
             self._blocked.append((region, rule))
             raise MatchFailure(RESIZABLE, next(iter(region.patch.replacements)))
-        is_trusted = (
-            is_requested or rule.trusts_sizes
-        ) and region.patch.context.target.input_sizes is InputSizes.RESIZABLE
+        is_resizable = region.patch.context.target.input_sizes is InputSizes.RESIZABLE
+        is_trusted = is_resizable and (is_requested or rule.trusts_sizes)
         try:
             for sizes in self._assumed.values():
                 sizes.admit(region, None if is_trusted else rule)
@@ -87,7 +94,7 @@ class Resizing:
         `sweep` runs rules at the declared sizes. No patch is admitted meanwhile, so each near miss
         then gives either a reason that holds for the fixed shapes, or resizing as its reason.
         """
-        if not self._loose:
+        if not (self._loose or self._has_retried):
             return False
         self._blocked = blocked = list[tuple[Region, Rule]]()
         sweep()
@@ -101,7 +108,8 @@ class Resizing:
 
     def add_size_checks(self) -> bool:
         """Have the result refuse the sizes at which it is wrong, and tell if that changed it."""
-        return sum(sizes.add_checks() for sizes in self._assumed.values()) > 0
+        added = [sizes.add_checks() for sizes in self._assumed.values()]
+        return any(added)
 
     @contextmanager
     def as_dynamic(self) -> Iterator[None]:
@@ -121,39 +129,32 @@ class Resizing:
                 with suppress(ShapeError):
                     refine(node)
 
-    def assuming(self, context: Context, propose: Callable[[], Region | None]) -> Region | None:
-        """Run a rule, and once more without the assumed sizes if it may not rely on them."""
-        self._has_relied = False
-        if (region := propose()) is not None or not self._has_relied:
-            return region
-        shapes = {v: s for sizes in self._assumed.values() for v, s in sizes.doubtful.items()}
-        self._is_dynamic = True  # The new values may get dynamic shapes.
-        context.scratch.clear()
-        context.memory.pop(Sizes, None)
-        with at_shapes(shapes):
-            region = propose()
-        context.scratch.clear()
-        return region
-
-    def trusting(
-        self, context: Context, root: Node, propose: Callable[[], Region | None]
+    def run_rule(
+        self, context: Context, root: Node, is_trusted: bool, propose: Callable[[], Region | None]
     ) -> Region | None:
-        """Run a rule on the declared shapes. Other rules see its new values as dynamic again."""
-        if not (near := self._is_dynamic and declared_shapes(_above(root))):
-            return propose()
-        context.scratch.clear()
-        with at_shapes(near):
-            region = propose()
-        context.scratch.clear()
-        for value, copy in reinferred(region.new_nodes if region else ()).items():
-            value.shape, value.declared = copy.shape, copy.declared
-        return region
+        """Have a rule `propose` a patch at `root`. A trusted one sees the declared sizes.
 
-    def check(self, region: Region, guards: Callable[[], None]) -> None:
-        """Run the `guards` on the declared shapes, and keep those of a patch that passes."""
-        near = self._is_dynamic and declared_shapes(_touched(region))
-        if not near:
-            return guards()
+        Any other runs again without the assumed sizes, if it has relied on them and may not.
+        """
+        if is_trusted and self._is_dynamic and (shapes := declared_shapes(_above(root))):
+            region = _proposed_at(shapes, context, propose)
+            # Other rules see its new values as dynamic again.
+            for value, copy in reinferred(region.new_nodes if region else ()).items():
+                value.shape, value.declared = copy.shape, copy.declared
+            return region
+        self._has_relied = False
+        if (region := propose()) or is_trusted or not self._has_relied:
+            return region
+        self._is_dynamic = self._has_retried = True
+        context.memory.pop(Sizes, None)
+        shapes = {v: s for sizes in self._assumed.values() for v, s in sizes.doubtful.items()}
+        return _proposed_at(shapes, context, propose)
+
+    def _run_guards(self, region: Region, guards: Callable[[], None]) -> None:
+        """Run the `guards` at the declared sizes, and give the new values their declared shapes."""
+        if not (near := self._is_dynamic and declared_shapes(_touched(region))):
+            guards()
+            return
         made = {value: value.shape for node in region.new_nodes for value in node.outputs}
         with at_shapes(near | made):
             _declare(region)
@@ -165,7 +166,17 @@ class Resizing:
                 raise MatchFailure(RESIZABLE, old)
         for value, shape in declared.items():
             value.declared = shape
-        return None
+
+
+def _proposed_at(
+    shapes: Shapes, context: Context, propose: Callable[[], Region | None]
+) -> Region | None:
+    """The work that rules share holds only for the shapes that it was done at."""
+    context.scratch.clear()
+    with at_shapes(shapes):
+        region = propose()
+    context.scratch.clear()
+    return region
 
 
 def _above(root: Node) -> set[Value]:
@@ -184,7 +195,7 @@ def _removes_fault(region: Region) -> bool:
 
 
 def _touched(region: Region) -> set[Value]:
-    """The operands and results of the region, of what feeds it, and of its fellow readers."""
+    """List the operands and results of the region, of what feeds it, and of its fellow readers."""
     ends = (*region.read, *region.patch.replacements)
     nodes = chain(
         region.nodes,
@@ -195,6 +206,7 @@ def _touched(region: Region) -> set[Value]:
 
 
 def _declare(region: Region) -> None:
+    """Infer the shapes of the new values from the declared shapes of what they read."""
     olds = {new: old for old, new in region.patch.replacements.items()}
     for node in region.new_nodes:
         try:
