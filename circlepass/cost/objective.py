@@ -13,6 +13,9 @@ from circlepass.cost.cost import Cost
 from circlepass.cost.features import Feature, features
 from circlepass.limits import MAX_FOLDED_BYTES
 
+_FEW_NUMBERS = 64
+"""So many bytes of constants are no weights."""
+
 
 class Purpose(Enum):
     """Why a form is offered."""
@@ -64,6 +67,8 @@ class Objective:
     """What any one rewrite may add to the file."""
     formula_bytes: int = 256
     """What a lowering may add for a target that the user did not choose."""
+    time_per_byte: float = 100
+    """What a byte of added weights counts for among lowerings, in multiplications."""
     clear_gain: float = 0.75
     """A form is surely faster if its estimated time stays under this share of the old one's."""
     new_feature_gain: float = 0.01
@@ -82,8 +87,10 @@ class Objective:
 
     def rank(self, cost: Cost) -> tuple[float, ...]:
         """The key by which the best of several legal forms comes first."""
-        drawbacks = len(cost.unsupported), cost.has_error, cost.bytes > self.free_bytes
-        return *drawbacks, cost.time, cost.bytes, cost.peak_memory
+        # A count of cycles includes the fetching of weights already.
+        weights = 0 if cost.target.cost.counts_cycles else max(cost.bytes - _FEW_NUMBERS, 0)
+        effort = cost.time + self.time_per_byte * weights
+        return len(cost.unsupported), cost.has_error, effort, cost.peak_memory
 
     def check(self, offer: Offer) -> None:
         """Raise a MatchFailure unless the offer pays for its drawbacks, or is needed."""

@@ -35,6 +35,7 @@ from circlepass.ops.table.reductions import reduced_count
 from circlepass.ops.table.slicing import axis_cuts
 from circlepass.ops.versions import (
     first_runtime,
+    has_unknown_version,
     is_overstated,
     newest_runtime,
     oldest_runtime,

@@ -82,6 +82,12 @@ def operators_after(release: tuple[int, ...]) -> frozenset[str]:
     return frozenset(op for op, first in firsts.items() if first[:2] > release)
 
 
+def has_unknown_version(node: Node) -> bool:
+    """Whether its stamp is newer than the table, so that it may mean something else."""
+    known = [each.version for each in _versions(node.op)]
+    return bool(known) and (node.version or 0) > max(known)
+
+
 def is_overstated(node: Node) -> bool:
     """Whether its stamp turns away runtimes that have a kernel for all that it holds."""
     if node.version not in {each.version for each in _versions(node.op)}:

@@ -6,6 +6,7 @@ from circlepass.analysis.failure import MatchFailure
 from circlepass.cost.features import features
 from circlepass.cost.objective import Offer, Purpose
 from circlepass.ir import Model
+from circlepass.ops import has_unknown_version
 from circlepass.rewrite.guards.float16 import check_float16
 from circlepass.rewrite.guards.layers import check_layers
 from circlepass.rewrite.guards.miscompiles import check_miscompiles
@@ -41,14 +42,17 @@ class Admission:
         context, root = region.patch.context, region.patch.root
         offer = self._offer(region, owner, rule)
         if rule.is_speculative and not context.objective.is_gain(offer.before, offer.after):
-            if len(offer.after.nodes) >= len(offer.before.nodes):
-                raise NoProgress("it gains nothing")
-            raise MatchFailure(f"{context.target.name} runs the new form slower")
+            raise NoProgress("it gains nothing")
         if Stage.PREPARE < rule.stage < Stage.LOWER and legalizer.would_undo(region):
             raise NoProgress("a lowering would undo it")
         beyond_target = owner.is_requested and self._beyond_target
         check_structure(region, rule)
         check_support(region, beyond_target)
+        if offer.purpose is Purpose.LOWER and has_unknown_version(root):
+            raise MatchFailure(f"version {root.version} of this operator is not known")
+        is_stuck = offer.purpose is Purpose.LOWER and context.target.stops_at(root)
+        if is_stuck and not (offer.is_requested or offer.is_needed):
+            raise NoProgress("the target would not run the new form either")
         context.objective.check(offer)
         check_layers(region, rule, owner.is_requested)
         check_float16(region, rule, owner.is_requested)

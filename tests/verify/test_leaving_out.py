@@ -83,7 +83,7 @@ def test_a_rewrite_that_the_targets_runtime_shows_wrong(ship, monkeypatch):
     driver = os.environ.get("CIRCLEPASS_TEST_VULKAN") or pytest.skip("no driver")
     monkeypatch.setenv("VK_ICD_FILENAMES", driver)
     # As if the table of the accelerator's faults had a gap.
-    monkeypatch.setattr("circlepass.rewrite.guards.structure.check_miscompiles", lambda *_: None)
+    monkeypatch.setattr("circlepass.rewrite.admission.check_miscompiles", lambda *_: None)
     ship(Regrouped)
     data = build(body, tensor((1, 2, 8), DType.FLOAT32))
     skip = [each.name for each in registry.builtin_passes().values() if each.name != "own"]

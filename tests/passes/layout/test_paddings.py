@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
 
+import circlepass
 from circlepass.formats import load
 from circlepass.ir import Activation, DType, Padding
+from circlepass.targets import define_target
 from tests.support import SILENT, assert_fires, assert_stays, build, ops_of, tensor
 
 PASS = "substitute_padv2_to_pad"
@@ -53,11 +55,11 @@ def test_padding_that_shows_stays(options, because):
     assert_stays(pooled(**options), PASS, because)
 
 
-def test_by_default_only_where_the_target_is_no_slower_with_it():
-    assert_stays(pooled(), None, "litert runs the new form slower")
-    assert_stays(pooled(), None, "gains too little to bring in PAD", target="micro")
-    with_pad = pooled(first=lambda op, x: op.RELU(op.PAD(x, AROUND)))
-    assert "PADV2" not in ops_of(assert_fires(with_pad, None, target="micro"))
+def test_by_default_only_where_the_target_gains_by_it():
+    for target in (None, "micro"):
+        assert_stays(pooled(), None, SILENT, target=target)
+    slow = define_target("own", "MAX_POOL_2D PAD PADV2 RELU: float32", slow="PADV2: float32 -> 9")
+    assert "PADV2" not in ops_of(circlepass.optimize(pooled(), target=slow, strict=True).data)
 
 
 def test_quantized_zero_is_the_zero_point():

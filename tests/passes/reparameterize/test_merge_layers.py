@@ -93,7 +93,7 @@ def test_branches_merge_for_images_of_every_size(block):
 def test_the_centre_of_a_strided_kernel_depends_on_the_size(size):
     body = summed(layer(3, 3, stride=2), layer(1, 1, stride=2))
     assert_fires(build(body, (1, *size, C)), PARALLEL, CONV)
-    assert_stays(build(body, (1, *size, C)), None, "does not line up")
+    assert_stays(build(body, (1, *size, C)), None, "a caller can resize")
 
 
 def test_branches_between_transposes_merge():
