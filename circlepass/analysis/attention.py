@@ -8,13 +8,11 @@ from enum import Enum, auto
 from itertools import takewhile
 
 from circlepass.ir import ABSENT, DYNAMIC, DType, Node, Value
-from circlepass.ops import VIEWS
+from circlepass.ops import PRODUCTS, SELECTS, VIEWS
 
 MASKING = 9e3
 """A score that is lowered by this much is masked out. Exporters use 1e4 or more."""
 
-PRODUCTS = ("BATCH_MATMUL", "FULLY_CONNECTED")
-SELECTS = ("SELECT", "SELECT_V2")
 
 _MAX_STEPS = 12
 _ARITHMETIC = ("ADD", "DIV", "MAXIMUM", "MINIMUM", "MUL", "SUB")

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from circlepass.ir import ABSENT, Array, DType, Node, Value
-from circlepass.ir.constants import dequantized, is_unpacked, stored_elements
+from circlepass.ir import Array, DType, Node, Value
+from circlepass.ir.constants import dequantized, is_unpacked, packed_form, stored_elements
 from circlepass.limits import MAX_FOLDED_BYTES
 from circlepass.ops import LAYERS, data
 
@@ -52,7 +52,8 @@ class WeightedSums:
     @property
     def identity(self) -> Hashable:
         """A key that is equal for layers that surely add the same products. It reads no weights."""
-        stored, bias, shape = _stored(self.weights), _stored(self.bias), self.weights.shape or ()
+        stored, bias = packed_form(self.weights), packed_form(self.bias)
+        shape = self.weights.shape or ()
         lengths = shape[-2:] if self.node.op == "BATCH_MATMUL" else shape[self._axis]
         scales = id(stored.quantization)
         return stored.buffer, scales, bias.buffer or bias, self._axis, lengths
@@ -68,7 +69,7 @@ class WeightedSums:
 
     def _rows(self) -> Array | None:
         """The weights as [sums, taps, channels], in the type in which they are stored."""
-        stored = _stored(self.weights)
+        stored = packed_form(self.weights)
         numbers = stored.array
         if stored.is_quantized and not stored.sparsity:
             is_modest = 4 * (stored.size or 0) <= MAX_FOLDED_BYTES
@@ -86,7 +87,7 @@ class WeightedSums:
     def takes_differences(self) -> bool:
         if (rows := self._rows()) is None:
             return False
-        is_coarse = _stored(self.weights).is_quantized or all(
+        is_coarse = packed_form(self.weights).is_quantized or all(
             _fit(part, _COARSE_BITS).all() for part in _chunks(rows)
         )
         if any(_hold_stencil(part.reshape(len(part), -1), is_coarse) for part in _chunks(rows)):
@@ -113,12 +114,6 @@ class WeightedSums:
             terms = row[row != 0].astype(np.float64)
             unit = np.copysign(2.0 ** np.frexp(terms[0])[1], terms[0]) if terms.size else 1.0
             yield (terms / unit).tobytes(), float(bias / unit)
-
-
-def _stored(value: Value) -> Value:
-    while unpacking := value.made_by("DENSIFY", "DEQUANTIZE"):
-        value = unpacking.inputs[0]
-    return value or ABSENT
 
 
 def _chunks(rows: Array) -> Iterator[Array]:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from circlepass.analysis.attention import SELECTS, Kind, Softmax, Step, comes_from_product
+from circlepass.analysis.attention import Kind, Softmax, Step, comes_from_product
 from circlepass.analysis.ranges import levels
 from circlepass.ir import DType, Value
-from circlepass.ops import VIEWS, names
+from circlepass.ops import SELECTS, VIEWS, names
 
 SMALLEST_FILL = 100.0
 """This is Swin's fill. What a model has learnt to add to its scores is far less."""

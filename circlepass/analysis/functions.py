@@ -11,10 +11,10 @@ import numpy as np
 
 from circlepass.analysis import simulation
 from circlepass.analysis.accuracy import Accuracy, likelihoods
-from circlepass.analysis.simulation import CONVERSIONS, POINTWISE, SELECTS, sole_number
+from circlepass.analysis.simulation import CONVERSIONS, POINTWISE, sole_number
 from circlepass.ir import Array, DType, Node, Value
 from circlepass.ir.constants import is_stored
-from circlepass.ops import CLAMPS, COMPARISONS
+from circlepass.ops import CLAMPS, COMPARISONS, SELECTS
 from circlepass.ops.evaluation import Undefined
 from circlepass.ops.quantization import QuantParams, quant_params
 

@@ -70,14 +70,14 @@ class Island:
         rng = np.random.default_rng(0)
 
         def drawn(value: Value) -> Array:
-            shape, coding = self._trial_shape(value), quant_params(value)
-            if coding is None:
+            shape, params = self._trial_shape(value), quant_params(value)
+            if params is None:
                 return np.asarray(rng.random(shape) < 0.5)
-            low, high = coding.range
+            low, high = params.range
             if spread == np.inf:
-                return coding.numbers(coding.nearest(rng.uniform(low, high, shape)))
+                return params.numbers(params.nearest(rng.uniform(low, high, shape)))
             numbers = rng.normal(0, spread * (high - low), shape)
-            return coding.numbers(coding.nearest(np.abs(numbers) if low == 0 else numbers))
+            return params.numbers(params.nearest(np.abs(numbers) if low == 0 else numbers))
 
         for _ in range(_MAX_TRIALS):
             yield {value: drawn(value) for value in self.sources}
@@ -101,8 +101,8 @@ def island_above(quantize: Node) -> Island | None:
             elif value.dtype is DType.FLOAT32 or _compares_floats(value):
                 is_fine = visit(value.producer)
             else:
-                is_codes = node.op == "DEQUANTIZE" and quant_params(value) is not None
-                is_fine = (is_codes or value.dtype is DType.BOOL) and value.shape is not None
+                is_quantized = node.op == "DEQUANTIZE" and quant_params(value) is not None
+                is_fine = (is_quantized or value.dtype is DType.BOOL) and value.shape is not None
                 sources[value] = None
             if not is_fine:
                 return False

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from circlepass.ir import Array, DType, Node, Value
-from circlepass.ir.constants import is_stored
+from circlepass.ir.constants import is_stored, packed_form
 from circlepass.ops import Window, names
 
 LINEAR_LAYERS = names("BATCH_MATMUL CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED")
@@ -16,10 +16,7 @@ LINEAR_LAYERS = names("BATCH_MATMUL CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED")
 
 def is_fixed(weights: Value) -> bool:
     """Whether the file holds the weights, however they are packed."""
-    for _ in range(2):
-        if unpacking := weights.made_by("DENSIFY", "DEQUANTIZE"):
-            weights = unpacking.inputs[0]
-    return is_stored(weights)
+    return is_stored(packed_form(weights))
 
 
 def has_computed_weights(layer: Node) -> bool:

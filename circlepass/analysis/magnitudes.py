@@ -12,7 +12,7 @@ import numpy as np
 
 from circlepass.analysis.work import elements, products, usual_shape
 from circlepass.ir import Activation, Array, Node, Value
-from circlepass.ir.constants import is_stored, is_unpacked
+from circlepass.ir.constants import is_stored, is_unpacked, packed_form
 from circlepass.ops import CLAMPS, LAYERS, MOVEMENT, data, names
 from circlepass.ops.intervals import FIXED_RANGES
 
@@ -88,8 +88,7 @@ def _of_result(node: Node, sizes: Mapping[Value, Array]) -> Array:
 
 def _of_constant(value: Value, are_weights: bool) -> float:
     """The largest of its first elements, or for weights their root mean square."""
-    if unpacking := value.made_by("DEQUANTIZE"):
-        value = unpacking.inputs[0]
+    value = packed_form(value)
     if value.buffer is None or value.opaque or value.sparsity or value.dtype.numpy is None:
         return 1 / math.sqrt(max((1, *usual_shape(value)[-1:]))) if are_weights else 1
     count = min(_SAMPLE, value.size or 0) * value.dtype.numpy.itemsize

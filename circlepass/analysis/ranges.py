@@ -8,7 +8,7 @@ from math import inf
 import numpy as np
 
 from circlepass.ir import DYNAMIC, Array, DType, Node, Value
-from circlepass.ops import CLAMPING, CLAMPS, VIEWS, data_inputs, names, reduced_count
+from circlepass.ops import CLAMPING, CLAMPS, SELECTS, VIEWS, data_inputs, names, reduced_count
 from circlepass.ops.intervals import (
     CHOOSING,
     COPYING,
@@ -23,7 +23,6 @@ from circlepass.ops.quantization import QuantParams
 _DEPTH = 12
 _RECTIFIERS = names("RELU RELU6 RELU_0_TO_1 RELU_N1_TO_1")
 _DIVIDING = names("AVERAGE_POOL_2D DIV MEAN")
-_SELECTS = names("SELECT SELECT_V2")
 _KEEP_ALL = VIEWS | names("CONCATENATION PACK TRANSPOSE")
 
 
@@ -137,7 +136,7 @@ class Ranges:
             elif node.op == "ADD":
                 after = self._needed(node.output, depth - 1)
                 found += self._before_adding(node, value, after, depth - 1)
-            elif node.op in _SELECTS and value in node.inputs[1:]:
+            elif node.op in SELECTS and value in node.inputs[1:]:
                 # `where(i < 0, i + n, i)`: whichever is chosen bounds `i`.
                 shifted = node.inputs[2 if node.inputs[1] is value else 1].made_by("ADD")
                 if shifted and value in shifted.inputs and shifted.output.shape == value.shape:

@@ -13,13 +13,12 @@ import numpy as np
 
 from circlepass.ir import Array, Node, Value
 from circlepass.ir.constants import dequantized
-from circlepass.ops import ELEMENTWISE, compute, entry_of
+from circlepass.ops import ELEMENTWISE, SELECTS, compute, entry_of
 from circlepass.ops.evaluation import expect
 from circlepass.ops.integer_kernels import ignores_scales, is_bit_exact, run_kernel
 from circlepass.ops.quantization import quant_params
 
 CONVERSIONS = ("DEQUANTIZE", "QUANTIZE")
-SELECTS = ("SELECT", "SELECT_V2")
 POINTWISE = frozenset(op for op in ELEMENTWISE if ":" not in op).union(CONVERSIONS, SELECTS)
 
 Numbers: TypeAlias = Mapping[Value, Array]

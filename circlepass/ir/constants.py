@@ -14,10 +14,15 @@ def is_stored(value: Value) -> bool:
     return value.buffer is not None or value.opaque or value.is_const
 
 
+def packed_form(value: Value) -> Value:
+    """The value from which DENSIFY and DEQUANTIZE make `value`, or else `value` itself."""
+    node = value.made_by("DENSIFY", "DEQUANTIZE")
+    return packed_form(node.inputs[0]) if node else value
+
+
 def is_unpacked(value: Value) -> bool:
     """Whether it is a constant once a runtime has expanded sparse and quantized ones."""
-    node = value.made_by("DENSIFY", "DEQUANTIZE")
-    return is_unpacked(node.inputs[0]) if node else value.buffer is not None
+    return packed_form(value).buffer is not None
 
 
 def reads_only_constants(node: Node) -> bool:

@@ -32,11 +32,11 @@ class Operator:
     """The input that gives the results their type, if it is not the data."""
     result_type: DType | None = None
     type_option: str | None = None
-    """Chooses the result's type, whose default is then `result_type`."""
+    """This option chooses the result's type, whose default is then `result_type`."""
     axes: Axes | None = None
-    """With these, layout passes may give it another rank or order of axes."""
+    """These give the indexing map, and let layout passes change the rank or the order of axes."""
     keeps_layout = False
-    """They may not, since its kernels or delegates take only some ranks, axes or broadcasts."""
+    """Layout passes leave it alone: its kernels take only some ranks, axes or broadcasts."""
     rounds_by_place = False
     """An integer result may round another way if the same elements lie elsewhere."""
 
@@ -60,13 +60,13 @@ class Operator:
 
     # The rest are methods, for the operators that have them.
     shape: Callable[..., Any] | None = None
-    """From the node: the shape of the one result, or a list for several."""
+    """It takes the node, and gives the shape of the one result, or a list for several."""
     evaluate: Callable[..., Any] | None = None
-    """From the node and an array for each input: the one result, or a list for several."""
+    """It takes the node and an array for each input, and gives the result, or a list."""
     trace: Callable[..., Any] | None = None
-    """From a Tracer and the node: what is known of a list of sizes that it computes."""
+    """It takes a Tracer and the node, and gives what is known of the sizes that it computes."""
     lower: Callable[..., Any] | None = None
-    """From a Builder and the node: a float32 result in TFLite's builtins, or None."""
+    """It takes a Builder and the node, and gives a float32 result in builtins, or None."""
 
     def __init__(self, ops: str, versions: str = "", **facts: Any) -> None:
         """Enter each of `ops`, with any `facts` in which they differ from their kind."""
@@ -80,7 +80,7 @@ class Operator:
         STATEFUL.update(ops.split() if self.is_stateful else ())
 
     def dtype(self, node: Node) -> DType | list[DType]:
-        """A list where the results differ in type."""
+        """The type of the results, or a list where they differ."""
         if self.result_type is None:
             return node.inputs[self.data if self.typed_like is None else self.typed_like].dtype
         if self.type_option is None:
@@ -135,7 +135,7 @@ def data(node: Node) -> Value:
 
 
 def data_inputs(node: Node) -> list[Value]:
-    """Those that are not axes, sizes or weights."""
+    """The inputs that are not axes, sizes or weights."""
     return [node.input(place) for place in entry_of(node.op).data_places(node)]
 
 
@@ -175,5 +175,5 @@ def worked_axes(node: Node) -> list[int] | None:
 
 
 def chosen_type(node: Node, option: str, default: DType, result: int = 0) -> DType:
-    """For a type that an option chooses. Runtimes go by the result's, where there is one."""
+    """The type that an option chooses. Runtimes go by the result's, where there is one."""
     return node.outputs[result].dtype if node.outputs else DType(node.options.get(option, default))

@@ -33,7 +33,7 @@ def expect(condition: object) -> None:
 def evaluate(node: Node, operands: Sequence[Array | None]) -> list[Array] | None:
     """The node's results, or None where they are in doubt or past the limit on size.
 
-    An absent input is None, and a quantized one its codes.
+    An absent input is None, and a quantized one its stored integers.
     """
     if (kernel := entry_of(node.op).evaluate) is None:
         return None
@@ -79,7 +79,7 @@ def finished(node: Node, result: Array) -> Array:
 
 
 def compute(op: str, options: Mapping[str, Any], *operands: Array) -> Array:
-    """One of ELEMENTWISE, then its fused activation, which must be none or one of CLAMPS."""
+    """Apply one of ELEMENTWISE, then its fused activation, which is none or one of CLAMPS."""
     entry = entry_of(op)
     assert entry.function is not None
     with np.errstate(all="ignore"):

@@ -34,14 +34,14 @@ class Sliding(NamedTuple):
     axis: int | None
     """The axis of the inputs. None if they lack it, and each counts as one place along it."""
     windows: dict[int, Window]
-    """By the place of their input. Where they are joined, each is padded by the others."""
+    """The key is the place of an input. Where inputs are joined, each is padded by the others."""
 
 
 class AxisCut(NamedTuple):
     """What a SLICE or STRIDED_SLICE does along one axis."""
 
     axis: int | None
-    """Of the input. None for a new axis."""
+    """The axis of the input, or None for a new one."""
     cut: slice | None
     """The elements that it keeps, or None where that is not known."""
     length: int
@@ -66,10 +66,10 @@ IndexingMap: TypeAlias = list[AxisMap]
 
 @dataclass(frozen=True)
 class Axes:
-    """Says which axes of its data an operator works along. All others pass through it."""
+    """The axes of its data that an operator works along. All others pass through it."""
 
     fixed: tuple[int, ...] = ()
-    """Always these. Negative ones count from the last."""
+    """It always works along these. Negative ones count from the last."""
     option: str | None = None
     """The option that names one."""
     input: int | None = None

@@ -1,6 +1,6 @@
-"""What LiteRT's own kernels make of codes, element by element.
+"""What LiteRT's own kernels make of quantized values, element by element.
 
-tests/ops/test_integer_kernels.py holds each against LiteRT on every code. XNNPACK and tflite-micro
+tests/ops/test_integer_kernels.py holds each against LiteRT on every input. XNNPACK and tflite-micro
 may be a step away.
 """
 
@@ -23,7 +23,7 @@ _RECTIFIERS = {
     "RELU_N1_TO_1": (-1, 1),
 }
 _TABLES = names("ELU EXP GELU LOG LOGISTIC TANH")
-"""On 8 bits, each looks up the code that is nearest to a result in float32."""
+"""On 8 bits, each looks up the integer that is nearest to a result in float32."""
 _INTERPOLATED = names("EXP GELU LOG RSQRT")
 """On 16 bits, each interpolates in a table of 513."""
 _LACKING = {
@@ -63,7 +63,7 @@ def fixed_params(op: str, dtype: DType) -> QuantParams | None:
 
 
 def is_bit_exact(node: Node) -> bool:
-    """Whether `run_kernel` gives the very codes. Otherwise it only has errors of their size."""
+    """Whether `run_kernel` is bit-exact. Otherwise its errors only have the right size."""
     x, result = quant_params(node.inputs[0]), quant_params(node.output)
     if x and x.is_wide and node.op in _TABLES:
         return False
@@ -73,35 +73,35 @@ def is_bit_exact(node: Node) -> bool:
 
 
 def run_kernel(node: Node, operands: Sequence[Array], nudge: float = 0) -> Array:
-    """The result for these codes. It raises Undefined where the kernel would refuse or overflow.
+    """The result for these inputs. It raises Undefined where the kernel would refuse or overflow.
 
     Builds differ in the last bits of what they work out in floats. To see whether those matter,
     `nudge` changes the result's scale by that part.
     """
     found = [quant_params(each) for each in node.inputs]
-    codings = [each for each in found if each is not None]
-    expect(len(codings) == len(found) and len({each.dtype for each in codings}) == 1)
-    steps = [codes - coding.zero for codes, coding in zip(operands, codings, strict=True)]
+    params = [each for each in found if each is not None]
+    expect(len(params) == len(found) and len({each.dtype for each in params}) == 1)
+    steps = [codes - own.zero for codes, own in zip(operands, params, strict=True)]
     if node.op in _ORDERS:
-        expect(not codings[0].is_wide and max(each.scale for each in codings) < 1)
-        pairs = zip(steps, codings, strict=True)
-        return compute(node.op, {}, *(_times(each << 8, coding.scale) for each, coding in pairs))
+        expect(not params[0].is_wide and max(each.scale for each in params) < 1)
+        pairs = zip(steps, params, strict=True)
+        return compute(node.op, {}, *(_times(each << 8, own.scale) for each, own in pairs))
     result = quant_params(node.output)
     assert result is not None
-    expect(node.op == "QUANTIZE" or result.dtype is codings[0].dtype)
+    expect(node.op == "QUANTIZE" or result.dtype is params[0].dtype)
     expect(node.op not in _LACKING[result.dtype])
-    expect(not codings[0].is_wide or result.dtype is not DType.UINT8)
+    expect(not params[0].is_wide or result.dtype is not DType.UINT8)
     expect(fixed_params(node.op, result.dtype) in (None, result))
     if node.op not in _SELECTING:
         result = result._replace(scale=result.scale * (1 + nudge))
     if kernel := _KERNELS.get(node.op):
         bounds = CLAMPS.get(Activation(node.activation)) or _RECTIFIERS.get(node.op)
         low, high = result.nearest(bounds) if bounds else result.limits
-        return np.asarray(np.clip(kernel(node, result, *codings, *steps) + result.zero, low, high))
+        return np.asarray(np.clip(kernel(node, result, *params, *steps) + result.zero, low, high))
     if result.is_wide and node.op in _INTERPOLATED:
-        return _interpolated(node, result, codings[0], operands[0])
+        return _interpolated(node, result, params[0], operands[0])
     expect(node.op != "RSQRT" or (steps[0] >= 0).all())
-    numbers = [each * coding.scale for each, coding in zip(steps, codings, strict=True)]
+    numbers = [each * own.scale for each, own in zip(steps, params, strict=True)]
     real = compute(node.op, node.options, *numbers)
     # Past int32, what the conversion gives depends on the processor.
     expect(node.op != "EXP" or (real < result.scale * 2**31).all())

@@ -1,4 +1,4 @@
-"""Circle's own operators and layouts, spelt in TFLite's builtins by their definitions."""
+"""Circle's own operators and layouts, lowered to TFLite's builtins by their definitions."""
 
 from __future__ import annotations
 

@@ -26,7 +26,7 @@ def partial_ints(value: Value) -> Partial | None:
 
 
 def sizes_in(value: Value) -> Shape:
-    """The shape that `value` spells out."""
+    """The shape that `value` lists."""
     elements = partial_ints(value)
     if elements is None:
         return unknown(None)

@@ -1,4 +1,4 @@
-"""Tensors of 8-bit or 16-bit codes under one scale, and the fixed-point steps between scales."""
+"""Tensors of 8 or 16 bits with one scale, and the fixed-point steps between scales."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _LIMITS = {DType.INT8: (-128, 127), DType.UINT8: (0, 255), DType.INT16: (-32768,
 
 
 class QuantParams(NamedTuple):
-    """A code stands for (code - zero) * scale."""
+    """A quantized value q stands for (q - zero) * scale."""
 
     dtype: DType
     scale: float
@@ -53,20 +53,20 @@ class QuantParams(NamedTuple):
         return (codes.astype(np.float64) - self.zero) * self.scale
 
     def nearest(self, numbers: ArrayLike) -> Array:
-        """A half goes away from 0, and a NaN to the lowest code."""
+        """A half goes away from 0, and a NaN to the lowest quantized value."""
         steps = np.asarray(numbers, np.float64) / self.scale
         codes = np.trunc(steps + np.copysign(0.5, steps)) + self.zero
         return np.asarray(np.fmin(np.fmax(codes, self.limits[0]), self.limits[1]), np.int64)
 
 
 def quant_params(value: Value) -> QuantParams | None:
-    """None for any other tensor, and where kernels would reject the scale or the zero point."""
+    """The parameters of an 8-bit or 16-bit tensor with one scale, if kernels accept them."""
     scheme, limits = value.quantization, _LIMITS.get(value.dtype)
     if limits is None or scheme is None or not scheme.per_tensor or scheme.zero_point.size != 1:
         return None
-    coding = QuantParams(value.dtype, float(scheme.scale[0]), int(scheme.zero_point[0]))
-    fits = coding.zero == 0 if coding.is_wide else limits[0] <= coding.zero <= limits[1]
-    return coding if fits and 1e-30 < coding.scale < 1e30 else None
+    params = QuantParams(value.dtype, float(scheme.scale[0]), int(scheme.zero_point[0]))
+    fits = params.zero == 0 if params.is_wide else limits[0] <= params.zero <= limits[1]
+    return params if fits and 1e-30 < params.scale < 1e30 else None
 
 
 def multiplier(factor: float) -> tuple[int, int]:

@@ -58,7 +58,7 @@ def understated_versions(nodes: Iterable[Node]) -> dict[tuple[str, int], int]:
 
 @cache
 def first_runtime(op: str, version: int) -> tuple[int, ...]:
-    """Empty for an operator that TensorFlow Lite does not have."""
+    """The first release that has this version, or () if TensorFlow Lite lacks the operator."""
     runtimes = {each.version: each.runtime for each in _versions(op)}
     if runtimes and version > max(runtimes):  # Newer than the table, so at least its last release.
         return newest_runtime()
@@ -77,7 +77,7 @@ def newest_runtime() -> tuple[int, ...]:
 
 
 def operators_after(release: tuple[int, ...]) -> frozenset[str]:
-    """Those of which a release, such as (2, 14), has no version at all."""
+    """The operators of which a release, such as (2, 14), has no version at all."""
     firsts = {op: min((each.runtime for each in _versions(op)), default=()) for op in OPERATORS}
     return frozenset(op for op, first in firsts.items() if first[:2] > release)
 

@@ -62,10 +62,10 @@ class Dequantize(Conversion):
     versions = """9@2.23 float8; 8@2.22 uint4; 7@2.21 int2; 6@2.18 int4; 3@1.15 int16|float16;
     5@2.7 int8 per_channel; 2@1.14 int8; 1@1.13.1; 4@2.2"""
 
-    def evaluate(self, node: Node, codes: Array) -> Array | None:
+    def evaluate(self, node: Node, quantized: Array) -> Array | None:
         stored = node.inputs[0]
         expect(not stored.sparsity and not (stored.quantization and stored.quantization.details))
-        numbers = dequantized(codes, stored.quantization)
+        numbers = dequantized(quantized, stored.quantization)
         expect(numbers is not None)
         return numbers
 

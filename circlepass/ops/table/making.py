@@ -13,7 +13,7 @@ from circlepass.ops.shapes import dims
 
 @entry("CUSTOM:BroadcastTo", shape_input=1)
 class Shaped(Operator):
-    """One of its inputs spells out the result's shape."""
+    """One of its inputs lists the result's shape."""
 
     shape_input = 0
 
@@ -53,7 +53,7 @@ class Range(Operator):
 
 
 def _float_range(start: float | None, limit: float | None, step: float | None) -> int:
-    """Rounded as the kernel does it."""
+    """The length of a float RANGE, rounded as the kernel does it."""
     if start is None or limit is None or step is None:
         return DYNAMIC
     with np.errstate(all="ignore"):

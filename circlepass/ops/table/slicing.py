@@ -23,7 +23,7 @@ def axis_cuts(node: Node) -> list[AxisCut] | None:
 
 class Slicing(Movement):
     cuts: Callable[..., list[AxisCut]]
-    """From the node, and the elements of its other inputs."""
+    """It takes the node and the elements of its other inputs."""
 
     def shape(self, node: Node) -> Shape:
         if (cuts := axis_cuts(node)) is None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from circlepass.analysis.axes import inverse, permutation
 from circlepass.ir import Node, Value
-from circlepass.passes.layout.island import MANY_USERS, Island, layout_across
+from circlepass.passes.layout.island import MANY_USERS, LayoutIsland, layout_across
 from circlepass.passes.layout.rebuilding import MOVABLE
 from circlepass.rewrite import MatchFailure, Numbers, Pass, Patch, Rule
 
@@ -26,11 +26,11 @@ class CancelAcross(Rule):
             layout = layout_across(node, inner) if nearby else None
             if layout is None:
                 continue
-            trial = Island(op, layout)
+            trial = LayoutIsland(op, layout)
             costs = [trial.add(each) for each in nearby]
             gains = [(c, n) for n, c in enumerate(costs, 1) if c.operators < 0 and c.copied <= 0]
             if gains:
-                island = Island(op, layout)
+                island = LayoutIsland(op, layout)
                 for each in nearby[: min(gains)[1]]:
                     island.add(each)
                 island.move()

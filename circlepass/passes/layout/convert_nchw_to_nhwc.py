@@ -84,7 +84,7 @@ def _working_channels_last(graph: Graph) -> set[Node]:
             source, result = node.inputs[0], node.output
             if node.op == "TRANSPOSE" or source.shape != result.shape:
                 pairs = (source, result), (result, source)
-                pending += [last for first, last in pairs if _NHWC.is_twin(first, last, node)]
+                pending += [last for first, last in pairs if _NHWC.is_equivalent(first, last, node)]
     found: set[Node] = set()
     seen: set[Value] = set()
     for value in pending:
@@ -101,7 +101,7 @@ def _working_channels_last(graph: Graph) -> set[Node]:
 class _Conversion:
     def __init__(self, graph: Graph) -> None:
         self._graph, self._namer = graph, Namer(graph)
-        self._twins: dict[Value, Value] = {}
+        self._equivalents: dict[Value, Value] = {}
 
     def run(self, nodes: list[Node]) -> None:
         suspects: list[Node] = []
@@ -124,17 +124,19 @@ class _Conversion:
     def _converted(self, node: Node) -> list[Value]:
         op = self._op
         if _drops_axes(node):
-            result, due = reduced_first(op, node, self._twin(node.inputs[0]), TO_NCHW)
+            result, due = reduced_first(op, node, self._equivalent(node.inputs[0]), TO_NCHW)
             return [result if list(due) == sorted(due) else op.TRANSPOSE(result, due)]
-        self._twins.update(zip(node.outputs, rebuild(op, node, _NHWC, self._twin), strict=True))
-        return [_NHWC.leave(op, self._twins[value], value) for value in node.outputs]
+        self._equivalents.update(
+            zip(node.outputs, rebuild(op, node, _NHWC, self._equivalent), strict=True)
+        )
+        return [_NHWC.leave(op, self._equivalents[value], value) for value in node.outputs]
 
-    def _twin(self, value: Value) -> Value:
-        if value not in self._twins:
+    def _equivalent(self, value: Value) -> Value:
+        if value not in self._equivalents:
             if value.size == 1 and (value.rank != 4 or stored(value)):
                 return value
             if stored(value):
-                self._twins[value] = moved_constant(self._op, value, _NHWC)
+                self._equivalents[value] = moved_constant(self._op, value, _NHWC)
             else:
-                self._twins[value] = _NHWC.enter(self._op, value)
-        return self._twins[value]
+                self._equivalents[value] = _NHWC.enter(self._op, value)
+        return self._equivalents[value]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from circlepass.ir import Node
 from circlepass.ops import BINARY, UNARY, data_inputs
-from circlepass.passes.layout.island import Island, layout_across
+from circlepass.passes.layout.island import LayoutIsland, layout_across
 from circlepass.rewrite import Numbers, Pass, Patch, Rule
 from circlepass.rewrite.guards.structure import require_unshared
 
@@ -22,7 +22,7 @@ class Forward(Rule):
         for value in data_inputs(node):
             mover = value.made_by(self._mover) if value.sole_user else None
             if mover and (layout := layout_across(mover, value)):
-                island = Island(op, layout, absorbs=False)
+                island = LayoutIsland(op, layout, absorbs=False)
                 if island.add(node).operators <= 0:
                     island.move()
                     return

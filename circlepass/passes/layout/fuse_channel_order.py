@@ -66,7 +66,7 @@ def _with_channels_in_order(order: Order, count: int) -> tuple[Array, Order] | N
 
 
 class IntoWriter(_Reordering):
-    """As in a pixel shuffle, which then moves runs of channels and not single ones."""
+    """The layer above takes the order. A pixel shuffle then moves whole runs of channels."""
 
     def reorder(self, op: Patch, x: Value, old: Value, channels: Array, rest: Order) -> None:
         shape, axes = gathering(rest)
@@ -107,7 +107,7 @@ def _is_dense(node: Node) -> bool:
 
 
 class IntoReaders(_Reordering):
-    """As in ShuffleNet, where a stage ends."""
+    """The layers below take the order, as where a stage of ShuffleNet ends."""
 
     def reorder(self, op: Patch, x: Value, old: Value, channels: Array, rest: Order) -> None:
         if len(rest) > 1 or x.shape != old.shape or not is_spellable(old.shape):

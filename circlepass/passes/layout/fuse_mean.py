@@ -17,7 +17,7 @@ within a few times that of two short sums. At 224 x 224 it is thousands of times
 
 
 def reduced_first(op: Builder, node: Node, source: Value, axes: Shape) -> tuple[Value, Shape]:
-    """For `node` on TRANSPOSE(source, axes): `node` on `source`, and the permutation still due."""
+    """Reduce `source` in place of its TRANSPOSE by `axes`. Also give the permutation still due."""
     gone = {axes[axis] for axis in worked_axes(node) or ()}
     like = Value(node.output.dtype, None, None, node.output.quantization)
     result = op.node(node.op, [source, sorted(gone)], node.options, [like]).output

@@ -37,7 +37,7 @@ class ReshapeBefore(Pattern):
 
 
 class ReshapeAfter(Rule):
-    """Also behind a bias and an activation."""
+    """The layer takes over a RESHAPE of its result, also behind a bias and an activation."""
 
     roots = ("RESHAPE",)
     numbers = Numbers.QUANTIZED

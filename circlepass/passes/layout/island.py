@@ -10,7 +10,7 @@ from circlepass.analysis.views import is_spellable
 from circlepass.ir import Node, Value
 from circlepass.ir.model import execution_order
 from circlepass.ops import ShapeError, data_inputs
-from circlepass.passes.layout.layouts import Layout, Reshaped, Transposed, stored
+from circlepass.passes.layout.layouts import NewLayout, Reshaped, Transposed, stored
 from circlepass.passes.layout.rebuilding import fits, moved_constant, rebuild
 from circlepass.rewrite import Patch
 
@@ -21,15 +21,15 @@ _BROADCAST_RANK = 4
 """Every runtime broadcasts up to this rank."""
 
 
-class Cost(NamedTuple):
+class MoverCost(NamedTuple):
     operators: float = 0
     copied: int = 0
 
 
-_IMPOSSIBLE = Cost(math.inf)
+_IMPOSSIBLE = MoverCost(math.inf)
 
 
-def layout_across(mover: Node, inner: Value) -> Layout | None:
+def layout_across(mover: Node, inner: Value) -> NewLayout | None:
     """The layout that lies beyond `mover`, seen from its input or its result `inner`."""
     outer = mover.output if inner is mover.inputs[0] else mover.inputs[0]
     if inner.rank is None or outer.rank is None or inner.quantization != outer.quantization:
@@ -41,15 +41,15 @@ def layout_across(mover: Node, inner: Value) -> Layout | None:
     return Transposed(axes if outer is mover.output else inverse(axes)) if axes else None
 
 
-class Island:
-    def __init__(self, op: Patch, layout: Layout, absorbs: bool = True) -> None:
+class LayoutIsland:
+    def __init__(self, op: Patch, layout: NewLayout, absorbs: bool = True) -> None:
         """With `absorbs`, the movers below the island cancel or merge with the way back."""
         self._op, self._layout, self._absorbs = op, layout, absorbs
         self.members: dict[Node, None] = {}
-        self._costs: dict[Value, Cost] = {}
-        self._twins: dict[Value, Value] = {}
+        self._costs: dict[Value, MoverCost] = {}
+        self._equivalents: dict[Value, Value] = {}
 
-    def add(self, node: Node) -> Cost:
+    def add(self, node: Node) -> MoverCost:
         """Take in `node` if it can move. Return what moving the whole island would then add."""
         context = self._op.context
         if node.is_custom or not fits(node, self._layout) or context.target.unsupported(node):
@@ -58,7 +58,7 @@ class Island:
         for value in (*data_inputs(node), *node.outputs):
             is_inside = value.producer in self.members
             self._costs[value] = self._exit_cost(value) if is_inside else self._entry_cost(value)
-        return Cost(*map(sum, zip(*self._costs.values(), strict=True)))
+        return MoverCost(*map(sum, zip(*self._costs.values(), strict=True)))
 
     def move(self) -> None:
         """Fill the patch, or leave it empty where the island cannot move after all."""
@@ -67,10 +67,10 @@ class Island:
             for node in execution_order(self.members):
                 op.take_activation(node)
                 op.stop_at(*(each for each in node.inputs if each.producer not in self.members))
-                twins = rebuild(op, node, self._layout, self._twin)
-                for value, twin in zip(node.outputs, twins, strict=True):
-                    self._twins[value] = twin
-                    self._leave(value, twin)
+                equivalents = rebuild(op, node, self._layout, self._equivalent)
+                for value, moved in zip(node.outputs, equivalents, strict=True):
+                    self._equivalents[value] = moved
+                    self._leave(value, moved)
         except ShapeError:
             op.replacements.clear()
         op.boundary -= self._bypassed()
@@ -84,7 +84,7 @@ class Island:
     def _bypassed(self) -> set[Value]:
         """The results of the movers above, which belong to the patch's region."""
         read = {value for node in self._op.nodes for value in node.inputs}
-        return {v for v in self._twins if v not in read and v.made_by(*MOVERS)}
+        return {v for v in self._equivalents if v not in read and v.made_by(*MOVERS)}
 
     def _is_read_outside(self, value: Value, but: list[Node]) -> bool:
         if value.is_visible or len(value.users) > MANY_USERS:
@@ -99,7 +99,7 @@ class Island:
 
     def _cancels(self, value: Value, link: Node) -> bool:
         other = link.inputs[0] if value is link.output else link.output
-        return self._layout.is_twin(value, other, link)
+        return self._layout.is_equivalent(value, other, link)
 
     def _link_above(self, value: Value) -> Node | None:
         node, layout = value.producer, self._layout
@@ -115,45 +115,47 @@ class Island:
         users = value.users if self._absorbs and len(value.users) <= MANY_USERS else ()
         return [user for user in users if user.inputs[0] is value and self._is_link(value, user)]
 
-    def _movers(self, value: Value, added: int, removed: int) -> Cost:
+    def _movers(self, value: Value, added: int, removed: int) -> MoverCost:
         if added and not self._layout.can_move(value):
             return _IMPOSSIBLE
-        return Cost(added - removed, (added - removed) * self._layout.copied(value))
+        return MoverCost(added - removed, (added - removed) * self._layout.copied(value))
 
-    def _entry_cost(self, value: Value) -> Cost:
+    def _entry_cost(self, value: Value) -> MoverCost:
         link, is_shared = self._link_above(value), self._is_read_outside(value, [])
         if link and self._cancels(value, link):
             return self._movers(value, 0, not is_shared)
         if self._layout.is_unchanged(value):
-            return Cost()
+            return MoverCost()
         if stored(value):
-            return Cost(value.producer is not None and is_shared)  # One more DEQUANTIZE.
+            return MoverCost(value.producer is not None and is_shared)  # One more DEQUANTIZE.
         return self._movers(value, 1, link is not None and not is_shared)
 
-    def _exit_cost(self, value: Value) -> Cost:
+    def _exit_cost(self, value: Value) -> MoverCost:
         links = self._links_below(value)
         cancelled = sum(self._cancels(value, link) for link in links)
         return self._movers(value, self._is_read_outside(value, links), cancelled)
 
-    def _twin(self, value: Value) -> Value:
-        if value not in self._twins:
+    def _equivalent(self, value: Value) -> Value:
+        if value not in self._equivalents:
             op, layout, link = self._op, self._layout, self._link_above(value)
             if link and self._cancels(value, link):
-                self._twins[value] = link.inputs[0]
+                self._equivalents[value] = link.inputs[0]
             elif layout.is_unchanged(value):
                 return value
             elif stored(value):
-                self._twins[value] = moved_constant(op, value, layout)
+                self._equivalents[value] = moved_constant(op, value, layout)
             else:
-                self._twins[value] = layout.enter(op, value, link)
+                self._equivalents[value] = layout.enter(op, value, link)
             op.stop_at(*(link.inputs if link else ()))
-        return self._twins[value]
+        return self._equivalents[value]
 
-    def _leave(self, value: Value, twin: Value) -> None:
+    def _leave(self, value: Value, moved: Value) -> None:
         op, links = self._op, self._links_below(value)
         for link in links:
             op.stop_at(*link.inputs[1:])
             is_back = self._cancels(value, link)
-            op.replace(link.output, twin if is_back else self._layout.leave(op, twin, value, link))
+            op.replace(
+                link.output, moved if is_back else self._layout.leave(op, moved, value, link)
+            )
         if self._is_read_outside(value, links):
-            op.replace(value, self._layout.leave(op, twin, value))
+            op.replace(value, self._layout.leave(op, moved, value))

@@ -59,7 +59,7 @@ class Transposed:
         shape = _padded(value.shape or (), self.old_rank)
         return all(size == 1 or self.axes[axis] == axis for axis, size in enumerate(shape))
 
-    def is_twin(self, value: Value, other: Value, link: Node) -> bool:
+    def is_equivalent(self, value: Value, other: Value, link: Node) -> bool:
         """Whether `other`, which `link` joins to `value` either way, is `value` in this layout."""
         if link.op == "TRANSPOSE":
             return permutation(link) == (self.axes if link.output is other else inverse(self.axes))
@@ -95,11 +95,11 @@ class Transposed:
             return op.RESHAPE(mover.inputs[0], self.shape_of(value))
         return op.TRANSPOSE(value, self.axes)
 
-    def leave(self, op: Builder, twin: Value, value: Value, mover: Node | None = None) -> Value:
-        """`value` from its `twin` in this layout, or what `mover` makes of it, if given."""
+    def leave(self, op: Builder, moved: Value, value: Value, mover: Node | None = None) -> Value:
+        """`value` from its equivalent `moved`, or what `mover` makes of it, if given."""
         if mover and (then := permutation(mover)):
-            return op.TRANSPOSE(twin, permuted(inverse(self.axes), then), like=mover.output)
-        return op.TRANSPOSE(twin, inverse(self.axes), like=value)
+            return op.TRANSPOSE(moved, permuted(inverse(self.axes), then), like=mover.output)
+        return op.TRANSPOSE(moved, inverse(self.axes), like=value)
 
 
 class Reshaped:
@@ -143,7 +143,7 @@ class Reshaped:
         is_broadcast = new != self._new or stored(value) is not None
         return old == new or (is_broadcast and padded(old, len(self._new)) == new)
 
-    def is_twin(self, value: Value, other: Value, link: Node) -> bool:
+    def is_equivalent(self, value: Value, other: Value, link: Node) -> bool:
         is_view = link.op == "RESHAPE" and other.shape is not None
         return is_view and self._sizes(other) == self._moved(value)
 
@@ -165,9 +165,11 @@ class Reshaped:
     def enter(self, op: Builder, value: Value, mover: Node | None = None) -> Value:
         return op.RESHAPE(mover.inputs[0] if mover else value, self.shape_of(value))
 
-    def leave(self, op: Builder, twin: Value, value: Value, mover: Node | None = None) -> Value:
-        return reshaped_as(op, twin, mover) if mover else op.RESHAPE(twin, value.shape, like=value)
+    def leave(self, op: Builder, moved: Value, value: Value, mover: Node | None = None) -> Value:
+        if mover:
+            return reshaped_as(op, moved, mover)
+        return op.RESHAPE(moved, value.shape, like=value)
 
 
-Layout: TypeAlias = Transposed | Reshaped
-"""Both have the same methods."""
+NewLayout: TypeAlias = Transposed | Reshaped
+"""Both kinds of layout have the same methods."""

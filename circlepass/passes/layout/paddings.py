@@ -62,10 +62,10 @@ def _filler(node: Node) -> float | None:
         return 0
     if quantization is None or value.dtype.is_float:
         return value.scalar
-    codes = value.array
-    if codes is None or codes.size != 1 or value.quantization != quantization:
+    stored = value.array
+    if stored is None or stored.size != 1 or value.quantization != quantization:
         return None
-    return float(codes.item() - quantization.zero_point[0]) if quantization.per_tensor else None
+    return float(stored.item() - quantization.zero_point[0]) if quantization.per_tensor else None
 
 
 def _fills_no_window(pad: Node, moves: list[Node], pool: Node) -> bool:

@@ -18,7 +18,7 @@ from circlepass.ops import (
     having,
     names,
 )
-from circlepass.passes.layout.layouts import Layout, stored
+from circlepass.passes.layout.layouts import NewLayout, stored
 
 MOVABLE: dict[str, Axes] = {
     op: axes
@@ -42,7 +42,7 @@ def keeps_numbers(moved: Value) -> bool:
     return moved.producer.inputs[0].quantization == moved.quantization and has_plain_type(moved)
 
 
-def fits(node: Node, layout: Layout) -> bool:
+def fits(node: Node, layout: NewLayout) -> bool:
     """Whether `rebuild` can write `node` in `layout`."""
     data = data_inputs(node)
     if node.op not in MOVABLE or all(map(stored, data)):
@@ -75,16 +75,18 @@ def is_axis_blind(node: Node) -> bool:
     return node.output.dtype is DType.FLOAT32 or not entry_of(node.op).rounds_by_place
 
 
-def moved_constant(op: Builder, value: Value, layout: Layout) -> Value:
+def moved_constant(op: Builder, value: Value, layout: NewLayout) -> Value:
     held = stored(value)
     assert held is not None
     return layout.constant(held) if held is value else op.DEQUANTIZE(layout.constant(held))
 
 
-def rebuild(op: Builder, node: Node, layout: Layout, twin: Callable[[Value], Value]) -> list[Value]:
-    """`node` in `layout`, where `twin` gives its operands."""
+def rebuild(
+    op: Builder, node: Node, layout: NewLayout, moved: Callable[[Value], Value]
+) -> list[Value]:
+    """`node` in `layout`, where `moved` gives its operands there."""
     data = data_inputs(node)
-    inputs: list[Operand] = [twin(value) if value in data else value for value in node.inputs]
+    inputs: list[Operand] = [moved(value) if value in data else value for value in node.inputs]
     axes, options, origins = MOVABLE[node.op], dict(node.options), layout.origins or ()
     # Axes are renumbered in new constants, since other operators may share the old ones.
     if node.op in REDUCTIONS:
@@ -106,6 +108,6 @@ def rebuild(op: Builder, node: Node, layout: Layout, twin: Callable[[Value], Val
     return new.outputs
 
 
-def _reduced_axes(node: Node, layout: Layout) -> list[int]:
+def _reduced_axes(node: Node, layout: NewLayout) -> list[int]:
     before, after = (layout.shape_of(value) or () for value in (node.inputs[0], node.output))
     return [axis for axis, size in enumerate(after) if size == 1 and before[axis] != 1]

@@ -87,7 +87,7 @@ def gathering(loops: Order) -> tuple[Shape, Shape]:
 
 
 def _permutation_of(shape: Shape, order: Order, wanted: Shape) -> Shape | None:
-    """One that puts `shape` in `order`, with axes of size 1 where `wanted` has them."""
+    """A permutation that puts `shape` in `order`, with axes of size 1 where `wanted` has them."""
     loops = loops_of(shape)
     axes = [
         axis

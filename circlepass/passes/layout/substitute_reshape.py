@@ -1,4 +1,4 @@
-"""Spells each operator that only changes a shape as RESHAPE, so that neighbours can merge."""
+"""Writes each operator that only changes a shape as RESHAPE, so that neighbours can merge."""
 
 from __future__ import annotations
 

@@ -12,6 +12,7 @@ from circlepass.ops import (
     ELEMENTWISE,
     PADS,
     REDUCTIONS,
+    SELECTS,
     data,
     names,
     pad_widths,
@@ -35,7 +36,6 @@ from circlepass.rewrite import Numbers, Pass, Patch, require
 from circlepass.rewrite.workaround import Workaround
 
 _COMPUTED = "its sizes or axes are computed"
-_SELECTS = names("SELECT SELECT_V2")
 
 
 class AtRankFour(Workaround):
@@ -56,7 +56,7 @@ class AtRankFour(Workaround):
 
 
 class Elementwise(AtRankFour):
-    roots = ELEMENTWISE | _SELECTS | names("ADD_N CAST DEQUANTIZE QUANTIZE")
+    roots = ELEMENTWISE | SELECTS | names("ADD_N CAST DEQUANTIZE QUANTIZE")
     numbers = Numbers.QUANTIZED  # Each element meets the same kernel with the same scales.
 
     def results(self, op: Patch, node: Node, x: Value, shape: Shape) -> list[Value] | None:
@@ -68,7 +68,7 @@ class Elementwise(AtRankFour):
             given[0] = viewed(op, given[0], (*(given[0].shape or ()), *[1] * (len(whole) - 1)))
         elif node.op == "SELECT" and given[0].shape not in ((), whole):
             return None
-        is_select = node.op in _SELECTS
+        is_select = node.op in SELECTS
         full = [place for place in (1, 2) if is_select and node.inputs[place].size != 1]
         operands = aligned(op, given, whole, full=full)
         batches = {padded(each.shape)[0] for each in operands}

@@ -1,12 +1,12 @@
 """QUANTIZE, DEQUANTIZE and FAKE_QUANT operators that change nothing, or that only round."""
 
 from circlepass.ir import DType
+from circlepass.ops import PRODUCTS
 from circlepass.passes.common.views import passed_on
 from circlepass.patterns import Expr, Patch, Pattern, Value, ops, require
 from circlepass.rewrite import Numbers, Pass, Stage
 
 _CODES = (DType.INT8, DType.UINT8, DType.INT16)
-_PRODUCTS = ("BATCH_MATMUL", "FULLY_CONNECTED")
 
 _CONVERSIONS = {
     DType.FLOAT32: _CODES,
@@ -73,7 +73,7 @@ class FirstOfTwoRoundTrips(_Rounding):
     lossy = "the result of a product is rounded once instead of twice"
 
     def pattern(self, x: Expr) -> Expr:
-        product = x.where(lambda v: v.dtype.is_float and v.made_by(*_PRODUCTS))
+        product = x.where(lambda v: v.dtype.is_float and v.made_by(*PRODUCTS))
         second = ops.QUANTIZE(ops.DEQUANTIZE(ops.QUANTIZE(product)))
         return second.where(lambda v: any(user.op == "DEQUANTIZE" for user in v.users))
 

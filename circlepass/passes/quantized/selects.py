@@ -6,8 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from circlepass.analysis.simulation import SELECTS
 from circlepass.ir import Node, Value
+from circlepass.ops import SELECTS
 from circlepass.ops.evaluation import Undefined
 from circlepass.ops.integer_kernels import run_kernel
 from circlepass.ops.quantization import quant_params

@@ -11,7 +11,6 @@ from circlepass.analysis.functions import Curve
 from circlepass.analysis.islands import Island
 from circlepass.analysis.simulation import (
     POINTWISE,
-    SELECTS,
     Numbers,
     as_kernels,
     intended,
@@ -22,6 +21,7 @@ from circlepass.ir import ACTIVATION, Array, DType, Node, Value
 from circlepass.ir.constants import is_stored
 from circlepass.ops import (
     EVALUABLE,
+    SELECTS,
     Builder,
     reduced_count,
     worked_axes,

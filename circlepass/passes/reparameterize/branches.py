@@ -48,8 +48,8 @@ class Link:
 def link_of(node: Node | None) -> Link | None:
     if node is None or not node.outputs or node.output.dtype is not DType.FLOAT32:
         return None
-    if projection := Projection.of(node):
-        form = Form(projection.inputs, projection.outputs, 1)
+    if projection := Projection.read(node):
+        form = Form(projection.inputs, projection.channels, 1)
         return Link(
             node,
             projection.source,
@@ -127,7 +127,7 @@ class Branch:
     links: tuple[Link, ...] = ()
 
     def longer(self) -> Iterator[Branch]:
-        """With one more link in front, then with two, and so on. Only copies may be shared."""
+        """This branch with one more link in front, then two, and so on. It may share copies."""
         branch = self
         while len(branch.links) < _LONGEST and (node := branch.source.producer):
             is_copy = node.op in VIEWS or node.op == "PAD"

@@ -24,7 +24,7 @@ from circlepass.rewrite import Pass, Patch, Rule, Stage, require
 from circlepass.rewrite.weights import stored_like
 
 _TAPS_AND_FACTORS = {(2, 2), (3, 2), (3, 4)}
-"""Those for which the resize picks the right runs, also as its kernels round."""
+"""For these pairs the resize picks the right runs, also as its kernels round."""
 _STRIDES = {"stride_h": 1, "stride_w": 1}
 
 

@@ -46,7 +46,7 @@ class Form:
 
 
 def _taps(part: Window, shift: int, whole: Window) -> slice:
-    """Those of `whole` that `part` has, if it starts `shift` inputs into it."""
+    """The taps of `whole` that `part` has, if it starts `shift` inputs into it."""
     step = max(1, part.dilation // whole.dilation)
     first = shift // whole.dilation
     return slice(first, first + (part.taps - 1) * step + 1, step)
@@ -75,7 +75,7 @@ def summed(forms: Sequence[Form], sizes: Shape) -> tuple[Form, list[tuple[slice,
 class Kernel:
     form: Form
     weights: Array
-    """In the shape of the form."""
+    """The weights have the shape of the form."""
     bias: Array
     weight_terms: Array
     bias_terms: Array

@@ -33,7 +33,7 @@ _MAX_STEPS = 4
 
 
 def _is_worth_working_out(form: Form, branches: Sequence[Branch]) -> bool:
-    """Tells by sizes alone. More weights than the layers had are more work, and no near miss."""
+    """Whether the sizes promise a gain. More weights than before are more work, and no miss."""
     nodes = {link.node for each in branches for link in each.links if link.node.op in LINEAR_LAYERS}
     weights, size = {node.inputs[1] for node in nodes}, prod(form.shape)
     if 4 * (size - sum(node.inputs[1].size or 0 for node in nodes)) > Objective.free_bytes:
@@ -99,9 +99,10 @@ def _terms(root: Node) -> tuple[list[tuple[Value, int]], set[Node]]:
 
 
 def _outline(value: Value) -> Shape:
-    """Its shape as broadcasting sees it."""
+    """The shape of `value` as broadcasting sees it."""
     shape = value.shape or ()
-    return shape[next((n for n, size in enumerate(shape) if size != 1), len(shape) - 1) :]
+    first = next((axis for axis, size in enumerate(shape) if size != 1), len(shape) - 1)
+    return shape[first:]
 
 
 def _forks(terms: Sequence[Value]) -> Iterator[list[Branch]]:

@@ -2,18 +2,10 @@
 
 from circlepass.analysis.precision import require_precision
 from circlepass.ir import DYNAMIC, Node, Value
-from circlepass.ops import reduced_count
+from circlepass.ops import RESIZES, reduced_count
 from circlepass.passes.common.route import Route
 from circlepass.passes.common.views import reshaped
-from circlepass.passes.reparameterize.paths import (
-    BLENDS,
-    COPIES,
-    RESIZES,
-    Hop,
-    Path,
-    carried,
-    source_of,
-)
+from circlepass.passes.reparameterize.paths import BLENDS, COPIES, Hop, Path, carried, source_of
 from circlepass.passes.reparameterize.projection import PROJECTIONS, Projection
 from circlepass.rewrite import Pass, Patch, Rule, Stage, require
 from circlepass.rewrite.weights import stored_like
@@ -32,12 +24,12 @@ class LayerFirst(Faster):
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
         path = Path(node.inputs[0], -1).from_smallest(op.context, COPIES | BLENDS)
-        if path is None or (layer := Projection.of(node)) is None:
+        if path is None or (layer := Projection.read(node)) is None:
             return None
         # The bias still cancels within the layer's own sums, so no digit is lost.
         activation = op.take_activation(node) if path.only_copies else 0
         small = layer.applied(op, path.start, path.axis or -1, activation=activation)
-        large = path.repeated(op, small, layer.outputs)
+        large = path.repeated(op, small, layer.channels)
         return reshaped(op, large if path.only_copies else op.activated(large), node.output.shape)
 
 
@@ -46,7 +38,7 @@ class LayerLast(Faster):
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
         route = Route.of_moves(node.inputs[0])
-        layer = Projection.of(route.start.producer)
+        layer = Projection.read(route.start.producer)
         # A mean that is taken off the same value again has to be rounded as that value is.
         if layer is None or not all(each.sole_user for each in route.values):
             return None

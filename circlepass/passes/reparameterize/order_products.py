@@ -9,11 +9,10 @@ from math import inf, prod
 
 from circlepass.ir import DYNAMIC, DType, Node, Shape, Value
 from circlepass.ir.constants import is_unpacked
-from circlepass.ops import broadcast, padded
+from circlepass.ops import PRODUCTS, broadcast, padded
 from circlepass.passes.common.views import reshaped
 from circlepass.rewrite import Patch, Rule, Stage
 
-_PRODUCTS = ("BATCH_MATMUL", "FULLY_CONNECTED")
 _MAX_DEPTH = 5
 _MAX_FACTORS = 8
 
@@ -29,7 +28,7 @@ class Factor:
 
 
 def _operands(node: Node) -> tuple[Factor, Factor] | None:
-    """Of a float product that keeps its batch axes."""
+    """The two factors of a float product that keeps its batch axes."""
     left, right = node.inputs[:2]
     if any(each.dtype is not DType.FLOAT32 or (each.rank or 0) < 2 for each in (left, right)):
         return None
@@ -42,7 +41,7 @@ def _operands(node: Node) -> tuple[Factor, Factor] | None:
 
 
 def _factors(factor: Factor, depth: int) -> list[Factor]:
-    node = factor.value.made_by(*_PRODUCTS)
+    node = factor.value.made_by(*PRODUCTS)
     if node is None or not depth or not factor.value.sole_user or node.activation or node.input(2):
         return [factor]
     if (operands := _operands(node)) is None:
@@ -79,12 +78,12 @@ class CheapestOrder(Rule):
     """Multiply a chain of matrices in its cheapest order."""
 
     name = "order_matrix_products"
-    roots = _PRODUCTS
+    roots = PRODUCTS
     stage = Stage.POLISH
     is_speculative = True
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
-        if not any(each.made_by(*_PRODUCTS) for each in node.inputs[:2]):
+        if not any(each.made_by(*PRODUCTS) for each in node.inputs[:2]):
             return None
         sides = [_factors(side, _MAX_DEPTH) for side in _operands(node) or ()]
         factors = [each for side in sides for each in side]

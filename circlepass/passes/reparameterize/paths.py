@@ -11,13 +11,12 @@ import numpy as np
 from circlepass.analysis.views import is_spellable
 from circlepass.ir import ACTIVATION, DYNAMIC, Node, Padding, Shape, Value
 from circlepass.ir.constants import is_unpacked
-from circlepass.ops import VIEWS, names, passed_axes
+from circlepass.ops import RESIZES, VIEWS, names, passed_axes
 from circlepass.passes.common.views import UNSPELLABLE
 from circlepass.rewrite import Patch, require
 from circlepass.rewrite.patch import Context
 
 MOVES = VIEWS | {"TRANSPOSE"}
-RESIZES = names("RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR")
 COPIES = names("BROADCAST_TO CONCATENATION GATHER MUL RESIZE_NEAREST_NEIGHBOR TILE")
 """CONCATENATION of one value with itself, and MUL by ones."""
 BLENDS = names("AVERAGE_POOL_2D RESIZE_BILINEAR")
@@ -117,7 +116,7 @@ class Path:
             yield path
 
     def from_smallest(self, context: Context, kinds: frozenset[str]) -> Path | None:
-        """Back through moves and at least one operator of `kinds`, to where work costs least."""
+        """The path back to the smallest tensor, through moves and at least one of `kinds`."""
 
         def cost(path: Path) -> tuple[int, bool, int]:
             shape = path.start.declared_shape or ()

@@ -19,15 +19,13 @@ PACKED = "the weights are quantized or sparse"
 
 
 @dataclass(frozen=True)
-class Projection:
+class Projection(Layer):
     """A 1x1 convolution, a FULLY_CONNECTED, or a BATCH_MATMUL by one constant matrix."""
 
-    node: Node
     inputs: int
-    outputs: int
 
     @staticmethod
-    def of(node: Node | None) -> Projection | None:
+    def read(node: Node | None) -> Projection | None:
         if node is None or node.op not in PROJECTIONS or not node.output.shape:
             return None
         source, weights = node.inputs[:2]
@@ -42,23 +40,7 @@ class Projection:
         if not is_plain or min(inputs, outputs) < 1 or weights.size != inputs * outputs:
             return None
         is_dense = node.op == "BATCH_MATMUL" or (weights.shape or ())[-1] == inputs
-        return Projection(node, inputs, outputs) if is_dense else None
-
-    @property
-    def source(self) -> Value:
-        return self.node.inputs[0]
-
-    @property
-    def weights(self) -> Value:
-        return self.node.inputs[1]
-
-    @property
-    def bias(self) -> Value:
-        return self.node.input(2)
-
-    @property
-    def bias_numbers(self) -> Array:
-        return Layer(self.node, self.outputs).bias_numbers
+        return Projection(node, outputs, inputs) if is_dense else None
 
     @property
     def matrix(self) -> Array:
@@ -66,7 +48,7 @@ class Projection:
         numbers = require(self.weights.const, PACKED, self.weights)
         if self.node.op == "BATCH_MATMUL" and not self.node.option("adj_y"):
             numbers = numbers.swapaxes(-1, -2)
-        return numbers.reshape(self.outputs, self.inputs)
+        return numbers.reshape(self.channels, self.inputs)
 
     def applied(
         self,
@@ -102,6 +84,6 @@ class Projection:
             return op.FULLY_CONNECTED(
                 x, weights, bias, keep_num_dims=rank != 2, fused_activation_function=activation
             )
-        bias = np.zeros(self.outputs) if bias is ABSENT else bias
+        bias = np.zeros(self.channels) if bias is ABSENT else bias
         options = {"stride_h": 1, "stride_w": 1, "padding": Padding.VALID}
         return op.CONV_2D(x, weights, bias, fused_activation_function=activation, **options)

@@ -1,7 +1,7 @@
 from circlepass.analysis.symbols import Symbols
 from circlepass.ir import Node, Value
+from circlepass.ops import RESIZES
 from circlepass.passes.common.views import passed_on
-from circlepass.passes.reparameterize.paths import RESIZES
 from circlepass.rewrite import Numbers, Patch, Rule
 
 

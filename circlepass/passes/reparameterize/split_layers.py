@@ -35,14 +35,15 @@ class SplitOverConcatenation(Rule):
         joint = moves.start.made_by("CONCATENATION")
         if joint is None or not 1 < len(joint.inputs) <= _MAX_PARTS or joint.activation:
             return
-        layer, rank = Projection.of(node), joint.output.rank
+        layer, rank = Projection.read(node), joint.output.rank
         if layer is None or not rank or joint.option("axis") % rank - rank != moves.axis:
             return
         if not all(part.shape and part.shape[moves.axis or -1] > 0 for part in joint.inputs):
             return
         found = (Path(v, moves.axis).from_smallest(context, COPIES | BLENDS) for v in joint.inputs)
         paths = {place: path for place, path in enumerate(found) if path}
-        for chosen in [{n: path} for n, path in paths.items()] + [paths] * (len(paths) > 1):
+        alone = [{place: path} for place, path in paths.items()]
+        for chosen in [*alone, paths] if len(paths) > 1 else alone:
             op = Patch(context, node)
             try:
                 op.replace(node.output, _split(op, layer, joint, moves, chosen))
@@ -69,9 +70,9 @@ def _split(op: Patch, layer: Projection, joint: Node, moves: Path, paths: dict[i
         if rest and _is_one_position(path) and not moves.hops:
             op.stop_at(*(v for hop in path.hops for v in hop.node.inputs if v is not hop.source))
         else:
-            x = moves.repeated(op, path.repeated(op, x, layer.outputs), layer.outputs)
+            x = moves.repeated(op, path.repeated(op, x, layer.channels), layer.channels)
         terms.append(x)
-    like = Value(result.dtype, (*(layer.source.shape or ())[:-1], layer.outputs))
+    like = Value(result.dtype, (*(layer.source.shape or ())[:-1], layer.channels))
     total = reduce(lambda a, b: op.ADD(a, b, like=like), terms)
     return reshaped(op, op.activated(total), result.shape)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from circlepass.cost.objective import Objective
 from circlepass.ir import DYNAMIC, Buffer, Node, Value
-from circlepass.ir.constants import is_unpacked
+from circlepass.ir.constants import is_unpacked, packed_form
 from circlepass.ops import LAYERS, ShapeError, completed, data
 from circlepass.passes.common.views import passed_on
 from circlepass.passes.slice.parts import Part, is_dynamic, sizes_of, together
@@ -56,7 +56,7 @@ class ComputeOnlyWhatIsRead(Rule):
 
 
 def _readers(source: Value) -> list[Selection]:
-    """Empty unless they are all selections."""
+    """What the users of `source` select. The list is empty unless they all are selections."""
     found: list[Selection] = []
     for user in source.users:
         if (selections := read_selections(user)) is None or data(user) is not source:
@@ -66,7 +66,7 @@ def _readers(source: Value) -> list[Selection]:
 
 
 def _parts(context: Context, readers: list[Selection]) -> list[Part]:
-    """For each axis along which they leave something out, what they read. The least is first."""
+    """The part that `readers` need along each axis that they cut. The smallest comes first."""
     source = readers[0].source
     sizes, declared = sizes_of(context, source), source.declared_shape or ()
     found = []
@@ -134,13 +134,9 @@ def _require_own_weights(context: Context, planned: Sequence[Planned]) -> None:
     copied = 0
     for node, _, step in planned:
         for value, need in zip(node.inputs, step.needs if step else (), strict=False):
-            codes = value.producer.inputs[0] if value.producer and is_unpacked(value) else value
-            if (
-                isinstance(need, Part)
-                and codes.buffer
-                and context.remembered(_holders)[codes.buffer] > 1
-            ):
-                copied += len(codes.buffer) * len(need.picks) // need.length
+            stored = packed_form(value).buffer
+            if isinstance(need, Part) and stored and context.remembered(_holders)[stored] > 1:
+                copied += len(stored) * len(need.picks) // need.length
     require(
         copied <= Objective.free_bytes,
         f"it would add {copied:,} bytes of shared weights to the file",

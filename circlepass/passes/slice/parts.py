@@ -58,7 +58,7 @@ class Part:
         return self.inner * prod(sizes[self.axis + 1 :])
 
     def sizes_in(self, sizes: Shape) -> Shape:
-        """Those of the part alone. Where the rounds cannot be counted, a size is DYNAMIC."""
+        """The sizes of the part alone. One is DYNAMIC where the rounds cannot be counted."""
         others, rest = divmod(sizes[self.axis], self.length)
         size = DYNAMIC if rest or others < 0 else others * len(self.picks)
         return (*sizes[: self.axis], size, *sizes[self.axis + 1 :])
@@ -85,9 +85,9 @@ Need: TypeAlias = Part | Extent
 
 class SliceStep(NamedTuple):
     needs: Sequence[Need]
-    """One for each input."""
+    """There is one need for each input."""
     build: Callable[[Patch, list[Value], list[Value]], list[Value]]
-    """From the parts of the inputs that it needs, and the types of the results: the results."""
+    """It builds the results from the needed parts of the inputs and the results' types."""
 
 
 def only(node: Node, place: int, need: Need, others: Extent = Extent.ALL) -> list[Need]:
@@ -115,7 +115,7 @@ def is_dynamic(size: int) -> bool:
 
 
 def sizes_of(context: Context, value: Value) -> Shape:
-    """Its shape, with a symbol for each dynamic size."""
+    """The shape of `value`, with a symbol for each dynamic size."""
     if value.shape is None or DYNAMIC not in value.shape:
         return value.shape or ()
     sizes = context.remembered(Sizes)

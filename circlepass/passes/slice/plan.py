@@ -22,13 +22,13 @@ _MAX_STEPS = 256
 class Planned(NamedTuple):
     node: Node
     need: Need
-    """Of each of its results."""
+    """What is read of each of the node's results."""
     step: SliceStep | None
-    """None if nothing of it is needed any more, as of the sizes that a RESHAPE was given."""
+    """None if the node is no longer needed, like one that computes the sizes for a RESHAPE."""
 
 
 def plan(context: Context, source: Value, part: Part) -> list[Planned]:
-    """For a `source` of which only `part` is read. Each operator comes after all its readers,
+    """Plan a `source` of which only `part` is read. Each operator comes after all its readers,
     so any beginning of the list is a plan too."""
     needs: defaultdict[Value, list[Need]] = defaultdict(list, {source: [part]})
     heard = Counter({source: len(source.users)})

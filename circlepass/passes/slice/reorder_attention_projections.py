@@ -34,12 +34,12 @@ class _Heads:
 
     @property
     def width(self) -> int:
-        """Of a token."""
+        """The number of features of a token."""
         return (self.layer.weights.shape or ())[1]
 
     @property
     def depth(self) -> int:
-        """Of a head."""
+        """The number of features of a head."""
         return self.layer.channels // self.count
 
 

@@ -37,7 +37,7 @@ class Selection:
 
 
 def read_selections(node: Node) -> list[Selection] | None:
-    """One for each result that is read. None if `node` may read anything."""
+    """A selection for each result that is read. None if `node` may read anything."""
     source = data(node) if node.op in SELECTORS else None
     if source is None or not source.shape or 0 in source.shape or source in node.inputs[2:]:
         return None
@@ -65,7 +65,7 @@ def _picks(node: Node, result: Value, shape: Shape) -> dict[int, Picks]:
 
 
 def _kept(each: AxisCut, size: int) -> tuple[int, ...]:
-    """Empty where it keeps all, or where that depends on the size."""
+    """The places that a cut keeps. There are none where it keeps all, or the size decides."""
     if each.cut is None or each.keeps_all(size) or each.length > _LONGEST:
         return ()
     if size != DYNAMIC:

@@ -30,8 +30,8 @@ def taken(op: Patch, value: Value, sizes: Shape, part: Part, most_slices: int) -
     if part.spans(sizes):
         return pick(value, part.axis)
     rounds, rest = divmod(sizes[part.axis], part.length * part.inner)
-    middle = [size for size in (DYNAMIC if rest or rounds < 0 else rounds,) if size != 1]
-    outer = (*sizes[: part.axis], *middle)
+    rounds = DYNAMIC if rest or rounds < 0 else rounds
+    outer = sizes[: part.axis] if rounds == 1 else (*sizes[: part.axis], rounds)
     apart = plain_shape((*outer, part.length, part.stride(sizes)))
     require(is_spellable(apart) and is_spellable(part.shape_in(sizes)), UNSPELLABLE, value)
     return op.RESHAPE(pick(op.RESHAPE(value, apart), len(outer)), part.shape_in(sizes))
@@ -69,7 +69,7 @@ def _strided(op: Patch, value: Value, axis: int, steps: range) -> Value:
 
 
 def _listed(op: Patch, lookup: Lookup) -> Value:
-    """At rank 1, which keeps the rank of what they index."""
+    """The indices at rank 1, which keeps the rank of what they index."""
     indices, rank = lookup.indices, lookup.indices.rank or 0
     if lookup.column is not None and indices.size != len(lookup):
         indices = sliced(op, indices, rank - 1, lookup.column, 1)
@@ -77,19 +77,19 @@ def _listed(op: Patch, lookup: Lookup) -> Value:
 
 
 def can_cut_constant(value: Value, part: Part) -> bool:
-    codes = unpacking.inputs[0] if (unpacking := value.made_by("DEQUANTIZE")) else value
-    if codes.buffer is None or codes.sparsity or codes.opaque or not codes.size:
+    stored = unpacking.inputs[0] if (unpacking := value.made_by("DEQUANTIZE")) else value
+    if stored.buffer is None or stored.sparsity or stored.opaque or not stored.size:
         return False
-    if codes.quantization and codes.quantization.details:
+    if stored.quantization and stored.quantization.details:
         return False
     if isinstance(part.picks, Lookup):
-        return codes.is_const
-    shape, bits = codes.shape or (), codes.dtype.bits
+        return stored.is_const
+    shape, bits = stored.shape or (), stored.dtype.bits
     if bits is None or part.stride(shape) * bits % 8:
         return False
     # With one scale left, a kernel may take another path, and round in another way.
-    kept = _cut_scales(codes, part)
-    return kept is None or kept is codes.quantization or np.unique(kept.scale).size > 1
+    kept = _cut_scales(stored, part)
+    return kept is None or kept is stored.quantization or np.unique(kept.scale).size > 1
 
 
 def _from_constant(op: Patch, value: Value, part: Part) -> Value:
@@ -105,10 +105,10 @@ def _from_constant(op: Patch, value: Value, part: Part) -> Value:
     return Value(value.dtype, part.shape_in(shape), None, _cut_scales(value, part), kept)
 
 
-def _cut_scales(codes: Value, part: Part) -> Quantization | None:
-    whole = codes.quantization
+def _cut_scales(stored: Value, part: Part) -> Quantization | None:
+    whole = stored.quantization
     # Old converters give a bias the axis of its weights.
-    if whole is None or whole.scale.size <= 1 or (whole.axis != part.axis and codes.rank != 1):
+    if whole is None or whole.scale.size <= 1 or (whole.axis != part.axis and stored.rank != 1):
         return whole
     rounds = np.arange(whole.scale.size).reshape(-1, part.length, part.inner)
     places = rounds.take(np.asarray(part.picks), 1).reshape(-1)

@@ -10,9 +10,9 @@ from itertools import chain
 
 import numpy as np
 
-from circlepass.analysis.attention import SELECTS, Kind, Step, read_softmax
+from circlepass.analysis.attention import Kind, Step, read_softmax
 from circlepass.analysis.ranges import levels
-from circlepass.ops import ShapeError
+from circlepass.ops import SELECTS, ShapeError
 from circlepass.passes.fuse.attention.masks import broadcasts_as_numpy, mask_changes
 from circlepass.passes.fuse.attention.scales import scale_changes
 from circlepass.passes.fuse.attention.sharing import built_once

@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from circlepass.analysis.attention import PRODUCTS
 from circlepass.analysis.slices import read_cut
 from circlepass.ir import DType, Node, Value
-from circlepass.ops import VIEWS
+from circlepass.ops import PRODUCTS, VIEWS
 from circlepass.passes.common.views import reshaped
 from circlepass.passes.fuse.attention.products import swaps_matrix_axes
 from circlepass.rewrite import Patch, Rule, Stage, require

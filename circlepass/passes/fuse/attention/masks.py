@@ -16,7 +16,6 @@ import numpy as np
 from circlepass.analysis.algebra import expand
 from circlepass.analysis.attention import (
     MASKING,
-    PRODUCTS,
     Kind,
     Softmax,
     Step,
@@ -25,7 +24,7 @@ from circlepass.analysis.attention import (
 )
 from circlepass.analysis.ranges import levels
 from circlepass.ir import DType
-from circlepass.ops import VIEWS
+from circlepass.ops import PRODUCTS, VIEWS
 from circlepass.passes.fuse.attention.sharing import Change, built_once
 from circlepass.patterns import Node, Patch, Value
 

@@ -9,11 +9,11 @@ from functools import partial
 import numpy as np
 from numpy.typing import ArrayLike
 
-from circlepass.analysis.attention import PRODUCTS, Kind, Softmax, Step, read_step
+from circlepass.analysis.attention import Kind, Softmax, Step, read_step
 from circlepass.analysis.precision import require_precision
 from circlepass.analysis.slices import Cut, read_cut
 from circlepass.ir import Node, Value
-from circlepass.ops import VIEWS
+from circlepass.ops import PRODUCTS, VIEWS
 from circlepass.passes.fuse.attention.sharing import Change
 from circlepass.rewrite import MatchFailure, Patch, require
 from circlepass.rewrite.weights import scaled

@@ -8,9 +8,8 @@ import numpy as np
 
 from circlepass.analysis.offsets import constant_difference, measured
 from circlepass.ir import Node, Padding, Value
-from circlepass.ops import BINARY, UNARY, Window, windows_of
+from circlepass.ops import BINARY, CONVOLUTIONS, UNARY, Window, windows_of
 from circlepass.passes.fuse.layers.windows import (
-    CONVOLUTIONS,
     as_image,
     before_views,
     shaped_as,

@@ -3,9 +3,8 @@
 from dataclasses import replace
 
 from circlepass.ir import Node, Padding, Value
-from circlepass.ops import windows_of
+from circlepass.ops import CONVOLUTIONS, windows_of
 from circlepass.passes.fuse.layers.windows import (
-    CONVOLUTIONS,
     as_image,
     before_views,
     spatial_axes,

@@ -10,13 +10,12 @@ from circlepass.analysis.affine import IMMODERATE, MAX_SHIFT, Step, chain
 from circlepass.analysis.layers import Layer
 from circlepass.analysis.precision import MAX_LOSS, loss, require_precision
 from circlepass.ir import Activation, Array, Node, Value
-from circlepass.ops import passed_axes
+from circlepass.ops import CONVOLUTIONS, passed_axes
 from circlepass.passes.common.route import Route
 from circlepass.passes.fuse.layers.fuse_input_affine import MAX_READERS, reader
 from circlepass.rewrite import MatchFailure, Pass, Patch, Rule, require
 from circlepass.rewrite.weights import rebuilt, scaled, stored_like
 
-_CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D")
 _MAX_VISITS = 8
 _ALMOST_ZERO = 1e-10
 _NEGLIGIBLE = 2.0**-64
@@ -42,7 +41,7 @@ def _bias_above(end: Value, channels: int) -> tuple[Layer, Route] | None:
         node = values[0].producer
         if node is None or node.activation or visit > _MAX_VISITS:
             continue
-        if (layer := Layer.of(node, *_CONVOLUTIONS)) and layer.channels == channels:
+        if (layer := Layer.of(node, *CONVOLUTIONS)) and layer.channels == channels:
             return layer, Route(values)
         if node.op in ("ADD", "MAX_POOL_2D") and node.inputs.count(node.inputs[0]) == 1:
             routes += [(each, *values) for each in node.inputs if each.sole_user]

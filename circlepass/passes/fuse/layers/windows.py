@@ -10,8 +10,6 @@ from circlepass.ir import Node, Value
 from circlepass.ops import VIEWS, Margin, pad_widths, windows_of
 from circlepass.rewrite.patch import Patch
 
-CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D")
-
 
 def before_views(value: Value) -> Value:
     while (view := value.made_by(*VIEWS)) and view.inputs[0].quantization == value.quantization:
