@@ -67,7 +67,7 @@ class Objective:
     """What any one rewrite may add to the file."""
     formula_bytes: int = 256
     """What a lowering may add for a target that the user did not choose."""
-    time_per_byte: float = 100
+    time_per_byte: float = 1000
     """What a byte of added weights counts for among lowerings, in multiplications."""
     clear_gain: float = 0.75
     """A form is surely faster if its estimated time stays under this share of the old one's."""
