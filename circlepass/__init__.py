@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from circlepass.errors import (
+    BudgetError,
     CirclepassError,
     MismatchError,
     ModelError,
@@ -16,11 +17,12 @@ from circlepass.errors import (
 )
 
 if TYPE_CHECKING:
-    from circlepass.api import Model, Report, Result, assert_parity, load, optimize, save
+    from circlepass.api import Model, Report, Result, assert_parity, load, optimize, quantize, save
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "BudgetError",
     "CirclepassError",
     "MismatchError",
     "Model",
@@ -33,6 +35,7 @@ __all__ = [
     "assert_parity",
     "load",
     "optimize",
+    "quantize",
     "save",
 ]
 

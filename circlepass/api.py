@@ -14,6 +14,8 @@ from circlepass.errors import MismatchError, UsageError
 from circlepass.formats import ModelSource, Packed, load, load_any, save, write_file
 from circlepass.ir import Model
 from circlepass.pipeline import Job, run_job
+from circlepass.quantizer.job import Budget, quantize_job
+from circlepass.quantizer.measuring import Metric
 from circlepass.report import Report
 from circlepass.rewrite.registry import PassLike
 from circlepass.runtime.samples import InputSource
@@ -21,7 +23,7 @@ from circlepass.targets.target import Target
 from circlepass.verify.bundles import verify_files
 from circlepass.verify.verdict import require_proof
 
-__all__ = ["Model", "Report", "Result", "assert_parity", "load", "optimize", "save"]
+__all__ = ["Model", "Report", "Result", "assert_parity", "load", "optimize", "quantize", "save"]
 
 
 class Result:
@@ -85,6 +87,41 @@ def optimize(
     )
     with np.errstate(all="ignore"):  # Models overflow, and the checks look at the values.
         return Result(*run_job(source, job))
+
+
+def quantize(
+    source: ModelSource | Model,
+    *,
+    inputs: InputSource,
+    min_snr: float | None = None,
+    max_size: int | None = None,
+    metric: Metric | None = None,
+    target: str | os.PathLike[str] | Target | None = None,
+    oldest_runtime: str | None = None,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    skip: Iterable[PassLike] = (),
+    avoid: Iterable[str] = (),
+    verify: bool = True,
+    strict: bool = False,
+) -> Result:
+    """Quantize a float model to a budget, which is measured on samples that are held out.
+
+    `min_snr`, in dB, asks for the fastest file that reaches it, and `max_size`, in bytes, for the
+    most faithful one that fits. `metric(expected, actual)` stands in for the SNR: it takes two
+    lists with a mapping of outputs for each sample, and returns a score of which more is better.
+    The other keywords are those of `optimize`. Raises BudgetError if the budget cannot be met.
+    """
+    job = Job(
+        skip=_listed(skip),
+        target=os.fspath(target) if isinstance(target, os.PathLike) else target,
+        avoid=[avoid] if isinstance(avoid, str) else list(avoid),
+        oldest_runtime=oldest_runtime,
+        verify=verify,
+        input_shapes=input_shapes or {},
+        strict=strict,
+    )
+    with np.errstate(all="ignore"):
+        return Result(*quantize_job(source, inputs, Budget(min_snr, max_size, metric), job))
 
 
 def assert_parity(

@@ -23,3 +23,7 @@ class PassError(CirclepassError):
 
 class MismatchError(CirclepassError, AssertionError):
     """Two models that should compute the same do not."""
+
+
+class BudgetError(MismatchError):
+    """No file was found that meets the budget. The message says what can be had."""

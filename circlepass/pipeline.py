@@ -89,6 +89,19 @@ def run_job(source: ModelSource | Model, job: Job) -> tuple[Packed, Report]:
     return _run_model(loaded, job, is_ours=loaded is not source)
 
 
+def target_of(job: Job, original: Model) -> Target:
+    """The target, narrowed by all that the job asks for."""
+    target = job.target
+    if not isinstance(target, Target):
+        target = find_target(target, original.format)
+    if job.oldest_runtime is not None:
+        target = back_to(job.oldest_runtime, target, original.format)
+    if job.avoid:
+        present = {node.op for node in original.nodes()}
+        target = target.avoiding(avoided_operators(job.avoid, present))
+    return target.adapted(original)
+
+
 def _run_bundle(bundle: Bundle, job: Job) -> tuple[Packed, Report]:
     if job.conversion():
         raise UsageError("a bundle's runtime sets the types of its models' inputs and outputs")
@@ -252,15 +265,7 @@ class _History:
         self.failures: list[tuple[Rewrite, str]] = []
         """The rewrites that are left out, each with how it failed."""
         self._steps: list[Rewrite] = []
-        target = job.target
-        if not isinstance(target, Target):
-            target = find_target(target, original.format)
-        if job.oldest_runtime is not None:
-            target = back_to(job.oldest_runtime, target, original.format)
-        if job.avoid:
-            present = {node.op for node in original.nodes()}
-            target = target.avoiding(avoided_operators(job.avoid, present))
-        target = target.adapted(original)
+        target = target_of(job, original)
         named = job.passes
         if named is not None and job.input_shapes:
             named = [*named, *_SHAPE_PASSES]

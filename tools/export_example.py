@@ -76,6 +76,14 @@ def main():
         sets = tf.lite.OpsSet
         converter.target_spec.supported_ops = [sets.TFLITE_BUILTINS, sets.SELECT_TF_OPS]
         (Path(__file__).parents[1] / "examples" / "bert.tflite").write_bytes(converter.convert())
+    rng = np.random.default_rng(0)
+    masks = np.arange(LENGTH) < rng.integers(8, LENGTH + 1, (32, 1, 1))
+    samples = {
+        "input_ids": rng.integers(0, VOCABULARY, masks.shape) * masks,
+        "attention_mask": masks,
+    }
+    path = Path(__file__).parents[1] / "examples" / "bert_samples.npz"
+    np.savez_compressed(path, **{name: np.int32(each) for name, each in samples.items()})
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from typing import Any
 import click
 
 from circlepass import __version__
-from circlepass.cli import bench, convert, extract, inspect, passes, run, verify
+from circlepass.cli import bench, convert, extract, inspect, passes, quantize, run, verify
 from circlepass.cli.common import complain, explained
 from circlepass.cli.luci import circle2circle, one_optimize
 from circlepass.cli.streams import guarded_streams
@@ -70,6 +70,7 @@ class _Commands(click.Group):
         inspect.command,
         one_optimize.command,
         passes.command,
+        quantize.command,
         run.command,
         verify.command,
     ],
@@ -78,5 +79,6 @@ class _Commands(click.Group):
 def main() -> None:
     """Optimize .tflite and .circle models, and check that they still compute the same.
 
-    Exit status: 0 done, 1 the outputs differ, 2 bad input or usage, 3 a bug in circlepass.
+    Exit status: 0 done, 1 the outputs differ or a budget is not met, 2 bad input or usage,
+    3 a bug in circlepass.
     """

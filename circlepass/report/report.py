@@ -17,6 +17,7 @@ from circlepass.ir import Graph, Model
 from circlepass.report.interface import Port
 from circlepass.report.oldest_runtime import OldestRuntime, RuntimeChange
 from circlepass.report.placement import Fault, Placement, Stretch
+from circlepass.report.quantization import Quantized
 from circlepass.report.quantizing import advice
 from circlepass.rewrite import Pass
 from circlepass.rewrite.engine import Settings
@@ -97,10 +98,11 @@ class Report:
     """The result's inputs and outputs, if a type was requested for them."""
     _runtime: str | None = None
     """Where the user said that the result must run."""
+    quantization: Quantized | None = None
 
     @property
     def changed(self) -> bool:
-        return bool(self.rewrites or self.input_shapes)
+        return bool(self.rewrites or self.input_shapes or self.quantization)
 
     @property
     def rewrites_by_pass(self) -> dict[str, int]:
@@ -149,6 +151,7 @@ class Report:
             "obstacles": list(self.obstacles),
             "advice": list(self.advice),
             "footprint": self.footprint and asdict(self.footprint),
+            "quantization": self.quantization and asdict(self.quantization),
             "verification": {key: None if item == math.inf else item for key, item in checks},
             "models": [{"name": name} | each.to_dict() for name, each in self.models],
         }

@@ -19,6 +19,7 @@ from circlepass.runtime.child import DESTINATIONS
 from circlepass.wording import counted, printable
 
 if TYPE_CHECKING:
+    from circlepass.report.quantization import Quantized
     from circlepass.report.report import Report
     from circlepass.verify.verdict import Verification
 
@@ -72,7 +73,21 @@ def report_text(report: Report) -> Iterator[RenderableType]:
     yield from near_miss_text(report)
     yield from (line(note, "yellow") for note in report_notes(report))
     yield from obstacle_text(report)
-    yield from verification_text(report.verification, failure(report))
+    if report.quantization:
+        yield from quantization_text(report.quantization, report.verification, failure(report))
+    else:
+        yield from verification_text(report.verification, failure(report))
+
+
+def quantization_text(
+    quantized: Quantized, rewrites: Verification, failure: str
+) -> Iterator[RenderableType]:
+    yield from (line(f"Warning: {warning}", "yellow") for warning in rewrites.warnings)
+    yield line(f"The rewrites before and after quantizing: {rewrites.status.replace('_', ' ')}.")
+    yield from (Text(), table(["precision", "layers", "weights"], quantized.by_precision()), Text())
+    rows = [(name, f"{snr:.1f}") for name, snr in quantized.snr.items()]
+    yield from (table(["output", "SNR in dB"], rows), Text())
+    yield line(failure + quantized.verdict(), "yellow" if failure else "green")
 
 
 def gains(report: Report) -> Iterator[tuple[str, int | str, int | str]]:

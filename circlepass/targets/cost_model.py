@@ -16,6 +16,11 @@ CALL = 2000
 ELEMENT = 2
 """The time to read or write one element."""
 
+_PLAIN_PRECISIONS = """
+*: float32 !hybrid -> 1
+*: int8 !1:int4 -> 0.5
+"""
+
 
 def is_free(node: Node) -> bool:
     return node.op in VIEWS or all(each.is_const for each in node.inputs)
@@ -46,6 +51,9 @@ class CostModel:
     counts_cycles: bool = False
     """The times are fitted to a compiler's count of cycles. They then tell for every operator
     whether another form is faster, and are good enough to justify requantizing."""
+    precisions: Slowdowns = field(default_factory=lambda: Slowdowns(_PLAIN_PRECISIONS))
+    """For the quantizer: the factor on `time` of each precision that the target is known to run.
+    The first line that fits counts."""
 
     def time(self, node: Node) -> float:
         return self.usual_time(node) * max(self.slowdowns.of(node), default=1)

@@ -12,7 +12,7 @@ from circlepass.targets.ethos import quantizer
 from circlepass.targets.ethos.cycles import Chip, cpu_cycles, npu_cycles
 from circlepass.targets.litert.cpu import TARGET as LITERT
 from circlepass.targets.micro import kernels as micro
-from circlepass.targets.tables import Faults, Types
+from circlepass.targets.tables import Faults, Slowdowns, Types
 from circlepass.targets.target import Backend, InputSizes, Target
 
 _SHARED = """
@@ -44,6 +44,9 @@ LOGICAL_AND LOGICAL_NOT LOGICAL_OR REDUCE_ALL REDUCE_ANY: bool
 ASSIGN_VARIABLE READ_VARIABLE VAR_HANDLE: *
 """)
 """The types that the U85 takes."""
+
+_PRECISIONS = Slowdowns("*: int8|int16 !1:int4 -> 1")
+"""The cycles tell 16 bits from 8 already."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +81,7 @@ def _npu(kernels: Target, chip: Chip, cpu: Target) -> Target:
 
     return replace(
         kernels,
-        cost=CostModel(time, counts_cycles=True),
+        cost=CostModel(time, counts_cycles=True, precisions=_PRECISIONS),
         fallback=cpu,
         input_sizes=InputSizes.FIXED,
         passes=("correct_stored_sizes", "remove_exp_from_activations"),

@@ -60,12 +60,23 @@ def _for_litert_lm(target: Target, model: Model) -> Target:
     return replace(target, types=TYPES, backend=Backend())
 
 
+PRECISIONS = Slowdowns("""
+CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED: hybrid 1:int8 -> 1
+FULLY_CONNECTED: hybrid 1:int4 -> 1
+DEQUANTIZE: float16 -> 1
+EMBEDDING_LOOKUP: out:float32 -> 1
+*: float32 !hybrid -> 1
+""")
+"""The GPU computes in floats whatever the file holds, so only size is to gain."""
+
 TARGET = Delegate(
     "gpu",
     Types(KERNELS),  # Without composites, some of which crash it.
     limits=GPU.limits.joined(TABLES),
     miscompiles=GPU.miscompiles.joined(SOMETIMES).joined(ADJOINTS),
-    cost=CostModel(slowdowns=Slowdowns("GATHER: int8|uint8 computed:1 -> 1")),
+    cost=CostModel(
+        slowdowns=Slowdowns("GATHER: int8|uint8 computed:1 -> 1"), precisions=PRECISIONS
+    ),
     backend=Backend("gpu"),
     input_sizes=InputSizes.COMPILED,
     precision=DType.FLOAT16,

@@ -128,6 +128,20 @@ def _is_only_taken_in_float(node: Node, _: Wiring) -> bool:
     return node.output.dtype is DType.INT8 and elements(node.output) >= _SMALL
 
 
+PRECISIONS = Slowdowns("""
+CONV_2D FULLY_CONNECTED TRANSPOSE_CONV: hybrid 1:int8 !grouped -> 0.32
+FULLY_CONNECTED: hybrid 1:int4 -> 0.42
+CONV_2D FULLY_CONNECTED TRANSPOSE_CONV: int8 1:int8 -> 0.29
+DEPTHWISE_CONV_2D: int8 1:int8 -> 0.7
+CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED TRANSPOSE_CONV: hybrid|1:int4 -> 5
+CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED TRANSPOSE_CONV: int16 -> 40
+DEQUANTIZE QUANTIZE: !int16 !out:int16 -> 0.6
+EMBEDDING_LOOKUP: out:float32 -> 1
+*: float32 -> 1
+*: int8 -> 0.5
+""")
+"""For a CPU with dot-product instructions. XNNPACK leaves the slow forms to the plain kernels."""
+
 TARGET = Target(
     "litert",
     TYPES,
@@ -135,7 +149,7 @@ TARGET = Target(
     LIMITS,
     CPU_KERNELS.miscompiles,
     CPU_KERNELS.miscompiles_travel,
-    CostModel(xnnpack_time, SLOWDOWNS, merges=pads_a_convolution),
+    CostModel(xnnpack_time, SLOWDOWNS, merges=pads_a_convolution, precisions=PRECISIONS),
     passes=names(
         """convolve_before_upsampling hoist_attention_masks keep_group_norm_channels_last
         keep_transformer_in_xnnpack reorder_attention_projections"""

@@ -2,9 +2,10 @@
 
 from circlepass.ir import Node
 from circlepass.ir.wiring import Wiring
+from circlepass.targets.cost_model import CostModel
 from circlepass.targets.litert.kernels import CPU_KERNELS
 from circlepass.targets.micro.cmsis_nn import CMSIS_NN
-from circlepass.targets.tables import Faults, Types
+from circlepass.targets.tables import Faults, Slowdowns, Types
 from circlepass.targets.target import Backend, InputSizes, Target
 
 TYPES = Types("""
@@ -81,6 +82,14 @@ def _rescales(node: Node, _: Wiring) -> bool:
     return node.output.is_quantized and node.output.quantization != node.inputs[0].quantization
 
 
+PRECISIONS = Slowdowns("""
+*: int8 1:int4 -> 1.3
+*: int8|out:int8 -> 1
+*: int16|out:int16 !1:int4 -> 2
+*: float32 -> 10
+""")
+"""These are rough figures for CMSIS-NN, which has kernels only for integers."""
+
 UNTESTED = " in CMSIS-NN (untested by CI)"
 
 TARGET = Target(
@@ -88,6 +97,7 @@ TARGET = Target(
     TYPES,
     limits=LIMITS.joined(CMSIS_NN.limits.joined(CMSIS_NN.miscompiles), UNTESTED),
     miscompiles=MISCOMPILES,
+    cost=CostModel(precisions=PRECISIONS),
     backend=Backend("micro"),
     input_sizes=InputSizes.FIXED,
     passes=("correct_stored_sizes",),

@@ -2,8 +2,9 @@
 
 from circlepass.ir import DYNAMIC, Node
 from circlepass.ir.wiring import Wiring
+from circlepass.targets.cost_model import CostModel
 from circlepass.targets.litert.kernels import CPU_KERNELS
-from circlepass.targets.tables import Aliasing, Faults, Types
+from circlepass.targets.tables import Aliasing, Faults, Slowdowns, Types
 from circlepass.targets.target import Backend, Target
 
 # It loads SPLIT_V and then computes it wrongly, and crashes in its LSTM.
@@ -79,11 +80,17 @@ def _reads_an_output(node: Node, wiring: Wiring) -> bool:
     return any((wiring.readers(each) or [node])[0].outputs == node.outputs for each in outputs)
 
 
+PRECISIONS = Slowdowns("""
+FULLY_CONNECTED: hybrid 1:int8 -> 1
+*: float32 !hybrid -> 1
+""")
+
 TARGET = Target(
     "onert",
     TYPES,
     limits=LIMITS,
     miscompiles=MISCOMPILES,
+    cost=CostModel(precisions=PRECISIONS),
     backend=Backend("onert"),
     verified_in=(CPU_KERNELS,),
     default_for="circle",

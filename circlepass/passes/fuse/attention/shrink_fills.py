@@ -13,7 +13,6 @@ from circlepass.passes.fuse.attention.sharing import built_once
 from circlepass.patterns import Node, Patch, Value, require
 from circlepass.rewrite import Numbers, Rule, Stage
 
-_SHALLOWEST = 12
 _HALF_STEP = 1 / 512
 """This is half a step of an 8-bit SOFTMAX. A row's masked places get less than that in all."""
 
@@ -27,6 +26,7 @@ class ShrinkFills(Rule):
     stage = Stage.PREPARE  # Before a mask is rewritten with infinities.
     numbers = Numbers.EXACT  # The masks are float32, but their conditions and shapes are not.
     shares = True
+    shallowest = 12
 
     def rewrite(self, op: Patch, node: Node) -> None:
         softmax = read_softmax(node)
@@ -34,7 +34,7 @@ class ShrinkFills(Rule):
             return
         step, gain = found[0]
         places = max((node.output.shape or (1,))[-1], 1)
-        depth = max(_SHALLOWEST, math.ceil(math.log(places / _HALF_STEP)))
+        depth = max(self.shallowest, math.ceil(math.log(places / _HALF_STEP)))
         op.replace(step.node.output, _masked(op, step, SMALLEST_FILL / gain, depth / gain))
 
 
