@@ -31,7 +31,7 @@ def expect(condition: object) -> None:
 
 
 def evaluate(node: Node, operands: Sequence[Array | None]) -> list[Array] | None:
-    """The node's results, or None where they are in doubt or past the limit on size.
+    """The node's results, or None where they are not certain or past the limit on size.
 
     An absent input is None, and a quantized one its stored integers.
     """

@@ -1,6 +1,6 @@
 """What LiteRT's own kernels make of quantized values, element by element.
 
-tests/ops/test_integer_kernels.py holds each against LiteRT on every input. XNNPACK and tflite-micro
+tests/ops/test_integer_kernels.py compares each with LiteRT on every input. XNNPACK and tflite-micro
 may be a step away.
 """
 
@@ -51,7 +51,7 @@ def ignores_scales(node: Node) -> bool:
 
 
 def fixed_params(op: str, dtype: DType) -> QuantParams | None:
-    """The one that the result of `op` must have."""
+    """Return the parameters that the result of `op` must have, if they are fixed."""
     if op not in ("LOGISTIC", "SOFTMAX", "TANH"):
         return None
     if dtype is DType.INT16:
@@ -163,7 +163,7 @@ def _leak(node: Node, result: QuantParams, x: QuantParams, steps: Array) -> Arra
 
 
 def _hard_swish(_: Node, result: QuantParams, x: QuantParams, steps: Array) -> Array:
-    """All in 16 bits."""
+    """The kernel computes all of it in 16 bits."""
 
     def product(factor: float, whole: Array) -> Array:
         fraction = min((multiplier(factor)[0] + 2**15) >> 16, 2**15 - 1)

@@ -22,7 +22,8 @@ class QuantParams(NamedTuple):
 
     @staticmethod
     def spanning(low: float, high: float, dtype: DType) -> QuantParams:
-        """The finest that holds these numbers and 0. Kernels want 16 bits symmetric."""
+        """Return the finest parameters that hold these numbers and 0. Kernels want 16 bits
+        symmetric."""
         (first, last), low, high = _LIMITS[dtype], min(low, 0), max(high, 0)
         if dtype is DType.INT16:
             return QuantParams(dtype, float(np.float32(max(-low, high) / last)) or 1)
@@ -79,5 +80,5 @@ def multiplier(factor: float) -> tuple[int, int]:
 
 
 def halved(whole: Array, times: int) -> Array:
-    """Divided by 2**times. A half goes away from 0."""
+    """Divide by 2**times. A half goes away from 0."""
     return np.asarray(np.sign(whole) * ((np.abs(whole) + (1 << times >> 1)) >> times))

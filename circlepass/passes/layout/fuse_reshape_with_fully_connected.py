@@ -16,7 +16,7 @@ from circlepass.patterns import Expr, Node, Patch, Pattern, Value, ops
 from circlepass.rewrite import Numbers, Pass, Rule, Stage
 
 _RANKS = range(2, 5)
-"""What delegates take."""
+"""Delegates take these ranks."""
 _LONGEST_CHAIN = 4
 
 

@@ -18,7 +18,7 @@ from circlepass.rewrite.patch import Context
 
 MOVES = VIEWS | {"TRANSPOSE"}
 COPIES = names("BROADCAST_TO CONCATENATION GATHER MUL RESIZE_NEAREST_NEIGHBOR TILE")
-"""CONCATENATION of one value with itself, and MUL by ones."""
+"""CONCATENATION counts where it joins one value with itself, and MUL where it is by ones."""
 BLENDS = names("AVERAGE_POOL_2D RESIZE_BILINEAR")
 _LONGEST = 8
 
