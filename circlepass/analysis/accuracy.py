@@ -33,9 +33,9 @@ _PEAK_FACTOR, _PEAK_SLACK = 3, 10
 """The largest error may be this many times the original's, plus this many times a bound's slack."""
 
 
-def likelihoods(coding: QuantParams, numbers: Array) -> Array:
+def likelihoods(params: QuantParams, numbers: Array) -> Array:
     """Return a row of weights for each of SPREADS."""
-    low, high = coding.range
+    low, high = params.range
     weights = np.exp(-0.5 * (numbers / (high - low) / np.array(SPREADS)[:, None]) ** 2)
     return np.asarray(weights / weights.sum(1, keepdims=True))
 

@@ -24,7 +24,7 @@ IMMODERATE = "a constant is so large or small that it would requantize"
 
 
 @dataclass(frozen=True)
-class Step:
+class AffineStep:
     """`node` adds a constant to `source` or multiplies it by one, in float32."""
 
     node: Node
@@ -32,7 +32,7 @@ class Step:
     constant: Value
 
     @classmethod
-    def of(cls, node: Node | None) -> Step | None:
+    def of(cls, node: Node | None) -> AffineStep | None:
         if node is None or not (node.op in SHIFTS or node.op in SCALES):
             return None
         source, constant = node.inputs
@@ -92,22 +92,22 @@ class Step:
         return numbers
 
     @property
-    def previous(self) -> Step | None:
+    def previous(self) -> AffineStep | None:
         """The step before, if it has no activation and serves only this one."""
         step = self.of(self.source.producer) if self.source.sole_user else None
         return None if step is None or step.node.activation else step
 
 
-class CodedStep(Step):
+class QuantizedStep(AffineStep):
     """An affine step on quantized tensors. Its numbers are the de-quantized constant."""
 
     @classmethod
-    def of(cls, node: Node | None) -> Step | None:
+    def of(cls, node: Node | None) -> AffineStep | None:
         if node is None or node.op not in ("ADD", "MUL", "SUB"):
             return None
         source, constant = sorted(node.inputs, key=is_stored)
-        is_coded = all(each.is_quantized for each in (source, constant, node.output))
-        if not is_coded or is_stored(source) or not constant.size or constant.array is None:
+        is_quantized = all(each.is_quantized for each in (source, constant, node.output))
+        if not is_quantized or is_stored(source) or not constant.size or constant.array is None:
             return None
         step = cls(node, source, constant)
         is_usual = not node.activation or node.activation in CLAMPS
@@ -123,14 +123,14 @@ class CodedStep(Step):
         return float(numbers.item(0)) if (numbers == numbers.item(0)).all() else None
 
     @property
-    def previous(self) -> Step | None:
+    def previous(self) -> AffineStep | None:
         """The step before, also with an activation: every quantized result is clamped anyway."""
         return self.of(self.source.producer) if self.source.sole_user else None
 
 
-def chain(node: Node, length: int, kind: type[Step] = Step) -> list[Step]:
+def chain(node: Node, length: int, kind: type[AffineStep] = AffineStep) -> list[AffineStep]:
     """Up to `length` steps that end at `node`, in the order in which they run."""
-    steps: list[Step] = []
+    steps: list[AffineStep] = []
     step = kind.of(node)
     while step is not None and len(steps) < length:
         steps.insert(0, step)
@@ -147,7 +147,9 @@ class Affine:
 
     @staticmethod
     def of(
-        steps: Sequence[Step], numbers: Sequence[Array] | None = None, bias: Array | None = None
+        steps: Sequence[AffineStep],
+        numbers: Sequence[Array] | None = None,
+        bias: Array | None = None,
     ) -> Affine:
         """Merge the steps. Raise a MatchFailure where regrouping could overflow or lose digits.
 

@@ -41,7 +41,7 @@ class Kind(Enum):
 
 
 @dataclass(frozen=True)
-class Step:
+class ScoreStep:
     kind: Kind
     node: Node
     source: Value
@@ -64,7 +64,7 @@ class Step:
 @dataclass(frozen=True)
 class Softmax:
     node: Node
-    steps: list[Step]
+    steps: list[ScoreStep]
     """The steps in order, from the scores to the SOFTMAX."""
 
     @property
@@ -76,7 +76,7 @@ class Softmax:
         return any(step.is_mask for step in self.steps)
 
     @property
-    def unmasked_steps(self) -> list[Step]:
+    def unmasked_steps(self) -> list[ScoreStep]:
         """The first steps, which only scale and move the scores."""
         return [*takewhile(lambda step: step.kind in (Kind.VIEW, Kind.SCALE), self.steps)]
 
@@ -102,7 +102,7 @@ def read_softmax(node: Node | None) -> Softmax | None:
     """Read any float SOFTMAX, masked or not. Inner values may have other users."""
     if node is None or node.op != "SOFTMAX" or node.output.dtype is not DType.FLOAT32:
         return None
-    steps: list[Step] = []
+    steps: list[ScoreStep] = []
     value = node.inputs[0]
     while len(steps) < _MAX_STEPS and (step := read_step(value)):
         steps.append(step)
@@ -135,24 +135,24 @@ def read_attention(node: Node) -> Attention | None:
     return Attention(query, key, is_transposed, value, mask, scale, softmax, node.output)
 
 
-def read_step(value: Value) -> Step | None:
+def read_step(value: Value) -> ScoreStep | None:
     """The step that computes `value` from earlier scores."""
     node = value.producer
     if node is None or node.activation or value.dtype is not DType.FLOAT32:
         return None
     if node.op in VIEWS or node.op == "TRANSPOSE":
-        return Step(Kind.VIEW, node, node.inputs[0])
+        return ScoreStep(Kind.VIEW, node, node.inputs[0])
     if node.op in SELECTS:
         condition, *branches = node.inputs
         for scores, other in (branches, branches[::-1]):
             if not scores.is_const and (fill := other.scalar) is not None:
-                return Step(Kind.SELECT, node, scores, condition, fill)
+                return ScoreStep(Kind.SELECT, node, scores, condition, fill)
     elif node.op in _ARITHMETIC:
         return _read_arithmetic(node)
     return None
 
 
-def _read_arithmetic(node: Node) -> Step | None:
+def _read_arithmetic(node: Node) -> ScoreStep | None:
     scores, operand = node.inputs
     if _likeness(operand) > _likeness(scores):
         if node.op in ("SUB", "DIV"):
@@ -162,14 +162,15 @@ def _read_arithmetic(node: Node) -> Step | None:
         return None
     number, sign = operand.scalar, -1.0 if node.op == "SUB" else 1.0
     if node.op in ("MAXIMUM", "MINIMUM"):
-        return Step(Kind.CAP if node.op == "MINIMUM" else Kind.FLOOR, node, scores, operand)
+        return ScoreStep(Kind.CAP if node.op == "MINIMUM" else Kind.FLOOR, node, scores, operand)
     if node.op in ("ADD", "SUB"):
         if number is None:
-            return Step(Kind.BIAS, node, scores, operand, sign)
-        return Step(Kind.SHIFT, node, scores, number=sign * number)
+            return ScoreStep(Kind.BIAS, node, scores, operand, sign)
+        return ScoreStep(Kind.SHIFT, node, scores, number=sign * number)
     if number and math.isfinite(number):
-        return Step(Kind.SCALE, node, scores, number=number if node.op == "MUL" else 1 / number)
-    return Step(Kind.GATE, node, scores, operand) if node.op == "MUL" else None
+        factor = number if node.op == "MUL" else 1 / number
+        return ScoreStep(Kind.SCALE, node, scores, number=factor)
+    return ScoreStep(Kind.GATE, node, scores, operand) if node.op == "MUL" else None
 
 
 def _likeness(value: Value) -> tuple[bool, bool, int, bool]:

@@ -36,7 +36,7 @@ def input_rounding(layer: Node) -> Hashable:
 
 
 def weight_numbers(weights: Value) -> Array | None:
-    codes = None if weights.sparsity else stored_elements(weights)
-    if codes is not None and codes.dtype == np.uint8:
-        codes = codes.view(np.int8)  # These kernels read old files' uint8 as signed.
-    return dequantized(codes, weights.quantization)
+    integers = None if weights.sparsity else stored_elements(weights)
+    if integers is not None and integers.dtype == np.uint8:
+        integers = integers.view(np.int8)  # These kernels read old files' uint8 as signed.
+    return dequantized(integers, weights.quantization)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from circlepass.analysis.attention import Kind, Softmax, Step, comes_from_product
+from circlepass.analysis.attention import Kind, ScoreStep, Softmax, comes_from_product
 from circlepass.analysis.ranges import levels
 from circlepass.ir import DType, Value
 from circlepass.ops import SELECTS, VIEWS, names
@@ -16,7 +16,7 @@ _MOVES = VIEWS | names("BROADCAST_TO SLICE STRIDED_SLICE TILE TRANSPOSE")
 _DEPTH = 8
 
 
-def filling_steps(softmax: Softmax) -> list[tuple[Step, float]]:
+def filling_steps(softmax: Softmax) -> list[tuple[ScoreStep, float]]:
     """Each step that brings a fill, and the factor that its result gets on the way to the EXP."""
     found, gain = [], float(softmax.node.option("beta"))
     for step in reversed(softmax.steps):
@@ -29,7 +29,7 @@ def filling_steps(softmax: Softmax) -> list[tuple[Step, float]]:
     return found
 
 
-def _fills(step: Step, least: float) -> bool:
+def _fills(step: ScoreStep, least: float) -> bool:
     if step.kind is Kind.BIAS:
         return not comes_from_product(step.operand) and holds_fill(step.operand, least)
     if step.kind is Kind.SHIFT:

@@ -38,11 +38,11 @@ class Curve:
         return likelihoods(self.source, self.x)
 
 
-def samples(coding: QuantParams) -> Array:
+def samples(params: QuantParams) -> Array:
     """Return the reals of all 8-bit values, or of some 16-bit ones, among them 0 and both ends."""
-    codes = coding.codes()
-    return coding.numbers(
-        np.append(codes[:: 2**16 // _SAMPLES], codes[-1]) if coding.is_wide else codes
+    integers = params.all_values()
+    return params.numbers(
+        np.append(integers[:: 2**16 // _SAMPLES], integers[-1]) if params.is_wide else integers
     )
 
 
@@ -54,7 +54,7 @@ class Function:
     """The nodes, in execution order."""
 
     @cached_property
-    def codings(self) -> tuple[QuantParams, QuantParams]:
+    def params_pair(self) -> tuple[QuantParams, QuantParams]:
         source, result = quant_params(self.source), quant_params(self.result)
         assert source is not None and result is not None
         return source, result
@@ -69,21 +69,20 @@ class Function:
     @property
     def domain(self) -> Array:
         """The real number of each quantized input value."""
-        return self.codings[0].numbers(self.codings[0].codes())
+        return self.params_pair[0].numbers(self.params_pair[0].all_values())
 
     @cached_property
     def sampled(self) -> Curve:
-        return self.curve(samples(self.codings[0]))
+        return self.curve(samples(self.params_pair[0]))
 
-    def twin(self, x: Array) -> Array:
+    def reference(self, x: Array) -> Array:
         return simulation.unrounded(self.nodes, {self.source: x})[self.result]
 
     def curve(self, x: Array) -> Curve:
         """Sample the function at `x`, without the places where the result is NaN."""
-        y = np.clip(
-            simulation.intended(self.nodes, {self.source: x})[self.result], *self.codings[1].range
-        )
-        return Curve(*self.codings, x[~np.isnan(y)], y[~np.isnan(y)])
+        exact = simulation.intended(self.nodes, {self.source: x})[self.result]
+        y = np.clip(exact, *self.params_pair[1].range)
+        return Curve(*self.params_pair, x[~np.isnan(y)], y[~np.isnan(y)])
 
     def table(self, x: Array) -> Array | None:
         """What the kernels give, if that is certain."""
@@ -96,7 +95,7 @@ class Function:
             original = simulation.as_kernels(self.nodes, {self.source: curve.x})
         except Undefined:
             original = simulation.rounded_once(self.nodes, {self.source: curve.x})
-        return Accuracy(curve.y, self.twin(curve.x), original[self.result], curve.weights)
+        return Accuracy(curve.y, self.reference(curve.x), original[self.result], curve.weights)
 
 
 def functions_ending_at(result: Value) -> list[Function]:

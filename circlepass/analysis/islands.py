@@ -34,7 +34,7 @@ class Island:
         """
         first = quant_params(self.sources[0])
         if first and len(self.sources) == 1 and self._shapes_of_constants() == []:
-            x = first.numbers(first.codes())
+            x = first.numbers(first.all_values())
             return [run({self.sources[0]: x}) for run in runs], likelihoods(first, x)
         results: list[list[Array]] = []
         groups: list[Array] = []

@@ -33,11 +33,11 @@ class Layer:
     channels: int
 
     @staticmethod
-    def of(node: Node | None, *ops: str, is_coded: bool = False) -> Layer | None:
-        """With `is_coded`, read a quantized layer instead, which has no `bias_numbers`."""
+    def of(node: Node | None, *ops: str, is_quantized: bool = False) -> Layer | None:
+        """With `is_quantized`, read a quantized layer instead, which has no `bias_numbers`."""
         if node is None or node.op not in ops:
             return None
-        if not (node.output.is_quantized if is_coded else node.output.dtype is DType.FLOAT32):
+        if not (node.output.is_quantized if is_quantized else node.output.dtype is DType.FLOAT32):
             return None
         weights, unsized = node.inputs[1], Layer(node, 0)
         if not is_fixed(weights) or not weights.size or node.option("weights_format"):
@@ -46,7 +46,7 @@ class Layer:
             return None
         channels, bias = (weights.shape or ())[unsized.channel_axis], unsized.bias
         if bias and not (
-            (bias.array is not None if is_coded else bias.is_const) and bias.size == channels
+            (bias.array is not None if is_quantized else bias.is_const) and bias.size == channels
         ):
             return None
         return Layer(node, channels) if unsized.source.dtype is node.output.dtype else None

@@ -35,17 +35,17 @@ def stored_numbers(value: Value) -> Array | None:
 
 def sole_number(value: Value) -> float | None:
     """Like `Value.scalar`, but also for a constant that is quantized with one scale."""
-    coding, codes = quant_params(value), value.array
-    if coding is None:
+    params, integers = quant_params(value), value.array
+    if params is None:
         return value.scalar
     if (
-        codes is None
-        or not codes.size
-        or codes.flat[0] != codes.flat[-1]
-        or codes.min() != codes.max()
+        integers is None
+        or not integers.size
+        or integers.flat[0] != integers.flat[-1]
+        or integers.min() != integers.max()
     ):
         return None
-    return float(coding.numbers(codes.flat[0]))
+    return float(params.numbers(integers.flat[0]))
 
 
 def unrounded(nodes: Sequence[Node], given: Numbers) -> Numbers:
@@ -64,7 +64,7 @@ def as_kernels(nodes: Sequence[Node], given: Numbers) -> Numbers:
 
 def certain(nodes: Sequence[Node], given: Numbers, result: Value) -> Array:
     """What LiteRT's own kernels give, bit for bit and in any build."""
-    expect(all(is_bit_exact(n) or ignores_scales(n) for n in nodes if _is_on_codes(n)))
+    expect(all(is_bit_exact(n) or ignores_scales(n) for n in nodes if _is_integer_kernel(n)))
     exact = as_kernels(nodes, given)[result]  # At a factor of just 1/2, ties go a third way.
     for nudge in (-_LAST_BITS, _LAST_BITS):
         expect(np.array_equal(exact, _run(nodes, given, partial(_by_kernel, nudge))[result]))
@@ -102,20 +102,20 @@ def _constant(node: Node, value: Value) -> Array:
     return np.asarray(numbers)
 
 
-def _is_on_codes(node: Node) -> bool:
+def _is_integer_kernel(node: Node) -> bool:
     """Whether it computes in integers. A select only moves them."""
     return node.op != "DEQUANTIZE" and node.inputs[0].is_quantized
 
 
 def _stored(node: Node, operands: list[Array]) -> list[Array]:
     pairs = zip(map(quant_params, node.inputs), operands, strict=True)
-    return [coding.nearest(each) if coding else each for coding, each in pairs]
+    return [params.nearest(each) if params else each for params, each in pairs]
 
 
 def _real(node: Node, operands: list[Array]) -> Array:
-    if ignores_scales(node) and (coding := quant_params(node.output)):
+    if ignores_scales(node) and (params := quant_params(node.output)):
         whole = _computed(node, _stored(node, operands)).astype(np.int64)
-        return coding.numbers(whole.astype(coding.dtype.numpy))
+        return params.numbers(whole.astype(params.dtype.numpy))
     return _computed(node, operands)
 
 
@@ -124,7 +124,7 @@ def _computed(node: Node, operands: list[Array]) -> Array:
         return operands[0]
     if node.op in SELECTS:
         return np.where(*operands)
-    if node.op == "LOG" and _is_on_codes(node):
+    if node.op == "LOG" and _is_integer_kernel(node):
         return np.asarray(np.log(np.maximum(operands[0], 0)))
     if node.op in ELEMENTWISE:
         return compute(node.op, node.options, *operands)
@@ -136,13 +136,13 @@ def _computed(node: Node, operands: list[Array]) -> Array:
 
 
 def _clamped(node: Node, operands: list[Array]) -> Array:
-    numbers, coding = _real(node, operands), quant_params(node.output)
-    return np.asarray(np.clip(numbers, *coding.range)) if coding else numbers
+    numbers, params = _real(node, operands), quant_params(node.output)
+    return np.asarray(np.clip(numbers, *params.range)) if params else numbers
 
 
 def _nearest(node: Node, operands: list[Array]) -> Array:
-    numbers, coding = _real(node, operands), quant_params(node.output)
-    return coding.numbers(coding.nearest(numbers)) if coding else numbers
+    numbers, params = _real(node, operands), quant_params(node.output)
+    return params.numbers(params.nearest(numbers)) if params else numbers
 
 
 def _by_coarse_factor(node: Node, operands: list[Array]) -> Array:
@@ -157,14 +157,14 @@ def _by_coarse_factor(node: Node, operands: list[Array]) -> Array:
 
 
 def _by_kernel(nudge: float, node: Node, operands: list[Array]) -> Array:
-    coding = quant_params(node.output)
+    params = quant_params(node.output)
     if ignores_scales(node):
         return _real(node, operands)
-    if _is_on_codes(node) and (node.op in ELEMENTWISE or node.op == "QUANTIZE"):
+    if _is_integer_kernel(node) and (node.op in ELEMENTWISE or node.op == "QUANTIZE"):
         result = run_kernel(node, _stored(node, operands), nudge)
-        return coding.numbers(result) if coding else result
-    if coding and nudge:
-        expect((np.abs(operands[0]) < coding.scale * 2**31).all())  # Else processors differ.
+        return params.numbers(result) if params else result
+    if params and nudge:
+        expect((np.abs(operands[0]) < params.scale * 2**31).all())  # Else processors differ.
     result = _nearest(node, operands)
-    is_float = result.dtype.kind == "f" and not coding
+    is_float = result.dtype.kind == "f" and not params
     return np.asarray(result * (1 + nudge), np.float32).astype(np.float64) if is_float else result

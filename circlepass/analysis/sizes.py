@@ -29,7 +29,7 @@ class Sizes(Symbols):
         self._graph = context.graph
         self._is_called = context.graph not in context.model.entry_graphs
         self._elements: dict[Value, Partial | None] = {}
-        self._doubtful: set[Value] = set()
+        self._unconfirmed: set[Value] = set()
         """The values whose shapes rest on one that the file declares and nothing confirms."""
         self._sources: dict[Value, list[Value]] = {}
         """The earliest value upstream with the same shape, or the ones whose sizes it holds."""
@@ -50,7 +50,7 @@ class Sizes(Symbols):
                     pending += [each, *missing]
                 else:
                     self._visit(each, inputs)
-        return value not in self._doubtful
+        return value not in self._unconfirmed
 
     def target(self, reshape: Node) -> Shape | None:
         """What a RESHAPE asks for, with DYNAMIC for each size that can change."""
@@ -79,8 +79,8 @@ class Sizes(Symbols):
 
     def _visit(self, value: Value, inputs: list[Value]) -> None:
         self._sources[value] = []
-        if not self._doubtful.isdisjoint(inputs) or self._is_unconfirmed(value):
-            self._doubtful.add(value)
+        if not self._unconfirmed.isdisjoint(inputs) or self._is_unconfirmed(value):
+            self._unconfirmed.add(value)
             return
         shape, elements = self.shape(value), self.elements(value)
         sources = list(dict.fromkeys(each for other in inputs for each in self._sources[other]))

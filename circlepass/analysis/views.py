@@ -46,7 +46,7 @@ def reshaped_input(node: Node) -> Value | None:
     return data(node) if _ONLY_RESHAPES[node.op](node) else None
 
 
-def is_spellable(shape: Shape | None) -> bool:
+def can_reshape_to(shape: Shape | None) -> bool:
     """Whether a RESHAPE can ask for `shape` with a constant. Runtimes disagree on what 0 means."""
     return shape is not None and shape.count(DYNAMIC) <= 1 and 0 not in shape
 
@@ -55,7 +55,7 @@ def has_same_shape(source: Value, view: Value) -> bool:
     """Whether two values with the same number of elements surely have the same shape."""
     if source.shape is None or source.shape != view.shape:
         return False
-    if DYNAMIC not in source.shape or is_spellable(source.shape):
+    if DYNAMIC not in source.shape or can_reshape_to(source.shape):
         return True
     symbols = Symbols()
     return symbols.shape(source) == symbols.shape(view)

@@ -43,27 +43,27 @@ def stored_elements(value: Value) -> Array | None:
     return (signed >> 4).reshape(value.shape or ())
 
 
-def dequantized(codes: Array | None, quantization: Quantization | None) -> Array | None:
-    """The float32 numbers that `codes` stand for, or None for a scheme that is not known."""
-    if codes is None:
+def dequantized(integers: Array | None, quantization: Quantization | None) -> Array | None:
+    """The float32 numbers that `integers` stand for, or None for a scheme that is not known."""
+    if integers is None:
         return None
-    if codes.dtype == np.float16:
-        return codes.astype(np.float32)
-    if quantization is None or codes.dtype.kind not in "iu":
+    if integers.dtype == np.float16:
+        return integers.astype(np.float32)
+    if quantization is None or integers.dtype.kind not in "iu":
         return None
     if quantization.details:
-        return _from_blocks(codes, block_fields(quantization))
+        return _from_blocks(integers, block_fields(quantization))
     scale, zero_point = quantization.scale, quantization.zero_point
-    shape = [-1 if axis == quantization.axis else 1 for axis in range(codes.ndim)]
+    shape = [-1 if axis == quantization.axis else 1 for axis in range(integers.ndim)]
     if scale.size == 1:
         shape = []
-    elif -1 not in shape or codes.shape[quantization.axis] != scale.size:
+    elif -1 not in shape or integers.shape[quantization.axis] != scale.size:
         return None
     if zero_point.size not in (1, scale.size):
         return None
-    wide = np.float32 if codes.itemsize <= 2 else np.float64
+    wide = np.float32 if integers.itemsize <= 2 else np.float64
     offset = np.broadcast_to(zero_point, scale.shape).reshape(shape)
-    return np.asarray(np.subtract(codes, offset, dtype=wide) * scale.reshape(shape), np.float32)
+    return np.asarray(np.subtract(integers, offset, dtype=wide) * scale.reshape(shape), np.float32)
 
 
 def block_fields(quantization: Quantization | None) -> dict[str, object]:
@@ -71,10 +71,10 @@ def block_fields(quantization: Quantization | None) -> dict[str, object]:
     return details[1] if details and details[0] == "BlockwiseQuantization" else {}
 
 
-def _from_blocks(codes: Array, fields: dict[str, object]) -> Array | None:
+def _from_blocks(integers: Array, fields: dict[str, object]) -> Array | None:
     scales, size = fields.get("scales"), fields.get("block_size")
     factors = scales.array if isinstance(scales, Value) and not fields.get("zero_points") else None
-    if factors is None or not isinstance(size, int) or factors.size * size != codes.size:
+    if factors is None or not isinstance(size, int) or factors.size * size != integers.size:
         return None
-    numbers = codes.reshape(-1, size) * factors.reshape(-1, 1).astype(np.float32)
-    return numbers.reshape(codes.shape)
+    numbers = integers.reshape(-1, size) * factors.reshape(-1, 1).astype(np.float32)
+    return numbers.reshape(integers.shape)

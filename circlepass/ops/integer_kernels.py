@@ -81,7 +81,7 @@ def run_kernel(node: Node, operands: Sequence[Array], nudge: float = 0) -> Array
     found = [quant_params(each) for each in node.inputs]
     params = [each for each in found if each is not None]
     expect(len(params) == len(found) and len({each.dtype for each in params}) == 1)
-    steps = [codes - own.zero for codes, own in zip(operands, params, strict=True)]
+    steps = [integers - own.zero for integers, own in zip(operands, params, strict=True)]
     if node.op in _ORDERS:
         expect(not params[0].is_wide and max(each.scale for each in params) < 1)
         pairs = zip(steps, params, strict=True)
@@ -184,13 +184,13 @@ def _hard_swish(_: Node, result: QuantParams, x: QuantParams, steps: Array) -> A
     return halved(np.sign(whole) * (np.abs(whole) >> 15), -shift)
 
 
-def _interpolated(node: Node, result: QuantParams, x: QuantParams, codes: Array) -> Array:
+def _interpolated(node: Node, result: QuantParams, x: QuantParams, integers: Array) -> Array:
     """Each entry is moved by half the error in the middle of its stretch."""
     places = np.linspace(*x.range, 1025)
     places = np.maximum(places, 0) if node.op == "RSQRT" else places
     real = result.nearest(compute(node.op, node.options, places))
     entries = real[::2] - np.append((real[:-1:2] + real[2::2]) / 4 - real[1::2] / 2, 0)
-    return result.nearest(np.interp(codes / 128 + 256, np.arange(513), entries) * result.scale)
+    return result.nearest(np.interp(integers / 128 + 256, np.arange(513), entries) * result.scale)
 
 
 _KERNELS: dict[str, Callable[..., Array]] = {

@@ -47,17 +47,17 @@ class QuantParams(NamedTuple):
     def quantization(self) -> Quantization:
         return Quantization.of(self.scale, self.zero)
 
-    def codes(self) -> Array:
+    def all_values(self) -> Array:
         return np.arange(self.limits[0], self.limits[1] + 1)
 
-    def numbers(self, codes: Array) -> Array:
-        return (codes.astype(np.float64) - self.zero) * self.scale
+    def numbers(self, integers: Array) -> Array:
+        return (integers.astype(np.float64) - self.zero) * self.scale
 
     def nearest(self, numbers: ArrayLike) -> Array:
         """A half goes away from 0, and a NaN to the lowest quantized value."""
         steps = np.asarray(numbers, np.float64) / self.scale
-        codes = np.trunc(steps + np.copysign(0.5, steps)) + self.zero
-        return np.asarray(np.fmin(np.fmax(codes, self.limits[0]), self.limits[1]), np.int64)
+        integers = np.trunc(steps + np.copysign(0.5, steps)) + self.zero
+        return np.asarray(np.fmin(np.fmax(integers, self.limits[0]), self.limits[1]), np.int64)
 
 
 def quant_params(value: Value) -> QuantParams | None:

@@ -1,8 +1,8 @@
 """The default pipeline: each pass that keeps values and interface, and does not slow the target.
 
 A rule's stage comes first. This order decides only between rules of one stage that fit the same
-operator, and between edits. Passes that are not listed run when named, ahead of these and by name.
-Decompositions need no place here: the legalizer chooses among them all.
+operator, and between model passes. Passes that are not listed run on request, ahead of these and by
+name. Lowerings need no place here: the legalizer chooses among them all.
 """
 
 # fmt: off
@@ -36,7 +36,7 @@ PIPELINE = (
     "fuse_batchnorm_with_conv", "fuse_batchnorm_with_dwconv", "fuse_batchnorm_with_tconv",
     "fuse_preactivation_batchnorm", "fuse_slice_with_tconv", "fuse_dilation", "fuse_pad_with_conv",
     "fuse_add_to_conv_bias", "fuse_mul_to_conv_weights", "share_fully_connected",
-    # Copies cancel or go before what is left of them is respelt as a RESHAPE.
+    # Copies cancel or go before what is left of them is rewritten as a RESHAPE.
     "cancel_transposes", "fuse_mean_with_mean", "fuse_transpose_with_mean",
     "fuse_reshape_with_fully_connected", "substitute_padv2_to_pad", "remove_redundant_reshape",
     "remove_redundant_transpose", "remove_unnecessary_reshape", "remove_unnecessary_slice",

@@ -21,7 +21,7 @@ from circlepass.rewrite.worklist import RuleIndex
 _LONGEST_CHAIN = 4
 
 
-class _Form(NamedTuple):
+class _Lowered(NamedTuple):
     """The result of lowering one operator, with all the lowerings that then follow."""
 
     owner: Pass
@@ -41,11 +41,11 @@ class Legalizer:
         if not (rules := self._rules(node)):
             return []
         with at_declared_sizes([node]):
-            forms = self._legal_forms(node, _LONGEST_CHAIN)
-            chosen = {form.rule: form.owner for form in forms if self._beats(form, node)}
+            choices = self._legal_lowerings(node, _LONGEST_CHAIN)
+            chosen = {each.rule: each.owner for each in choices if self._beats(each, node)}
             is_unsupported = self._target.unsupported(node) is not None
         # Rules with no legal lowering come last, where they and the guards get to say why.
-        legal = {form.rule for form in forms}
+        legal = {lowered.rule for lowered in choices}
         for owner, rule in rules:
             if rule not in legal and (is_unsupported or owner.is_requested):
                 chosen[rule] = owner
@@ -57,13 +57,13 @@ class Legalizer:
         known = {node.op for node in region.nodes}
         fresh = (node for node in region.new_nodes if node.op not in known)
         runnable = (node for node in fresh if not self._target.stops_at(node))
-        forms = {node: self._better_forms(node, _LONGEST_CHAIN) for node in runnable}
-        if not any(forms.values()) or any(map(self._target.stops_at, region.nodes)):
+        choices = {node: self._better_lowerings(node, _LONGEST_CHAIN) for node in runnable}
+        if not any(choices.values()) or any(map(self._target.stops_at, region.nodes)):
             return False
         # A guard may refuse the cheapest lowering, so the fusion has to pay with the dearest.
         time = self._target.cost.time
         after = sum(
-            max((form.cost.time for form in forms.get(node, ())), default=time(node))
+            max((lowered.cost.time for lowered in choices.get(node, ())), default=time(node))
             for node in region.new_nodes
         )
         return after >= sum(map(time, region.nodes))
@@ -88,18 +88,18 @@ class Legalizer:
             if is_conversion and self._target.leaves_to_cpu(node):
                 patch.materialized.add(node)
                 continue
-            for form in self._better_forms(node, steps - 1):
-                if self._may_follow(form):
-                    _splice(patch, form)
+            for lowered in self._better_lowerings(node, steps - 1):
+                if self._may_follow(lowered):
+                    _splice(patch, lowered)
                     break
 
-    def _may_follow(self, form: _Form) -> bool:
+    def _may_follow(self, lowered: _Lowered) -> bool:
         """A step that nothing needs is left for later if it has a drawback, and is judged alone."""
-        is_needed = self._target.fault(form.region.patch.root) is not None
-        if form.rule.lossy or (form.cost.has_error and not is_needed):
+        is_needed = self._target.fault(lowered.region.patch.root) is not None
+        if lowered.rule.lossy or (lowered.cost.has_error and not is_needed):
             return False
         try:
-            check_structure(form.region, form.rule)
+            check_structure(lowered.region, lowered.rule)
         except MatchFailure:
             return False
         return True
@@ -107,32 +107,32 @@ class Legalizer:
     def _rules(self, node: Node) -> Sequence[tuple[Pass, Rule]]:
         return self._index[node.op].get(Stage.LEGALIZE, ()) if node.outputs else ()
 
-    def _better_forms(self, node: Node, steps: int) -> list[_Form]:
-        return [form for form in self._legal_forms(node, steps) if self._beats(form, node)]
+    def _better_lowerings(self, node: Node, steps: int) -> list[_Lowered]:
+        return [each for each in self._legal_lowerings(node, steps) if self._beats(each, node)]
 
-    def _legal_forms(self, node: Node, steps: int) -> list[_Form]:
+    def _legal_lowerings(self, node: Node, steps: int) -> list[_Lowered]:
         """List them best first. An operator that runs right and fast gets only requested ones."""
         target, rules = self._target, self._rules(node) if steps else ()
         if rules and not (target.fault(node) or target.cost.is_slow(node)):
             rules = [(owner, rule) for owner, rule in rules if owner.is_requested]
-        forms = filter(None, (self._form(owner, rule, node, steps) for owner, rule in rules))
-        legal = [form for form in forms if form.is_legal]
+        choices = filter(None, (self._lowered(owner, rule, node, steps) for owner, rule in rules))
+        legal = [lowered for lowered in choices if lowered.is_legal]
         rank = self._objective.rank
-        return sorted(legal, key=lambda form: (not form.owner.is_requested, rank(form.cost)))
+        return sorted(legal, key=lambda each: (not each.owner.is_requested, rank(each.cost)))
 
-    def _beats(self, form: _Form, node: Node) -> bool:
+    def _beats(self, lowered: _Lowered, node: Node) -> bool:
         target = self._target
-        if form.owner.is_requested:
+        if lowered.owner.is_requested:
             return True
         if target.falls_back(node):
-            return form.cost.time < target.cost.time(node)
+            return lowered.cost.time < target.cost.time(node)
         if target.fault(node):
             return True
-        is_faster = self._objective.is_clear_gain(target.cost.time(node), form.cost.time)
-        return is_faster and not form.cost.unsupported
+        is_faster = self._objective.is_clear_gain(target.cost.time(node), lowered.cost.time)
+        return is_faster and not lowered.cost.unsupported
 
-    def _form(self, owner: Pass, rule: Rule, node: Node, steps: int) -> _Form | None:
-        form = None
+    def _lowered(self, owner: Pass, rule: Rule, node: Node, steps: int) -> _Lowered | None:
+        lowered = None
         for patch in rule.patches(self._context, node):
             if isinstance(patch, Patch) and patch.replacements:
                 with suppress(MatchFailure):
@@ -140,10 +140,10 @@ class Legalizer:
                     self.complete(rule, patch, steps)
                     region = Region(patch)
                     cost = region.costs(patch.requantizes or requantizes_inputs(region))[1]
-                    form = _Form(owner, rule, region, cost, self._is_legal(region))
-                    if form.is_legal:
+                    lowered = _Lowered(owner, rule, region, cost, self._is_legal(region))
+                    if lowered.is_legal:
                         break
-        return form
+        return lowered
 
     def _is_legal(self, region: Region) -> bool:
         target = self._target
@@ -173,9 +173,9 @@ class _Chain(Rule):
             yield offer
 
 
-def _splice(patch: Patch, form: _Form) -> None:
-    """Put `form` in the place of the new node of `patch` that it lowers."""
-    step = form.region.patch
+def _splice(patch: Patch, lowered: _Lowered) -> None:
+    """Put `lowered` in the place of the new node of `patch` that it lowers."""
+    step = lowered.region.patch
     made = {value for node in step.nodes for value in node.outputs}
     for old, new in step.replacements.items():
         if new in made:
@@ -194,4 +194,4 @@ def _splice(patch: Patch, form: _Form) -> None:
     patch.handled |= step.handled
     patch.materialized |= step.materialized
     patch.requantizes |= step.requantizes
-    patch.later_steps += [(form.owner.name, form.rule.title), *step.later_steps]
+    patch.later_steps += [(lowered.owner.name, lowered.rule.title), *step.later_steps]

@@ -84,7 +84,7 @@ def find_pass(wanted: PassLike, known: dict[str, Pass]) -> Pass:
 
 
 def select(
-    named: Iterable[PassLike] | None,
+    requested: Iterable[PassLike] | None,
     target: Target,
     skip: Iterable[PassLike] = (),
     plugins: Iterable[Pass] = (),
@@ -95,9 +95,9 @@ def select(
     if taken := sorted(own.keys() & builtin_passes().keys()):
         raise UsageError(f"a plugin's pass is named {taken[0]}, as a built-in one is: rename it")
     known = own | builtin_passes()
-    chosen = {each: each for each in (find_pass(e, known) for e in (*(named or ()), *also))}
+    chosen = {each: each for each in (find_pass(e, known) for e in (*(requested or ()), *also))}
     for each in known.values():
-        if named is None and is_default(each, target):
+        if requested is None and is_default(each, target):
             chosen.setdefault(each, each.as_default())
     order = {each: place for place, each in enumerate(known.values())}
     skipped = {find_pass(each, known).name for each in skip}

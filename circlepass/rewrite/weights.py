@@ -52,10 +52,10 @@ def scaled(op: Patch, weights: Value, factor: ArrayLike, axis: int = 0) -> Value
     if (factors == factors[0]).all():
         factors = factors[:1]
     dequantize = weights.made_by("DEQUANTIZE")
-    codes = dequantize.inputs[0] if dequantize else weights
-    if codes.quantization is not None and codes.buffer is not None and not codes.is_const:
-        codes = _rescaled(codes, codes.quantization, factors, axis)
-        return op.DEQUANTIZE(codes) if dequantize else codes
+    integers = dequantize.inputs[0] if dequantize else weights
+    if integers.quantization is not None and integers.buffer is not None and not integers.is_const:
+        integers = _rescaled(integers, integers.quantization, factors, axis)
+        return op.DEQUANTIZE(integers) if dequantize else integers
     require(weights.is_const, "the weights are not a dense constant", weights)
     require(4 * (weights.size or 0) <= MAX_FOLDED_BYTES, "the weights are too large", weights)
     numbers = np.asarray(weights.const)
@@ -81,10 +81,10 @@ def _rescaled(weights: Value, quantization: Quantization, factors: Array, axis: 
     require(usable, "the weights' scales would be zero or not finite", weights)
     buffer = weights.buffer
     if (factors < 0).any():
-        codes = weights.array if weights.dtype is DType.INT8 else None
-        if codes is None or quantization.zero_point.any() or codes.min(initial=0) == -128:
+        integers = weights.array if weights.dtype is DType.INT8 else None
+        if integers is None or quantization.zero_point.any() or integers.min(initial=0) == -128:
             raise MatchFailure("these quantized weights take only a positive factor", weights)
-        buffer = Buffer.of(codes * _along(np.sign(factors).astype(np.int8), axis, codes.ndim))
+        buffer = Buffer.of(integers * _along(np.sign(factors).astype(np.int8), axis, integers.ndim))
     quantization = replace(quantization, scale=scale, carried={})
     return Value(weights.dtype, weights.shape, None, quantization, buffer, weights.sparsity)
 

@@ -23,7 +23,7 @@ class Workaround(Rule):
     numbers = Numbers.EXACT
     shares = True
 
-    def form(self, op: Patch, node: Node) -> Value | Sequence[Value] | None:
+    def lower(self, op: Patch, node: Node) -> Value | Sequence[Value] | None:
         """What replaces each result of `node`."""
         raise NotImplementedError
 
@@ -34,21 +34,21 @@ class Workaround(Rule):
             return
         # A view's last reader may overwrite it. Where that is safe, the views merge afterwards.
         op.keeps_shared_views = True
-        if (made := self.form(op, node)) is None:
+        if (made := self.lower(op, node)) is None:
             return
         op.stop_at(*(each for each in node.inputs if each not in op.kept))
         for old, new in zip(node.outputs, [made] if isinstance(made, Value) else made, strict=True):
             op.replace(old, new)
         region = Region(op)
-        twins = (
+        same_kind = (
             new
             for new in region.new_nodes
             if new.op == node.op and new.op not in self.materializations
         )
-        if any(faults <= self._faults(target, new, region.wiring) for new in twins):
+        if any(faults <= self._faults(target, new, region.wiring) for new in same_kind):
             op.replacements.clear()
 
     def _faults(self, target: Target, node: Node, wiring: Wiring) -> set[str]:
-        if refusal := target.unsupported(node, wiring):
-            return {refusal, *target.limits.of(node)}
+        if reason := target.unsupported(node, wiring):
+            return {reason, *target.limits.of(node)}
         return {how for how in target.miscompiles.of(node, wiring) if not isinstance(how, Aliasing)}

@@ -17,8 +17,8 @@ class _AnyTarget(Target):
         return True
 
     def unsupported(self, node: Node, wiring: Wiring | None = None) -> str | None:
-        refusal = None if data(node).quantization else super().unsupported(node)
-        return refusal and refusal.replace("any cannot", "no kernel can", 1)
+        reason = None if data(node).quantization else super().unsupported(node)
+        return reason and reason.replace("any cannot", "no kernel can", 1)
 
 
 SLOWDOWNS = Slowdowns()

@@ -1,4 +1,4 @@
-"""The tables in which a target describes itself. tests/targets/ holds each against its runtime.
+"""The tables in which a target describes itself. tests/targets/ checks each against its runtime.
 
 A table has lines of `OPERATORS: ...`. An indented line continues the one before it, and `*` stands
 for every operator. ops/conditions.py has the words of a CONDITION.

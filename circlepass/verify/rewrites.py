@@ -34,7 +34,7 @@ class Verifier:
         replay: Callable[[int], Model],
         progress: Callable[[str], None],
     ) -> None:
-        """`replay` gives the model after the first so many rewrites."""
+        """`replay` gives the model after the given number of rewrites."""
         self._child, self._before, self._replay, self._progress = child, before, replay, progress
         self._judge = judge
         self._steps: list[RewriteRecord] = []

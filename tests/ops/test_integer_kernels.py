@@ -35,7 +35,7 @@ def case(op, dtype, number):
         )
     if op in ("MAXIMUM", "MINIMUM"):
         b = result = a
-    x = a.codes()[a.codes() >= a.zero] if op == "RSQRT" else a.codes()
+    x = a.all_values()[a.all_values() >= a.zero] if op == "RSQRT" else a.all_values()
     inputs = [x, rng.permutation(x)[: 1 if number % 2 else None]][: 1 + (op in BINARY)]
     like = tensor(x.shape, *([DType.BOOL] if op in ORDERS else fixed_params(op, dtype) or result))
     options = {"fused_activation_function": number % 4} if op in BINARY[:3] else {}
@@ -83,7 +83,7 @@ def test_it_gives_what_litert_gives(op):
     ],
 )
 def test_it_is_undefined_where_a_kernel_fails_or_takes_another_way(op, x, result):
-    count, codes = 1 + (op in BINARY), QuantParams(*x).codes()
+    count, codes = 1 + (op in BINARY), QuantParams(*x).all_values()
     like = tensor(codes.shape, *result)
     data = build(lambda b, v: b.call(op, *[v] * count, like=like), tensor(codes.shape, *x))
     with pytest.raises(Undefined):

@@ -26,7 +26,7 @@ class Calibrating:
 
     def __init__(self, op, x):
         self.op, self._dtype = op, x.dtype
-        self._numbers = {x: quant_params(x).numbers(quant_params(x).codes())}
+        self._numbers = {x: quant_params(x).numbers(quant_params(x).all_values())}
 
     def __getattr__(self, name):
         def call(*operands, **options):

@@ -22,11 +22,11 @@ from circlepass.ops.evaluation import Undefined
 from circlepass.passes.common.integer_forms import (
     POSITIONS,
     Positions,
-    coded_constant,
+    emit_formula,
     look_up,
-    recoded,
+    quantized_constant,
+    requantized,
     signed,
-    spell,
 )
 from circlepass.passes.common.views import passed_on
 from circlepass.rewrite.patch import Context, Patch
@@ -80,7 +80,7 @@ class Search:
         is_gain = after < part * before and len(nodes) < len(region.nodes) - len(region.surviving)
         return _Offer(op, after, nodes, new) if is_gain or self.must_go else None
 
-    def spellings(
+    def formula_offers(
         self,
         fits: Callable[[Array], bool],
         most: float = inf,
@@ -107,8 +107,8 @@ class Search:
         shifted = replace(curve, source=signed(curve.source), result=signed(curve.result))
 
         def in_int8(op: Patch) -> Value | None:
-            made = build(op, recoded(op, x, shifted.source), shifted)
-            return made and recoded(op, made, curve.result)
+            made = build(op, requantized(op, x, shifted.source), shifted)
+            return made and requantized(op, made, curve.result)
 
         offer = self.offer(lambda op: build(op, x, curve), part)
         is_unsigned = DType.UINT8 in (curve.source.dtype, curve.result.dtype)
@@ -120,7 +120,7 @@ class Search:
         target, function = self.context.target, self.function
         is_last_resort = self.must_go and target.fallback is None
         is_wanted = is_last_resort or not target.cost.may_be_slow("GATHER")
-        return is_wanted and not function.codings[0].is_wide
+        return is_wanted and not function.params_pair[0].is_wide
 
     def look_ups(self, numbers: Array) -> Iterator[Patch]:
         for positions in POSITIONS:
@@ -130,7 +130,7 @@ class Search:
 
 
 def _by_formula(formula: Formula, is_wide: bool, op: Patch, x: Value, curve: Curve) -> Value:
-    return spell(op, formula, x, curve, DType.INT16 if is_wide else curve.source.dtype)
+    return emit_formula(op, formula, x, curve, DType.INT16 if is_wide else curve.source.dtype)
 
 
 def _by_table(
@@ -146,10 +146,10 @@ class FunctionRule(Rule):
     numbers = Numbers.QUANTIZED
     shares = True
 
-    def __init__(self, *, islands: bool = False, named: bool = False) -> None:
+    def __init__(self, *, islands: bool = False, requested: bool = False) -> None:
         """With `islands`, it takes only what lies between a DEQUANTIZE and a QUANTIZE. With
-        `named`, it is the rule for when the user asks for its pass."""
-        self._islands, self.only_on_request = islands, named
+        `requested`, it is the rule for when the user asks for its pass."""
+        self._islands, self.only_on_request = islands, requested
         if islands:
             self.roots = names("QUANTIZE")
 
@@ -168,7 +168,7 @@ class FunctionRule(Rule):
         for function in found:
             is_lone = len(function.nodes) == 1 and function.nodes[0].op in _DECOMPOSED
             key = self, function.state
-            if key not in context.fruitless and (not is_lone or function.codings[0].is_wide):
+            if key not in context.fruitless and (not is_lone or function.params_pair[0].is_wide):
                 search = Search(context, function, self._islands and self.only_on_request)
                 context.fruitless.add(key)
                 for offer in self.offers(search):
@@ -186,7 +186,7 @@ class SameIntegers(FunctionRule):
             return
         reach = 1.5 * curve.result.scale
         # Two steps that round are next to never the same as others.
-        offers = search.spellings(
+        offers = search.formula_offers(
             lambda y: bool((np.abs(y - sample) <= reach).all()), 2 if search.must_go else 1
         )
         # XNNPACK fails on a DEQUANTIZE of a constant that nothing in it reads.
@@ -197,7 +197,7 @@ class SameIntegers(FunctionRule):
             and 0 < (result.size or 0) <= _LARGEST_CONSTANT
         ):
             filled = np.full(result.shape or (), sample[0])
-            offer = search.offer(partial(coded_constant, numbers=filled, coding=curve.result))
+            offer = search.offer(partial(quantized_constant, numbers=filled, params=curve.result))
             offers[:0] = filter(None, [offer])
         for offer in offers:
             if all(_is_same(function, offer, x) for x in (curve.x, function.domain)):
@@ -235,7 +235,7 @@ class Requantized(FunctionRule):
             return
         if search.may_look_up:  # Nothing is closer, and only one or two operators are cheaper.
             yield from (each.patch for each in _within(search, CLOSE) if len(each.nodes) < 3)
-            yield from search.look_ups(function.twin(function.domain))
+            yield from search.look_ups(function.reference(function.domain))
         yield from (each.patch for each in _within(search, CLOSE))
         if not self._islands:  # Those may yet be lowered closely, operator by operator.
             yield MatchFailure("no integer form is close enough to this function", function.result)
@@ -247,7 +247,7 @@ class RoundedInto(FunctionRule):
     numbers = Numbers.REQUANTIZED
 
     def __init__(self, builtin: str) -> None:
-        super().__init__(named=True)
+        super().__init__(requested=True)
         self._builtin = builtin
 
     def offers(self, search: Search) -> Iterator[Patch]:
@@ -273,7 +273,7 @@ def _within(search: Search, bound: Bound, by_time: bool = True, part: float = 1)
     # What only saves time has to save a good part of it.
     most = inf if search.must_go else max(1, len(function.nodes) // 2)
     rough = function.accuracy(curve)
-    offers = search.spellings(lambda y: rough.used(y, bound) <= 1, most, search.must_go, part)
+    offers = search.formula_offers(lambda y: rough.used(y, bound) <= 1, most, search.must_go, part)
     if not offers:
         return []
     whole = function.curve(function.domain)

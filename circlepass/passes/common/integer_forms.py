@@ -14,7 +14,7 @@ from circlepass.ops import Builder
 from circlepass.ops.integer_kernels import fixed_params
 from circlepass.ops.quantization import QuantParams, quant_params
 
-_KEEP_CODING = ("MAXIMUM", "MINIMUM")
+_KEEP_PARAMS = ("MAXIMUM", "MINIMUM")
 _SATURATED = {DType.INT8: 6.5, DType.UINT8: 6.5, DType.INT16: 11.5}
 """Past this argument, LOGISTIC and TANH saturate."""
 
@@ -25,39 +25,39 @@ def roomy(low: float, high: float, dtype: DType) -> QuantParams:
     return QuantParams.spanning(room * low, room * high, dtype)
 
 
-def coded(coding: QuantParams) -> Value:
+def template(params: QuantParams) -> Value:
     """Return a template for `like=` with these quantization parameters."""
-    return Value(coding.dtype, None, None, coding.quantization)
+    return Value(params.dtype, None, None, params.quantization)
 
 
-def recoded(op: Builder, value: Value, coding: QuantParams) -> Value:
+def requantized(op: Builder, value: Value, params: QuantParams) -> Value:
     given = quant_params(value)
-    if given == coding:
+    if given == params:
         return value
-    if given and {given.dtype, coding.dtype} == {DType.UINT8, DType.INT16}:  # It has no kernel.
-        value = op.QUANTIZE(value, like=coded(signed(coding if given.is_wide else given)))
-    return op.QUANTIZE(value, like=coded(coding))
+    if given and {given.dtype, params.dtype} == {DType.UINT8, DType.INT16}:  # It has no kernel.
+        value = op.QUANTIZE(value, like=template(signed(params if given.is_wide else given)))
+    return op.QUANTIZE(value, like=template(params))
 
 
-def signed(coding: QuantParams) -> QuantParams:
+def signed(params: QuantParams) -> QuantParams:
     """For uint8, the int8 parameters that hold the same numbers."""
-    is_unsigned = coding.dtype is DType.UINT8
-    return QuantParams(DType.INT8, coding.scale, coding.zero - 128) if is_unsigned else coding
+    is_unsigned = params.dtype is DType.UINT8
+    return QuantParams(DType.INT8, params.scale, params.zero - 128) if is_unsigned else params
 
 
-def coded_constant(op: Builder, numbers: ArrayLike, coding: QuantParams | DType) -> Value:
+def quantized_constant(op: Builder, numbers: ArrayLike, params: QuantParams | DType) -> Value:
     """Quantize a constant. Given only a type, choose the finest parameters."""
     numbers = np.asarray(numbers)
-    if isinstance(coding, DType):
-        coding = QuantParams.spanning(float(numbers.min()), float(numbers.max()), coding)
-    return op.constant(coding.nearest(numbers), coding.dtype, coding.quantization)
+    if isinstance(params, DType):
+        params = QuantParams.spanning(float(numbers.min()), float(numbers.max()), params)
+    return op.constant(params.nearest(numbers), params.dtype, params.quantization)
 
 
-def spell(op: Builder, formula: Formula, x: Value, curve: Curve, dtype: DType) -> Value:
+def emit_formula(op: Builder, formula: Formula, x: Value, curve: Curve, dtype: DType) -> Value:
     """Build `formula` of `x` in `dtype`. Each inner tensor spans just what it can hold."""
     made: dict[Formula, Value] = {X: x}
 
-    def own_coding(part: Formula, reach: float) -> QuantParams:
+    def own_params(part: Formula, reach: float) -> QuantParams:
         if part is X and curve.source.dtype is dtype:
             return curve.source
         numbers = part.at(curve.x)
@@ -68,19 +68,19 @@ def spell(op: Builder, formula: Formula, x: Value, curve: Curve, dtype: DType) -
         part: Formula | float, wanted: QuantParams | None = None, reach: float = HUGE
     ) -> Value:
         if not isinstance(part, Formula):
-            return coded_constant(op, part, wanted or dtype)
+            return quantized_constant(op, part, wanted or dtype)
         if part not in made:
-            coding = wanted if wanted and wanted.dtype is dtype else own_coding(part, reach)
+            params = wanted if wanted and wanted.dtype is dtype else own_params(part, reach)
             fixed = fixed_params(part.op, dtype)
-            shared = coding if part.op in _KEEP_CODING else None
+            shared = params if part.op in _KEEP_PARAMS else None
             operands = [
                 emit(e, shared, _SATURATED[dtype] if fixed else HUGE) for e in part.operands
             ]
-            made[part] = op.call(part.op, *operands, like=coded(fixed or coding), **part.options)
-        return recoded(op, made[part], wanted) if wanted else made[part]
+            made[part] = op.call(part.op, *operands, like=template(fixed or params), **part.options)
+        return requantized(op, made[part], wanted) if wanted else made[part]
 
     if formula is not X:
-        made[X] = recoded(op, x, own_coding(X, np.inf))
+        made[X] = requantized(op, x, own_params(X, np.inf))
     return emit(formula, curve.result)
 
 
@@ -95,8 +95,8 @@ def padded_first(op: Builder, spread: Node, x: Value) -> Value | None:
 
 
 def _by_cast(op: Builder, x: Value, dtype: DType = DType.INT32) -> Value | None:
-    codes = op.CAST(x, like=Value(dtype, x.shape))
-    return op.ADD(codes, 128) if x.dtype is DType.INT8 else codes
+    integers = op.CAST(x, like=Value(dtype, x.shape))
+    return op.ADD(integers, 128) if x.dtype is DType.INT8 else integers
 
 
 def _by_wide_cast(op: Builder, x: Value) -> Value | None:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from circlepass.analysis.failure import require
-from circlepass.analysis.views import is_spellable
+from circlepass.analysis.views import can_reshape_to
 from circlepass.ir import DYNAMIC, Node, Shape, Value
 from circlepass.ops import VIEWS, Builder
 from circlepass.rewrite.patch import Patch
 
-UNSPELLABLE = "RESHAPE cannot express this shape: it is empty or too dynamic"
+INEXPRESSIBLE = "RESHAPE cannot express this shape: it is empty or too dynamic"
 
 
 def reshaped(op: Builder, value: Value, shape: Shape | None) -> Value:
@@ -26,13 +26,13 @@ def reshaped(op: Builder, value: Value, shape: Shape | None) -> Value:
         value = view.inputs[0]
     if value.shape == shape:
         return value
-    require(is_spellable(shape), UNSPELLABLE)
+    require(can_reshape_to(shape), INEXPRESSIBLE)
     return op.RESHAPE(value, shape)
 
 
 def stand_in(op: Builder, source: Value, like: Value) -> Value | None:
     """A RESHAPE of `source` that can stand for `like`, even if it changes nothing."""
-    if not is_spellable(like.shape):
+    if not can_reshape_to(like.shape):
         return None
     result = op.RESHAPE(source, like.shape, like=like)
     result.shape = like.shape

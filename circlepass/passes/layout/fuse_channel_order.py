@@ -6,7 +6,7 @@ import numpy as np
 
 from circlepass.analysis.axes import MOVERS, Order, joined, order_after
 from circlepass.analysis.symbols import Symbols, plain_shape
-from circlepass.analysis.views import is_spellable
+from circlepass.analysis.views import can_reshape_to
 from circlepass.ir import DYNAMIC, Array, Node, Value
 from circlepass.ops import UNARY, Loop, data_position, indexing_map, names
 from circlepass.passes.layout.rebuilding import has_plain_type, is_axis_blind, keeps_numbers
@@ -70,7 +70,7 @@ class IntoWriter(_Reordering):
 
     def reorder(self, op: Patch, x: Value, old: Value, channels: Array, rest: Order) -> None:
         shape, axes = gathering(rest)
-        if not is_spellable(plain_shape(shape)) or not is_spellable(old.shape):
+        if not can_reshape_to(plain_shape(shape)) or not can_reshape_to(old.shape):
             return
         if new := _written(op, x, channels, _MAX_STEPS):
             if len(rest) > 1:
@@ -110,7 +110,7 @@ class IntoReaders(_Reordering):
     """The layers below take the order, as where a stage of ShuffleNet ends."""
 
     def reorder(self, op: Patch, x: Value, old: Value, channels: Array, rest: Order) -> None:
-        if len(rest) > 1 or x.shape != old.shape or not is_spellable(old.shape):
+        if len(rest) > 1 or x.shape != old.shape or not can_reshape_to(old.shape):
             return
         if _can_read(old, channels.size, _MAX_STEPS):
             _read(op, old, x, np.argsort(channels))

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 
 from circlepass.analysis.symbols import Symbols, plain_shape
-from circlepass.analysis.views import is_spellable
+from circlepass.analysis.views import can_reshape_to
 from circlepass.ir import Shape
 from circlepass.ops import BINARY, UNARY, VIEWS
 from circlepass.passes.layout.island import MANY_USERS
@@ -109,7 +109,7 @@ def _source(op: Patch, rows: Value, sizes: Shape, symbols: Symbols) -> Value | N
     if len(sizes) == 2 and (rows.shape or ())[-1:] == sizes[-1:]:
         return rows
     above = rows.made_by(*VIEWS)
-    if above and rows.sole_user and keeps_numbers(rows) and is_spellable(plain_shape(sizes)):
+    if above and rows.sole_user and keeps_numbers(rows) and can_reshape_to(plain_shape(sizes)):
         return op.RESHAPE(above.inputs[0], plain_shape(sizes))
     return None
 

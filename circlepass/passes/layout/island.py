@@ -6,7 +6,7 @@ import math
 from typing import NamedTuple
 
 from circlepass.analysis.axes import MOVERS, inverse, permutation
-from circlepass.analysis.views import is_spellable
+from circlepass.analysis.views import can_reshape_to
 from circlepass.ir import Node, Value
 from circlepass.ir.model import execution_order
 from circlepass.ops import ShapeError, data_inputs
@@ -109,7 +109,7 @@ class LayoutIsland:
         is_view = node.op == "RESHAPE" and node.inputs[0].quantization == value.quantization
         stays = is_view and layout.can_move(value) and not layout.copied(value)
         is_needed = stays and isinstance(layout, Transposed) and not layout.is_unchanged(value)
-        return node if is_needed and is_spellable(layout.shape_of(value)) else None
+        return node if is_needed and can_reshape_to(layout.shape_of(value)) else None
 
     def _links_below(self, value: Value) -> list[Node]:
         users = value.users if self._absorbs and len(value.users) <= MANY_USERS else ()

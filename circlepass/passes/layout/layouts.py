@@ -17,7 +17,7 @@ from circlepass.analysis.axes import (
     permuted,
 )
 from circlepass.analysis.symbols import Symbols, plain_shape
-from circlepass.analysis.views import is_spellable
+from circlepass.analysis.views import can_reshape_to
 from circlepass.ir import Node, Shape, Value
 from circlepass.ops import Builder, Loop, loops_of, padded, reshape_target
 from circlepass.passes.common.views import reshaped_as
@@ -64,7 +64,7 @@ class Transposed:
         if link.op == "TRANSPOSE":
             return permutation(link) == (self.axes if link.output is other else inverse(self.axes))
         shape = self.shape_of(value)
-        return not self.copied(value) and is_spellable(shape) and shape == other.shape
+        return not self.copied(value) and can_reshape_to(shape) and shape == other.shape
 
     def keeps_last_axis(self, value: Value) -> bool:
         return self.axes[-1] == self.old_rank - 1
@@ -151,7 +151,7 @@ class Reshaped:
         return self._sizes(value)[-1:] == (self._moved(value) or ())[-1:]
 
     def can_move(self, value: Value) -> bool:
-        return is_spellable(value.shape) and is_spellable(self.shape_of(value))
+        return can_reshape_to(value.shape) and can_reshape_to(self.shape_of(value))
 
     def merges_with(self, node: Node) -> bool:
         return node.op == "RESHAPE" and 0 not in (reshape_target(node) or ())

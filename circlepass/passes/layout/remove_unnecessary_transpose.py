@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from circlepass.analysis.axes import MOVERS, Order, by_axis, joined, order_after, permuted
 from circlepass.analysis.symbols import Symbols, plain_shape
-from circlepass.analysis.views import is_spellable
+from circlepass.analysis.views import can_reshape_to
 from circlepass.ir import Node, Shape, Value
 from circlepass.ops import Loop, loops_of
 from circlepass.passes.common.views import passed_on, stand_in
@@ -58,7 +58,7 @@ def _shortened(op: Patch, chain: list[Node]) -> Value | None:
         before, after = shape != first, permuted(shape, axes) != last
         is_shorter = 1 + before + after < len(chain) + (len(transposes) > 1)
         needed = [each for each, is_needed in ((shape, before), (last, after)) if is_needed]
-        if is_shorter and len(shape) <= highest_rank and all(map(_is_spellable, needed)):
+        if is_shorter and len(shape) <= highest_rank and all(map(_can_reshape_to, needed)):
             value = op.RESHAPE(source, plain_shape(shape)) if before else source
             if after:
                 return stand_in(op, op.TRANSPOSE(value, axes), old)
@@ -66,8 +66,8 @@ def _shortened(op: Patch, chain: list[Node]) -> Value | None:
     return None
 
 
-def _is_spellable(sizes: Shape) -> bool:
-    return is_spellable(plain_shape(sizes))
+def _can_reshape_to(sizes: Shape) -> bool:
+    return can_reshape_to(plain_shape(sizes))
 
 
 def _single_transposes(order: Order, first: Shape, last: Shape) -> Iterator[tuple[Shape, Shape]]:

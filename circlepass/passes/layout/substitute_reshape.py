@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from circlepass.analysis.views import reshaped_input
 from circlepass.ir import Node, Value
-from circlepass.passes.common.views import UNSPELLABLE, stand_in
+from circlepass.passes.common.views import INEXPRESSIBLE, stand_in
 from circlepass.rewrite import Numbers, Pass, Patch, Rule, require
 
 
@@ -19,7 +19,7 @@ class ToReshape(Rule):
         if source is None:
             return None
         op.stop_at(*node.inputs)
-        return require(stand_in(op, source, node.output), UNSPELLABLE)
+        return require(stand_in(op, source, node.output), INEXPRESSIBLE)
 
 
 PASSES = [

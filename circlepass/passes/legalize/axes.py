@@ -15,7 +15,7 @@ class SearchLast(Workaround):
     roots = ("ARG_MAX",)
     numbers = Numbers.QUANTIZED
 
-    def form(self, op: Patch, node: Node) -> Value | None:
+    def lower(self, op: Patch, node: Node) -> Value | None:
         x, last = node.inputs[0], (node.inputs[0].rank or 1) - 1
         axis = require(node.inputs[1].ints, "its axis is computed")[0] % (last + 1)
         if axis == last:
@@ -27,7 +27,7 @@ class SearchLast(Workaround):
 class GatherFirst(Workaround):
     roots = ("GATHER",)
 
-    def form(self, op: Patch, node: Node) -> Value | None:
+    def lower(self, op: Patch, node: Node) -> Value | None:
         x, indices = node.inputs
         rank, added = x.rank or 1, indices.rank or 0
         axis = node.option("axis") % rank
@@ -43,7 +43,7 @@ class OneImageAtATime(Workaround):
     roots = ("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR")
     numbers = Numbers.QUANTIZED
 
-    def form(self, op: Patch, node: Node) -> Value | None:
+    def lower(self, op: Patch, node: Node) -> Value | None:
         x, sizes = node.inputs
         count = (x.shape or (1,))[0]
         if count <= 1:
@@ -57,7 +57,7 @@ class RowsAsBatch(Workaround):
     roots = ("SOFTMAX",)
     numbers = Numbers.QUANTIZED
 
-    def form(self, op: Patch, node: Node) -> Value | None:
+    def lower(self, op: Patch, node: Node) -> Value | None:
         x, shape = node.inputs[0], node.inputs[0].shape or ()
         if len(shape) < 3:
             return None

@@ -12,7 +12,7 @@ class CopiedOperand(Workaround):
     def __init__(self, place: int) -> None:
         self._place = place
 
-    def form(self, op: Patch, node: Node) -> Value | None:
+    def lower(self, op: Patch, node: Node) -> Value | None:
         x = node.input(self._place)
         if not x or is_unpacked(x) or x.dtype not in (DType.FLOAT32, DType.INT32):
             return None

@@ -20,7 +20,7 @@ class PlainCumsum(Workaround):
     roots = ("CUMSUM",)
     materializations = ("RESHAPE",)
 
-    def form(self, op: Patch, node: Node) -> Value | None:
+    def lower(self, op: Patch, node: Node) -> Value | None:
         x, shape = node.inputs[0], node.inputs[0].shape
         if not shape or x.size == 0 or reads_only_constants(node):
             return None

@@ -96,7 +96,7 @@ class Slopes(Workaround):
     numbers = Numbers.FLOAT
     materializations = ("RESHAPE",)
 
-    def form(self, op: Patch, node: Node) -> Value:
+    def lower(self, op: Patch, node: Node) -> Value:
         slope = node.input(1) or op.constant(np.float32(node.option("alpha")))
         whole = node.output.shape or ()
         x, slope = aligned(op, [node.inputs[0], slope], whole, full=[0])
@@ -109,7 +109,7 @@ class ArgMin(Workaround):
     name = "decompose_arg_min"
     roots = ("ARG_MIN",)
 
-    def form(self, op: Patch, node: Node) -> Value | None:
+    def lower(self, op: Patch, node: Node) -> Value | None:
         (x, axis), result = node.inputs, node.output
         if not x.dtype.is_float or op.context.has("ARG_MIN"):
             return None
@@ -122,7 +122,7 @@ class SelectOfIntegers(Workaround):
     name = "decompose_select"
     roots = ("SELECT", "SELECT_V2")
 
-    def form(self, op: Patch, node: Node) -> Value | None:
+    def lower(self, op: Patch, node: Node) -> Value | None:
         (mask, first, second), result = node.inputs, node.output
         if result.dtype is not DType.INT32 or result.is_quantized:
             return None
@@ -139,7 +139,7 @@ class SeparateBias(Workaround):
     roots = ("FULLY_CONNECTED",)
     numbers = Numbers.FLOAT
 
-    def form(self, op: Patch, node: Node) -> Value | None:
+    def lower(self, op: Patch, node: Node) -> Value | None:
         x, weights, bias = map(node.input, range(3))
         if bias.rank != 1 or is_unpacked(weights):
             return None
@@ -154,7 +154,7 @@ class CroppedTransposeConv(Workaround):
     roots = ("TRANSPOSE_CONV",)
     numbers = Numbers.FLOAT
 
-    def form(self, op: Patch, node: Node) -> Value | None:
+    def lower(self, op: Patch, node: Node) -> Value | None:
         shapes = [each.static_shape for each in (node.input(2), node.input(1), node.output)]
         given, kernel, wanted = shapes
         if node.option("padding") != Padding.SAME or not (given and kernel and wanted):

@@ -12,7 +12,7 @@ class DynamicSlice(Workaround):
     name = "decompose_dynamic_slice"
     roots = ("SLICE",)
 
-    def form(self, op: Patch, node: Node) -> Value | None:
+    def lower(self, op: Patch, node: Node) -> Value | None:
         x, begin, size = node.inputs
         if DYNAMIC not in (node.output.shape or ()):
             return None

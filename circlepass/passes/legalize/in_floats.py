@@ -17,11 +17,12 @@ class InFloats(Rule):
     def rewrite(self, op: Patch, node: Node) -> Value | None:
         if len(node.outputs) != 1 or not quant_params(node.output):
             return None
-        codes = [each for each in dict.fromkeys(node.inputs) if each.is_quantized]
-        if not op.context.target.stops_at(node) or not codes or not all(map(quant_params, codes)):
+        integers = [each for each in dict.fromkeys(node.inputs) if each.is_quantized]
+        is_quantized = bool(integers) and all(map(quant_params, integers))
+        if not op.context.target.stops_at(node) or not is_quantized:
             return None
         require(not ignores_scales(node), "its kernel ignores the scales, and floats would not")
-        floats = {each: op.DEQUANTIZE(each) for each in codes}
+        floats = {each: op.DEQUANTIZE(each) for each in integers}
         operands = [floats.get(each, each) for each in node.inputs]
         result = op.clone(node, operands, like=Value(DType.FLOAT32, node.output.shape))
         if op.context.target.stops_at(op.nodes[-1]) and node.op in MOVEMENT:

@@ -17,20 +17,20 @@ from circlepass.rewrite import Lowering, Numbers, Pass
 
 def _scheme(weights: Value, axis: int) -> Quantization:
     """Return the parameters of symmetric int8 weights, with their channel `axis` moved first."""
-    scheme, codes = weights.quantization, weights.array
-    if scheme is None or codes is None or scheme.details or weights.dtype is not DType.INT8:
+    scheme, integers = weights.quantization, weights.array
+    if scheme is None or integers is None or scheme.details or weights.dtype is not DType.INT8:
         scheme = None
     found = require(scheme, "the weights are no plain int8 constant", weights)
     require(found.per_tensor or found.axis == axis, "the scales follow another axis", weights)
-    is_symmetric = not found.zero_point.any() and np.min(np.asarray(codes), initial=0) > -128
+    is_symmetric = not found.zero_point.any() and np.min(np.asarray(integers), initial=0) > -128
     require(is_symmetric, "the weights are not symmetric", weights)
     return replace(found, axis=0, carried={})
 
 
-def _bias(x: Value, scheme: Quantization, codes: Array) -> Value:
+def _bias(x: Value, scheme: Quantization, integers: Array) -> Value:
     step = require(x.quantization, "the input has no scale", x).scale * scheme.scale
     wide = np.int64 if x.dtype is DType.INT16 else np.int32
-    return Value.constant(codes.astype(wide), quantization=Quantization.of(step))
+    return Value.constant(integers.astype(wide), quantization=Quantization.of(step))
 
 
 class ProductAsLayer(Lowering):
@@ -50,14 +50,14 @@ class ProductAsLayer(Lowering):
             return None
         is_flipped = not node.option("adj_y")
         scheme = _scheme(weights, len(shape) - (1 if is_flipped else 2))
-        codes = np.asarray(weights.array).reshape(shape[-2:])
-        codes = codes.T if is_flipped else codes
+        integers = np.asarray(weights.array).reshape(shape[-2:])
+        integers = integers.T if is_flipped else integers
         if node.option("adj_x"):
             x = matrices_transposed(op, x)
         result = op.FULLY_CONNECTED(
             x,
-            op.constant(codes, quantization=scheme),
-            _bias(x, scheme, np.zeros(len(codes))),
+            op.constant(integers, quantization=scheme),
+            _bias(x, scheme, np.zeros(len(integers))),
             like=Value(x.dtype, None, None, node.output.quantization),
             keep_num_dims=True,
         )
@@ -76,9 +76,9 @@ class TransposedAsPlain(Lowering):
         weights, x, bias = map(node.input, (1, 2, 3))
         if not x.is_quantized or weights.rank != 4:
             return None
-        scheme, codes = _scheme(weights, 0), np.asarray(weights.array)
-        offsets = bias.array if bias else np.zeros(len(codes))
-        if offsets is None or offsets.size != len(codes):
+        scheme, integers = _scheme(weights, 0), np.asarray(weights.array)
+        offsets = bias.array if bias else np.zeros(len(integers))
+        if offsets is None or offsets.size != len(integers):
             return None
         unfit = "its sizes are not fixed, or do not fit its padding"
         axes = require(TransposedWindow.both_of(node), unfit)
@@ -90,7 +90,7 @@ class TransposedAsPlain(Lowering):
         rows, columns = (axis.stride for axis in axes)
         if not scheme.per_tensor:
             scheme = Quantization.of(np.tile(scheme.scale, rows * columns))
-        phases = phases_of(np.pad(codes, [(0, 0), *extra, (0, 0)]), axes)
+        phases = phases_of(np.pad(integers, [(0, 0), *extra, (0, 0)]), axes)
         blocks = op.CONV_2D(
             op.PAD(x, [(0, 0), *margins, (0, 0)]) if np.any(margins) else x,
             op.constant(phases, quantization=scheme),
@@ -106,7 +106,7 @@ class TransposedAsPlain(Lowering):
         if rows > 1 and width > 1:
             lines = viewed(op, blocks, (batch * height, width, rows, depth // rows))
             blocks = op.TRANSPOSE(lines, [0, 2, 1, 3])
-        whole = viewed(op, blocks, (batch, height * rows, width * columns, len(codes)))
+        whole = viewed(op, blocks, (batch, height * rows, width * columns, len(integers)))
         return without_margins(op, whole, axes)
 
 

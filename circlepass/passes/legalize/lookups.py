@@ -18,7 +18,7 @@ class RowsOfAMatrix(Workaround):
     roots = ("EMBEDDING_LOOKUP", "GATHER")
     materializations = ("RESHAPE",)
 
-    def form(self, op: Patch, node: Node) -> Value | None:
+    def lower(self, op: Patch, node: Node) -> Value | None:
         table, ids = node.inputs[::-1] if node.op == "EMBEDDING_LOOKUP" else node.inputs
         shape = table.shape or ()
         if not (shape and table.is_const and table.dtype is DType.FLOAT32 and table.size):
@@ -41,7 +41,7 @@ class QuantizedRows(Workaround):
     roots = ("EMBEDDING_LOOKUP",)
     numbers = Numbers.QUANTIZED
 
-    def form(self, op: Patch, node: Node) -> Value | None:
+    def lower(self, op: Patch, node: Node) -> Value | None:
         ids, table = node.inputs
         scheme = table.quantization
         if table.dtype is not DType.INT8 or scheme is None or not scheme.per_tensor:

@@ -19,7 +19,7 @@ class _Regrouped(Workaround):
         """Build the mean, in any shape. `batch` holds axis 0 if that is dynamic and stays first."""
         raise NotImplementedError
 
-    def form(self, op: Patch, node: Node) -> Value | None:
+    def lower(self, op: Patch, node: Node) -> Value | None:
         x, shape = node.inputs[0], node.inputs[0].shape or ()
         if not x.is_quantized or not shape:
             return None

@@ -101,7 +101,7 @@ class Narrow(Workaround):
     roots = _READERS
     materializations = ("CAST",)
 
-    def form(self, op: Patch, node: Node) -> Value | None:
+    def lower(self, op: Patch, node: Node) -> Value | None:
         result, converter = node.output, _Converter(op)
         if result.dtype is not DType.INT64:
             return converter.without_int64(node)
@@ -154,7 +154,7 @@ class CountInFloats(Workaround):
 
     roots = ("CUMSUM",)
 
-    def form(self, op: Patch, node: Node) -> Value | None:
+    def lower(self, op: Patch, node: Node) -> Value | None:
         x, axis = node.inputs
         if x.dtype is not DType.INT32:
             return None

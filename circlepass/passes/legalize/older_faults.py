@@ -33,7 +33,7 @@ class StatedSkips(Workaround):
     roots = ("CONV_2D", "DEPTHWISE_CONV_2D")
     numbers = Numbers.QUANTIZED
 
-    def form(self, op: Patch, node: Node) -> Value | None:
+    def lower(self, op: Patch, node: Node) -> Value | None:
         windows = windows_of(node)
         skipping = [each for each in windows if each.stride > each.taps]
         if node.option("padding") != Padding.SAME or not skipping:
@@ -55,7 +55,7 @@ class StatedTranspose(Workaround):
     numbers = Numbers.QUANTIZED
     trusts_sizes = True  # They tell of the fault. The form is right at any size.
 
-    def form(self, op: Patch, node: Node) -> Value | None:
+    def lower(self, op: Patch, node: Node) -> Value | None:
         if not node.option("adj_x"):
             return None
         left, right = node.inputs

@@ -26,7 +26,7 @@ class _Pick(Workaround):
         """For some axes of the first input, the elements that the result has, in their order."""
         raise NotImplementedError
 
-    def form(self, op: Patch, node: Node) -> Value | None:
+    def lower(self, op: Patch, node: Node) -> Value | None:
         x = node.inputs[0]
         if reads_only_constants(node) or not x.shape or node.output.size == 0:
             return None
@@ -120,7 +120,7 @@ def _nearest(given: int, made: int, is_centred: bool) -> list[int]:
 class Blocks(Workaround):
     roots = ("DEPTH_TO_SPACE", "SPACE_TO_DEPTH")
 
-    def form(self, op: Patch, node: Node) -> Value | None:
+    def lower(self, op: Patch, node: Node) -> Value | None:
         x, side = node.inputs[0], node.option("block_size")
         if x.rank != 4 or side < 1 or x.quantization != node.output.quantization:
             return None

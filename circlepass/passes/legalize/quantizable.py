@@ -37,7 +37,7 @@ class FloorAtFullRank(Workaround):
     roots = ("MAXIMUM",)
     numbers = Numbers.FLOAT
 
-    def form(self, op: Patch, node: Node) -> Value | None:
+    def lower(self, op: Patch, node: Node) -> Value | None:
         if not any(each.is_const for each in node.inputs):
             return None
         rank = node.output.rank or 0

@@ -45,7 +45,7 @@ class AtRankFour(Workaround):
         """Build each result with the right elements in order, in any shape. `x` is the data."""
         raise NotImplementedError
 
-    def form(self, op: Patch, node: Node) -> Sequence[Value] | None:
+    def lower(self, op: Patch, node: Node) -> Sequence[Value] | None:
         if reads_only_constants(node) or any(each.size == 0 for each in node.outputs):
             return None
         found = self.results(op, node, data(node), data(node).shape or ())
@@ -311,8 +311,8 @@ def _as_matrices(value: Value) -> Shape:
 def _flipped(op: Patch, value: Value) -> Value:
     *batch, rows, columns = value.shape or ()
     if (stored := value.storage) is not None:
-        twin = op.constant(np.swapaxes(np.asarray(stored.array), -1, -2))
-        return twin if stored is value else op.DEQUANTIZE(twin)
+        flipped = op.constant(np.swapaxes(np.asarray(stored.array), -1, -2))
+        return flipped if stored is value else op.DEQUANTIZE(flipped)
     require(not is_stored(value), "this constant is quantized or packed", value)
     source = value if len(batch) + 2 <= RANK else viewed(op, value, _as_matrices(value))
     return viewed(op, matrices_transposed(op, source), (*batch, columns, rows))

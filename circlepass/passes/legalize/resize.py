@@ -14,7 +14,7 @@ class InTwoSteps(Workaround):
     roots = ("RESIZE_BILINEAR",)
     numbers = Numbers.REQUANTIZED
 
-    def form(self, op: Patch, node: Node) -> Value | None:
+    def lower(self, op: Patch, node: Node) -> Value | None:
         x, sizes = node.inputs[0], node.inputs[1].ints
         if not x.is_quantized or not sizes or min(given := (x.shape or (0,))[1:3], default=0) < 2:
             return None

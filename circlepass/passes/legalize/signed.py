@@ -15,7 +15,7 @@ class MovedAsInt8(Workaround):
     roots = MOVEMENT
     numbers = Numbers.QUANTIZED
 
-    def form(self, op: Patch, node: Node) -> list[Value] | None:
+    def lower(self, op: Patch, node: Node) -> list[Value] | None:
         moved, scheme = data_inputs(node), data(node).quantization
         if scheme is None or not scheme.per_tensor or node.activation:
             return None

@@ -29,14 +29,14 @@ def _again(op: Patch, changed: Mapping[Value, Value], **options: Any) -> Value:
         op.take_state(node)
     inputs = [changed.get(value, value) for value in node.inputs]
     result = op.clone(node, inputs, like=node.output, **options)
-    refusal = target.unsupported(node)
+    reason = target.unsupported(node)
     require(
-        not refusal or refusal != target.unsupported(op.nodes[-1]), "other weights would not help"
+        not reason or reason != target.unsupported(op.nodes[-1]), "other weights would not help"
     )
     return result
 
 
-def _codes(node: Node) -> list[Value]:
+def _quantized(node: Node) -> list[Value]:
     if node.op != _LOOKUP:
         return weight_codes(node) if len(node.outputs) == 1 else []
     table = node.input(1)
@@ -57,7 +57,7 @@ class ScalesAfterLayer(_OnWeights):
     def rewrite(self, op: Patch, node: Node) -> Value | None:
         weights, bias = node.input(1), node.input(2)
         scheme, rank = weights.quantization, weights.rank or 0
-        if _codes(node) != [weights] or scheme is None or scheme.scale.size < 2:
+        if _quantized(node) != [weights] or scheme is None or scheme.scale.size < 2:
             return None
         axis = rank - (2 if node.option("adj_y") else 1) if node.op == "BATCH_MATMUL" else 0
         fits = scheme.axis == axis and (weights.shape or ())[axis:][:1] == (scheme.scale.size,)
@@ -65,10 +65,11 @@ class ScalesAfterLayer(_OnWeights):
         require(fits and is_plain, "the weights do not have just a scale for each result", weights)
         largest = np.abs(scheme.scale).max()
         require(0 < largest < np.inf, "the weights' scales are zero or not finite", weights)
-        codes = Value(weights.dtype, weights.shape, None, Quantization.of(largest), weights.buffer)
+        one_scale = Quantization.of(largest)
+        integers = Value(weights.dtype, weights.shape, None, one_scale, weights.buffer)
         factors = scheme.scale / largest
         plain = {ACTIVATION: 0} if node.activation else {}
-        result = _again(op, {weights: codes, bias: ABSENT}, **plain)
+        result = _again(op, {weights: integers, bias: ABSENT}, **plain)
         if node.op == _LOOKUP:
             rows = op.GATHER(factors.reshape(-1, *[1] * (rank - 1)), node.inputs[0])
             return op.MUL(result, rows, like=node.output)
@@ -89,10 +90,10 @@ class WiderCodes(_OnWeights):
         if scheme is None or scheme.details or narrow.sparsity:
             return None
         _require_room(narrow, 1)
-        codes = stored_elements(narrow)
-        if codes is None:
+        integers = stored_elements(narrow)
+        if integers is None:
             raise MatchFailure(_UNREADABLE, narrow)
-        return _again(op, {narrow: op.constant(codes, DType.INT8, scheme)})
+        return _again(op, {narrow: op.constant(integers, DType.INT8, scheme)})
 
 
 class FloatWeights(_OnWeights):
@@ -100,12 +101,12 @@ class FloatWeights(_OnWeights):
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
         floats = {}
-        for codes in _codes(node):
-            _require_room(codes, 4)
-            numbers = weight_numbers(codes)
+        for integers in _quantized(node):
+            _require_room(integers, 4)
+            numbers = weight_numbers(integers)
             if numbers is None:
-                raise MatchFailure(_UNREADABLE, codes)
-            floats[codes] = op.constant(numbers)
+                raise MatchFailure(_UNREADABLE, integers)
+            floats[integers] = op.constant(numbers)
         if not floats:
             return None
         options = dict.fromkeys(node.options.keys() & {"asymmetric_quantize_inputs"}, False)
@@ -120,8 +121,8 @@ class FloatConstant(_OnWeights):
         if stored.buffer is None or node.output.dtype is not DType.FLOAT32:
             return None
         _require_room(stored, 4)
-        codes = None if stored.sparsity else stored_elements(stored)
-        numbers = dequantized(codes, stored.quantization)
+        integers = None if stored.sparsity else stored_elements(stored)
+        numbers = dequantized(integers, stored.quantization)
         if numbers is None:
             raise MatchFailure(_UNREADABLE, stored)
         return op.constant(numbers)

@@ -23,7 +23,7 @@ class ShorterStride(Workaround):
     roots = (*_CONVOLUTIONS, "AVERAGE_POOL_2D", "MAX_POOL_2D")
     numbers = Numbers.QUANTIZED  # Each result comes from the same inputs, by the same kernel.
 
-    def form(self, op: Patch, node: Node) -> Value | None:
+    def lower(self, op: Patch, node: Node) -> Value | None:
         x, windows = node.inputs[0], windows_of(node)
         if max((each.stride for each in windows), default=1) <= 1:
             return None
@@ -76,15 +76,15 @@ class PatchesAsChannels(Lowering):
 
     def replacement(self, op: Patch, node: Node) -> Value | None:
         (x, weights), windows = node.inputs[:2], windows_of(node)
-        scheme, codes = weights.quantization, weights.array
-        if not x.is_quantized or scheme is None or codes is None or not x.shape:
+        scheme, integers = weights.quantization, weights.array
+        if not x.is_quantized or scheme is None or integers is None or not x.shape:
             return None
         if max((each.stride for each in windows), default=1) <= 1:
             return None
         around = require(margins(node), _DYNAMIC, x)
         batch, *image, depth = x.shape
         require(min(*image, depth) > 0, _DYNAMIC, x)
-        is_plain = depth == codes.shape[3] and {each.dilation for each in windows} == {1}
+        is_plain = depth == integers.shape[3] and {each.dilation for each in windows} == {1}
         require(is_plain and scheme.axis == 0, "it is grouped or dilated", node.output)
         require(len({*scheme.zero_point}) == 1, "the weights' zero points differ", weights)
 
@@ -101,10 +101,10 @@ class PatchesAsChannels(Lowering):
             x = op.TRANSPOSE(viewed(op, x, lines), [0, 2, 1, 3])
         pixels = viewed(op, x, (batch, int(height), int(width), rows * columns * depth))
 
-        extra = [(0, int(n)) for n in np.multiply(taps, strides) - codes.shape[1:3]]
-        codes = np.pad(codes, [(0, 0), *extra, (0, 0)], constant_values=scheme.zero_point[0])
-        codes = codes.reshape(-1, taps[0], rows, taps[1], columns * depth).swapaxes(2, 3)
-        kernel = op.constant(codes.reshape(len(codes), *taps, -1), quantization=scheme)
+        extra = [(0, int(n)) for n in np.multiply(taps, strides) - integers.shape[1:3]]
+        integers = np.pad(integers, [(0, 0), *extra, (0, 0)], constant_values=scheme.zero_point[0])
+        integers = integers.reshape(-1, taps[0], rows, taps[1], columns * depth).swapaxes(2, 3)
+        kernel = op.constant(integers.reshape(len(integers), *taps, -1), quantization=scheme)
         operands = [pixels, kernel, *node.inputs[2:]]
         return op.clone(node, operands, padding=Padding.VALID, stride_h=1, stride_w=1)
 

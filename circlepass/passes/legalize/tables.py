@@ -15,15 +15,15 @@ class ByTable(Lowering):
         self._positions, self._functions = positions, functions
 
     def pattern(self, x: Expr) -> Expr:
-        codes = x.where(lambda value: value.dtype is not DType.FLOAT32)
-        return ops(*self._functions)(codes).named("node")
+        integers = x.where(lambda value: value.dtype is not DType.FLOAT32)
+        return ops(*self._functions)(integers).named("node")
 
     def replacement(self, op: Patch, x: Value, node: Node) -> Value | None:
         before, after = quant_params(x), quant_params(node.output)
         if before is None or after is None or before.is_wide:
             reason = f"no simpler operators give {node.kind}'s results on {x.dtype.name.lower()}"
             raise MatchFailure(reason, x)
-        numbers = unrounded([node], {x: before.numbers(before.codes())})[node.output]
+        numbers = unrounded([node], {x: before.numbers(before.all_values())})[node.output]
         return look_up(op, x, after.nearest(numbers), node.output, self._positions)
 
 

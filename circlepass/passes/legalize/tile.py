@@ -13,7 +13,7 @@ class Copies(Workaround):
     name = "decompose_tile"
     roots = ("TILE",)
 
-    def form(self, op: Patch, node: Node) -> Value | None:
+    def lower(self, op: Patch, node: Node) -> Value | None:
         x, counts = node.inputs[0], require(node.inputs[1].ints, "its counts are computed")
         require(min(counts) > 0, "it makes no copy at all")
         for axis, count in enumerate(counts):

@@ -9,6 +9,6 @@ PASSES = [
         "fuse_integer_functions",
         "Give each function of one quantized tensor its cheapest form: a builtin, a short chain "
         "or a look-up. It requantizes only when named, or for a target that needs it.",
-        *(SameIntegers(), Requantized(named=True), Requantized(), Ramps()),
+        *(SameIntegers(), Requantized(requested=True), Requantized(), Ramps()),
     )
 ]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from circlepass.analysis.views import is_spellable
+from circlepass.analysis.views import can_reshape_to
 from circlepass.ir import DYNAMIC, DType, Graph, Model, Node, Value
 from circlepass.ops import Builder
 from circlepass.ops.lowering import lower
@@ -32,12 +32,12 @@ class FuseBcq(ModelPass):
 def _fuse(model: Model, bundles: list[Bundle]) -> None:
     copies: dict[Graph | None, _Copies] = {graph: _Copies() for graph in model.graphs}
 
-    def coded(op: Builder, node: Node) -> Value | None:
-        spell = _gather if node.op == "GATHER" else _fully_connected
-        results = (spell(op, node, bundle, copies[node.graph]) for bundle in bundles)
+    def binary_coded(op: Builder, node: Node) -> Value | None:
+        lowering = _gather if node.op == "GATHER" else _fully_connected
+        results = (lowering(op, node, bundle, copies[node.graph]) for bundle in bundles)
         return next(filter(None, results), None)
 
-    lower(model, {"FULLY_CONNECTED": coded, "GATHER": coded})
+    lower(model, {"FULLY_CONNECTED": binary_coded, "GATHER": binary_coded})
     for graph in model.graphs:
         namer = Namer(graph)
         for node in graph.nodes:
@@ -88,7 +88,7 @@ def _fully_connected(op: Builder, node: Node, bundle: Bundle, own: _Copies) -> V
             fused_activation_function=activation,
         )
 
-    if bundle.stands_for(weights) and shape and (len(shape) == 2 or is_spellable(shape)):
+    if bundle.stands_for(weights) and shape and (len(shape) == 2 or can_reshape_to(shape)):
         result = op.TRANSPOSE(product(x, bias, node.activation), [1, 0])
         return result if len(shape) == 2 else op.RESHAPE(result, shape)
     if weights.dtype is not DType.FLOAT32 or weights.is_const or not bundle.stands_for(x):

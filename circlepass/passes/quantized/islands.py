@@ -31,8 +31,8 @@ class WholeIsland(Rule):
     numbers = Numbers.REQUANTIZED
     shares = True
 
-    def __init__(self, *, named: bool = False) -> None:
-        self.only_on_request = named
+    def __init__(self, *, requested: bool = False) -> None:
+        self.only_on_request = requested
 
     def patches(self, context: Context, node: Node) -> Iterator[Patch | MatchFailure]:
         island = island_above(node)
@@ -86,9 +86,9 @@ PASSES = [
         "Turn DEQUANTIZE, float operators and QUANTIZE into integer operators. It requantizes "
         "only when named, or for a target that needs it.",
         *(MoveBeforeDequantizing, SameExtreme, RoundedExtreme),
-        *(SameIntegers(islands=True, named=True), SameIntegers(islands=True)),
-        *(Requantized(islands=True, named=True), Requantized(islands=True)),
-        *(MoveAfterQuantizing(named=True), MoveAfterQuantizing()),
-        *(WholeIsland(named=True), WholeIsland()),
+        *(SameIntegers(islands=True, requested=True), SameIntegers(islands=True)),
+        *(Requantized(islands=True, requested=True), Requantized(islands=True)),
+        *(MoveAfterQuantizing(requested=True), MoveAfterQuantizing()),
+        *(WholeIsland(requested=True), WholeIsland()),
     )
 ]

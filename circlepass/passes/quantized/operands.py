@@ -33,10 +33,10 @@ class NegligibleTerm(Rule):
                 continue
             if term.static_shape is None:  # It may yet broadcast the other.
                 continue
-            order, codes = (1, -1)[place], large.codes()
+            order, integers = (1, -1)[place], large.all_values()
             with suppress(Undefined):
                 # The kernel is monotonic, so the ends of the term's range stand for all of it.
-                sums = [run_kernel(node, [np.array(e), codes][::order]) for e in small.limits]
+                sums = [run_kernel(node, [np.array(e), integers][::order]) for e in small.limits]
                 if np.array_equal(sums[0], sums[1]):
                     op.stop_at(term)
                     zero = op.constant(small.zero, term.dtype, term.quantization)
@@ -60,7 +60,7 @@ class RequantizedOperand(Rule):
         result = op.clone(node, operands)
         assert result.producer is not None
         with suppress(Undefined):
-            ends = [np.array(coding.limits) for coding in map(quant_params, operands) if coding]
+            ends = [np.array(params.limits) for params in map(quant_params, operands) if params]
             run_kernel(result.producer, [ends[0][:, None], ends[-1]])
             return result
         return None

@@ -16,7 +16,7 @@ from circlepass.ir import DYNAMIC, Array, DType, Padding, Quantization, Value
 from circlepass.ops import product
 from circlepass.ops.quantization import QuantParams
 from circlepass.passes.common.function_rule import FunctionRule, Search
-from circlepass.passes.common.integer_forms import coded
+from circlepass.passes.common.integer_forms import template
 from circlepass.rewrite import Numbers, Patch
 from circlepass.rewrite.region import Region
 
@@ -48,7 +48,7 @@ class Ramps(FunctionRule):
 
     def offers(self, search: Search) -> Iterator[Patch]:
         function = search.function
-        x, is_int8 = function.source, {each.dtype for each in function.codings} == {DType.INT8}
+        x, is_int8 = function.source, {each.dtype for each in function.params_pair} == {DType.INT8}
         if not (search.must_go and is_int8 and not search.may_look_up):
             return
         curve = function.sampled
@@ -99,5 +99,5 @@ def _layer(
         bias, DType.INT32, Quantization.of(x.quantization.scale * np.float32(scale))
     )
     return op.CONV_2D(
-        x, kernel, offsets, like=coded(result), padding=Padding.VALID, stride_h=1, stride_w=1
+        x, kernel, offsets, like=template(result), padding=Padding.VALID, stride_h=1, stride_w=1
     )

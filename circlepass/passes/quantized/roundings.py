@@ -6,10 +6,10 @@ from circlepass.passes.common.views import passed_on
 from circlepass.patterns import Expr, Patch, Pattern, Value, ops, require
 from circlepass.rewrite import Numbers, Pass, Stage
 
-_CODES = (DType.INT8, DType.UINT8, DType.INT16)
+_INTEGERS = (DType.INT8, DType.UINT8, DType.INT16)
 
 _CONVERSIONS = {
-    DType.FLOAT32: _CODES,
+    DType.FLOAT32: _INTEGERS,
     DType.INT8: (DType.INT8, DType.UINT8),
     DType.UINT8: (DType.INT8, DType.UINT8),
     DType.INT16: (DType.INT8, DType.INT16, DType.INT32),
@@ -31,8 +31,8 @@ class SameCodes(_Rounding):
     """A QUANTIZE that gives back the quantized values that went in."""
 
     def pattern(self, x: Expr) -> Expr:
-        codes = x.where(lambda v: v.dtype in _CODES and _is_per_tensor(v) and not v.sparsity)
-        return ops.QUANTIZE(ops.DEQUANTIZE(codes) | codes)
+        integers = x.where(lambda v: v.dtype in _INTEGERS and _is_per_tensor(v) and not v.sparsity)
+        return ops.QUANTIZE(ops.DEQUANTIZE(integers) | integers)
 
     def replacement(self, op: Patch, x: Value) -> Value | None:
         result = op.root.output
@@ -63,7 +63,7 @@ class RoundTrip(_Rounding):
     def replacement(self, op: Patch, x: Value) -> Value:
         if x.dtype is DType.FLOAT32:
             return passed_on(op, x, op.root.output)
-        require(x.dtype in _CODES, "DEQUANTIZE has no kernel for this type", x)
+        require(x.dtype in _INTEGERS, "DEQUANTIZE has no kernel for this type", x)
         return op.DEQUANTIZE(x, like=op.root.output)
 
 

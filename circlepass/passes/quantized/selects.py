@@ -41,22 +41,22 @@ class SameExtreme(Rule):
 
     def extreme(self, op: Patch, node: Node) -> str | None:
         name, order = extreme_of(node, partial(_before, "DEQUANTIZE")), node.inputs[0].producer
-        return name if name and order and _tells_codes_apart(order) else None
+        return name if name and order and _is_fine_enough(order) else None
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
-        coding, branches = quant_params(node.output), node.inputs[1:]
-        if coding is None or any(quant_params(each) != coding for each in branches):
+        params, branches = quant_params(node.output), node.inputs[1:]
+        if params is None or any(quant_params(each) != params for each in branches):
             return None
         name = self.extreme(op, node)
         return op.call(name, *branches, like=node.output) if name else None
 
 
-def _tells_codes_apart(order: Node) -> bool:
+def _is_fine_enough(order: Node) -> bool:
     """Whether the comparison tells neighbouring values apart. It works in steps of 1/256."""
-    coding = quant_params(order.inputs[0])
-    if coding is None:
+    params = quant_params(order.inputs[0])
+    if params is None:
         return not order.inputs[0].is_quantized
-    low, high = coding.codes()[:-1], coding.codes()[1:]
+    low, high = params.all_values()[:-1], params.all_values()[1:]
     with suppress(Undefined):
         return bool(np.all(run_kernel(order, [low, high]) != run_kernel(order, [high, low])))
     return False

@@ -31,7 +31,13 @@ from circlepass.ops.integer_kernels import fixed_params
 from circlepass.ops.intervals import CHOOSING, Interval, combined, result_range, squared
 from circlepass.ops.quantization import QuantParams, quant_params
 from circlepass.passes.common.function_rule import has_fault
-from circlepass.passes.common.integer_forms import coded, coded_constant, recoded, roomy, spell
+from circlepass.passes.common.integer_forms import (
+    emit_formula,
+    quantized_constant,
+    requantized,
+    roomy,
+    template,
+)
 from circlepass.passes.common.low_rank import viewed
 from circlepass.passes.quantized.selects import extreme_of
 from circlepass.rewrite import MatchFailure, Patch, require
@@ -70,14 +76,14 @@ class Translation:
 
     def result(self) -> Value:
         *nodes, quantize = self._island.nodes
-        coding = quant_params(quantize.output)
-        assert coding is not None
+        params = quant_params(quantize.output)
+        assert params is not None
         for node in nodes:
-            is_last = node.output is quantize.inputs[0] and coding.dtype is self._dtype
-            self._wanted = coding if is_last else None
+            is_last = node.output is quantize.inputs[0] and params.dtype is self._dtype
+            self._wanted = params if is_last else None
             if node.output.dtype is DType.FLOAT32:
                 self._terms[node.output] = self._translated(node)
-        return self._codes(self._term(quantize.inputs[0]), coding)
+        return self._quantized(self._term(quantize.inputs[0]), params)
 
     def _term(self, value: Value) -> _Term:
         numbers = stored_numbers(value) if is_stored(value) else None
@@ -86,27 +92,27 @@ class Translation:
     def _range_of(self, node: Node) -> Interval:
         return result_range(node, lambda value: self._term(value).range)
 
-    def _codes(self, term: _Term, coding: QuantParams | None = None) -> Value:
+    def _quantized(self, term: _Term, params: QuantParams | None = None) -> Value:
         if not isinstance(term.content, Value):
             require(np.isfinite(term.content).all(), "a constant is not finite")
-            return coded_constant(self._op, term.content, coding or self._dtype)
-        if coding is None and term.content.dtype is self._dtype:
+            return quantized_constant(self._op, term.content, params or self._dtype)
+        if params is None and term.content.dtype is self._dtype:
             return term.content
-        coding = coding or QuantParams.spanning(*term.range, self._dtype)
-        return recoded(self._op, term.content, coding)
+        params = params or QuantParams.spanning(*term.range, self._dtype)
+        return requantized(self._op, term.content, params)
 
-    def _coding(self, low: float, high: float) -> QuantParams:
+    def _params(self, low: float, high: float) -> QuantParams:
         require(max(-low, high) < HUGE, "a value has no bounds")
         return self._wanted or roomy(low, high, self._dtype)
 
     def _translated(self, node: Node) -> _Term:
         x = node.inputs[0]
         if node.op == "DEQUANTIZE":
-            coding = quant_params(x)
+            params = quant_params(x)
             return (
                 self._term(x)
-                if is_stored(x) or coding is None
-                else _Term(x, Interval(*coding.range))
+                if is_stored(x) or params is None
+                else _Term(x, Interval(*params.range))
             )
         varying = [v for v in dict.fromkeys(node.inputs) if sole_number(v) is None]
         if node.op in POINTWISE and len(varying) == 1 and varying[0].dtype is DType.FLOAT32:
@@ -125,26 +131,27 @@ class Translation:
 
     def _function(self, term: _Term, node: Node, argument: Value) -> _Term:
         """Lower a function of one value by the cheapest formula that equals it."""
-        codes = self._codes(term)
-        source = quant_params(codes)
+        integers = self._quantized(term)
+        source = quant_params(integers)
         assert source is not None
         x = source.numbers(np.unique(source.nearest(np.linspace(*term.range, _SAMPLES))))
         y = intended([node], {argument: x})[node.output]
         x, y = x[np.isfinite(y)], y[np.isfinite(y)]
         require(x.size, "a value is always NaN", node.output)
         low, high = float(y.min()), float(y.max())
-        result = self._coding(low, high)
+        result = self._params(low, high)
         curve, best = Curve(source, result, x, np.clip(y, *result.range)), None
         target = self._op.context.target
         for formula in formulas(curve, np.inf):
             errors = np.abs(np.clip(formula.at(x), *result.range) - curve.y)
             if errors.max() <= max(1e-4 * np.ptp(curve.y), result.scale / 4):
-                spell(trial := Builder(), formula, codes, curve, self._dtype)
+                emit_formula(trial := Builder(), formula, integers, curve, self._dtype)
                 time = sum(map(target.cost.time, trial.nodes))
-                if (best is None or time < best[0]) and _runs(target, trial.nodes, {codes: x}):
+                if (best is None or time < best[0]) and _runs(target, trial.nodes, {integers: x}):
                     best = time, formula
         _, formula = require(best, f"{node.kind} has no integer form here", node.output)
-        return _Term(spell(self._op, formula, codes, curve, self._dtype), Interval(low, high))
+        emitted = emit_formula(self._op, formula, integers, curve, self._dtype)
+        return _Term(emitted, Interval(low, high))
 
     def _chosen(self, node: Node) -> _Term:
         name, inputs = node.op, node.inputs
@@ -162,12 +169,11 @@ class Translation:
         else:
             bounds = combined(name, *(self._term(each).range for each in floats))
         is_lone = len(floats) == 1 and not is_stored(floats[0])
-        coding = (
-            quant_params(self._codes(self._term(floats[0]))) if is_lone else self._coding(*bounds)
-        )
-        assert coding is not None
-        operands = [self._codes(self._term(v), coding) if v in floats else v for v in inputs]
-        like = Value(coding.dtype, node.output.shape, None, coding.quantization)
+        lone = self._quantized(self._term(floats[0])) if is_lone else None
+        params = quant_params(lone) if lone else self._params(*bounds)
+        assert params is not None
+        operands = [self._quantized(self._term(v), params) if v in floats else v for v in inputs]
+        like = Value(params.dtype, node.output.shape, None, params.quantization)
         options = node.options if name == node.op else {}
         return _Term(self._op.call(name, *operands, like=like, **options), bounds)
 
@@ -193,25 +199,25 @@ class Translation:
     def _combined(self, name: str, a: _Term, b: _Term, activation: int = 0) -> _Term:
         is_square = name == "MUL" and a is b
         exact = squared(a.range) if is_square else combined(name, a.range, b.range)
-        bounds, first = exact.clamped(activation), self._codes(a)
-        second, like = first if a is b else self._codes(b), coded(self._coding(*bounds))
+        bounds, first = exact.clamped(activation), self._quantized(a)
+        second, like = first if a is b else self._quantized(b), template(self._params(*bounds))
         result = self._op.call(name, first, second, like=like, **{ACTIVATION: activation})
         return _Term(result, bounds)
 
     def _leaked(self, node: Node) -> _Term:
         bounds = self._range_of(node)
-        like = coded(self._coding(*bounds))
-        operands = [self._codes(self._term(each)) for each in node.inputs]
+        like = template(self._params(*bounds))
+        operands = [self._quantized(self._term(each)) for each in node.inputs]
         return _Term(self._op.PRELU(*operands, like=like), bounds)
 
     def _reduced(self, node: Node, term: _Term) -> _Term:
         x, bounds = node.inputs[0], self._range_of(node)
         require(node.op != "SUM" or reduced_count(node) > 0, "it sums a dynamic size", x)
-        coding = fixed_params(node.op, self._dtype) or self._coding(*bounds)
-        like = Value(coding.dtype, node.output.shape, None, coding.quantization)
-        operands = [self._codes(term), *node.inputs[1:]]
+        params = fixed_params(node.op, self._dtype) or self._params(*bounds)
+        like = Value(params.dtype, node.output.shape, None, params.quantization)
+        operands = [self._quantized(term), *node.inputs[1:]]
         if node.op == "MEAN" and x.rank == node.output.rank == 4 and worked_axes(node) == [1, 2]:
             # With `keep_dims`, LiteRT takes a kernel that adds a bias of up to half a step.
-            rows = self._op.clone(node, operands, like=coded(coding), keep_dims=False)
+            rows = self._op.clone(node, operands, like=template(params), keep_dims=False)
             return _Term(viewed(self._op, rows, node.output.shape or ()), bounds)
         return _Term(self._op.clone(node, operands, like=like), bounds)

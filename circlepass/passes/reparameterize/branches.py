@@ -8,15 +8,15 @@ from functools import reduce
 
 import numpy as np
 
-from circlepass.analysis.affine import IMMODERATE, Step, is_moderate
+from circlepass.analysis.affine import IMMODERATE, AffineStep, is_moderate
 from circlepass.analysis.layers import LINEAR_LAYERS, Layer
 from circlepass.analysis.precision import require_precision
-from circlepass.analysis.views import is_spellable
+from circlepass.analysis.views import can_reshape_to
 from circlepass.ir import DYNAMIC, DType, Node, Padding, Shape, Value
 from circlepass.ir.constants import is_unpacked
 from circlepass.ops import VIEWS, Window, pad_widths, windows_of
 from circlepass.ops.windows import trial_sizes
-from circlepass.passes.common.views import UNSPELLABLE, reshaped
+from circlepass.passes.common.views import INEXPRESSIBLE, reshaped
 from circlepass.passes.reparameterize.kernels import POINT, Form, Kernel
 from circlepass.passes.reparameterize.projection import PACKED, Projection
 from circlepass.passes.reparameterize.windows import UNALIGNED
@@ -58,7 +58,7 @@ def link_of(node: Node | None) -> Link | None:
         )
     if layer := Layer.of(node, "CONV_2D", "DEPTHWISE_CONV_2D"):
         return _convolution(layer)
-    if step := Step.of(node):
+    if step := AffineStep.of(node):
         return affine_link(step, -1)
     if node.op in VIEWS:
         return _diagonal(node, node.inputs[0], POINT, 1)
@@ -85,7 +85,7 @@ def _convolution(layer: Layer) -> Link | None:
     return Link(node, layer.source, form, kernel)
 
 
-def affine_link(step: Step, axis: int) -> Link | None:
+def affine_link(step: AffineStep, axis: int) -> Link | None:
     channels = step.source.shape[axis] if step.source.shape else 0
     numbers = step.by_channel(axis, channels) if channels > 0 else None
     if numbers is None:
@@ -157,7 +157,7 @@ class Branch:
         before, between = self.links[: places[0]], self.links[places[0] : places[-1]]
         require(not any(each.reshapes for each in between), "the image is reshaped on the way")
         image = (self.links[places[0]].source.shape or ())[:3]
-        require(is_spellable(image) or not any(each.reshapes for each in before), UNSPELLABLE)
+        require(can_reshape_to(image) or not any(each.reshapes for each in before), INEXPRESSIBLE)
         return image
 
     def _identity(self) -> Form:
@@ -181,7 +181,7 @@ def common_image(branches: Sequence[Branch]) -> Shape | None:
     images = {image for each in branches if (image := each.image)}
     require(len(images) <= 1, "the branches see the input in different shapes")
     if any(link.reshapes for each in branches for link in each.links):
-        require(all(is_spellable(each.end.shape) for each in branches), UNSPELLABLE)
+        require(all(can_reshape_to(each.end.shape) for each in branches), INEXPRESSIBLE)
     return images.pop() if images else None
 
 

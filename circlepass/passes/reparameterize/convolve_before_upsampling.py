@@ -68,7 +68,7 @@ class ConvolveFirst(Rule):
 
 
 def _fits(resize: Node, taps: int) -> bool:
-    """Whether it repeats each pixel by a factor that suits a kernel of so many `taps`."""
+    """Whether it repeats each pixel by a factor that suits a kernel of this many `taps`."""
     before, after = ((v.shape or ())[1:3] for v in (resize.inputs[0], resize.output))
     if len(before) != 2 or min(before) < 1 or resize.option("align_corners"):
         return False

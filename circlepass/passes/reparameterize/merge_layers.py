@@ -8,7 +8,7 @@ from math import prod
 
 import numpy as np
 
-from circlepass.analysis.affine import Step, chain
+from circlepass.analysis.affine import AffineStep, chain
 from circlepass.analysis.axes import inverse, permutation
 from circlepass.analysis.layers import LINEAR_LAYERS
 from circlepass.analysis.precision import require_precision
@@ -90,7 +90,7 @@ def _terms(root: Node) -> tuple[list[tuple[Value, int]], set[Node]]:
     for value, sign in pending:
         node, user = value.made_by(*_SUMS), value.sole_user
         is_inner = user and user.inputs.count(value) == 1 and len(pending) < _MAX_TERMS
-        if node is None or not is_inner or node.activation or Step.of(node):
+        if node is None or not is_inner or node.activation or AffineStep.of(node):
             terms.append((value, sign))
         else:
             inner.add(node)

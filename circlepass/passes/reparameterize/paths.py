@@ -8,11 +8,11 @@ from math import prod
 
 import numpy as np
 
-from circlepass.analysis.views import is_spellable
+from circlepass.analysis.views import can_reshape_to
 from circlepass.ir import ACTIVATION, DYNAMIC, Node, Padding, Shape, Value
 from circlepass.ir.constants import is_unpacked
 from circlepass.ops import RESIZES, VIEWS, names, passed_axes
-from circlepass.passes.common.views import UNSPELLABLE
+from circlepass.passes.common.views import INEXPRESSIBLE
 from circlepass.rewrite import Patch, require
 from circlepass.rewrite.patch import Context
 
@@ -73,7 +73,7 @@ class Hop:
             shape = _with_size(shape, self.axis, channels)
             op.stop_at(*(each for each in node.inputs if each is not self.source))
             if node.op in VIEWS:
-                require(is_spellable(shape), UNSPELLABLE, node.output)
+                require(can_reshape_to(shape), INEXPRESSIBLE, node.output)
                 return op.RESHAPE(x, shape)
             if node.op == "BROADCAST_TO":
                 return op.BROADCAST_TO(

@@ -138,7 +138,7 @@ def regrouped(part: Part, stride: int, sizes: Shape) -> Part | None:
 
 
 def _in_blocks(part: Part, block: int) -> Part | None:
-    """The same part by the blocks of so many places, if it takes each whole or not at all."""
+    """The same part by the blocks of `block` places, if it takes each whole or not at all."""
     if isinstance(part.picks, Lookup) or part.length % block or part.picks == LAST:
         return None
     blocks = tuple(dict.fromkeys(pick // block for pick in part.picks))

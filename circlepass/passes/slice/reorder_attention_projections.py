@@ -13,11 +13,11 @@ from math import prod
 from circlepass.analysis.axes import joined, order_after
 from circlepass.analysis.layers import Layer
 from circlepass.analysis.symbols import Symbols, plain_shape
-from circlepass.analysis.views import is_spellable
+from circlepass.analysis.views import can_reshape_to
 from circlepass.ir import DYNAMIC, Node, Value
 from circlepass.ops import VIEWS, Loop
 from circlepass.passes.common.low_rank import viewed
-from circlepass.passes.common.views import UNSPELLABLE, reshaped
+from circlepass.passes.common.views import INEXPRESSIBLE, reshaped
 from circlepass.rewrite import Pass, Patch, Rule, Stage, require
 
 
@@ -60,7 +60,7 @@ class ProjectQueries(Rule):
             return None
         layer = heads.layer
         require(layer.weights.is_const, "the projection's weights are quantized", layer.weights)
-        require(is_spellable((heads.batch, heads.tokens)), UNSPELLABLE)
+        require(can_reshape_to((heads.batch, heads.tokens)), INEXPRESSIBLE)
         result = (_scores if heads.are_keys else _mixture)(op, heads, left, rows)
         return reshaped(op, result, node.output.shape)
 

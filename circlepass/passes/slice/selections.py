@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from circlepass.analysis.failure import require
 from circlepass.analysis.slices import read_cut
-from circlepass.analysis.views import is_spellable
+from circlepass.analysis.views import can_reshape_to
 from circlepass.ir import DYNAMIC, Node, Shape, Value
 from circlepass.ops import AxisCut, axis_cuts, completed, data
-from circlepass.passes.common.views import UNSPELLABLE
+from circlepass.passes.common.views import INEXPRESSIBLE
 from circlepass.passes.slice.parts import FIRST, LAST, Lookup, Picks
 from circlepass.rewrite import Patch
 
@@ -109,11 +109,11 @@ def finished(op: Patch, node: Node, picked: Value, axis: int, like: Value) -> Va
     keeps_axes = picked.rank == like.rank and all(each.axis is not None for each in cuts)
     if keeps_axes and completed(like.shape, picked.shape) == picked.shape:
         return picked
-    if cuts and not is_spellable(like.shape):
+    if cuts and not can_reshape_to(like.shape):
         return _across(op, node, picked, axis, like)
-    if not is_spellable(like.shape) and picked.rank == (like.rank or 0) + 1:
+    if not can_reshape_to(like.shape) and picked.rank == (like.rank or 0) + 1:
         return op.SQUEEZE(picked, squeeze_dims=[axis], like=like)
-    require(is_spellable(like.shape), UNSPELLABLE)
+    require(can_reshape_to(like.shape), INEXPRESSIBLE)
     return op.RESHAPE(picked, like.shape, like=like)
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from circlepass.analysis.dynamic_range import weight_codes
-from circlepass.analysis.views import is_spellable
+from circlepass.analysis.views import can_reshape_to
 from circlepass.ir import Node, Shape, Value
 from circlepass.ir.constants import is_unpacked
 from circlepass.ops import (
@@ -130,7 +130,7 @@ def _view(context: Context, node: Node, part: Part) -> SliceStep | None:
     need = regrouped(part, part.stride(sizes), sizes_of(context, node.inputs[0]))
     if need is None:
         return None
-    if is_spellable(shape := part.shape_in(sizes)):
+    if can_reshape_to(shape := part.shape_in(sizes)):
         return SliceStep(
             only(node, 0, need, Extent.NOTHING),
             lambda op, inputs, like: [op.RESHAPE(inputs[0], shape, like=like[0])],

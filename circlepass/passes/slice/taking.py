@@ -10,11 +10,11 @@ import numpy as np
 
 from circlepass.analysis.failure import MatchFailure, require
 from circlepass.analysis.symbols import plain_shape
-from circlepass.analysis.views import is_spellable
+from circlepass.analysis.views import can_reshape_to
 from circlepass.ir import DYNAMIC, Buffer, Quantization, Shape, Value
 from circlepass.ir.constants import is_unpacked
 from circlepass.ops.shapes import with_size
-from circlepass.passes.common.views import UNSPELLABLE, sliced
+from circlepass.passes.common.views import INEXPRESSIBLE, sliced
 from circlepass.passes.slice.parts import LAST, Lookup, Part, Picks
 from circlepass.rewrite import Patch
 
@@ -33,7 +33,7 @@ def taken(op: Patch, value: Value, sizes: Shape, part: Part, most_slices: int) -
     rounds = DYNAMIC if rest or rounds < 0 else rounds
     outer = sizes[: part.axis] if rounds == 1 else (*sizes[: part.axis], rounds)
     apart = plain_shape((*outer, part.length, part.stride(sizes)))
-    require(is_spellable(apart) and is_spellable(part.shape_in(sizes)), UNSPELLABLE, value)
+    require(can_reshape_to(apart) and can_reshape_to(part.shape_in(sizes)), INEXPRESSIBLE, value)
     return op.RESHAPE(pick(op.RESHAPE(value, apart), len(outer)), part.shape_in(sizes))
 
 
@@ -62,9 +62,9 @@ def _strided(op: Patch, value: Value, axis: int, steps: range) -> Value:
         result.shape = sizes
         return result
     # It would clamp its bounds to a shorter axis, so only a view can fix its size.
-    if is_spellable(sizes):
+    if can_reshape_to(sizes):
         return op.RESHAPE(result, sizes)
-    require(len(steps) == 1, UNSPELLABLE, value)
+    require(len(steps) == 1, INEXPRESSIBLE, value)
     return op.EXPAND_DIMS(op.SQUEEZE(result, squeeze_dims=[axis]), axis)
 
 

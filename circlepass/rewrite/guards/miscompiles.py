@@ -39,7 +39,7 @@ def check_miscompiles(region: Region, may_refuse: bool, curable: Collection[Node
             raise _miss(fault, region)
     idle = [node for node in around if reads_only_constants(wiring.wired(node))]
     idle = [node for node in idle if target.leaves_to_cpu(wiring.wired(node))]
-    if idle and (fault := _new_refusal(region, target, idle)):
+    if idle and (fault := _newly_unsupported(region, target, idle)):
         raise _miss(fault, region)
     delegates = (each for each in target.secondary_targets if isinstance(each, Delegate))
     if any(each.binds_read_outputs_last for each in delegates):
@@ -49,7 +49,7 @@ def check_miscompiles(region: Region, may_refuse: bool, curable: Collection[Node
             fault = _loss_in_delegate(region, runtime, around, may_refuse)
         else:
             fault = _new_miscompile(region, runtime, around)
-            fault = fault or (None if may_refuse else _new_refusal(region, runtime, around))
+            fault = fault or (None if may_refuse else _newly_unsupported(region, runtime, around))
         if fault and not _is_needed(region):
             raise _miss(fault, region, by_secondary=True)
 
@@ -99,15 +99,15 @@ def _new_miscompile(region: Region, runtime: Target, around: list[Node]) -> str 
     return None
 
 
-def _new_refusal(region: Region, runtime: Target, around: list[Node]) -> str | None:
+def _newly_unsupported(region: Region, runtime: Target, around: list[Node]) -> str | None:
     wiring = region.wiring
     for node in (*region.new_nodes, *around):
-        refusal = runtime.unsupported(wiring.wired(node))
-        if refusal and not (node.graph is not None and runtime.unsupported(node)):
+        reason = runtime.unsupported(wiring.wired(node))
+        if reason and not (node.graph is not None and runtime.unsupported(node)):
             if any(map(runtime.unsupported, wiring.removed)):
                 return None
             if not _folds_next(runtime, node, wiring):
-                return refusal
+                return reason
     return None
 
 
@@ -206,8 +206,8 @@ def _more_on_cpu(region: Region, partitions: Partitions, move: Move) -> str | No
     saved = runtime.cost.total(wiring.removed) - runtime.cost.total(region.new_nodes)
     if _GPU_SPEEDUP * rise <= max(saved, 0) and not partitions.is_whole:
         return None
-    refusals = (runtime.unsupported(wiring.wired(node), wiring) for node in move.to_cpu)
-    return next(filter(None, refusals), f"{runtime.name} would leave more work to the CPU")
+    reasons = (runtime.unsupported(wiring.wired(node), wiring) for node in move.to_cpu)
+    return next(filter(None, reasons), f"{runtime.name} would leave more work to the CPU")
 
 
 def _check_output_order(region: Region) -> None:

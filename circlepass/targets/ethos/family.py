@@ -68,8 +68,9 @@ def ethos(name: str, family: Family, chip: Chip) -> Target:
     cpu_limits = micro.TARGET.limits.joined(family.fatal, " behind Vela, which rejects the file")
     cpu = replace(micro.TARGET, limits=cpu_limits)
     floats = Target(name, _with_floats(family.types), limits=limits.joined(quantizer.LIMITS))
+    integers = Target(name, family.types, limits=limits.joined(ethos_limits.QUANTIZATION))
     return replace(
-        _npu(Target(name, family.types, limits=limits.joined(ethos_limits.CODES)), chip, cpu),
+        _npu(integers, chip, cpu),
         before_quantizing=_npu(floats, chip, cpu),
         backend=Backend(accelerator=f"{name}-{chip.macs}"),
     )

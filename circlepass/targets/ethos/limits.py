@@ -12,7 +12,7 @@ from circlepass.targets.tables import Faults
 
 _LAYERS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV")
 _RESIZES = ("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR")
-_CODE_TYPES = (DType.INT8, DType.UINT8, DType.INT16)
+_QUANTIZED_TYPES = (DType.INT8, DType.UINT8, DType.INT16)
 _SCALELESS = names(
     """ARG_MAX ASSIGN_VARIABLE CUSTOM:ethos-u EXPAND_DIMS GATHER MIRROR_PAD PAD PADV2 QUANTIZE
     TRANSPOSE"""
@@ -33,7 +33,7 @@ UNIDIRECTIONAL_SEQUENCE_LSTM: !has:1|has:10|has:16|has:21 -> except as a plain c
 CAST: out:float16|out:float32|out:float64 -> to a float
 """)
 
-CODES = Faults()
+QUANTIZATION = Faults()
 """The limits on quantization parameters, which a float model has yet to get."""
 
 SMALL = Faults("""
@@ -118,18 +118,18 @@ def _has_odd_steps(node: Node, _: Wiring) -> bool:
     return any(step < 0 for step in steps) or any(step > 1 for step in (*steps[:-3], *steps[-1:]))
 
 
-@CODES.add(["MAXIMUM", "MINIMUM"], "on differing scales")
+@QUANTIZATION.add(["MAXIMUM", "MINIMUM"], "on differing scales")
 def _mixes_scales(node: Node, _: Wiring) -> bool:
     return any(value.quantization != node.output.quantization for value in node.inputs)
 
 
-@CODES.add(["*"], "on integers without a scale")
+@QUANTIZATION.add(["*"], "on integers without a scale")
 def _lacks_a_scale(node: Node, _: Wiring) -> bool:
     x = data(node)
-    return x.dtype in _CODE_TYPES and not x.is_quantized and node.op not in _SCALELESS
+    return x.dtype in _QUANTIZED_TYPES and not x.is_quantized and node.op not in _SCALELESS
 
 
-@CODES.add(["*"], "with a scale for each channel")
+@QUANTIZATION.add(["*"], "with a scale for each channel")
 def _is_per_channel(node: Node, _: Wiring) -> bool:
     values = [data(node)] if node.op in _LAYERS else node.inputs
     return any(value.quantization and value.quantization.scale.size > 1 for value in values)

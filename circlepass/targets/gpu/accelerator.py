@@ -1,6 +1,6 @@
 """What LiteRT's GPU accelerator leaves to the CPU, and what it takes and gets wrong.
 
-tests/targets/test_secondary_targets.py holds all this against the accelerator.
+tests/targets/test_secondary_targets.py checks all this against the accelerator.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """Android's GPU delegate, which most apps and MediaPipe's tasks use.
 
 It leaves to the CPU what its parser does not know. It takes all the rest, and then fails to start
-if a backend cannot compile it. tests/targets/test_android.py holds these tables against the OpenGL
+if a backend cannot compile it. tests/targets/test_android.py checks these tables against the OpenGL
 backend of MediaPipe 0.10.14. No test runs OpenCL, for which only the parser's faults are listed.
 """
 

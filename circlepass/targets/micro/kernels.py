@@ -69,7 +69,7 @@ MISCOMPILES = Faults()
 
 
 @MISCOMPILES.add(["SPACE_TO_BATCH_ND"], "that pads with a zero point other than 0")
-def _pads_with_another_code(node: Node, _: Wiring) -> bool:
+def _ignores_zero_point(node: Node, _: Wiring) -> bool:
     """The kernel pads with the quantized value 0."""
     scheme, margins = node.output.quantization, node.input(2).ints
     is_shifted = node.output.is_quantized and scheme and scheme.zero_point.any()

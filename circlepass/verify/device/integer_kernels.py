@@ -38,7 +38,7 @@ def shipped_distances(bench: Bench, model: Model, first: Sequence[Array]) -> Dis
     Raises MismatchError if an output or an operator is further off than rounding explains.
     """
     if any(node.op in RECURRENT for node in model.nodes()):
-        return None  # The twin would round as the CPU's own cell does.
+        return None  # The float reference would round as the CPU's own cell does.
     reference = as_stored(model, "litert")
     quantized, main = integer_values(model.main), entries(reference)[:1]
     for count in (trial_count(model), SECOND_LOOK * trial_count(model)):

@@ -94,7 +94,7 @@ def _unexplained(
         left = [
             each
             for each in left
-            # A region's integers are held against those of the same kernels alone.
+            # A region's integers are compared with those of the same kernels alone.
             if not (is_whole or kernels in (None, each.kernels) or _is_float(comparison, each))
             or not found[_place(each)] <= allowed[_place(each)] < math.inf
             or (each.is_biased and not allowed[_place(each)])

@@ -5,7 +5,15 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from circlepass.analysis.affine import IMMODERATE, SCALES, SHIFTS, Affine, Step, chain, is_moderate
+from circlepass.analysis.affine import (
+    IMMODERATE,
+    SCALES,
+    SHIFTS,
+    Affine,
+    AffineStep,
+    chain,
+    is_moderate,
+)
 from circlepass.analysis.downstream import require_free_rounding
 from circlepass.ir import Array
 from circlepass.patterns import Expr, Node, Patch, Pattern, Value, constant, ops, require
@@ -68,7 +76,7 @@ class MergeIntoDividend(Pattern):
         return ops.DIV(constant(a), ops(*SCALES)(x, constant(b)).named("scaling"))
 
     def replacement(self, op: Patch, a: Value, x: Value, b: Value, scaling: Node) -> Value | None:
-        step = Step.of(scaling)
+        step = AffineStep.of(scaling)
         if step is None or not a.size:
             return None
         _require_mergeable(op.root, [a, b])

@@ -50,7 +50,7 @@ class QuantizedReciprocalRoot(Pattern):
     lossy = "the quantized result is rounded as the RSQRT kernel does it, not as SQRT and DIV"
 
     def pattern(self, one: Expr, x: Expr) -> Expr:
-        return ops.DIV(one.where(_is_coded_one), ops.SQRT(x))
+        return ops.DIV(one.where(_is_quantized_one), ops.SQRT(x))
 
     def replacement(self, op: Patch, x: Value) -> Value:
         for value in (x, op.root.output):
@@ -58,9 +58,9 @@ class QuantizedReciprocalRoot(Pattern):
         return op.RSQRT(x, like=op.root.output)
 
 
-def _is_coded_one(value: Value) -> bool:
-    codes = value.array if value.dtype in (DType.INT8, DType.INT16) else None
-    numbers = dequantized(codes, value.quantization)
+def _is_quantized_one(value: Value) -> bool:
+    integers = value.array if value.dtype in (DType.INT8, DType.INT16) else None
+    numbers = dequantized(integers, value.quantization)
     return numbers is not None and bool((abs(numbers - 1) <= _TOLERANCE).all())
 
 

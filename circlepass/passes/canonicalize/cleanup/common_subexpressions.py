@@ -33,16 +33,16 @@ class SameOperator(Rule):
         if not is_repeatable(node) or node.intermediates or not all(node.outputs):
             return
         key, seen = _key(node), op.context.memory.setdefault(SameOperator, {})
-        twin = seen.get(key, node)
-        if twin is node or twin.graph is None or _key(twin) != key:
+        earlier = seen.get(key, node)
+        if earlier is node or earlier.graph is None or _key(earlier) != key:
             seen[key] = node
             return
-        pairs = list(zip(node.outputs, twin.outputs, strict=True))
+        pairs = list(zip(node.outputs, earlier.outputs, strict=True))
         if any(old.shape != new.shape for old, new in pairs):
             return
         if any(old.is_visible and new.is_visible for old, new in pairs):
             # Two outputs must stay two tensors, but one can be a copy of the other.
-            copy = stand_in(op, twin.output, node.output)
+            copy = stand_in(op, earlier.output, node.output)
             if copy is None or node.op in VIEWS or len(pairs) > 1:
                 return
             pairs = [(node.output, copy)]

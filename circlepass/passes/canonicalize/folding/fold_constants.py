@@ -25,11 +25,11 @@ from circlepass.patterns import Expr, Node, Patch, Pattern, Value, ops, require
 from circlepass.rewrite import MatchFailure, Numbers, Pass, Rule, Stage
 from circlepass.rewrite.patch import Context
 
-_IN_DOUBT = "only the runtime can tell what these constants give"
+_UNCERTAIN = "only the runtime can tell what these constants give"
 _MAX_ATTEMPTS = 4
 
 
-class _InDoubt(Exception):
+class _Uncertain(Exception):
     def __init__(self, node: Node, miss: MatchFailure) -> None:
         self.node, self.miss = node, miss
 
@@ -58,8 +58,8 @@ class Fold(Rule):
             yield from self._with_its_region(context, node)
             if not is_free and context.target.leaves_to_cpu(node):
                 yield _folded(context, node, [node])
-        except _InDoubt as doubt:
-            yield doubt.miss
+        except _Uncertain as uncertain:
+            yield uncertain.miss
 
     def _folds_alone(self, context: Context, node: Node) -> bool:
         if self._expands or sum(map(byte_size, node.outputs)) <= FREE_BYTES:
@@ -85,9 +85,9 @@ class Fold(Rule):
             try:
                 yield from _affordable(context, root, nodes)
                 return
-            except _InDoubt as doubt:
-                regions.drop([doubt.node])
-                if doubt.node is root:
+            except _Uncertain as uncertain:
+                regions.drop([uncertain.node])
+                if uncertain.node is root:
                     raise
 
 
@@ -129,7 +129,7 @@ def _folded(context: Context, root: Node, nodes: Sequence[Node]) -> Patch:
                 Node(node.op, operands, node.outputs, node.options, node.custom_options)
             )
         except MatchFailure as miss:
-            raise _InDoubt(node, miss) from None
+            raise _Uncertain(node, miss) from None
         op.take_activation(node)
         known.update(zip(node.outputs, results, strict=True))
         for value in set(node.inputs):
@@ -149,12 +149,12 @@ def _results(node: Node) -> list[Value]:
     is_half = stays_half(node)
     if _is_view_of_stored(node):
         stored = node.inputs[0].storage or node.inputs[0]
-        require(stored.size == node.output.size, _IN_DOUBT)
+        require(stored.size == node.output.size, _UNCERTAIN)
         results = [Value(stored.dtype, node.output.shape, buffer=stored.buffer)]
     else:
         arrays = evaluate(node, [_operand(value, is_half) for value in node.inputs])
-        doubt = f"only the runtime can tell what {node.kind} gives for these constants"
-        results = [Value.constant(array) for array in require(arrays, doubt)]
+        uncertain = f"only the runtime can tell what {node.kind} gives for these constants"
+        results = [Value.constant(array) for array in require(arrays, uncertain)]
     if is_half:
         return [Builder().DEQUANTIZE(results[0])]
     for old, new in zip(node.outputs, results, strict=True):
@@ -174,8 +174,8 @@ def _require_plain_numbers(node: Node) -> None:
     if schemes := [v.quantization for v in tensors if v.quantization and not v.dtype.is_float]:
         moves = node.op in MOVEMENT and node.op != "PAD"  # Which fills with the zero point.
         alike = len({value.quantization for value in (*moved_inputs(node), *node.outputs)}) == 1
-        keeps_codes = moves and (alike or node.op in VIEWS or node.op == "TRANSPOSE")
-        require(keeps_codes and not any(each.details for each in schemes), _IN_DOUBT)
+        keeps_integers = moves and (alike or node.op in VIEWS or node.op == "TRANSPOSE")
+        require(keeps_integers and not any(each.details for each in schemes), _UNCERTAIN)
 
 
 def _operand(value: Value, is_half: bool) -> Array | None:
@@ -197,7 +197,7 @@ class DequantizedTable(Pattern):
         require(not scheme or scheme.per_tensor, "the scales follow the rows that were picked")
         require(4 * (table.size or 0) <= MAX_FOLDED_BYTES, "the table is too large", table)
         numbers = dequantized(stored_elements(table), scheme or table.quantization)
-        require(numbers is not None, _IN_DOUBT, table)
+        require(numbers is not None, _UNCERTAIN, table)
         return op.clone(gather, [numbers, indices], like=op.root.output)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from circlepass.analysis.sizes import SHAPE_ARITHMETIC, Sizes, is_small_integer
-from circlepass.analysis.views import is_spellable
+from circlepass.analysis.views import can_reshape_to
 from circlepass.ir import Node, Value
 from circlepass.ops import MEASURES
 from circlepass.rewrite import Numbers, Pass, Patch, Rule, Stage
@@ -45,7 +45,7 @@ class ConstantTarget(_ShapeRule):
         if node.input(1).producer is None:
             return None
         target = op.context.remembered(Sizes).target(node)
-        if not is_spellable(target):
+        if not can_reshape_to(target):
             return None
         op.stop_at(node.inputs[1])
         result = op.clone(node, [node.inputs[0], target], like=node.output, new_shape=target)

@@ -198,8 +198,8 @@ def _with_tensors(context: Context, original: Graph, carried: Mapping[int, _List
     for value in graph.values:
         namer.name(value, "list")
     for node in op.nodes:
-        if node.graph is not None and (refusal := context.target.unsupported(node)):
-            raise MatchFailure(refusal, is_unsupported=True)
+        if node.graph is not None and (reason := context.target.unsupported(node)):
+            raise MatchFailure(reason, is_unsupported=True)
     return graph
 
 

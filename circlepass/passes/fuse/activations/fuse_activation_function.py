@@ -26,7 +26,7 @@ def _combined(host: Node, clamp: Node) -> Activation | None:
     return _BY_RANGE.get((max(lows), min(highs)))
 
 
-def _clamps_same_codes(values: list[Value], activation: Activation) -> bool:
+def _clamps_same_integers(values: list[Value], activation: Activation) -> bool:
     """Whether nothing is rescaled, and all kernels round the limits to the same integers."""
     quantization, dtype = values[0].quantization, values[0].dtype
     if quantization is None or not quantization.per_tensor or not quantization.scale[0] > 0:
@@ -53,7 +53,7 @@ class FuseClamp(Rule):
             return None
         activation = require(_combined(host, node), "no fused activation does the work of both")
         if node.output.dtype is not DType.FLOAT32:
-            is_exact = _clamps_same_codes([*route.values, node.output], activation)
+            is_exact = _clamps_same_integers([*route.values, node.output], activation)
             require(is_exact and host.op in _QUANTIZED_HOSTS, "fused, it could give other integers")
         op.take_activation(host)
         if host.op == "SVDF":
@@ -74,15 +74,16 @@ class FuseRescalingClamp(Rule):
     stage = Stage.POLISH
     numbers = Numbers.REQUANTIZED
 
-    def __init__(self, *, named: bool = False) -> None:
-        self.only_on_request = named
+    def __init__(self, *, requested: bool = False) -> None:
+        self.only_on_request = requested
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
         if op.context.target.fault(node) and not self.only_on_request:
             return None  # A clamp has bit-exact forms, so no target needs this one.
         route, new = Route.of_moves(node.inputs[0]), quant_params(node.output)
-        host, codings = route.start.made_by(*_RESCALING_HOSTS), {*map(quant_params, route.values)}
-        if new is None or host is None or len(codings) > 1 or (old := codings.pop()) is None:
+        host = route.start.made_by(*_RESCALING_HOSTS)
+        all_params = {*map(quant_params, route.values)}
+        if new is None or host is None or len(all_params) > 1 or (old := all_params.pop()) is None:
             return None
         activation = _combined(host, node)
         if activation is None or old.dtype is not new.dtype or old == new:
@@ -105,6 +106,6 @@ PASSES = [
     Pass(
         "fuse_activation_function",
         "Make a RELU, RELU6 or RELU_N1_TO_1 the fused activation of the operator before it.",
-        *(FuseRescalingClamp(named=True), FuseRescalingClamp(), FuseClamp),
+        *(FuseRescalingClamp(requested=True), FuseRescalingClamp(), FuseClamp),
     )
 ]

@@ -10,7 +10,7 @@ from itertools import chain
 
 import numpy as np
 
-from circlepass.analysis.attention import Kind, Step, read_softmax
+from circlepass.analysis.attention import Kind, ScoreStep, read_softmax
 from circlepass.analysis.ranges import levels
 from circlepass.ops import SELECTS, ShapeError
 from circlepass.passes.fuse.attention.masks import broadcasts_as_numpy, mask_changes
@@ -68,7 +68,7 @@ class ZeroedProbabilities(Pattern):
         return op.MUL(shares, built_once(op, "SELECT_V2", keep, *factors))
 
 
-def _stays_above(step: Step, lowest: float) -> bool:
+def _stays_above(step: ScoreStep, lowest: float) -> bool:
     if step.kind is Kind.FLOOR:
         return True
     numbers = np.array(step.number) if step.kind is Kind.SELECT else levels(step.operand)

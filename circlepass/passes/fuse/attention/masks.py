@@ -17,8 +17,8 @@ from circlepass.analysis.algebra import expand
 from circlepass.analysis.attention import (
     MASKING,
     Kind,
+    ScoreStep,
     Softmax,
-    Step,
     comes_from_product,
     spanned_axes,
 )
@@ -53,13 +53,13 @@ def mask_changes(softmax: Softmax) -> Iterator[Change]:
         yield lambda op: op.replace(last.node.output, last.source)
 
 
-def _is_selecting(step: Step) -> bool:
+def _is_selecting(step: ScoreStep) -> bool:
     is_mask = step.kind is Kind.SELECT and step.is_mask
     known = sum(size > 1 for size in step.node.output.shape or ())
     return is_mask and broadcasts_as_numpy(step.node) and spanned_axes(step.source) >= known
 
 
-def _stay_above(fill: float, scores: Value, earlier: list[Step]) -> bool:
+def _stay_above(fill: float, scores: Value, earlier: list[ScoreStep]) -> bool:
     """Whether no finite `scores` are below `fill` after the `earlier` steps."""
     if fill != _LOWEST:
         return fill == -math.inf
@@ -75,11 +75,11 @@ def broadcasts_as_numpy(select: Node) -> bool:
     return is_plain and rank is not None and rank <= _MAX_RANK
 
 
-def _keeps_if_true(select: Step) -> bool:
+def _keeps_if_true(select: ScoreStep) -> bool:
     return select.node.inputs[1] is select.source
 
 
-def _select_once(first: Step, second: Step, op: Patch) -> None:
+def _select_once(first: ScoreStep, second: ScoreStep, op: Patch) -> None:
     keeps = _keeps_if_true(first)
     if keeps == _keeps_if_true(second) and first.node.output.sole_user:
         both = built_once(
@@ -89,7 +89,7 @@ def _select_once(first: Step, second: Step, op: Patch) -> None:
         op.replace(second.node.output, op.SELECT_V2(both, *branches))
 
 
-def _clamp(step: Step, stay_above: bool, op: Patch) -> None:
+def _clamp(step: ScoreStep, stay_above: bool, op: Patch) -> None:
     """Clamp the scores between limits that are infinite where they are kept, and else the fill.
 
     Adding the mask instead would let the scores show in a row that is masked throughout.
@@ -117,7 +117,7 @@ def _narrowed(condition: Value) -> Value:
     return condition
 
 
-def _narrow(step: Step, choice: Node, op: Patch) -> None:
+def _narrow(step: ScoreStep, choice: Node, op: Patch) -> None:
     condition = _narrowed(choice.inputs[0])
     if condition is choice.inputs[0] or step.source.static_shape is None:
         return
@@ -130,7 +130,7 @@ def _narrow(step: Step, choice: Node, op: Patch) -> None:
         op.replace(step.node.output, result)
 
 
-def _can_merge(before: Step | None, first: Step, second: Step) -> bool:
+def _can_merge(before: ScoreStep | None, first: ScoreStep, second: ScoreStep) -> bool:
     if first.kind is not second.kind or first.kind not in (Kind.BIAS, Kind.CAP):
         return False
     if spanned_axes(first.source) != spanned_axes(second.node.output):
@@ -157,7 +157,7 @@ def _excludes(gate: Value, bias: Value) -> bool:
     return form.coefficient(gate) == -form.coefficient() != 0
 
 
-def _hides_rounding(step: Step) -> bool:
+def _hides_rounding(step: ScoreStep) -> bool:
     """Whether the mask is 0, or else so low that the order of the additions cannot show."""
     numbers = levels(step.operand)
     if numbers is None or numbers.ndim == 0:
@@ -168,7 +168,7 @@ def _hides_rounding(step: Step) -> bool:
     return bool((is_open | (numbers * step.number <= -limit)).all())
 
 
-def _merge(first: Step, second: Step, op: Patch) -> None:
+def _merge(first: ScoreStep, second: ScoreStep, op: Patch) -> None:
     if first.kind is Kind.CAP or first.number == second.number:
         kind = "MINIMUM" if first.kind is Kind.CAP else "ADD"
         mask = built_once(op, kind, first.operand, second.operand)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from circlepass.analysis.slices import read_block
-from circlepass.analysis.views import is_spellable
+from circlepass.analysis.views import can_reshape_to
 from circlepass.ir import DType
 from circlepass.match.expressions import anything
 from circlepass.ops import BINARY, broadcast
@@ -83,9 +83,9 @@ class InsideTransformer(Rule):
             return None
         if not any(result.users for result in node.outputs):
             return None
-        return self.respell(op, node) if op.context.remembered(_has_attention) else None
+        return self.lower(op, node) if op.context.remembered(_has_attention) else None
 
-    def respell(self, op: Patch, node: Node) -> Value | None:
+    def lower(self, op: Patch, node: Node) -> Value | None:
         raise NotImplementedError
 
 
@@ -94,7 +94,7 @@ class Indexed(InsideTransformer):
 
     roots = ("GATHER", "SPLIT_V", "STRIDED_SLICE", "UNPACK")
 
-    def respell(self, op: Patch, node: Node) -> None:
+    def lower(self, op: Patch, node: Node) -> None:
         is_picked = node.op == "GATHER" or node.option("shrink_axis_mask")
         if not is_picked and not 1 < len(node.outputs) <= _MAX_PIECES:
             return
@@ -111,7 +111,7 @@ class Stacked(InsideTransformer):
 
     roots = ("PACK",)
 
-    def respell(self, op: Patch, node: Node) -> Value | None:
+    def lower(self, op: Patch, node: Node) -> Value | None:
         shape = node.output.shape or ()
         if not 1 < len(node.inputs) <= _MAX_PIECES:
             return None
@@ -132,7 +132,7 @@ class ExpandedInput(Pattern):
 
     def replacement(self, op: Patch, x: Value, order: Value, axis: Value) -> Value | None:
         old = op.root.output
-        if is_spellable(old.shape) or not old.rank or old.rank > _MAX_RANK or not old.users:
+        if can_reshape_to(old.shape) or not old.rank or old.rank > _MAX_RANK or not old.users:
             return None
         if not (order.ints and axis.ints and op.context.remembered(_has_attention)):
             return None

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import ArrayLike
 
-from circlepass.analysis.attention import Kind, Softmax, Step, read_step
+from circlepass.analysis.attention import Kind, ScoreStep, Softmax, read_step
 from circlepass.analysis.precision import require_precision
 from circlepass.analysis.slices import Cut, read_cut
 from circlepass.ir import Node, Value
@@ -41,12 +41,12 @@ def scale_changes(softmax: Softmax) -> Iterator[Change]:
             yield partial(_move, own, product, 1 - side, is_on_operand=True)
 
 
-def _is_plain_scale(step: Step) -> bool:
+def _is_plain_scale(step: ScoreStep) -> bool:
     keeps_shape = step.source.shape == step.node.output.shape
     return step.kind is Kind.SCALE and keeps_shape and 2**-20 <= abs(step.number) <= 2**20
 
 
-def _scale_on(value: Value) -> Step | None:
+def _scale_on(value: Value) -> ScoreStep | None:
     while move := value.made_by(*_MOVES):
         value = move.inputs[0]
     step = read_step(value)
@@ -54,7 +54,7 @@ def _scale_on(value: Value) -> Step | None:
 
 
 def _move(
-    step: Step, product: Node | None, side: int | None, op: Patch, is_on_operand: bool = False
+    step: ScoreStep, product: Node | None, side: int | None, op: Patch, is_on_operand: bool = False
 ) -> None:
     """The scale enters `product` by operand `side`, or by a new MUL if that is None.
 
@@ -75,11 +75,11 @@ class _Rebuild:
     """Builds a linear region anew, with the factor of `step` in the constants where it begins."""
 
     def __init__(
-        self, op: Patch, step: Step, product: Node | None, side: int | None, is_rehearsal: bool
+        self, op: Patch, step: ScoreStep, product: Node | None, side: int | None, is_rehearsal: bool
     ) -> None:
         self._op, self._step, self._factor = op, step, step.number
         self._product, self._side, self._is_rehearsal = product, side, is_rehearsal
-        self._twins: dict[Value, Value] = {}
+        self._clones: dict[Value, Value] = {}
         self._visited: set[Node] = set()
 
     def hand_over(self, product: Node, side: int) -> None:
@@ -94,7 +94,7 @@ class _Rebuild:
         op = self._op
         op.replace(last.output, result)
         read = {value for node in op.nodes for value in node.inputs}
-        for old, new in self._twins.items():
+        for old, new in self._clones.items():
             require(not old.is_visible and old not in read, "needed as it is", old)
             for user in old.users:
                 if user is not last and user not in self._visited:
@@ -104,14 +104,14 @@ class _Rebuild:
     def scaled(self, value: Value) -> Value:
         if value.is_const:
             return self._constant(value, self._factor)
-        if value not in self._twins:
-            self._twins[value] = self._scaled(self._visit(value), value)
-        return self._twins[value]
+        if value not in self._clones:
+            self._clones[value] = self._scaled(self._visit(value), value)
+        return self._clones[value]
 
     def _unscaled(self, value: Value) -> Value:
         node = self._visit(value)
         if node is self._step.node:
-            self._twins[value] = self._step.source
+            self._clones[value] = self._step.source
             return self._step.source
         return self._clone(node, 0, self._unscaled(node.inputs[0]))
 
@@ -124,8 +124,8 @@ class _Rebuild:
     def _clone(self, node: Node, position: int, operand: Value) -> Value:
         inputs = [self._op.replacements.get(each, each) for each in node.inputs]
         inputs[position] = operand
-        self._twins[node.output] = self._op.clone(node, inputs, like=node.output)
-        return self._twins[node.output]
+        self._clones[node.output] = self._op.clone(node, inputs, like=node.output)
+        return self._clones[node.output]
 
     def _scaled(self, node: Node, value: Value) -> Value:
         if node is self._product:
@@ -170,12 +170,12 @@ class _Rebuild:
     def _layer(self, node: Node, factor: ArrayLike) -> Value:
         self._require_precision(node.inputs[2:], node.output)
         constants = [self._constant(each, factor) for each in node.inputs[1:]]
-        self._twins[node.output] = self._op.clone(node, [node.inputs[0], *constants], node.output)
-        return self._twins[node.output]
+        self._clones[node.output] = self._op.clone(node, [node.inputs[0], *constants], node.output)
+        return self._clones[node.output]
 
     def _columns(self, cut: Cut, value: Value) -> Value:
         """Where one layer makes queries, keys and values, only some of its rows are scaled."""
-        require(cut.source not in self._twins, "the queries are in several pieces")
+        require(cut.source not in self._clones, "the queries are in several pieces")
         factors = np.ones(cut.length, np.float32)
         factors[cut.start : cut.stop] = self._factor
         whole, result = self._projection(cut.source, factors), value

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from circlepass.analysis.attention import Kind, Step, read_softmax
+from circlepass.analysis.attention import Kind, ScoreStep, read_softmax
 from circlepass.analysis.fills import SMALLEST_FILL, filling_steps, holds_fill
 from circlepass.passes.fuse.attention.masks import broadcasts_as_numpy
 from circlepass.passes.fuse.attention.sharing import built_once
@@ -38,7 +38,7 @@ class ShrinkFills(Rule):
         op.replace(step.node.output, _masked(op, step, SMALLEST_FILL / gain, depth / gain))
 
 
-def _masked(op: Patch, step: Step, least: float, depth: float) -> Value:
+def _masked(op: Patch, step: ScoreStep, least: float, depth: float) -> Value:
     """A fill that stood in for the score is now added to it: scores have no fixed level."""
     scores, mask = step.source, step.operand
     if step.kind is Kind.FLOOR:

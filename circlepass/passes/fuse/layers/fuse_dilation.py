@@ -30,7 +30,7 @@ class FuseDilation(Rule):
     numbers = Numbers.QUANTIZED
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
-        conv, steps = _way_from_convolution(node.inputs[0])
+        conv, steps = _path_from_convolution(node.inputs[0])
         spread = conv and before_views(conv.inputs[0]).made_by("SPACE_TO_BATCH_ND")
         if conv is None or spread is None or not (windows := windows_of(conv)):
             return None
@@ -83,7 +83,7 @@ def _is_by_channel(value: Value) -> bool:
     return is_constant and value.shape is not None and set(value.shape[:-1]) <= {1}
 
 
-def _way_from_convolution(value: Value) -> tuple[Node | None, list[Node]]:
+def _path_from_convolution(value: Value) -> tuple[Node | None, list[Node]]:
     """The convolution, and the operators after it that treat all positions alike."""
     steps: list[Node] = []
     channels = (value.shape or ())[-1:]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from circlepass.analysis.affine import IMMODERATE, SCALES, SHIFTS, Step, is_moderate
+from circlepass.analysis.affine import IMMODERATE, SCALES, SHIFTS, AffineStep, is_moderate
 from circlepass.analysis.layers import Layer
 from circlepass.analysis.precision import RAW_UNIT, is_raw, require_precision
 from circlepass.ir import Array, Node, Shape, Value
@@ -13,7 +13,7 @@ from circlepass.rewrite.weights import rebuilt, scaled
 MAX_READERS = 8
 _MAX_DEFAULT_WEIGHTS = 1 << 20
 """Beside more weights than this the step costs nothing, and new weights must stay in memory."""
-_OTHER_CODES = "the next layer's weights are quantized or sparse"
+_NOT_PLAIN = "the next layer's weights are quantized or sparse"
 """A dynamic-range layer quantizes its input, and only a power of two leaves that the same."""
 
 
@@ -36,7 +36,7 @@ class FuseIntoReaders(Rule):
         # A scalar moves into the weights however a layer groups a resized input's features.
         shape = result.declared_shape
         layers = [each for n in result.users if (each := reader(n, result, self.kind, shape=shape))]
-        step = Step.of(node) if len(layers) == len(result.users) else None
+        step = AffineStep.of(node) if len(layers) == len(result.users) else None
         if step is None or step.negates or not shape:
             return None
         size = sum(layer.weights.size or 0 for layer in layers)
@@ -61,7 +61,7 @@ class ScaleIntoWeights(FuseIntoReaders):
     def fused(self, op: Patch, layer: Layer, x: Value, numbers: Array) -> Value:
         require(is_moderate(numbers), IMMODERATE)
         is_power_of_two = (numbers == numbers[0]).all() and np.frexp(numbers[0])[0] == 0.5
-        require(layer.weights.is_const or is_power_of_two, _OTHER_CODES)
+        require(layer.weights.is_const or is_power_of_two, _NOT_PLAIN)
         return rebuilt(op, layer, x, scaled(op, layer.weights, numbers, -1))
 
 
@@ -69,7 +69,7 @@ class ShiftIntoBias(FuseIntoReaders):
     roots = SHIFTS
 
     def fused(self, op: Patch, layer: Layer, x: Value, numbers: Array) -> Value:
-        result, weights = layer.node.output, require(layer.weights.const, _OTHER_CODES)
+        result, weights = layer.node.output, require(layer.weights.const, _NOT_PLAIN)
         if weights.ndim == 4:
             is_padded = any(each.pads is None for each in windows_of(layer.node))
             require(not is_padded, "the convolution's padding would have to be shifted too")

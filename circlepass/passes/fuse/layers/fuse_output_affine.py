@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from circlepass.analysis.affine import SCALES, SHIFTS, Affine, Step, chain
+from circlepass.analysis.affine import SCALES, SHIFTS, Affine, AffineStep, chain
 from circlepass.analysis.downstream import is_recentred_later
 from circlepass.analysis.layers import Layer, is_fixed
 from circlepass.analysis.precision import MAX_LOSS
@@ -21,7 +21,7 @@ _MAX_STEPS = 4
 """An unfolded batch norm has this many steps: (x - mean) / deviation * gamma + beta."""
 
 
-def _way_to_layer(node: Node) -> tuple[list[Step], Route | None]:
+def _path_to_layer(node: Node) -> tuple[list[AffineStep], Route | None]:
     steps = chain(node, _MAX_STEPS)
     if not steps:
         return steps, None
@@ -41,7 +41,7 @@ class FuseAffine(Rule):
     def patches(self, context: Context, node: Node) -> Iterable[Patch | MatchFailure]:
         # Eleven of these rules look at each operator, so they share the walk to the layer.
         if FuseAffine not in context.scratch:
-            context.scratch[FuseAffine] = _way_to_layer(node)
+            context.scratch[FuseAffine] = _path_to_layer(node)
         steps, route = context.scratch[FuseAffine]
         is_near = route is not None and route.start.made_by(self.layer)
         if is_near and {SHIFTS if step.is_shift else SCALES for step in steps} == self.kinds:

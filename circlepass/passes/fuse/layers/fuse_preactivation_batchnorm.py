@@ -6,7 +6,7 @@ those that follow.
 
 import numpy as np
 
-from circlepass.analysis.affine import IMMODERATE, MAX_SHIFT, Step, chain
+from circlepass.analysis.affine import IMMODERATE, MAX_SHIFT, AffineStep, chain
 from circlepass.analysis.layers import Layer
 from circlepass.analysis.precision import MAX_LOSS, loss, require_precision
 from circlepass.ir import Activation, Array, Node, Value
@@ -22,7 +22,7 @@ _NEGLIGIBLE = 2.0**-64
 """Stands in for a gamma of 0: the channel is then RELU(beta), to within rounding."""
 
 
-def _pair(node: Node) -> tuple[Step, Step, Array, Array] | None:
+def _pair(node: Node) -> tuple[AffineStep, AffineStep, Array, Array] | None:
     """The MUL, the ADD, gamma and beta of a batch norm that ends in `node` and a RELU."""
     steps = chain(node, 2) if node.activation == Activation.RELU else []
     if len(steps) < 2 or steps[0].node.op != "MUL":
@@ -152,7 +152,7 @@ class ShiftIntoResidual(Rule):
     roots = ("SUB",)
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
-        step, user, shape = Step.of(node), node.output.sole_user, node.output.shape
+        step, user, shape = AffineStep.of(node), node.output.sole_user, node.output.shape
         if step is None or user is None or step.negates or node.activation:
             return None
         found = _residual(node.output, user) if step.source.shape == shape else None

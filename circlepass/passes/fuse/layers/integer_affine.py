@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from circlepass.analysis.affine import SCALES, SHIFTS, CodedStep, Step, chain
+from circlepass.analysis.affine import SCALES, SHIFTS, AffineStep, QuantizedStep, chain
 from circlepass.analysis.layers import Layer
 from circlepass.analysis.ranges import real_bounds
 from circlepass.ir import Activation, Array, DType, Node, Quantization, Value
@@ -35,7 +35,7 @@ class _Result:
     shift: Array
     bounds: Array
 
-    def after(self, step: Step, numbers: Array) -> _Result:
+    def after(self, step: AffineStep, numbers: Array) -> _Result:
         factor = np.full_like(numbers, -1 if step.negates else 1) if step.is_shift else numbers
         require(factor.all(), "a channel is multiplied by 0", step.constant)
         addend = numbers * step.is_shift
@@ -56,13 +56,13 @@ class FuseOnIntegers(Rule):
         self.roots = frozenset().union(*kinds or (SCALES, SHIFTS)) - {"DIV"}
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
-        coding = quant_params(node.output) if node.output.is_quantized else None
-        if coding is None or not (steps := chain(node, _MAX_STEPS, CodedStep)):
+        params = quant_params(node.output) if node.output.is_quantized else None
+        if params is None or not (steps := chain(node, _MAX_STEPS, QuantizedStep)):
             return None
         if self.kinds and self.kinds != {SHIFTS if each.is_shift else SCALES for each in steps}:
             return None
         route = Route.of_moves(steps[0].source)
-        layer = Layer.of(route.start.producer, *self.layers, is_coded=True)
+        layer = Layer.of(route.start.producer, *self.layers, is_quantized=True)
         if layer is None or node.output.shape != steps[0].source.shape:
             return None
         if len({(each.dtype, each.quantization) for each in route.values}) > 1:
@@ -74,8 +74,8 @@ class FuseOnIntegers(Rule):
             not (layer.is_transposed and layer.node.activation), "runtimes disagree on its RELU"
         )
         activation = Activation.NONE if layer.is_transposed else node.activation
-        clamps = _clamps(op, result, coding, real_bounds(coding, activation))
-        if clamps and CodedStep.of(node.output.sole_user):
+        clamps = _clamps(op, result, params, real_bounds(params, activation))
+        if clamps and QuantizedStep.of(node.output.sole_user):
             return None  # They would stand between the layer and that step.
         require(
             len(clamps) < len(steps),
@@ -83,14 +83,14 @@ class FuseOnIntegers(Rule):
         )
         for each in (layer.node, *(step.node for step in steps)):
             op.take_activation(each)
-        like = Value(coding.dtype, layer.node.output.shape, None, node.output.quantization)
-        inputs = _operands(op, layer, result, coding)
+        like = Value(params.dtype, layer.node.output.shape, None, node.output.quantization)
+        inputs = _operands(op, layer, result, params)
         value = op.clone(layer.node, inputs, like=like, fused_activation_function=int(activation))
         for kind, bound in clamps:
             value = op.call(kind, value, bound, like=like)
         return route.followed(op, value)
 
-    def followed(self, layer: Layer, route: Route, steps: Sequence[Step]) -> _Result | None:
+    def followed(self, layer: Layer, route: Route, steps: Sequence[AffineStep]) -> _Result | None:
         ones = np.ones(layer.channels)
         result = _Result(ones, 0 * ones, np.outer(self.bounds(layer.node), ones))
         for step in steps:
@@ -100,8 +100,8 @@ class FuseOnIntegers(Rule):
         return result
 
     def bounds(self, node: Node) -> tuple[float, float]:
-        coding = require(quant_params(node.output), "this value has no usable scale", node.output)
-        return real_bounds(coding, node.activation)
+        params = require(quant_params(node.output), "this value has no usable scale", node.output)
+        return real_bounds(params, node.activation)
 
 
 class PastSaturation(FuseOnIntegers):
@@ -126,20 +126,20 @@ class Int16Shift(PastSaturation):
 
 
 def _clamps(
-    op: Patch, result: _Result, coding: QuantParams, own: tuple[float, float]
+    op: Patch, result: _Result, params: QuantParams, own: tuple[float, float]
 ) -> list[tuple[str, Value]]:
     """Return the clamps that the new layer's `own` bounds leave to do, by more than rounding."""
-    bounds = coding.nearest(result.bounds)
-    gaps = np.abs(bounds - coding.nearest(own)[:, None]).max(1)
+    bounds = params.nearest(result.bounds)
+    gaps = np.abs(bounds - params.nearest(own)[:, None]).max(1)
     # Two ranges that were calibrated alike lie up to a step apart, to represent 0 exactly.
     return [
-        (kind, op.constant(codes, coding.dtype, coding.quantization))
-        for kind, codes, gap in zip(("MAXIMUM", "MINIMUM"), bounds, gaps, strict=True)
+        (kind, op.constant(integers, params.dtype, params.quantization))
+        for kind, integers, gap in zip(("MAXIMUM", "MINIMUM"), bounds, gaps, strict=True)
         if gap > 1
     ]
 
 
-def _operands(op: Patch, layer: Layer, result: _Result, coding: QuantParams) -> list[Value]:
+def _operands(op: Patch, layer: Layer, result: _Result, params: QuantParams) -> list[Value]:
     """The weights keep their quantized values, and only the bias is requantized."""
     weights = layer.weights
     source = require(quant_params(layer.source), "the input has no single scale")
@@ -149,19 +149,19 @@ def _operands(op: Patch, layer: Layer, result: _Result, coding: QuantParams) -> 
     if (result.scale != 1).any():
         weights = scaled(op, weights, result.scale, layer.channel_axis)
     steps = _bias_steps(layer, source, weights)
-    ratios = steps / coding.scale
+    ratios = steps / params.scale
     require(
         ratios.min() > 2**-31 and ratios.max() < 1, "kernels cannot rescale the sums by so much"
     )
     old = np.asarray(layer.bias.array).reshape(-1) * old_steps if layer.bias else 0
-    codes = np.rint((old * result.scale + result.shift) / steps)
-    usual = DType.INT64 if coding.is_wide else DType.INT32
+    integers = np.rint((old * result.scale + result.shift) / steps)
+    usual = DType.INT64 if params.is_wide else DType.INT32
     dtype = (
         layer.bias.dtype if layer.bias else DType(layer.node.option("quantized_bias_type") or usual)
     )
-    fits = np.abs(codes).max() < 2 ** _BIAS_BITS.get(dtype, 0)
+    fits = np.abs(integers).max() < 2 ** _BIAS_BITS.get(dtype, 0)
     require(fits, "the new bias would overflow the accumulator")
-    bias = op.constant(codes, dtype, Quantization.of(steps))
+    bias = op.constant(integers, dtype, Quantization.of(steps))
     if layer.is_transposed:
         return [layer.node.inputs[0], weights, layer.source, bias]
     return [layer.source, weights, bias]

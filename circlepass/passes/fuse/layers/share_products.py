@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from circlepass.analysis.layers import Layer
 from circlepass.analysis.slices import read_cut
-from circlepass.analysis.views import is_spellable
+from circlepass.analysis.views import can_reshape_to
 from circlepass.ir import Node, Value
 from circlepass.ops import VIEWS
 from circlepass.passes.common.views import reshaped, sliced
@@ -23,7 +23,7 @@ def _layer(node: Node) -> Layer | None:
     """A FULLY_CONNECTED that takes its input row by row."""
     layer = Layer.of(node, "FULLY_CONNECTED")
     is_by_row = layer and (layer.source.shape or ())[-1:] == (layer.weights.shape or ())[-1:]
-    return layer if is_by_row and is_spellable(node.output.shape) else None
+    return layer if is_by_row and can_reshape_to(node.output.shape) else None
 
 
 def _layers_on(value: Value, like: Layer) -> list[Layer]:
@@ -49,12 +49,12 @@ class OnViews(Rule):
         if not 1 < len(whole.users) <= _MAX_USERS or len(node.inputs[1].users) < 2:
             return None
         layer = _layer(node)
-        twins = [each.node for each in _layers_on(whole, layer)] if layer else []
-        if node not in twins[1:]:
+        equivalents = [each.node for each in _layers_on(whole, layer)] if layer else []
+        if node not in equivalents[1:]:
             return None
         op.take_activation(node)
         op.stop_at(whole, *node.inputs)
-        return op.RESHAPE(twins[0].output, node.output.shape)
+        return op.RESHAPE(equivalents[0].output, node.output.shape)
 
 
 class OnSteps(Rule):

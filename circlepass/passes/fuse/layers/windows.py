@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from circlepass.analysis.symbols import Symbols
-from circlepass.analysis.views import is_spellable
+from circlepass.analysis.views import can_reshape_to
 from circlepass.ir import Node, Value
 from circlepass.ops import VIEWS, Margin, pad_widths, windows_of
 from circlepass.rewrite.patch import Patch
@@ -51,13 +51,13 @@ def as_image(op: Patch, x: Value, axes: tuple[int, ...]) -> Value:
         return x
     idle, shape = 3 - axes[0], x.shape or ()
     shape = (*shape[:idle], 1, *shape[idle:])
-    return op.RESHAPE(x, shape) if is_spellable(shape) else op.EXPAND_DIMS(x, idle)
+    return op.RESHAPE(x, shape) if can_reshape_to(shape) else op.EXPAND_DIMS(x, idle)
 
 
 def shaped_as(op: Patch, image: Value, axes: tuple[int, ...], like: Value) -> Value:
     """`image` in the shape of `like`, which undoes `as_image`."""
     if len(axes) == 2:
         return image
-    if is_spellable(like.shape):
+    if can_reshape_to(like.shape):
         return op.RESHAPE(image, like.shape, like=like)
     return op.SQUEEZE(image, squeeze_dims=(3 - axes[0],), like=like)

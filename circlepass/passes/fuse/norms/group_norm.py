@@ -6,7 +6,7 @@ from circlepass.analysis.axes import flat, own_layout, permutation
 from circlepass.analysis.moments import MEAN, VARIANCE, Moments
 from circlepass.analysis.norms import ROOTS, read_norms, read_spread
 from circlepass.analysis.symbols import Symbols
-from circlepass.analysis.views import is_spellable
+from circlepass.analysis.views import can_reshape_to
 from circlepass.analysis.work import elements
 from circlepass.ir import DYNAMIC, DType, Node, Value
 from circlepass.passes.common.views import reshaped
@@ -58,7 +58,7 @@ class GroupNorm(Rule):
         for norm in read_norms(node):
             is_bare = norm.scale == 1 and norm.bias == 0 and not norm.moments.outer_epsilon
             if is_bare and norm.layout == own_layout(moments.sizes):
-                if norm.epsilon and is_spellable(norm.result.shape):
+                if norm.epsilon and can_reshape_to(norm.result.shape):
                     result = op.clone(move, [groups.normalised(op, norm.epsilon), move.inputs[1]])
                     result = op.activated(result, norm.result.producer)
                     op.replace(norm.result, op.RESHAPE(result, norm.result.shape))

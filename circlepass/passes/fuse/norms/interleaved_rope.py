@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from circlepass.analysis.slices import read_cut
-from circlepass.analysis.views import is_spellable
+from circlepass.analysis.views import can_reshape_to
 from circlepass.ir import DYNAMIC, Array, Shape
 from circlepass.match.expressions import behind_views
 from circlepass.ops import axis_cuts
@@ -64,7 +64,7 @@ def _paired(first: Expr, second: Expr) -> Expr:
 def _swapped(op: Patch, even: Value, odd: Value, joint: Node) -> tuple[Value, Value] | None:
     """x, and x with its pairs swapped, if `joint` has the layout of those pairs."""
     whole, other = _alternate(even), _alternate(odd)
-    if not whole or not other or whole[:2] != other[:2] or not is_spellable(whole.shape):
+    if not whole or not other or whole[:2] != other[:2] or not can_reshape_to(whole.shape):
         return None
     *outer, width = whole.shape
     if joint.output.shape != (*outer, width // 2, 2):
