@@ -86,9 +86,8 @@ class AffineStep:
         """Like `by_channel`, but a constant of the right size that does not fit is a near miss."""
         numbers = self.by_channel(axis, channels)
         is_near = numbers is None and self.constant.size in (1, channels)
-        require(
-            not is_near, "the constant broadcasts, or does not follow the channels", self.constant
-        )
+        reason = "the constant broadcasts, or does not follow the channels"
+        require(not is_near, reason, self.constant)
         return numbers
 
     @property

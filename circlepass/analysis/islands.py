@@ -109,11 +109,8 @@ def island_above(quantize: Node) -> Island | None:
         order[node] = None
         return True
 
-    if (
-        quant_params(quantize.output)
-        and quantize.inputs[0].dtype is DType.FLOAT32
-        and visit(quantize)
-    ):
+    is_from_floats = quantize.inputs[0].dtype is DType.FLOAT32
+    if quant_params(quantize.output) and is_from_floats and visit(quantize):
         return Island(tuple(order), tuple(sources)) if any(map(quant_params, sources)) else None
     return None
 

@@ -38,14 +38,9 @@ def sole_number(value: Value) -> float | None:
     params, integers = quant_params(value), value.array
     if params is None:
         return value.scalar
-    if (
-        integers is None
-        or not integers.size
-        or integers.flat[0] != integers.flat[-1]
-        or integers.min() != integers.max()
-    ):
+    if integers is None or not integers.size or integers.flat[0] != integers.flat[-1]:
         return None
-    return float(params.numbers(integers.flat[0]))
+    return float(params.numbers(integers.flat[0])) if integers.min() == integers.max() else None
 
 
 def unrounded(nodes: Sequence[Node], given: Numbers) -> Numbers:

@@ -71,11 +71,8 @@ def to_dense(kept: Array, shape: Shape, sparsity: Mapping[str, Any]) -> Array:
             continue
         segments, indices = _numbers(level, "array_segments"), _numbers(level, "array_indices")
         fits = segments.size == places.size + 1 and (segments[0], segments[-1]) == (0, indices.size)
-        if (
-            not fits
-            or indices.size > places.size * size
-            or ((indices < 0) | (indices >= size)).any()
-        ):
+        fits = fits and indices.size <= places.size * size
+        if not fits or ((indices < 0) | (indices >= size)).any():
             raise ValueError("the sparse indices do not fit the tensor")
         places = places.repeat(np.diff(segments)) * size + indices
     view[np.unravel_index(places, view.shape)] = kept[: places.size].reshape(places.shape)
@@ -98,10 +95,8 @@ def to_sparse(
         occupied = np.asarray(parts.view(f"u{parts.itemsize}").any(2))  # By bits, to keep -0.0.
         occupied[:1, :1] |= not occupied.any()  # A constant without bytes reads as no constant.
         rows = parts[occupied]
-        segments, indices = (
-            _vector(np.cumsum([0, *occupied.sum(1)])),
-            _vector(occupied.nonzero()[1]),
-        )
+        segments = _vector(np.cumsum([0, *occupied.sum(1)]))
+        indices = _vector(occupied.nonzero()[1])
         levels.append({"format": _COMPRESSED, "array_segments": segments, "array_indices": indices})
     table = {"traversal_order": tiling.order, "block_map": tiling.block_map, "dim_metadata": levels}
     return rows.reshape(-1), table

@@ -248,11 +248,8 @@ def _polynomial(expr: Expr) -> Polynomial[Expr]:
 def orders(node: Node) -> list[list[Value]]:
     """Its inputs, and those swapped where the operator allows it."""
     inputs = node.inputs
-    return (
-        [inputs, inputs[::-1]]
-        if node.op in COMMUTATIVE and inputs[0] is not inputs[-1]
-        else [inputs]
-    )
+    may_swap = node.op in COMMUTATIVE and inputs[0] is not inputs[-1]
+    return [inputs, inputs[::-1]] if may_swap else [inputs]
 
 
 def _fact(name: str, wanted: Any) -> Callable[[Value], bool]:

@@ -123,10 +123,8 @@ def _add(
     room, common = 15 if result.is_wide else 20, 2 * max(a.scale, b.scale)
     factor = common / (2**room * result.scale)
     expect(factor < 0.999)
-    first, second = (
-        _times(first << room, a.scale / common),
-        _times(second << room, b.scale / common),
-    )
+    first = _times(first << room, a.scale / common)
+    second = _times(second << room, b.scale / common)
     return _narrowed(_times(first + second if node.op == "ADD" else first - second, factor), result)
 
 

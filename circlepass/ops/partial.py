@@ -61,11 +61,8 @@ class Tracer:
         if node is None or node.activation or self._steps >= _MAX_STEPS:
             return None
         trace = entry_of(node.op).trace
-        if (
-            trace is None
-            or value.dtype not in (DType.INT32, DType.INT64)
-            or value.rank not in (0, 1)
-        ):
+        is_sizes = value.dtype in (DType.INT32, DType.INT64) and value.rank in (0, 1)
+        if trace is None or not is_sizes:
             return None
         found: Partial | None = trace(self, node)
         if found and len(node.outputs) > 1:  # An element for each.

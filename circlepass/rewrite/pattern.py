@@ -136,11 +136,9 @@ def _bound(match: Match, op: Patch) -> Mapping[str, Any]:
 
 def _stored(op: Patch, factor: Merged) -> Value:
     numbers, original = factor
-    return (
-        stored_like(op, numbers, original)
-        if original and numbers.size > 1
-        else op.constant(numbers)
-    )
+    if original and numbers.size > 1:
+        return stored_like(op, numbers, original)
+    return op.constant(numbers)
 
 
 def _root_calls(expr: Expr) -> list[Call]:

@@ -40,11 +40,8 @@ class Workaround(Rule):
         for old, new in zip(node.outputs, [made] if isinstance(made, Value) else made, strict=True):
             op.replace(old, new)
         region = Region(op)
-        same_kind = (
-            new
-            for new in region.new_nodes
-            if new.op == node.op and new.op not in self.materializations
-        )
+        lasting = (new for new in region.new_nodes if new.op not in self.materializations)
+        same_kind = (new for new in lasting if new.op == node.op)
         if any(faults <= self._faults(target, new, region.wiring) for new in same_kind):
             op.replacements.clear()
 

@@ -69,16 +69,9 @@ def entries(model: Model) -> list[Entry]:
     found = [Entry(main, 0, None, dict(enumerate(main.inputs)), dict(enumerate(main.outputs)))]
     for each in model.signatures:
         if each.graph is not main:
-            inputs, outputs = (
-                {name or "": value for name, value in pairs}
-                for pairs in (each.inputs, each.outputs)
-            )
-            number = numbers[each.graph]
-            found.append(
-                Entry(
-                    each.graph, number, each.key or "", dict(inputs.items()), dict(outputs.items())
-                )
-            )
+            inputs: dict[int | str, Value] = {name or "": value for name, value in each.inputs}
+            outputs: dict[int | str, Value] = {name or "": value for name, value in each.outputs}
+            found.append(Entry(each.graph, numbers[each.graph], each.key or "", inputs, outputs))
     return found
 
 

@@ -191,11 +191,8 @@ class SameIntegers(FunctionRule):
         )
         # XNNPACK fails on a DEQUANTIZE of a constant that nothing in it reads.
         may_be_stored = all(user.op != "DEQUANTIZE" for user in result.users)
-        if (
-            may_be_stored
-            and sample.min() == sample.max()
-            and 0 < (result.size or 0) <= _LARGEST_CONSTANT
-        ):
+        is_small = 0 < (result.size or 0) <= _LARGEST_CONSTANT
+        if may_be_stored and is_small and sample.min() == sample.max():
             filled = np.full(result.shape or (), sample[0])
             offer = search.offer(partial(quantized_constant, numbers=filled, params=curve.result))
             offers[:0] = filter(None, [offer])

@@ -114,9 +114,8 @@ class Narrow(Workaround):
             return None
         widened = cast(op, narrow, DType.INT64)
         target, widening = op.context.target, op.nodes[-1]
-        require(
-            target.leaves_to_cpu(widening) or not target.stops_at(widening), _WIDE_OUTPUT, result
-        )
+        can_widen = target.leaves_to_cpu(widening) or not target.stops_at(widening)
+        require(can_widen, _WIDE_OUTPUT, result)
         return widened
 
 

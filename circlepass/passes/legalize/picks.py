@@ -111,9 +111,8 @@ def _nearest(given: int, made: int, is_centred: bool) -> list[int]:
     exact = (2 * steps + is_centred) * given // (2 * made)
     single = np.floor((steps + is_centred / 2).astype("f") * (np.float32(given) / np.float32(made)))
     fixed = exact if is_centred else steps * ((given << 16) // made + 1) >> 16
-    require(
-        (exact == single).all() and (exact == fixed).all(), "kernels round this ratio differently"
-    )
+    agree = (exact == single).all() and (exact == fixed).all()
+    require(agree, "kernels round this ratio differently")
     return [*map(int, exact)]
 
 

@@ -30,9 +30,8 @@ def _again(op: Patch, changed: Mapping[Value, Value], **options: Any) -> Value:
     inputs = [changed.get(value, value) for value in node.inputs]
     result = op.clone(node, inputs, like=node.output, **options)
     reason = target.unsupported(node)
-    require(
-        not reason or reason != target.unsupported(op.nodes[-1]), "other weights would not help"
-    )
+    helps = not reason or reason != target.unsupported(op.nodes[-1])
+    require(helps, "other weights would not help")
     return result
 
 

@@ -34,11 +34,8 @@ class Bundle:
         if value.dtype is not DType.FLOAT32 or value.shape != self.weights.shape:
             return False
         array = value.array
-        return (
-            array is not None
-            and np.array_equal(array[:1], self.weights[:1])
-            and np.array_equal(array, self.weights)
-        )
+        starts_alike = array is not None and np.array_equal(array[:1], self.weights[:1])
+        return array is not None and starts_alike and np.array_equal(array, self.weights)
 
     def fits(self, rows: int, columns: int) -> bool:
         words = -(-columns // _SIGNS_PER_WORD)

@@ -72,12 +72,9 @@ class MoveBeforeDequantizing(Rule):
         ):
             for old, new in zip(node.outputs, moved, strict=True):
                 # Where both conversions go in this one step, the guards can see what it gains.
-                back = old.sole_user
-                if (
-                    back
-                    and back.op == "QUANTIZE"
-                    and quant_params(back.output) == quant_params(new)
-                ):
+                user = old.sole_user
+                back = user if user and user.op == "QUANTIZE" else None
+                if back and quant_params(back.output) == quant_params(new):
                     op.replace(back.output, new)
                 else:
                     op.replace(old, op.DEQUANTIZE(new, like=old))

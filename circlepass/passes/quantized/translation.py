@@ -109,11 +109,9 @@ class Translation:
         x = node.inputs[0]
         if node.op == "DEQUANTIZE":
             params = quant_params(x)
-            return (
-                self._term(x)
-                if is_stored(x) or params is None
-                else _Term(x, Interval(*params.range))
-            )
+            if is_stored(x) or params is None:
+                return self._term(x)
+            return _Term(x, Interval(*params.range))
         varying = [v for v in dict.fromkeys(node.inputs) if sole_number(v) is None]
         if node.op in POINTWISE and len(varying) == 1 and varying[0].dtype is DType.FLOAT32:
             term = self._term(varying[0])
@@ -156,11 +154,8 @@ class Translation:
     def _chosen(self, node: Node) -> _Term:
         name, inputs = node.op, node.inputs
         floats = [each for each in inputs if each and each.dtype is DType.FLOAT32]
-        if (
-            node.op in SELECTS
-            and inputs[0] not in self._island.sources
-            and not is_stored(inputs[0])
-        ):
+        is_given = inputs[0] in self._island.sources or is_stored(inputs[0])
+        if node.op in SELECTS and not is_given:
             name = require(extreme_of(node), "this select is no minimum or maximum", node.output)
             inputs = floats
         require(not node.activation, f"this {node.kind} has a fused activation", node.output)

@@ -43,11 +43,8 @@ class ConvolveFirst(Rule):
             return None
         _, taps, _, depth = layer.weights.shape or ()
         sizes = [(each.shape or (0,))[-1] for each in parts]
-        if (
-            {*windows_of(node)} != {Window(taps, pads=None)}
-            or min(sizes) < 1
-            or sum(sizes) != depth
-        ):
+        is_plain = {*windows_of(node)} == {Window(taps, pads=None)}
+        if not is_plain or min(sizes) < 1 or sum(sizes) != depth:
             return None
         places = [n for n, each in enumerate(resizes) if each and _fits(each, taps)]
         if not places:

@@ -211,11 +211,8 @@ class AroundTransposes(Rule):
                 continue
             steps = chain(second.producer, _MAX_STEPS) if second.producer else []
             places = [*(each.source for each in steps), second]
-            if (
-                there.inputs[0] not in places
-                or branch.shifts_first
-                or branch.source.shape != end.shape
-            ):
+            is_known = there.inputs[0] in places
+            if not is_known or branch.shifts_first or branch.source.shape != end.shape:
                 return None
             links = [affine_link(each, axis) for each in steps[places.index(there.inputs[0]) :]]
             if not all(links):

@@ -66,11 +66,8 @@ class _MagicSizes:
             return False
         self._take_in(nodes)
         is_measured = any(is_small_integer(value) and value.producer for value in values)
-        if (
-            not is_measured
-            and values.isdisjoint(self._operands)
-            and values.isdisjoint(self._shaped)
-        ):
+        is_apart = values.isdisjoint(self._operands) and values.isdisjoint(self._shaped)
+        if is_apart and not is_measured:
             return True
         with self._as_loaded():
             shapes = replayed_shapes(region, rule)

@@ -235,11 +235,10 @@ class Partitions:
             del waiting[node := heappop(pending)[-1]]
             old = changes.get(node) or self.place_of(node)
             is_accepted = judged[node] if node in judged else bool(old and old.is_accepted)
-            new = (
-                _CONSTANT
-                if node in folding
-                else self._place(node, is_accepted, cpu_begins, wiring, changes)
-            )
+            if node in folding:
+                new = _CONSTANT
+            else:
+                new = self._place(node, is_accepted, cpu_begins, wiring, changes)
             if new != old or node in judged:
                 changes[node] = new
             for reader in _readers(node, region) if new != old else ():

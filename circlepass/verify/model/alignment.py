@@ -211,11 +211,8 @@ class Alignment:
                 continue
             is_namesake = ours.name == value.name
             # After the first few misses ever fewer are tried, which keeps the work near linear.
-            if (
-                trail.misses < 4
-                or trail.misses.bit_count() == 1
-                or (is_namesake and not trail.start)
-            ):
+            is_due = trail.misses < 4 or trail.misses.bit_count() == 1
+            if is_due or (is_namesake and not trail.start):
                 finding = self._finding(ours, value, is_namesake)
                 if finding.fault is None and (is_namesake or finding.is_right):
                     self._accept(ours, value, finding)

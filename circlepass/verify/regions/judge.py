@@ -123,10 +123,8 @@ class Judge:
         first = self._first_draw(old) if old.inputs else None
         probes = Probes(old, new, first) if first else None
         aimed = probes.trials() if probes else []
-        counts = (
-            plain + len(aimed) * (not is_heavy or not xnnpack),
-            xnnpack and xnnpack + len(aimed),
-        )
+        plain += 0 if is_heavy and xnnpack else len(aimed)
+        counts = plain, xnnpack + len(aimed) if xnnpack else 0
         finding = self._judged(old, new, partial(_draws, kinds, aimed), counts)
         if finding.inconclusive == UNREACHED and not has_loop:
             finding = self._judged(old, new, partial(_draws, _FAR_KINDS, aimed), counts)
@@ -199,11 +197,8 @@ class Judge:
             return Finding(inconclusive="some inputs do not run")
         finding = _weighed(comparison, runner, readings, needs_reach)
         inexact = {each.kernels for each in readings if each.gap.error.absolute}
-        if (
-            finding.fault is None
-            and len(inexact) == len(comparison.expected)
-            and _round_alike(old, new)
-        ):
+        is_always_inexact = len(inexact) == len(comparison.expected)
+        if finding.fault is None and is_always_inexact and _round_alike(old, new):
             return Finding(fault=_INEXACT)
         return finding
 

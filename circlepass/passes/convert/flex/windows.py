@@ -136,10 +136,8 @@ def transposed_convolution(
     declared = (op.root.output.declared_shape or ())[layout.order[-1] :][:1]
     require(declared in ((), (DYNAMIC,), (channels,)), "a transposed convolution has no groups")
     options = layout.options("stride_{}", strides, "strides") | {"padding": _padding(padding)}
-    x, sizes = (
-        layout.enter(op, x),
-        op.GATHER(sizes, layout.order) if layout.order[-1] == 1 else sizes,
-    )
+    x = layout.enter(op, x)
+    sizes = op.GATHER(sizes, layout.order) if layout.order[-1] == 1 else sizes
     if layout.rank == 5:
         return layout.leave(op, op.CONV_3D_TRANSPOSE(sizes, weights, x, **options))
     weights = op.TRANSPOSE(weights, [2, 0, 1, 3])

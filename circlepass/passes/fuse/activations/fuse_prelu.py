@@ -30,9 +30,8 @@ class Prelu(Pattern):
         return relu(x) + factor(slope) * below_zero
 
     def replacement(self, op: Patch, x: Value, slope: Value) -> Value | None:
-        require(
-            x.shape == op.root.output.shape, "a constant broadcasts the result to a larger shape"
-        )
+        keeps_shape = x.shape == op.root.output.shape
+        require(keeps_shape, "a constant broadcasts the result to a larger shape")
         require(x.rank in (1, 2, 3, 4), "PRELU takes ranks from 1 to 4", x)
         if slope.size == 1:  # Older kernels misread one slope for several channels.
             channels = (x.shape or ())[-1]

@@ -39,9 +39,8 @@ class FuseDilation(Rule):
         axes = require(spatial_axes(conv, pairs), "a reshape mixes the axes", conv.output)
         rates = block.ints or ()
         require(len(rates) == len(axes) and rates == again.ints, "the blocks differ")
-        require(
-            {each.stride for each in windows} == {1}, "the convolution has strides", conv.output
-        )
+        strides = {each.stride for each in windows}
+        require(strides == {1}, "the convolution has strides", conv.output)
         _require_same_numbers([spread, node])
         kept = constant_difference(pads, crops)
         if kept is None:

@@ -70,9 +70,8 @@ class FuseOnIntegers(Rule):
         if (result := self.followed(layer, route, steps)) is None:
             return None
         # Older kernels ignore the fused activation of TRANSPOSE_CONV.
-        require(
-            not (layer.is_transposed and layer.node.activation), "runtimes disagree on its RELU"
-        )
+        is_disputed = layer.is_transposed and layer.node.activation
+        require(not is_disputed, "runtimes disagree on its RELU")
         activation = Activation.NONE if layer.is_transposed else node.activation
         clamps = _clamps(op, result, params, real_bounds(params, activation))
         if clamps and QuantizedStep.of(node.output.sole_user):
@@ -150,9 +149,8 @@ def _operands(op: Patch, layer: Layer, result: _Result, params: QuantParams) -> 
         weights = scaled(op, weights, result.scale, layer.channel_axis)
     steps = _bias_steps(layer, source, weights)
     ratios = steps / params.scale
-    require(
-        ratios.min() > 2**-31 and ratios.max() < 1, "kernels cannot rescale the sums by so much"
-    )
+    can_rescale = ratios.min() > 2**-31 and ratios.max() < 1
+    require(can_rescale, "kernels cannot rescale the sums by so much")
     old = np.asarray(layer.bias.array).reshape(-1) * old_steps if layer.bias else 0
     integers = np.rint((old * result.scale + result.shift) / steps)
     usual = DType.INT64 if params.is_wide else DType.INT32

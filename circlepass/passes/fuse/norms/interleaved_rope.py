@@ -90,11 +90,8 @@ class SwappedPairs(Pattern):
         self, op: Patch, joint: Node, even: Value, odd: Value, up: Value | None, sin: Value
     ) -> Value | None:
         signs, both = _signs(up, None), _swapped(op, even, odd, joint)
-        if (
-            not signs
-            or not both
-            or any(v.shape != both[0].shape for v in op.root.inputs if v is not sin)
-        ):
+        others = [value for value in op.root.inputs if value is not sin]
+        if not signs or not both or any(v.shape != both[0].shape for v in others):
             return None
         # The signs go to the table, where they fold, or serve every layer.
         table = op.MUL(sin, np.tile(signs, (joint.output.shape or ())[-2]))
