@@ -13,7 +13,7 @@ from circlepass.ops import LAYERS, RECURRENT, VIEWS, data
 WEIGHTED = LAYERS | RECURRENT
 
 
-def weight_codes(node: Node) -> list[Value]:
+def quantized_weights(node: Node) -> list[Value]:
     """Return the quantized weights of a dynamic-range layer, and none for any other operator."""
     if node.op not in WEIGHTED or data(node).dtype is not DType.FLOAT32:
         return []
@@ -22,7 +22,7 @@ def weight_codes(node: Node) -> list[Value]:
 
 def input_rounding(layer: Node) -> Hashable:
     """What decides how such a layer quantizes: its kernel, and the elements that share a scale."""
-    source, weights = data(layer), weight_codes(layer)[0]
+    source, weights = data(layer), quantized_weights(layer)[0]
     kernel = layer.op, weights.dtype, bool(layer.option("asymmetric_quantize_inputs"))
     if "CONV" not in layer.op:
         return kernel, (source.shape or ())[::-1][bool(layer.option("adj_x")) :][:1]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 
-from circlepass.analysis.dynamic_range import weight_codes
+from circlepass.analysis.dynamic_range import quantized_weights
 from circlepass.errors import ModelError
 from circlepass.formats import load, pack
 from circlepass.ir import DType, Graph, Model, Node, Value
@@ -47,7 +47,7 @@ def require_float(model: Model) -> None:
     if model.frozen:
         raise ModelError(f"this model cannot be changed: {model.frozen}")
     for node in model.nodes():
-        for value in (*weight_codes(node), *node.inputs, *node.outputs):
+        for value in (*quantized_weights(node), *node.inputs, *node.outputs):
             if value.is_quantized:
                 raise ModelError(
                     f"the model is quantized already ({value.name!r} is "

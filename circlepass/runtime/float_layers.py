@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from circlepass.analysis.dynamic_range import weight_codes, weight_numbers
+from circlepass.analysis.dynamic_range import quantized_weights, weight_numbers
 from circlepass.ir import Activation, Array, Buffer, Model, Node, Value
 from circlepass.ir.constants import block_fields, stored_elements
 from circlepass.ops import CLAMPS
@@ -22,7 +22,7 @@ class WithFloatLayers(Model):
 def is_streamed(node: Node) -> bool:
     """Whether it is a dynamic-range FULLY_CONNECTED whose weights can be read row by row."""
     weights, bias = node.input(1), node.input(2)
-    if node.op != "FULLY_CONNECTED" or weight_codes(node) != [weights] or weights.rank != 2:
+    if node.op != "FULLY_CONNECTED" or quantized_weights(node) != [weights] or weights.rank != 2:
         return False
     is_plain = not node.option("weights_format") and node.activation in (0, *CLAMPS)
     is_plain &= not (weights.quantization and weights.quantization.zero_point.any())

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from circlepass.analysis.dynamic_range import WEIGHTED, weight_codes, weight_numbers
+from circlepass.analysis.dynamic_range import WEIGHTED, quantized_weights, weight_numbers
 from circlepass.ir import ABSENT, ACTIVATION, DType, Node, Quantization, Value
 from circlepass.ir.constants import dequantized, stored_elements
 from circlepass.ir.sparsity import to_dense
@@ -37,7 +37,7 @@ def _again(op: Patch, changed: Mapping[Value, Value], **options: Any) -> Value:
 
 def _quantized(node: Node) -> list[Value]:
     if node.op != _LOOKUP:
-        return weight_codes(node) if len(node.outputs) == 1 else []
+        return quantized_weights(node) if len(node.outputs) == 1 else []
     table = node.input(1)
     is_hybrid = node.output.dtype is DType.FLOAT32 and table.quantization and not table.is_const
     return [table] if is_hybrid and table.buffer is not None else []

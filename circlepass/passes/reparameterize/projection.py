@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from circlepass.analysis.axes import inverse
-from circlepass.analysis.dynamic_range import weight_codes
+from circlepass.analysis.dynamic_range import quantized_weights
 from circlepass.analysis.layers import Layer
 from circlepass.ir import ABSENT, Array, DType, Node, Padding, Value
 from circlepass.ops import names
@@ -65,7 +65,7 @@ class Projection(Layer):
         `bias` stands in for its own, and may be ABSENT.
         """
         reason = "a dynamic-range layer would round another input"
-        require(not weight_codes(self.node), reason, self.weights)
+        require(not quantized_weights(self.node), reason, self.weights)
         op.stop_at(*self.node.inputs[1:])
         rank = x.rank or 0
         if axis != -1:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
-from circlepass.analysis.dynamic_range import weight_codes
+from circlepass.analysis.dynamic_range import quantized_weights
 from circlepass.analysis.views import can_reshape_to
 from circlepass.ir import Node, Shape, Value
 from circlepass.ir.constants import is_unpacked
@@ -68,7 +68,7 @@ def _may_cut(node: Node, place: int, need: Part, sizes: Shape) -> bool:
     if entry_of(node.op).rounds_by_place and node.output.is_quantized:
         return need.stride(sizes) % _VECTOR == 0
     # A dynamic-range convolution rounds by the range of a whole image.
-    return need.axis == 0 or "CONV" not in node.op or not weight_codes(node)
+    return need.axis == 0 or "CONV" not in node.op or not quantized_weights(node)
 
 
 def _again(node: Node, op: Patch, inputs: list[Value], like: list[Value]) -> list[Value]:

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Hashable
 
 from circlepass.analysis.cancellation import WeightedSums
-from circlepass.analysis.dynamic_range import WEIGHTED, input_rounding, weight_codes
+from circlepass.analysis.dynamic_range import WEIGHTED, input_rounding, quantized_weights
 from circlepass.analysis.failure import MatchFailure
 from circlepass.ir import Node, Value
 from circlepass.ir.constants import is_unpacked
@@ -42,10 +42,12 @@ def check_layers(region: Region, rule: Rule, is_requested: bool) -> None:
 def requantizes_inputs(region: Region) -> bool:
     """Whether a dynamic-range layer comes to quantize other numbers, in other groups, or none."""
     gone = _gone(region)
-    if not any(map(weight_codes, gone)):
+    if not any(map(quantized_weights, gone)):
         return False
     old, new = ([n for n in nodes if n.op in WEIGHTED] for nodes in (gone, region.new_nodes))
-    if sum(not weight_codes(each) for each in new) > sum(not weight_codes(each) for each in old):
+    if sum(not quantized_weights(each) for each in new) > sum(
+        not quantized_weights(each) for each in old
+    ):
         return True
     depths = _depths(region)
 
@@ -58,8 +60,8 @@ def requantizes_inputs(region: Region) -> bool:
         return fewer == 0 or (fewer > 0 and is_last and _constants(before) == _constants(after))
 
     return not all(
-        any(rounds_alike(before, after) for before in filter(weight_codes, old))
-        for after in filter(weight_codes, new)
+        any(rounds_alike(before, after) for before in filter(quantized_weights, old))
+        for after in filter(quantized_weights, new)
     )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from itertools import filterfalse
 
-from circlepass.analysis.dynamic_range import weight_codes, weight_numbers
+from circlepass.analysis.dynamic_range import quantized_weights, weight_numbers
 from circlepass.ir import Model, Node, Value
 from circlepass.ir.constants import block_fields
 from circlepass.ir.copying import copy_model
@@ -51,7 +51,7 @@ def with_float_weights(
     for graph in model.graphs:
         for node in filterfalse(stays, graph.nodes):
             floats = {}
-            for each in weight_codes(node):
+            for each in quantized_weights(node):
                 fields = block_fields(each.quantization)
                 scales = [v.buffer for v in fields.values() if isinstance(v, Value)]
                 key = each.buffer, each.shape, tuple(scales) or each.quantization
@@ -68,7 +68,9 @@ def with_float_weights(
 
 
 def _widened_bytes(nodes: Iterable[Node]) -> int:
-    return 4 * sum({v.buffer: v.size or 0 for node in nodes for v in weight_codes(node)}.values())
+    return 4 * sum(
+        {v.buffer: v.size or 0 for node in nodes for v in quantized_weights(node)}.values()
+    )
 
 
 def _is_unseeded(node: Node) -> bool:
