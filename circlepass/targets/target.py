@@ -161,7 +161,8 @@ class Target:
     def _lacks(self, node: Node, wiring: Wiring = AS_IT_IS) -> str | None:
         if node.op in self.avoided:
             return f"you asked to avoid {node.kind}"
-        for each in () if node.is_custom else self.older or ():
+        older = () if node.is_custom else self.older or ()
+        for each in older:
             if reason := each.unsupported(node):
                 return reason
         if not self.has(node.op):

@@ -52,7 +52,9 @@ def _steps_below(value: Value) -> list[Node]:
     """The operators that compute on `value` alone, with constants along one axis at most."""
     known, steps, axes = [value], list[Node](), set[int]()
     for each in known:
-        for user in each.users if len(each.users) <= _MAX_STEPS else ():
+        if len(each.users) > _MAX_STEPS:
+            continue
+        for user in each.users:
             if user in steps or len(steps) == _MAX_STEPS or not _is_pointwise(user):
                 continue
             is_ready = all(operand in known or operand.is_const for operand in user.inputs)

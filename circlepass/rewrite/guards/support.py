@@ -28,7 +28,8 @@ def _check_node(region: Region, node: Node, beyond_target: bool) -> None:
     is_beyond = is_circle and beyond_target and node.op not in target.avoided
     if is_beyond and (is_circle_only(node) or not target.has(node.op)):
         target = ANY_TARGET
-    for runtime in target.verified_in if any(v.is_quantized for v in node.outputs) else ():
+    verified_in = target.verified_in if any(v.is_quantized for v in node.outputs) else ()
+    for runtime in verified_in:
         reason = runtime.unsupported(node)
         if reason and reason not in map(runtime.unsupported, region.nodes):
             raise MatchFailure(f"{reason}, so it could not be checked", is_unsupported=True)

@@ -230,7 +230,8 @@ def _weighed(
     graph = comparison.reference.main
     if wrong := past_own_rounding(comparison, [each for each in readings if not each.is_close]):
         return Finding(fault=comparison.describe(wrong))
-    for output in _dependent_outputs(graph) if needs_reach else ():
+    to_reach = _dependent_outputs(graph) if needs_reach else []
+    for output in to_reach:
         own = [each for each in readings if each.output == output]
         clear = dict.fromkeys(each.trial for each in own if each.gap.share <= _EXCUSED_SHARE)
         noisy = [*dict.fromkeys(each.trial for each in own if each.trial not in clear)]
