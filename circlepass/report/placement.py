@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple, TypeAlias
 from circlepass.errors import MismatchError
 from circlepass.ir import DYNAMIC, Model, Node
 from circlepass.rewrite import Pass, Rule
+from circlepass.rewrite.assumed_sizes import RESIZABLE
 from circlepass.rewrite.outcome import NearMiss
 from circlepass.rewrite.registry import builtin_passes, is_default
 from circlepass.targets import named_target
@@ -94,7 +95,8 @@ class Placement:
 
     def obstacles(self, misses: Sequence[NearMiss]) -> list[str]:
         """A sentence for each fault that is left, with the reason if a lowering gave one."""
-        why = {each.node: each.reason for each in reversed(misses) if each.is_decomposition}
+        telling = (m for m in reversed(misses) if m.is_decomposition or m.miss.reason == RESIZABLE)
+        why = {each.node: each.reason for each in telling}
         found = Counter((fault, why.get(node)) for node, fault, _ in self._left)
         return [f"{self._target.name} {_QUANTIZE}."] * self._needs_quantizing + [
             f"{fault} ({counted(count, 'operator')} left{f': {reason}' if reason else ''})."

@@ -24,6 +24,7 @@ from circlepass.rewrite.size_checks import (
     add_size_check,
     can_check_size,
     is_checked_everywhere,
+    is_size_check,
     runs_check,
 )
 from circlepass.targets.target import InputSizes, Target
@@ -50,6 +51,8 @@ class AssumedSizes:
         self._original: set[InputBound] | None = None
         """What was proved when a rewrite first relied on an assumption. None until then."""
         self._assumed: set[InputBound] = set()
+        self._checked: set[Value] = set()
+        """The values that the graph's size checks read."""
         self.doubtful: Shapes = {}
         """The shapes without the assumptions, where they differ from those that rules see."""
 
@@ -57,6 +60,7 @@ class AssumedSizes:
         """Find the shapes that stay dynamic when all sizes are assumed, or the nearly enforced."""
         found = resizable(self._graph, self._known)
         self._known = found.bounds
+        self._checked = {node.inputs[0] for node in filter(is_size_check, self._graph.nodes)}
         for value, axis in self._checkable_axes():
             # Without SPLIT_V a check holds every axis, which a mere gain does not justify.
             if self._assumes_all or (self._can_split and (value, axis) in found.nearly_enforced):
@@ -74,8 +78,11 @@ class AssumedSizes:
         """
         values = [value for node in region.nodes for value in (*node.inputs, *node.outputs)]
         doubts = self._doubts_above([*values, *region.read])
-        if doubts or self._original is not None:
-            self._require_readers(region, values)
+        if doubts or self._checked or self._original is not None:
+            # A check stands between an input and its readers, so an input has to keep one.
+            protected = self._checked.union(value for value, _, _ in self._assumed)
+            if not protected.isdisjoint(self._unread_after(region)):
+                raise ReliesOnSize("an input's size could then not be checked")
         if not doubts:
             return
         operands = (v for node in (*region.nodes, *region.new_nodes) for v in node.inputs)
@@ -99,7 +106,11 @@ class AssumedSizes:
         context, root = region.patch.context, region.patch.root
         if self._assumes_all or context.graph not in reachable_graphs([self._graph]):
             return False
-        free = [_both_bounds(value, axis) for value, axis in self._checkable_axes()]
+        if any(value.is_input for value in self._unread_after(region)):
+            return False
+        is_called = context.graph is not self._graph
+        sources = set(self._graph.inputs) if is_called else _sources(root.inputs, {})
+        free = [_both_bounds(v, axis) for v, axis in self._checkable_axes() if v in sources]
         free = [bounds for bounds in free if not bounds <= self._known]
 
         def applies(fixed: list[set[InputBound]]) -> bool:
@@ -149,15 +160,16 @@ class AssumedSizes:
         self._original = None
         return is_changed
 
-    def _require_readers(self, region: Region, values: list[Value]) -> None:
-        """A check stands between an input and its readers, so an input has to keep one."""
+    def _unread_after(self, region: Region) -> set[Value]:
+        """The values that no output and no side effect needs once the patch is applied."""
         made = {value for node in region.nodes for value in node.outputs}
-        computed = (value for value in values if value and not value.is_const)
+        computed = (v for node in region.nodes for v in node.inputs if v and not v.is_const)
         if all(value in made or value in region.read for value in computed):
-            return
-        lost = _read(self._graph, {}) - _read(self._graph, region.patch.replacements)
-        if not lost.isdisjoint(value for value, _, _ in self._assumed):
-            raise ReliesOnSize("an input's size could then not be checked")
+            return set()
+        graph, replacements = self._graph, region.patch.replacements
+        effects = [value for node in graph.nodes if node.is_stateful for value in node.inputs]
+        needed = [*graph.outputs, *effects]
+        return _sources(needed, {}) - _sources(needed, replacements)
 
     def _doubts_above(self, values: Iterable[Value]) -> set[Value]:
         """Those of `values`, and of what they are computed from, whose shapes are only assumed."""
@@ -190,16 +202,13 @@ def _both_bounds(value: Value, axis: int) -> set[InputBound]:
     return {(value, axis, bound) for bound in Bound}
 
 
-def _read(graph: Graph, replacements: Mapping[Value, Value]) -> set[Value]:
-    """The values that the outputs and the side effects are computed from."""
-    results = (replacements.get(value, value) for value in graph.outputs)
-    pending = [value.producer for value in results if value.producer]
-    pending += [node for node in graph.nodes if node.is_stateful]
-    seen: set[Value] = set()
-    while pending:
-        fresh = {replacements.get(value, value) for value in pending.pop().inputs} - seen
-        seen |= fresh
-        pending += [value.producer for value in fresh if value.producer]
+def _sources(values: Iterable[Value], replacements: Mapping[Value, Value]) -> set[Value]:
+    """`values`, and all that they are computed from."""
+    pending, seen = [*values], set[Value]()
+    for value in pending:
+        if (value := replacements.get(value, value)) not in seen:
+            seen.add(value)
+            pending += value.producer.inputs if value.producer else ()
     return seen
 
 

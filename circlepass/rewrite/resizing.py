@@ -44,7 +44,7 @@ class Resizing:
         """Whether any value now has a declared shape other than its shape."""
         self._has_relied = self._has_retried = False
         self._blocked: list[tuple[Region, Rule]] | None = None
-        """During a trial at the declared sizes, the patches that only resizing stands against."""
+        """During a trial at the declared sizes, the needed patches that only resizing prevents."""
         self.has_refused = False
         """A rewrite can leave the shapes below it too loose, so a fresh look may allow more."""
 
@@ -77,7 +77,11 @@ class Resizing:
                 raise MatchFailure("a size check cannot be an output", old)
         check_magic_sizes(region, rule)
         if self._blocked is not None:
-            self._blocked.append((region, rule))
+            root = region.patch.root
+            if _removes_fault(region):
+                self._blocked.append((region, rule))
+            elif region.patch.context.target.fault(root):
+                raise MatchFailure("the new form has the same fault", root.output)
             raise MatchFailure(RESIZABLE, next(iter(region.patch.replacements)))
         is_resizable = region.patch.context.target.input_sizes is InputSizes.RESIZABLE
         is_trusted = is_resizable and (is_requested or rule.trusts_sizes)
@@ -102,7 +106,6 @@ class Resizing:
         return any(
             sizes.fix_for(region, rule)
             for region, rule in blocked
-            if _removes_fault(region)
             for sizes in self._assumed.values()
         )
 

@@ -316,11 +316,7 @@ def test_a_check_does_not_become_an_output():
 
 
 def test_an_input_that_only_gives_its_size_keeps_a_reader():
-    def body(op, x, y):
-        width = op.SLICE(op.SHAPE(x, out_type=DType.INT32), [1], [1])
-        return op.MUL(y, op.CAST(width, like=tensor([1])))
-
-    data = build(body, (1, 6), (1, 4))
+    data = build(scaled_by_the_width, (1, 6), (1, 4))
     after = run_passes(data, target="gpu")[0]
     assert_right_or_refused(data, after, [weights(1, 9), weights(1, 4)])
 
@@ -381,6 +377,31 @@ def test_a_reason_that_holds_at_the_declared_sizes_is_given_as_it_is():
     after, obstacles = without(build(body, (1, 3, 4, 8)), "RESIZE_NEAREST_NEIGHBOR")
     assert "aligns corners" in obstacles
     assert not has_size_check(after)
+
+
+def scaled_by_the_width(op, x, y):
+    width = op.SLICE(op.SHAPE(x, out_type=DType.INT32), [1], [1])
+    return op.MUL(y, op.CAST(width, like=tensor([1])))
+
+
+def test_no_size_is_fixed_for_a_rewrite_that_leaves_nothing_to_check():
+    data = build(scaled_by_the_width, (1, 6), (1, 4))
+    after, obstacles = without(data, "SHAPE")
+    assert ops_of(after) == ops_of(data)
+    assert not has_size_check(after)
+    assert "--input-shape" in obstacles
+
+
+def test_a_check_keeps_its_last_reader():
+    data = with_fixed_sizes(build(scaled_by_the_width, (1, 6), (1, 4)))
+    with pytest.raises(RuntimeError):
+        run(run_passes(data)[0], [weights(1, 9), weights(1, 4)])
+
+
+def test_only_the_inputs_that_feed_the_operator_are_checked():
+    data = build(lambda op, x, y: (op.REVERSE_V2(x, [1]), op.TANH(y)), (2, 3), (2, 3))
+    model = load(without(data, "REVERSE_V2")[0])
+    assert [any(map(is_size_check, value.users)) for value in model.main.inputs] == [True, False]
 
 
 def checked(shape, dtype):
