@@ -78,8 +78,8 @@ def check_conversion(
             raise MismatchError(f"the model runs only with its old interface: {failure}") from None
         for trial, olds in zip(fed, expected.values(), strict=True):
             values = (each.entry_points[trial.entry_id].outputs.values() for each in (old, new))
-            for output in zip(olds, actual[trial], *values, strict=True):
-                _check_output(*output, rounds)
+            for wanted, got, was, now in zip(olds, actual[trial], *values, strict=True):
+                _check_output(wanted, got, was, now, rounds)
         ran.append(kernels)
         trials += len(fed)
     _add(result, child.runtime, ran, trials, None if ran and whole else why)

@@ -157,7 +157,7 @@ def _absorb_dequantize(graph: Graph, outer: Value, dtype: DType) -> None:
     while (node := path[-1].made_by(*_MOVES)) and node.inputs[0].sole_user and not outer.users:
         path.append(node.inputs[0])
     node = path[-1].made_by("DEQUANTIZE", *["QUANTIZE"] * outer.is_quantized)
-    params = node and quant_params(node.inputs[0])
+    params = quant_params(node.inputs[0]) if node else None
     if node is None or params is None or not _is_same_numbers(outer, params, dtype):
         return
     source, result = node.inputs[0], path[-1]
