@@ -17,7 +17,17 @@ from circlepass.errors import (
 )
 
 if TYPE_CHECKING:
-    from circlepass.api import Model, Report, Result, assert_parity, load, optimize, quantize, save
+    from circlepass.api import (
+        Model,
+        Report,
+        Result,
+        assert_parity,
+        compare,
+        load,
+        optimize,
+        quantize,
+        save,
+    )
 
 __version__ = "0.1.0"
 
@@ -33,6 +43,7 @@ __all__ = [
     "Result",
     "UsageError",
     "assert_parity",
+    "compare",
     "load",
     "optimize",
     "quantize",

@@ -14,16 +14,28 @@ from circlepass.errors import MismatchError, UsageError
 from circlepass.formats import ModelSource, Packed, load, load_any, save, write_file
 from circlepass.ir import Model
 from circlepass.pipeline import Job, run_job
+from circlepass.quantizer.comparison import compare_job
 from circlepass.quantizer.job import Budget, quantize_job
 from circlepass.quantizer.measuring import Metric
 from circlepass.report import Report
+from circlepass.report.comparison import Comparison
 from circlepass.rewrite.registry import PassLike
 from circlepass.runtime.samples import InputSource
 from circlepass.targets.target import Target
 from circlepass.verify.bundles import verify_files
 from circlepass.verify.verdict import require_proof
 
-__all__ = ["Model", "Report", "Result", "assert_parity", "load", "optimize", "quantize", "save"]
+__all__ = [
+    "Model",
+    "Report",
+    "Result",
+    "assert_parity",
+    "compare",
+    "load",
+    "optimize",
+    "quantize",
+    "save",
+]
 
 
 class Result:
@@ -103,6 +115,8 @@ def quantize(
     avoid: Iterable[str] = (),
     verify: bool = True,
     strict: bool = False,
+    input_type: str | None = None,
+    output_type: str | None = None,
 ) -> Result:
     """Quantize a float model to a budget, which is measured on samples that are held out.
 
@@ -119,9 +133,23 @@ def quantize(
         verify=verify,
         input_shapes=input_shapes or {},
         strict=strict,
+        input_type=input_type,
+        output_type=output_type,
     )
     with np.errstate(all="ignore"):
         return Result(*quantize_job(source, inputs, Budget(min_snr, max_size, metric), job))
+
+
+def compare(
+    reference: ModelSource | Model,
+    other: ModelSource | Model,
+    *,
+    inputs: InputSource,
+    target: str | os.PathLike[str] | Target | None = None,
+) -> Comparison:
+    """Measure what quantizing the float model `reference` to `other` cost, on real samples."""
+    job = Job(target=os.fspath(target) if isinstance(target, os.PathLike) else target)
+    return compare_job(reference, other, inputs, job)
 
 
 def assert_parity(

@@ -65,7 +65,7 @@ class Job:
     """Write the inferred shapes over those that the file declares."""
     input_type: str | None = None
     output_type: str | None = None
-    float_ranges: Ranges = field(default_factory=dict)
+    float_ranges: Ranges | None = None
     """With these, the two types also apply to floats that the model does not quantize."""
     runtime: str | None = None
     explain: bool = False

@@ -16,7 +16,7 @@ from typing import Any
 import click
 
 from circlepass import __version__
-from circlepass.cli import bench, convert, extract, inspect, passes, quantize, run, verify
+from circlepass.cli import bench, compare, convert, extract, inspect, passes, quantize, run, verify
 from circlepass.cli.common import complain, explained
 from circlepass.cli.luci import circle2circle, one_optimize
 from circlepass.cli.streams import guarded_streams
@@ -65,6 +65,7 @@ class _Commands(click.Group):
     commands=[
         bench.command,
         circle2circle.command,
+        compare.command,
         convert.command,
         extract.command,
         inspect.command,

@@ -49,6 +49,8 @@ _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 1 << 10, "mi": 1 << 2
 @click.option(
     "--input-shape", "shapes", multiple=True, metavar="NAME=1,128", help="Fix a dynamic input."
 )
+@common.input_type_option
+@common.output_type_option
 @click.option("--skip", **_NAMES, help="Leave this pass out.")
 @click.option(
     "--verify/--no-verify", default=True, help="Check the rewrites around it.  [default: on]"

@@ -15,15 +15,17 @@ from circlepass.ir import Model, Value
 from circlepass.pipeline import Job, run_job, target_of
 from circlepass.quantizer.calibration import Calibrator
 from circlepass.quantizer.candidates import Candidates
+from circlepass.quantizer.comparison import Measured, comparison
+from circlepass.quantizer.interface import interface_ranges
 from circlepass.quantizer.layers import find_layers, is_float
 from circlepass.quantizer.measuring import (
     Metric,
     Outputs,
     decibels,
-    deployed_outputs,
     noises,
     outputs_of,
     score_of,
+    target_outputs,
 )
 from circlepass.quantizer.offers import Offers
 from circlepass.quantizer.precisions import FLOAT32, estimated_time, needs_integers
@@ -41,7 +43,6 @@ from circlepass.report import Report
 from circlepass.report.quantization import Candidate, LayerPrecision, Quantized
 from circlepass.rewrite.registry import select
 from circlepass.runtime.child import Child, RunFailure
-from circlepass.runtime.destination import Unavailable, destination
 from circlepass.runtime.footprint import Figures
 from circlepass.runtime.samples import InputSource
 from circlepass.targets.target import Target
@@ -92,6 +93,7 @@ class _Finished:
     model: Model
     report: Report
     runtime: str
+    outputs: Outputs
     snr: dict[str, float]
     score: float
 
@@ -109,6 +111,7 @@ def quantize_job(
     require_float(original)
     target = target_of(job, original)
     select(None, target, job.skip)  # A wrong name is told before the long work.
+    job.conversion()
     split = Split(samples, original)
     with Child() as child:
         try:
@@ -132,6 +135,9 @@ class _Quantizer:
         except RunFailure:
             kernels, self._expected = "plain", outputs_of(child, original, split.held_out, "plain")
         self._bench = Calibrator(child, kernels, split, job.progress)
+        self._original = original
+        if job.conversion():
+            self._job = replace(job, float_ranges=interface_ranges(child, original, split, kernels))
         self._prepared: Prepared = prepared(
             original, job, target, self._bench, self._expected, budget.max_size
         )
@@ -194,29 +200,19 @@ class _Quantizer:
         runtime, outputs = self._measured(model, report)
         snr = {name: decibels(each) for name, each in noises(self._expected, outputs).items()}
         score = score_of(self._budget.metric, self._expected, outputs)
-        return _Finished(candidate, packed, model, report, runtime, snr, score)
+        return _Finished(candidate, packed, model, report, runtime, outputs, snr, score)
 
     def _measured(self, model: Model, report: Report) -> tuple[str, Outputs]:
-        """In the target's own runtime. No NPU is at hand, but its CPU computes the same."""
-        target, held_out = self._target, self._split.held_out
-        host = target.fallback or target
-        runtime, kernels = host.backend.runtime, self._bench.kernels
-        if target.fallback and any(map(host.unsupported, model.nodes())):
-            runtime, kernels = None, "plain"
-        elif runtime and len(model.entry_graphs) > 1:
-            report.notes.append(f"Not measured in {runtime}, which is run only on a main graph.")
-            runtime = None
-        self._job.progress(f"Measuring the file in {runtime or 'litert'}")
+        target, bench = self._target, self._bench
+        self._job.progress(f"Measuring the file for {target.name}")
         try:
-            if runtime is not None:
-                with destination(runtime) as (child, _):
-                    return runtime, deployed_outputs(child, model, held_out)
-        except Unavailable as lack:
-            report.notes.append(f"Not measured in {runtime}: {lack}.")
+            return target_outputs(
+                bench.child, model, self._split.held_out, target, bench.kernels, report.notes
+            )
         except RunFailure as failure:
             cause = " ".join(report.obstacles) or failure
+            runtime = (target.fallback or target).backend.runtime or "litert"
             raise ModelError(f"the result does not run in {runtime}: {cause}") from None
-        return "litert", outputs_of(self._bench.child, model, held_out, kernels)
 
     def _reported(self, finished: _Finished) -> tuple[Packed, Report]:
         reports, chosen = [*self._prepared.reports, finished.report], finished.candidate
@@ -272,6 +268,15 @@ class _Quantizer:
             verification=verification,
             footprint=last.footprint and replace(last.footprint, before=Figures()),
             quantization=quantized,
+            comparison=comparison(
+                self._bench.child,
+                (self._original, finished.model),
+                (first.before.bytes, finished.packed.size),
+                Measured(self._expected, finished.outputs, finished.runtime, self._split.held_out),
+                self._target,
+                self._job.progress,
+                self._prepared.model,
+            ),
         )
         return finished.packed, report
 

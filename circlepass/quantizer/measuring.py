@@ -17,10 +17,11 @@ from circlepass.ir.copying import copy_model
 from circlepass.ops.quantization import quant_params
 from circlepass.quantizer.layers import FILL
 from circlepass.runtime.child import Child
-from circlepass.runtime.destination import deploy, fix_sizes
+from circlepass.runtime.destination import Unavailable, deploy, destination, fix_sizes
 from circlepass.runtime.given import Given
 from circlepass.runtime.inputs import Entry, entries
 from circlepass.runtime.trials import Runner, Trial
+from circlepass.targets.target import Target
 from circlepass.verify.metrics.comparable import as_stored
 
 Outputs: TypeAlias = list[dict[str, Array]]
@@ -38,7 +39,7 @@ def outputs_of(child: Child, model: Model, samples: Sequence[Given], kernels: st
     model = as_stored(model, child.runtime)
     entry_points = entries(model)
     trials = [
-        (number, Trial(place, _fed(entry, sample)))
+        (number, Trial(place, fed_inputs(entry, sample)))
         for number, sample in enumerate(samples)
         for place, entry in enumerate(entry_points)
         if entry.signature in sample
@@ -53,7 +54,7 @@ def outputs_of(child: Child, model: Model, samples: Sequence[Given], kernels: st
 def deployed_outputs(child: Child, model: Model, samples: Sequence[Given]) -> Outputs:
     """As `outputs_of`, in a runtime that runs only the main graph, at the sizes in the file."""
     entry, found = entries(model)[0], []
-    inputs = [_fed(entry, sample) for sample in samples]
+    inputs = [fed_inputs(entry, sample) for sample in samples]
     for shapes, trials in groupby(inputs, lambda arrays: [each.shape for each in arrays]):
         sized = copy_model(model) if entry.is_dynamic else model
         if model.format == "circle" and child.runtime != "onert":
@@ -64,7 +65,34 @@ def deployed_outputs(child: Child, model: Model, samples: Sequence[Given]) -> Ou
     return found
 
 
-def _fed(entry: Entry, sample: Given) -> list[Array]:
+def target_outputs(
+    child: Child,
+    model: Model,
+    samples: Sequence[Given],
+    target: Target,
+    kernels: str,
+    notes: list[str],
+) -> tuple[str, Outputs]:
+    """Run in the target's own runtime, or else add to `notes` why not. Raises RunFailure.
+
+    No NPU is at hand, but its CPU computes the same.
+    """
+    host = target.fallback or target
+    runtime = host.backend.runtime
+    if target.fallback and any(map(host.unsupported, model.nodes())):
+        kernels = "plain"
+    elif runtime and len(model.entry_graphs) > 1:
+        notes.append(f"Not measured in {runtime}, which is run only on a main graph.")
+    elif runtime:
+        try:
+            with destination(runtime) as (device, _):
+                return runtime, deployed_outputs(device, model, samples)
+        except Unavailable as lack:
+            notes.append(f"Not measured in {runtime}: {lack}.")
+    return "litert", outputs_of(child, model, samples, kernels)
+
+
+def fed_inputs(entry: Entry, sample: Given) -> list[Array]:
     def fed(value: Value, array: Array) -> Array:
         coding = quant_params(value) if array.dtype.kind == "f" else None
         return coding.nearest(array).astype(value.dtype.numpy) if coding else array
@@ -86,15 +114,19 @@ def _named(model: Model, entry: Entry, arrays: Sequence[Array]) -> dict[str, Arr
 
 def noises(expected: Outputs, actual: Outputs) -> dict[str, float]:
     """For each output, the mean squared error over the variance of the expected numbers."""
+    return {name: noise_of(each) for name, each in paired_outputs(expected, actual).items()}
+
+
+def paired_outputs(expected: Outputs, actual: Outputs) -> dict[str, list[tuple[Array, Array]]]:
     pairs: dict[str, list[tuple[Array, Array]]] = {}
     for wanted, got in zip(expected, actual, strict=True):
         # By place, since a pass may give an output the name of the tensor that it replaces.
         for (name, array), other in zip(wanted.items(), got.values(), strict=True):
             pairs.setdefault(name, []).append((array, other))
-    return {name: _noise(each) for name, each in pairs.items()}
+    return pairs
 
 
-def _noise(pairs: Sequence[tuple[Array, Array]]) -> float:
+def noise_of(pairs: Sequence[tuple[Array, Array]]) -> float:
     if any(wanted.size != got.size for wanted, got in pairs):
         return RUINED
     if pairs[0][0].dtype.kind not in "biuf":

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 import jinja2
 
 from circlepass.ir import Graph
-from circlepass.report import interface
+from circlepass.report import interface, plots
+from circlepass.report.comparison import FIGURE_HEADERS, LAYER_HEADERS, OUTPUT_HEADERS, Comparison
 from circlepass.report.drawing import drawing
 from circlepass.report.placement import Stretch
 from circlepass.report.text import failure, gains, report_notes, site_lines, verdict
@@ -24,6 +25,37 @@ _LISTED = 200
 def page(
     report: Report, examples: list[tuple[Graph, Graph] | None], stretches: list[Stretch]
 ) -> str:
+    before, after = Counter(report.before.operators), Counter(report.after.operators)
+    return (
+        _environment()
+        .get_template("report.html")
+        .render(
+            report=report,
+            verdict=failure(report) + verdict(report.verification),
+            gains=list(gains(report)),
+            sites=list(site_lines(report)),
+            notes=list(report_notes(report)),
+            chart=[(kind, before[kind], after[kind]) for kind, _ in (before | after).most_common()],
+            kinds=[
+                (kind, example and [drawing(graph) for graph in example])
+                for kind, example in zip(report.rewrites, examples, strict=True)
+            ],
+            stretches=stretches,
+            interface=interface,
+            comparison=report.comparison,
+            quantized=report.quantization,
+            listed=_LISTED,
+            counted=counted,
+        )
+    )
+
+
+def comparison_page(comparison: Comparison) -> str:
+    template = _environment().get_template("comparison.html")
+    return template.render(comparison=comparison, quantized=None)
+
+
+def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("circlepass.report"),
         autoescape=True,
@@ -32,20 +64,11 @@ def page(
         lstrip_blocks=True,
         finalize=lambda item: printable(item) if type(item) is str else item,
     )
-    before, after = Counter(report.before.operators), Counter(report.after.operators)
-    return environment.get_template("report.html").render(
-        report=report,
-        verdict=failure(report) + verdict(report.verification),
-        gains=list(gains(report)),
-        sites=list(site_lines(report)),
-        notes=list(report_notes(report)),
-        chart=[(kind, before[kind], after[kind]) for kind, _ in (before | after).most_common()],
-        kinds=[
-            (kind, example and [drawing(graph) for graph in example])
-            for kind, example in zip(report.rewrites, examples, strict=True)
-        ],
-        stretches=stretches,
-        interface=interface,
-        listed=_LISTED,
-        counted=counted,
+    environment.globals.update(
+        plots=plots,
+        rows=lambda items: [each.row() for each in items],
+        FIGURE_HEADERS=FIGURE_HEADERS,
+        LAYER_HEADERS=LAYER_HEADERS,
+        OUTPUT_HEADERS=OUTPUT_HEADERS,
     )
+    return environment

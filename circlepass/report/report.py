@@ -14,6 +14,7 @@ from typing import Any
 from circlepass import __version__
 from circlepass.formats import dropped_metadata, write_file
 from circlepass.ir import Graph, Model
+from circlepass.report.comparison import Comparison
 from circlepass.report.interface import Port
 from circlepass.report.oldest_runtime import OldestRuntime, RuntimeChange
 from circlepass.report.placement import Fault, Placement, Stretch
@@ -99,6 +100,7 @@ class Report:
     _runtime: str | None = None
     """Where the user said that the result must run."""
     quantization: Quantized | None = None
+    comparison: Comparison | None = None
 
     @property
     def changed(self) -> bool:
@@ -152,6 +154,7 @@ class Report:
             "advice": list(self.advice),
             "footprint": self.footprint and asdict(self.footprint),
             "quantization": self.quantization and asdict(self.quantization),
+            "comparison": self.comparison and self.comparison.to_dict(),
             "verification": {key: None if item == math.inf else item for key, item in checks},
             "models": [{"name": name} | each.to_dict() for name, each in self.models],
         }

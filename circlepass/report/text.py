@@ -14,6 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from circlepass.report import interface
+from circlepass.report.comparison import FIGURE_HEADERS, LAYER_HEADERS, OUTPUT_HEADERS, Comparison
 from circlepass.report.placement import RUNS, Fault
 from circlepass.runtime.child import DESTINATIONS
 from circlepass.wording import counted, printable
@@ -73,21 +74,31 @@ def report_text(report: Report) -> Iterator[RenderableType]:
     yield from near_miss_text(report)
     yield from (line(note, "yellow") for note in report_notes(report))
     yield from obstacle_text(report)
-    if report.quantization:
-        yield from quantization_text(report.quantization, report.verification, failure(report))
+    if report.quantization and report.comparison:
+        yield from quantization_text(
+            report.quantization, report.comparison, report.verification, failure(report)
+        )
     else:
         yield from verification_text(report.verification, failure(report))
 
 
 def quantization_text(
-    quantized: Quantized, rewrites: Verification, failure: str
+    quantized: Quantized, comparison: Comparison, rewrites: Verification, failure: str
 ) -> Iterator[RenderableType]:
     yield from (line(f"Warning: {warning}", "yellow") for warning in rewrites.warnings)
     yield line(f"The rewrites before and after quantizing: {rewrites.status.replace('_', ' ')}.")
     yield from (Text(), table(["precision", "layers", "weights"], quantized.by_precision()), Text())
-    rows = [(name, f"{snr:.1f}") for name, snr in quantized.snr.items()]
-    yield from (table(["output", "SNR in dB"], rows), Text())
+    yield from comparison_text(comparison)
     yield line(failure + quantized.verdict(), "yellow" if failure else "green")
+
+
+def comparison_text(comparison: Comparison) -> Iterator[RenderableType]:
+    if layers := comparison.layer_rows():
+        yield from (table(LAYER_HEADERS, layers, left=4), Text())
+    yield from (table(FIGURE_HEADERS, comparison.rows()), Text())
+    yield from (table(OUTPUT_HEADERS, (each.row() for each in comparison.outputs)), Text())
+    yield from map(line, comparison.notes)
+    yield from (line(f"Warning: {warning}", "yellow") for warning in comparison.warnings)
 
 
 def gains(report: Report) -> Iterator[tuple[str, int | str, int | str]]:

@@ -37,7 +37,9 @@ class ConvertInterface(ModelPass):
 
     once = True
 
-    def __init__(self, input_type: str | None, output_type: str | None, ranges: Ranges) -> None:
+    def __init__(
+        self, input_type: str | None, output_type: str | None, ranges: Ranges | None
+    ) -> None:
         """A float that the model does not quantize is converted only if it has a range."""
         self._types: dict[Role, DType | None] = {
             "input": interface_type(input_type, "input"),
@@ -50,7 +52,7 @@ class ConvertInterface(ModelPass):
         if model.frozen:
             raise ModelError(f"this model's interface cannot be changed: {model.frozen}")
         values = (value for graph in model.graphs for value in graph.values)
-        if not self._ranges and not any(v.is_quantized and v.buffer is None for v in values):
+        if self._ranges is None and not any(v.is_quantized and v.buffer is None for v in values):
             raise UsageError(
                 "an integer interface needs quantized activations, and this model computes in "
                 "floats: give the float model to `circlepass quantize`, with the same option"
@@ -66,7 +68,7 @@ class ConvertInterface(ModelPass):
                     is_real = value.dtype.is_float or value.is_quantized
                     if not dtype or not is_real or value.dtype is dtype or value in values[:place]:
                         continue
-                    span = self._ranges.get((number, role, place))
+                    span = (self._ranges or {}).get((number, role, place))
                     why = "an operator calls its graph" if graph in called else _obstacle(value)
                     if why := why or self._convert(graph, value, role, dtype, span):
                         stays = f"{role} {value.name!r} stays {value.dtype.name.lower()}"
@@ -154,8 +156,8 @@ def _absorb_quantize(graph: Graph, outer: Value, dtype: DType) -> None:
 def _absorb_dequantize(graph: Graph, outer: Value, dtype: DType) -> None:
     """Give an output the type that its DEQUANTIZE reads, also through a reshape."""
     path = [outer]
-    while (node := path[-1].made_by(*_MOVES)) and node.inputs[0].sole_user and not outer.users:
-        path.append(node.inputs[0])
+    while (move := path[-1].made_by(*_MOVES)) and move.inputs[0].sole_user and not outer.users:
+        path.append(move.inputs[0])
     node = path[-1].made_by("DEQUANTIZE", *["QUANTIZE"] * outer.is_quantized)
     params = quant_params(node.inputs[0]) if node else None
     if node is None or params is None or not _is_same_numbers(outer, params, dtype):
