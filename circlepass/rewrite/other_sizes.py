@@ -21,6 +21,9 @@ _IGNORE_REPEATS = ELEMENTWISE | names("MEAN REDUCE_MAX REDUCE_MIN")
 def holds_at_other_sizes(region: Region, assumed: Shapes) -> bool:
     """Try both proofs. `assumed` holds the shapes of the operands as the rule saw them."""
     old = execution_order(region.nodes)
+    kinds = {node.op for node in (*old, *region.new_nodes)}
+    if not (kinds <= _IGNORE_REPEATS or "CONV_2D" in kinds):
+        return False
     copies = reinferred([*old, *region.new_nodes])
     doubts = {
         (value, axis)
@@ -32,7 +35,7 @@ def holds_at_other_sizes(region: Region, assumed: Shapes) -> bool:
     if not doubts or any(copies[a].shape != copies.get(b, b).shape for a, b in pairs):
         return False
     nodes = producers(copies.values())
-    if all(node.op in _IGNORE_REPEATS for node in nodes):
+    if kinds <= _IGNORE_REPEATS:
         return _only_broadcast(nodes[: len(old)], doubts)
     return all(axis + 1 == value.rank for value, axis in doubts) and _keep_groups(nodes)
 
