@@ -277,7 +277,7 @@ class _History:
         model = self.original if is_last_use else copy_model(self.original)
         inputs = {value: value.shape for graph in model.entry_graphs for value in graph.inputs}
         fix_input_shapes(model, self.job.input_shapes)
-        self.resized = {str(v.name): [*(v.shape or ())] for v in inputs if v.shape != inputs[v]}
+        self.resized = {str(v.name): [*v.dims] for v in inputs if v.shape != inputs[v]}
         return model
 
     def play(self, model: Model, verifier: Verifier | None) -> Outcome:

@@ -74,7 +74,7 @@ class AffineStep:
 
         `axis` is counted from the back, and is None where the channels are not one axis.
         """
-        before, after, shape = self.source.shape, self.node.output.shape, self.constant.shape or ()
+        before, after, shape = self.source.shape, self.node.output.shape, self.constant.dims
         if before is None or after != (1,) * (len(after or ()) - len(before)) + before:
             return None
         is_vector = axis is not None and -axis <= len(shape) and shape[axis] == self.constant.size

@@ -184,7 +184,7 @@ def _likeness(value: Value) -> tuple[bool, bool, int, bool]:
 
 
 def spanned_axes(value: Value) -> int:
-    return sum(size != 1 for size in value.shape or ())
+    return sum(size != 1 for size in value.dims)
 
 
 def comes_from_product(value: Value) -> bool:
@@ -212,7 +212,7 @@ def only_rebatches(node: Node) -> bool:
     """Whether `node` is a view that keeps the last two dimensions, so each matrix as it is."""
     if node.op not in VIEWS:
         return False
-    before, after = (node.inputs[0].shape or ())[-2:], (node.output.shape or ())[-2:]
+    before, after = node.inputs[0].dims[-2:], node.output.dims[-2:]
     return before == after and len(before) == 2 and DYNAMIC not in before
 
 

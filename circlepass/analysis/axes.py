@@ -135,7 +135,7 @@ def moved(node: Node, layout: Layout, source: Value) -> Layout | None:
 
 def _regrouped(axes: AxisList, view: Value, source: Value) -> Layout | None:
     """`axes`, in their order, as the dimensions of `view`."""
-    symbols, shape = Symbols(), view.shape or ()
+    symbols, shape = Symbols(), view.dims
     sizes = symbols.shape(source) or ()
     if 0 in sizes or 0 in shape:
         return None

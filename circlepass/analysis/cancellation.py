@@ -53,7 +53,7 @@ class WeightedSums:
     def identity(self) -> Hashable:
         """A key that is equal for layers that surely add the same products. It reads no weights."""
         stored, bias = packed_form(self.weights), packed_form(self.bias)
-        shape = self.weights.shape or ()
+        shape = self.weights.dims
         lengths = shape[-2:] if self.node.op == "BATCH_MATMUL" else shape[self._axis]
         scales = id(stored.quantization)
         return stored.buffer, scales, bias.buffer or bias, self._axis, lengths

@@ -25,14 +25,14 @@ def input_rounding(layer: Node) -> Hashable:
     source, weights = data(layer), quantized_weights(layer)[0]
     kernel = layer.op, weights.dtype, bool(layer.option("asymmetric_quantize_inputs"))
     if "CONV" not in layer.op:
-        return kernel, (source.shape or ())[::-1][bool(layer.option("adj_x")) :][:1]
+        return kernel, source.dims[::-1][bool(layer.option("adj_x")) :][:1]
     # A whole image has one scale. Its range always holds 0, so padding leaves that as it is.
     above = source
     while node := above.made_by("PAD", *VIEWS):
         above = node.inputs[0]
         source = above if node.op == "PAD" else source
     has_one_scale = weights.quantization is not None and weights.quantization.per_tensor
-    return kernel, has_one_scale, tuple(size for size in (source.shape or ())[1:] if size != 1)
+    return kernel, has_one_scale, tuple(size for size in source.dims[1:] if size != 1)
 
 
 def weight_numbers(weights: Value) -> Array | None:

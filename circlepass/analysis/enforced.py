@@ -101,7 +101,7 @@ class SizeBounds:
         for value, sizes in self._sizes.items():
             shape = tuple(
                 size.declared if shown == DYNAMIC and self._is_enforced(size) else shown
-                for size, shown in zip(sizes, value.shape or (), strict=True)
+                for size, shown in zip(sizes, value.dims, strict=True)
             )
             if sizes and shape != value.shape:
                 found[value] = shape
@@ -112,7 +112,7 @@ class SizeBounds:
 
     def _of(self, value: Value) -> list[Size]:
         if value not in self._sizes:
-            shown = value.shape or ()
+            shown = value.dims
             declared = value.declared_shape if _has_rank(value) else shown
             pairs = zip(shown, declared or (), strict=True)
             self._sizes[value] = [Size(n) if a == DYNAMIC else self._fixed(a) for a, n in pairs]
@@ -161,7 +161,7 @@ class SizeBounds:
         if len(sizes) == 1 or node.op in _NEVER_BROADCAST:
             for value in node.outputs:
                 # A size that is only handed on needs no implications.
-                is_open = (value.shape or ())[axis] == DYNAMIC
+                is_open = value.dims[axis] == DYNAMIC
                 is_same = is_open and len(sizes) == 1 and sizes[0].declared == result.declared
                 for size in () if is_same else sizes:
                     self._balance([size], [self._of(value)[axis]])

@@ -53,10 +53,10 @@ class Island:
         if any(node.op not in POINTWISE for node in self.nodes):
             return None
         stored = (v for node in self.nodes for v in node.inputs if is_stored(v))
-        return [each.shape or () for each in stored if sole_number(each) is None]
+        return [each.dims for each in stored if sole_number(each) is None]
 
     def _trial_shape(self, value: Value) -> Shape:
-        shape = [1 if size == DYNAMIC else size for size in value.shape or ()]
+        shape = [1 if size == DYNAMIC else size for size in value.dims]
         constants = self._shapes_of_constants()
         if constants == []:  # Elements do not meet, so a small tensor need not mean few of them.
             return (_ENOUGH_RESULTS,)

@@ -44,7 +44,7 @@ class Layer:
             return None
         if weights.rank != (2 if node.op == "FULLY_CONNECTED" else 4):
             return None
-        channels, bias = (weights.shape or ())[unsized.channel_axis], unsized.bias
+        channels, bias = weights.dims[unsized.channel_axis], unsized.bias
         if bias and not (
             (bias.array is not None if is_quantized else bias.is_const) and bias.size == channels
         ):

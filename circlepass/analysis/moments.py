@@ -64,7 +64,7 @@ class Moments:
 
     def __init__(self, source: Value, counted: Collection[int] = ()) -> None:
         """The axes `counted` are followed even if their size is 1."""
-        self.source, self.sizes = source, source.shape or ()
+        self.source, self.sizes = source, source.dims
         self.usual = tuple(
             (axis,) if axis in counted else group
             for axis, group in enumerate(own_layout(self.sizes))

@@ -21,7 +21,7 @@ def constant_difference(first: Value, second: Value) -> Array | None:
     nodes, unknowns = _linear_part([first, second])
     if first.shape != second.shape or not all(0 < (v.size or 0) <= MAX_ELEMENTS for v in unknowns):
         return None
-    zeros = {value: np.zeros(value.shape or (), value.dtype.numpy) for value in unknowns}
+    zeros = {value: np.zeros(value.dims, value.dtype.numpy) for value in unknowns}
 
     def difference(known: dict[Value, Array]) -> Array | None:
         for node in nodes:

@@ -37,7 +37,7 @@ class Cut:
     @property
     def length(self) -> int:
         """The length of the whole axis."""
-        return (self.source.shape or ())[self.axis]
+        return self.source.dims[self.axis]
 
     def avoids(self, other: Cut) -> bool:
         return self.axis == other.axis and (self.stop <= other.start or other.stop <= self.start)
@@ -62,7 +62,7 @@ def read_block(value: Value) -> Block | None:
 
 def read_cut(value: Value) -> Cut | None:
     if block := read_block(value):
-        match [n for n, whole in enumerate(block.source.shape or ()) if whole != block.size[n]]:
+        match [n for n, whole in enumerate(block.source.dims) if whole != block.size[n]]:
             case [axis]:
                 start = block.begin[axis]
                 return Cut(block.source, axis, start, start + block.size[axis])
@@ -73,7 +73,7 @@ def kept_ranges(node: Node, result: Value) -> dict[int, range]:
     """What a slice, a split or a REVERSE_V2 keeps along each axis that it does not leave alone."""
     source, kept = data(node), {}
     for axis, each in require(_cuts(node, result), _COMPUTED).items():
-        if not each.keeps_all(size := (source.shape or ())[axis]):
+        if not each.keeps_all(size := source.dims[axis]):
             require(size != DYNAMIC, "it cuts a dynamic axis", source)
             kept[axis] = range(size)[require(each.cut, _COMPUTED)]
     return kept

@@ -91,7 +91,7 @@ class Symbols(Tracer):
         return sizes.pop() if len(sizes) == 1 else DYNAMIC
 
     def _reshaped(self, node: Node) -> Shape | None:
-        source, declared = self.shape(node.inputs[0]), node.output.shape or ()
+        source, declared = self.shape(node.inputs[0]), node.output.dims
         target = reshape_target(node, self.elements)
         if target is None or len(target) != len(declared):
             target = declared

@@ -27,7 +27,7 @@ def _takes_everything(node: Node) -> bool:
 
 
 def _reverses_nothing(node: Node) -> bool:
-    shape, axes = node.inputs[0].shape or (), node.inputs[1].ints
+    shape, axes = node.inputs[0].dims, node.inputs[1].ints
     return bool(axes) and all(shape[axis:][:1] == (1,) for axis in axes or ())
 
 

@@ -16,7 +16,7 @@ _USUAL_SIZE = 32
 
 
 def usual_shape(value: Value) -> Shape:
-    return tuple(_USUAL_SIZE if size == DYNAMIC else size for size in value.shape or ())
+    return tuple(_USUAL_SIZE if size == DYNAMIC else size for size in value.dims)
 
 
 def elements(value: Value) -> int:

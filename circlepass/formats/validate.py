@@ -30,7 +30,7 @@ def check_graph(graph: Graph) -> str | None:
 
 
 def _scales_fit(value: Value) -> bool:
-    scheme, shape = value.quantization, value.shape or ()
+    scheme, shape = value.quantization, value.dims
     if scheme is None or scheme.details or scheme.scale.size <= 1:
         return True
     # Old converters give a bias the axis of its weights.
@@ -50,13 +50,13 @@ def check_model(model: Model, tensors: list[list[Value]]) -> None:
 
 def _check_size(value: Value, size: int) -> None:
     if value.size is None:
-        raise damaged(f"constant {value.name!r} has the shape {list(value.shape or ())}")
+        raise damaged(f"constant {value.name!r} has the shape {list(value.dims)}")
     if value.dtype.bits is None or value.sparsity is not None or value.opaque:
         return
     needed = (value.size * value.dtype.bits + 7) // 8
     if size < needed:
         raise damaged(
-            f"tensor {value.name!r} of shape {list(value.shape or ())} needs {needed:,} bytes, "
+            f"tensor {value.name!r} of shape {list(value.dims)} needs {needed:,} bytes, "
             f"and its buffer has {size:,}"
         )
 

@@ -40,7 +40,7 @@ def stored_elements(value: Value) -> Array | None:
         return value.array
     high = np.stack([raw << 4, raw], -1).reshape(-1)[: value.size]  # The low half comes first.
     signed = high.view(np.int8) if value.dtype is DType.INT4 else high
-    return (signed >> 4).reshape(value.shape or ())
+    return (signed >> 4).reshape(value.dims)
 
 
 def dequantized(integers: Array | None, quantization: Quantization | None) -> Array | None:

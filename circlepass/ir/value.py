@@ -99,6 +99,11 @@ class Value:
         return self.shape if self.declared is None else self.declared
 
     @property
+    def dims(self) -> Shape:
+        """The shape, or an empty one where the rank is unknown."""
+        return self.shape or ()
+
+    @property
     def rank(self) -> int | None:
         return None if self.shape is None else len(self.shape)
 
@@ -137,7 +142,7 @@ class Value:
         dtype, size = self.dtype.numpy, self.size
         if self.buffer is None or self.sparsity or self.opaque or dtype is None or size is None:
             return None
-        return self.buffer.read(0, size * dtype.itemsize).view(dtype).reshape(self.shape or ())
+        return self.buffer.read(0, size * dtype.itemsize).view(dtype).reshape(self.dims)
 
     @property
     def storage(self) -> Value | None:

@@ -109,7 +109,7 @@ class Traced:
 def _same_elements(values: list[Value], same_view: bool) -> bool:
     if len({value.size for value in values}) > 1 or any(value.shape is None for value in values):
         return False
-    shapes: set[Shape] = {tuple(dropwhile(lambda n: n == 1, v.shape or ())) for v in values}
+    shapes: set[Shape] = {tuple(dropwhile(lambda n: n == 1, v.dims)) for v in values}
     if values[0].size is not None:
         return True
     return len(shapes) == 1 and (same_view or shapes.pop().count(DYNAMIC) == 1)

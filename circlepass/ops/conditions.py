@@ -54,7 +54,7 @@ def _magnifies(node: Node) -> bool:
 
 def _drops_inner_axes(node: Node) -> bool:
     """Whether a reduction of rank 4 drops any axes but the last, or height and width, or three."""
-    before, after = node.input(0).shape or (), (node.outputs and node.output.shape) or ()
+    before, after = node.input(0).dims, (node.outputs and node.output.shape) or ()
     return len(before) == 4 and len(after) in (2, 3) and after not in (before[:3], before[::3])
 
 

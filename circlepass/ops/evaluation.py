@@ -90,7 +90,7 @@ def compute(op: str, options: Mapping[str, Any], *operands: Array) -> Array:
 
 
 def result_shape(node: Node) -> Shape:
-    return node.output.shape or ()
+    return node.output.dims
 
 
 def is_integer(*operands: Array) -> bool:

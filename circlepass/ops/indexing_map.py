@@ -94,7 +94,7 @@ class Axes:
 
     def indexing(self, node: Node, places: Iterable[int]) -> IndexingMap | None:
         """The map for data in these `places`. A result of lower rank lacks the worked axes."""
-        shapes = {place: node.inputs[place].shape or () for place in places}
+        shapes = {place: node.inputs[place].dims for place in places}
         rank = max(map(len, shapes.values()))
         if (along := self.along(node, rank)) is None:
             return None

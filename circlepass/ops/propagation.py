@@ -35,7 +35,7 @@ def _settle(graph: Graph, depth: int) -> None:
             tracked = declared is not None and DYNAMIC in declared
             if shape is not None:
                 value.shape = completed(shape, declared) if tracked else shape
-            elif declared and not tracked and any(DYNAMIC in (v.shape or ()) for v in node.inputs):
+            elif declared and not tracked and any(DYNAMIC in v.dims for v in node.inputs):
                 value.shape = (DYNAMIC,) * len(declared)
         if node.op in _CALLS and depth < DEEPEST_CALL:
             with suppress(ShapeError):  # Whoever settles the called graph hears of it.

@@ -94,6 +94,6 @@ def is_overstated(node: Node) -> bool:
         return False  # Nothing is known of what such a version brought.
     if any(value.shape is None for value in node.inputs if value):
         return False
-    if node.op == "CONV_2D" and DYNAMIC in (node.input(0).shape or ())[-1:]:
+    if node.op == "CONV_2D" and DYNAMIC in node.input(0).dims[-1:]:
         return False  # It may turn out to have groups.
     return oldest_runtime(node) > oldest_runtime(replace(node, version=None))

@@ -154,7 +154,7 @@ class Calibrator:
         for tensors in self._tensors(model, wanted, "Looking for outliers"):
             for value, x in tensors.items():
                 found.histograms.setdefault(value, Histogram()).add(x)
-                if x.ndim and x.shape[-1:] == (value.shape or ())[-1:]:
+                if x.ndim and x.shape[-1:] == value.dims[-1:]:
                     found.channels.setdefault(value, Channels()).add(x, count, rng)
         return found
 
@@ -210,7 +210,7 @@ def _quotas(layers: Sequence[Layer]) -> dict[Layer, float]:
     wanted, size = {}, 0
     for layer in layers:
         if layer.role is Role.PRODUCT and layer.node.op != "TRANSPOSE_CONV" and not layer.is_tied:
-            terms = (layer.weights.size or 0) // (layer.weights.shape or ())[layer.axis]
+            terms = (layer.weights.size or 0) // layer.weights.dims[layer.axis]
             wanted[layer] = min(max(_PATCHES_PER_TERM * terms, _FEWEST_PATCHES), _MOST_PATCHES)
             size += 4 * wanted[layer] * terms * layer.groups
     # Many layers meet fewer patches than they could use.

@@ -223,7 +223,7 @@ def _sized(model: Model, sample: Given | None) -> Model:
     model = copy_model(model)
     given = [each.shape for each in sample[None].values()] if sample else None
     if not model.frozen:
-        fix_sizes(model.main, given or [each.shape or () for each in model.main.inputs])
+        fix_sizes(model.main, given or [each.dims for each in model.main.inputs])
     return model
 
 

@@ -188,7 +188,7 @@ class Converter:
         if dtype is DType.INT8 or (dtype is DType.INT16 and not self._emulates):
             x = inputs[place] = self._integers(data(node), dtype)
             weights = inputs[1] = self._weights(layer, option)
-            zeros = np.zeros((weights.shape or ())[layer.axis])
+            zeros = np.zeros(weights.dims[layer.axis])
             inputs[bias_place(node)] = _quantized_bias(
                 zeros if numbers is None else numbers, x, weights
             )
@@ -225,7 +225,7 @@ class Converter:
             self._add("EMBEDDING_LOOKUP", [ids, table], result)
             return
         count = DYNAMIC if ids.shape is None else product(ids.shape)
-        width = (table.shape or ())[1]
+        width = table.dims[1]
         flat = self._reshaped(ids, (count,), (-1,))
         rows = self._add("EMBEDDING_LOOKUP", [flat, table], Value(result.dtype, (count, width)))
         if result.shape is not None and result.shape.count(DYNAMIC) < 2:

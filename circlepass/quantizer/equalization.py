@@ -80,7 +80,7 @@ def equalize(layers: Sequence[Layer], channels: Mapping[Value, Channels], outloo
     private = {each.node: each for each in layers if each.role is Role.PRODUCT and each.is_private}
     inputs: dict[Value, list[Layer]] = {}
     for node, layer in private.items():
-        if data(node) in channels and (data(node).shape or ())[-1] == layer.channels > 1:
+        if data(node) in channels and data(node).dims[-1] == layer.channels > 1:
             inputs.setdefault(data(node), []).append(layer)
     edits, done, count = _Edits(), set[Value](), 0
     for value, readers in inputs.items():
@@ -119,9 +119,9 @@ def _move_outliers(
 
 def _group(start: Value, private: Mapping[Node, Layer]) -> _Group | None:
     """None if the factors would reach a place where they cannot be made up for."""
-    group, passed, width = _Group([start]), set[Node](), (start.shape or ())[-1:]
+    group, passed, width = _Group([start]), set[Node](), start.dims[-1:]
     for value in group.values:
-        if value.producer is None or value.is_visible or (value.shape or ())[-1:] != width:
+        if value.producer is None or value.is_visible or value.dims[-1:] != width:
             return None
         for node, writes in ((value.producer, True), *((user, False) for user in value.users)):
             is_linear = node.activation in (Activation.NONE, Activation.RELU)

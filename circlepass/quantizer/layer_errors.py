@@ -170,7 +170,7 @@ def _noise_past_gains(wanted: Array, got: Array, value: Value) -> float:
 
 def _is_alike(ours: Value, theirs: Value) -> bool:
     """Whether both have the same layout, as far as their shapes tell."""
-    shapes = [[size for size in each.shape or () if size != 1] for each in (ours, theirs)]
+    shapes = [[size for size in each.dims if size != 1] for each in (ours, theirs)]
     return ours.size is None or theirs.size is None or shapes[0] == shapes[1]
 
 

@@ -77,7 +77,7 @@ class Layer:
 
     def stored(self, matrix: Array) -> Array:
         """The reverse of `matrix`."""
-        shape = list(self.weights.shape or ())
+        shape = list(self.weights.dims)
         return np.moveaxis(matrix.reshape(shape.pop(self.axis), *shape), 0, self.axis)
 
     def patches(self, node: Node, x: Array, count: int, rng: np.random.Generator) -> Array:
@@ -151,5 +151,5 @@ def _role(node: Node, place: int, value: Value) -> Role | None:
     if node.op == "GATHER":
         picks_rows = value.rank == 2 and node.option("axis") in (0, -2)
         return Role.TABLE if picks_rows and not node.option("batch_dims") else Role.CONSTANT
-    is_vector = value.size in (value.shape or ())  # A bias or a gain is small, and matters much.
+    is_vector = value.size in value.dims  # A bias or a gain is small, and matters much.
     return Role.CONSTANT if node.op in _READ_ANY_OPERAND and not is_vector else None

@@ -83,7 +83,7 @@ class Offers:
         if precision is FLOAT16:
             return bool(np.abs(np.asarray(layer.weights.const)).max() <= _LARGEST_HALF)
         if grid.bits == 4:
-            depth = (layer.weights.shape or ())[-1]
+            depth = layer.weights.dims[-1]
             fits = layer.weights.rank == 2 and depth > grid.block and self.format == "tflite"
             return self.offers_int4 and depth % (grid.block or 2) == 0 and (fits or not grid.block)
         return True
@@ -115,7 +115,7 @@ class Offers:
 
 def _trial(layer: Layer, precision: Precision) -> list[Node]:
     """The operators that `layer` becomes, with weights of zeros."""
-    grid, shape = precision.grid, layer.weights.shape or ()
+    grid, shape = precision.grid, layer.weights.dims
     dtype = {32: np.float32, 16: np.float16}.get(grid.bits, np.int8)
     blocks = shape[-1] // grid.block if grid.block else 1
     scales = np.ones((1, shape[layer.axis], blocks), np.float32) if grid.bits < 16 else None
@@ -183,7 +183,7 @@ def _size(layer: Layer, precision: Precision) -> int:
         size += 2 * _elements(weights) // grid.block + _NODE_BYTES
     elif grid.bits < 16 and not grid.has_one_scale:
         copies = {None: 1, DType.INT8: 2, DType.INT16: 2.3}[precision.activations]  # The bias's.
-        size += int(_CHANNEL_BYTES * copies * (weights.shape or ())[layer.axis])
+        size += int(_CHANNEL_BYTES * copies * weights.dims[layer.axis])
     is_widened = grid.bits < 32 and not precision.is_dynamic and precision.activations is None
     return size + _NODE_BYTES * is_widened
 

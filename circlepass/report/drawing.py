@@ -55,7 +55,7 @@ def drawing(graph: Graph) -> Drawing:
 
     def source(value: Value) -> Box:
         if value not in made:
-            label = _constant(value) if value.is_const else str(list(value.shape or ()))
+            label = _constant(value) if value.is_const else str(list(value.dims))
             made[value] = placed(Box(label, 0, is_input=True))
         return made[value]
 
@@ -91,7 +91,7 @@ def _constant(value: Value) -> str:
         return f"{value.scalar:.5g}"
     if size <= 5 and value.ints is not None:
         return str(value.ints).replace(",)", ")")
-    return "w" + str(list(value.shape or ()))
+    return "w" + str(list(value.dims))
 
 
 def _label(node: Node) -> str:

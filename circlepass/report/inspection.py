@@ -102,7 +102,7 @@ def _multiply_adds(node: Node) -> int:
     """With dynamic dimensions at 1. An operator that is no product counts one for each element."""
 
     def count(value: Value, axes: slice = slice(None)) -> int:
-        return abs(math.prod((value.shape or ())[axes]))
+        return abs(math.prod(value.dims[axes]))
 
     if node.op in MOVEMENT or not node.outputs or node.output.is_const:
         return 0

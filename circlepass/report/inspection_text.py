@@ -87,6 +87,6 @@ def listing(model: Model) -> Iterator[str]:
     for number, graph in enumerate(model.graphs):
         yield printable(f"subgraph {number} {graph.name or ''}")
         for node in graph.nodes:
-            results = ", ".join(f"{value.name} {list(value.shape or ())}" for value in node.outputs)
+            results = ", ".join(f"{value.name} {list(value.dims)}" for value in node.outputs)
             operands = ", ".join(value.name or "-" for value in node.inputs)
             yield printable(f"  {results} = {node.kind}({operands})")

@@ -109,10 +109,10 @@ class Placement:
         """The options that may remove the obstacles, or the near misses that the user sees."""
         left = [node for node, _, _ in self._left]
         nodes = [*left, *(each.node for each in misses if explain)]
-        sizes = [v.shape or () for node in nodes for v in (*node.inputs, *node.outputs)]
-        dynamic = [v for v in self._model.main.inputs if DYNAMIC in (v.shape or ())]
+        sizes = [v.dims for node in nodes for v in (*node.inputs, *node.outputs)]
+        dynamic = [v for v in self._model.main.inputs if DYNAMIC in v.dims]
         if dynamic and any(DYNAMIC in shape for shape in sizes):
-            shape = ",".join("N" if n == DYNAMIC else str(n) for n in dynamic[0].shape or ())
+            shape = ",".join("N" if n == DYNAMIC else str(n) for n in dynamic[0].dims)
             yield (
                 "Dynamic sizes may be in the way. If your app uses only one size, give it for "
                 f"each input, as in `--input-shape {dynamic[0].name}={shape}`."

@@ -131,7 +131,7 @@ class AssumedSizes:
 
     def _checkable_axes(self) -> Iterator[tuple[Value, int]]:
         for value in self._graph.inputs if self._may_check else ():
-            for axis, size in enumerate(value.shape or ()):
+            for axis, size in enumerate(value.dims):
                 # A delegate leaves a check that it does not support to the CPU.
                 has_cpu = self._assumes_all and self._can_split and can_check_size(value)
                 if size > 0 and (has_cpu or runs_check(self._target, value, axis)):

@@ -38,7 +38,7 @@ def _pool_maxima(op: Patch, region: Region) -> bool:
     """OpenGL has no REDUCE_MAX. Over an image a pool gives the same, though more slowly."""
     changed = False
     for node in region.new_nodes:
-        shape, axes = node.input(0).shape or (), node.input(1)
+        shape, axes = node.input(0).dims, node.input(1)
         if node.op != "REDUCE_MAX" or not node.option("keep_dims") or len(shape) != 4:
             continue
         is_image = {axis % 4 for axis in axes.ints or ()} == {1, 2} and min(shape[1:3]) > 0
@@ -70,7 +70,7 @@ def _fence(op: Patch, region: Region) -> bool:
 
 def _copied(op: Patch, x: Value) -> Value:
     """`x` reversed along an axis of size 1, or else `x` itself."""
-    shape = x.shape or ()
+    shape = x.dims
     if x.is_const or x.dtype is not DType.FLOAT32 or len(shape) > 4 or 1 not in shape:
         return x
     return op.REVERSE_V2(x, [shape.index(1)])

@@ -58,7 +58,7 @@ def add_size_check(
 
 
 def _checked(op: Builder, x: Value, axes: Sequence[int], is_all: bool, can_split: bool) -> Value:
-    shape = x.shape or ()
+    shape = x.dims
     if len(shape) == 1:
         return op.RESHAPE(x, shape)
     if x.dtype in _EXACT_IN_FLOAT32:

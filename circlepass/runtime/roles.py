@@ -120,7 +120,7 @@ def _table_size(node: Node, indices: Value) -> int | None:
     places = LOOKUPS.get(node.op)
     if places is None or node.input(places[1]) is not indices:
         return None
-    shape, axis = node.input(places[0]).shape or (), node.option("axis")
+    shape, axis = node.input(places[0]).dims, node.option("axis")
     if node.op == "GATHER_ND":
         return min(shape[: (indices.shape or (1,))[-1]], default=None)
     return shape[axis] if -len(shape) <= axis < len(shape) else None

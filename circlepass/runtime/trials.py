@@ -109,4 +109,4 @@ class Runner:
 
 
 def _bytes(value: Value) -> int:
-    return abs(math.prod(value.shape or ())) * (value.dtype.bits or 8) // 8
+    return abs(math.prod(value.dims)) * (value.dtype.bits or 8) // 8

@@ -73,7 +73,7 @@ class Dequantize(Conversion):
 @entry("DENSIFY", "1@2.2")
 class Densify(SameShape):
     def evaluate(self, node: Node, kept: Array) -> Array:
-        return to_dense(kept, node.inputs[0].shape or (), node.inputs[0].sparsity or {})
+        return to_dense(kept, node.inputs[0].dims, node.inputs[0].sparsity or {})
 
 
 Operator("BITCAST", "1@2.13")

@@ -68,7 +68,7 @@ class FullyConnected(Layer):
         expect(not node.option("weights_format"))
         rows, weights = _wide(node, weights.shape[1], x, weights)
         sums = rows.reshape(-1, weights.shape[1]) @ weights.T
-        return _biased(node, x, sums.reshape(node.output.shape or ()), bias)
+        return _biased(node, x, sums.reshape(node.output.dims), bias)
 
     def indexing(self, node: Node) -> IndexingMap | None:
         x, weights = map(dims, node.inputs[:2])
@@ -149,7 +149,7 @@ def windows_of(node: Node) -> list[Window]:
 
 def margins(node: Node) -> list[Margin] | None:
     """What a convolution's or a pool's own padding adds to the height and the width, if known."""
-    windows, sizes = windows_of(node), (node.inputs[0].shape or ())[1:3]
+    windows, sizes = windows_of(node), node.inputs[0].dims[1:3]
     if len(windows) != 2 or len(sizes) != 2 or min(each.stride for each in windows) < 1:
         return None
     if node.option("padding") == Padding.SAME and DYNAMIC in sizes:
@@ -200,7 +200,7 @@ class Convolution2D(Convolution):
         is_depthwise, taps = node.op == "DEPTHWISE_CONV_2D", math.prod(weights.shape[1:3])
         expect(taps <= _MAX_TAPS and (len(weights) == 1 or not is_depthwise))
         image, weights = _wide(node, taps * (1 if is_depthwise else x.shape[3]), x, weights)
-        sums = np.zeros(node.output.shape or ())
+        sums = np.zeros(node.output.dims)
         rows, columns = map(_overlap, self.windows(node), x.shape[1:3])
         for (i, (to_rows, from_rows)), (j, (to_columns, from_columns)) in itertools.product(
             enumerate(rows), enumerate(columns)

@@ -157,5 +157,5 @@ class UnevenSplit(Movement):
         return [with_size(shape, axis, size if size >= 0 else rest) for size in sizes]
 
     def evaluate(self, node: Node, x: Array, _: Array, axis: Array) -> list[Array]:
-        ends = np.cumsum([(value.shape or ())[axis.item()] for value in node.outputs])
+        ends = np.cumsum([value.dims[axis.item()] for value in node.outputs])
         return np.split(x, ends[:-1], axis.item())

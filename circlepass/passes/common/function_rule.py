@@ -193,7 +193,7 @@ class SameIntegers(FunctionRule):
         may_be_stored = all(user.op != "DEQUANTIZE" for user in result.users)
         is_small = 0 < (result.size or 0) <= _LARGEST_CONSTANT
         if may_be_stored and is_small and sample.min() == sample.max():
-            filled = np.full(result.shape or (), sample[0])
+            filled = np.full(result.dims, sample[0])
             offer = search.offer(partial(quantized_constant, numbers=filled, params=curve.result))
             offers[:0] = filter(None, [offer])
         for offer in offers:

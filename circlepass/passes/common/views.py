@@ -74,7 +74,7 @@ def cropped(op: Builder, value: Value, bounds: Mapping[int, tuple[int, int]]) ->
 
 def sliced(op: Patch, value: Value, axis: int, start: int, count: int) -> Value:
     """`count` rows of `value` along `axis`, from `start` on."""
-    sizes = [count if place == axis else size for place, size in enumerate(value.shape or ())]
+    sizes = [count if place == axis else size for place, size in enumerate(value.dims)]
     # LiteRT's SLICE holds to the shape that the file declares, even after an input is resized.
     # Where that is dynamic, it stops the GPU accelerator.
     if DYNAMIC in sizes:

@@ -37,7 +37,7 @@ class ExpandedConstant(_Form):
         return ops("ADD", "DIV", "MUL")(*operands) | ops.DIV(*operands[::-1])
 
     def replacement(self, op: Patch, small: Value) -> Value | None:
-        node, shape = op.root, op.root.output.shape or ()
+        node, shape = op.root, op.root.output.dims
         if len(shape) < 2 or small.shape is None or len(small.shape) != len(shape):
             return None
         full = [a if b == DYNAMIC else b for a, b in zip(small.shape, shape, strict=True)]
@@ -62,9 +62,9 @@ class ScaleAndShiftAsDepthwise(_Form):
         return ops.ADD(ops.MUL(_computed(x), _floats(gamma)), _floats(beta)).where(rank=4)
 
     def replacement(self, op: Patch, x: Value, gamma: Value, beta: Value) -> Value:
-        shape = op.root.output.shape or ()
+        shape = op.root.output.dims
         for each in (gamma, beta):
-            is_by_channel = (each.shape or ())[-1:] == shape[3:] == (each.size,)
+            is_by_channel = each.dims[-1:] == shape[3:] == (each.size,)
             require(is_by_channel, "this constant is not one number for each channel", each)
         require(x.shape == shape, "the constants broadcast this value", x)
         return op.DEPTHWISE_CONV_2D(

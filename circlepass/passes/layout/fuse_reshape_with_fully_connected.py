@@ -31,7 +31,7 @@ class ReshapeBefore(Pattern):
 
     def replacement(self, op: Patch, x: Value, layer: Node) -> Value | None:
         # Dynamic-range kernels quantize along the last axis, so that has to be the depth.
-        if x.rank not in _RANKS or (x.shape or ())[-1] != _depth(op, layer):
+        if x.rank not in _RANKS or x.dims[-1] != _depth(op, layer):
             return None
         return op.clone(layer, [x, *layer.inputs[1:]], like=layer.output, keep_num_dims=False)
 
@@ -48,13 +48,13 @@ class ReshapeAfter(Rule):
         if chain is None or not keeps_numbers(node.output):
             return None
         layer, *steps = chain
-        depth, units = _depth(op, layer), (layer.output.shape or ())[-1:]
+        depth, units = _depth(op, layer), layer.output.dims[-1:]
         if depth is None or any(each.is_custom for each in steps):
             return None
         symbols = Symbols()
         symbols.shape(layer.inputs[0])
         sizes = symbols.shape(node.output) or ()
-        if sizes[-1:] != units or any((each.output.shape or ())[-1:] != units for each in steps):
+        if sizes[-1:] != units or any(each.output.dims[-1:] != units for each in steps):
             return None
         source = _source(op, layer.inputs[0], (*sizes[:-1], depth), symbols)
         if source is None:
@@ -98,7 +98,7 @@ def _chain_from_layer(reshape: Node) -> list[Node] | None:
 
 
 def _is_row(value: Value) -> bool:
-    return stored(value) is not None and math.prod((value.shape or ())[:-1]) == 1
+    return stored(value) is not None and math.prod(value.dims[:-1]) == 1
 
 
 def _source(op: Patch, rows: Value, sizes: Shape, symbols: Symbols) -> Value | None:
@@ -106,7 +106,7 @@ def _source(op: Patch, rows: Value, sizes: Shape, symbols: Symbols) -> Value | N
     for view in _other_views(rows, symbols):
         if symbols.shape(view) == sizes:
             return view
-    if len(sizes) == 2 and (rows.shape or ())[-1:] == sizes[-1:]:
+    if len(sizes) == 2 and rows.dims[-1:] == sizes[-1:]:
         return rows
     above = rows.made_by(*VIEWS)
     if above and rows.sole_user and keeps_numbers(rows) and can_reshape_to(plain_shape(sizes)):

@@ -56,7 +56,7 @@ class Transposed:
 
     def is_unchanged(self, value: Value) -> bool:
         """Whether an operator in this layout can read `value` as it is."""
-        shape = _padded(value.shape or (), self.old_rank)
+        shape = _padded(value.dims, self.old_rank)
         return all(size == 1 or self.axes[axis] == axis for axis, size in enumerate(shape))
 
     def is_equivalent(self, value: Value, other: Value, link: Node) -> bool:
@@ -79,7 +79,7 @@ class Transposed:
 
     def copied(self, value: Value) -> int:
         """About how many elements a mover has to rearrange for `value`."""
-        shape = _padded(value.shape or (), self.old_rank)
+        shape = _padded(value.dims, self.old_rank)
         return 0 if keeps_order(shape, self.axes) else abs(math.prod(shape))
 
     def constant(self, value: Value) -> Value:

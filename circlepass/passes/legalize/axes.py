@@ -58,7 +58,7 @@ class RowsAsBatch(Workaround):
     numbers = Numbers.QUANTIZED
 
     def lower(self, op: Patch, node: Node) -> Value | None:
-        x, shape = node.inputs[0], node.inputs[0].shape or ()
+        x, shape = node.inputs[0], node.inputs[0].dims
         if len(shape) < 3:
             return None
         batch = viewed(op, x, (product(shape[:-2]), 1, *shape[-2:]))

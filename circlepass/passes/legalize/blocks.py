@@ -26,7 +26,7 @@ class Blocks(AtRankFour):
         if node.op == "SPACE_TO_BATCH_ND":
             if any(margins):
                 x = op.PAD(x, [(0, 0), *pairs, *[(0, 0)] * (len(shape) - count - 1)])
-            outer = (node.output.shape or ())[1 : count + 1]
+            outer = node.output.dims[1 : count + 1]
             split = (shape[0], *flat(zip(outer, blocks, strict=True)), rest)
             axes = (*range(2, 2 * count + 1, 2), 0, *range(1, 2 * count + 2, 2))
             return [transposed(op, x, split, axes)]

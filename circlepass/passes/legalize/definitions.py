@@ -98,7 +98,7 @@ class Slopes(Workaround):
 
     def lower(self, op: Patch, node: Node) -> Value:
         slope = node.input(1) or op.constant(np.float32(node.option("alpha")))
-        whole = node.output.shape or ()
+        whole = node.output.dims
         x, slope = aligned(op, [node.inputs[0], slope], whole, full=[0])
         return viewed(op, op.ADD(op.RELU(x), op.MUL(op.MINIMUM(x, 0), slope)), whole)
 

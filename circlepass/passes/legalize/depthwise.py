@@ -58,7 +58,7 @@ class SumOfSmallKernels(Lowering):
         return ops.DEPTHWISE_CONV_2D.named("node")
 
     def replacement(self, op: Patch, node: Node) -> Value | None:
-        sizes = (node.inputs[1].shape or ())[1:3]
+        sizes = node.inputs[1].dims[1:3]
         if np.prod(sizes) <= FAST_TAPS:
             return None
         layer, kernel = _plain_layer(node)

@@ -14,7 +14,7 @@ class DynamicSlice(Workaround):
 
     def lower(self, op: Patch, node: Node) -> Value | None:
         x, begin, size = node.inputs
-        if DYNAMIC not in (node.output.shape or ()):
+        if DYNAMIC not in node.output.dims:
             return None
         starts, counts = (require(v.ints, "the bounds are computed", v) for v in (begin, size))
         require(all(counts), "the result is empty", size)

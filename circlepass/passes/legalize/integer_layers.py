@@ -43,7 +43,7 @@ class ProductAsLayer(Lowering):
 
     def replacement(self, op: Patch, node: Node) -> Value | None:
         x, weights = node.inputs
-        rank, shape = x.rank or 0, weights.shape or ()
+        rank, shape = x.rank or 0, weights.dims
         if not x.is_quantized or weights.buffer is None or min(rank, len(shape)) < 2:
             return None
         if set(shape[:-2]) - {1} or node.output.dtype is not x.dtype:
@@ -102,7 +102,7 @@ class TransposedAsPlain(Lowering):
             fused_activation_function=op.take_activation(node),
         )
         op.stop_at(node.inputs[0])
-        batch, height, width, depth = blocks.shape or ()
+        batch, height, width, depth = blocks.dims
         if rows > 1 and width > 1:
             lines = viewed(op, blocks, (batch * height, width, rows, depth // rows))
             blocks = op.TRANSPOSE(lines, [0, 2, 1, 3])

@@ -20,13 +20,13 @@ class RowsOfAMatrix(Workaround):
 
     def lower(self, op: Patch, node: Node) -> Value | None:
         table, ids = node.inputs[::-1] if node.op == "EMBEDDING_LOOKUP" else node.inputs
-        shape = table.shape or ()
+        shape = table.dims
         if not (shape and table.is_const and table.dtype is DType.FLOAT32 and table.size):
             return None
         if ids.is_const or ids.dtype is not DType.INT32 or node.option("batch_dims"):
             return None
         axis = (node.option("axis") or 0) % len(shape)
-        outer, inner, count = map(product, (shape[:axis], shape[axis + 1 :], ids.shape or ()))
+        outer, inner, count = map(product, (shape[:axis], shape[axis + 1 :], ids.dims))
         if outer > 1 or table.buffer is None:
             require(4 * table.size <= MAX_FOLDED_BYTES, "the table would be too large", table)
             table = op.constant(np.moveaxis(np.asarray(table.const), axis, 0))
@@ -34,7 +34,7 @@ class RowsOfAMatrix(Workaround):
         rows = op.EMBEDDING_LOOKUP(viewed(op, ids, (count,)), matrix)
         if outer > 1:
             rows = transposed(op, rows, (count, outer, inner), (1, 0, 2))
-        return viewed(op, rows, node.output.shape or ())
+        return viewed(op, rows, node.output.dims)
 
 
 class QuantizedRows(Workaround):

@@ -20,13 +20,13 @@ class _Regrouped(Workaround):
         raise NotImplementedError
 
     def lower(self, op: Patch, node: Node) -> Value | None:
-        x, shape = node.inputs[0], node.inputs[0].shape or ()
+        x, shape = node.inputs[0], node.inputs[0].dims
         if not x.is_quantized or not shape:
             return None
         axes = require(worked_axes(node), "its axes are computed")
         batch = [0] if shape[0] == DYNAMIC and 0 not in axes else []
         require(min(shape[len(batch) :]) > 0, "the shape is dynamic", x)
-        return viewed(op, self.averaged(op, node, batch, axes), node.output.shape or ())
+        return viewed(op, self.averaged(op, node, batch, axes), node.output.dims)
 
 
 class AlongRows(_Regrouped):
@@ -59,15 +59,15 @@ def _others(node: Node, *groups: list[int]) -> list[int]:
 
 
 def _sizes(x: Value, *groups: list[int]) -> Shape:
-    return tuple(product((x.shape or ())[axis] for axis in each) for each in groups)
+    return tuple(product(x.dims[axis] for axis in each) for each in groups)
 
 
 def _ordered(op: Patch, x: Value, axes: list[int]) -> Value:
     """Return `x` with its elements in the order of these axes."""
-    long = [axis for axis in axes if (x.shape or ())[axis] != 1]
+    long = [axis for axis in axes if x.dims[axis] != 1]
     if long == sorted(long):
         return x
-    return transposed(op, x, x.shape or (), tuple(axes)) if x.size else op.TRANSPOSE(x, axes)
+    return transposed(op, x, x.dims, tuple(axes)) if x.size else op.TRANSPOSE(x, axes)
 
 
 PASSES = [

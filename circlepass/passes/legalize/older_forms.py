@@ -65,7 +65,7 @@ class SeparateGroups(Lowering):
             return None
         count = given // taken
         require(count <= _MAX_GROUPS, f"it has more than {_MAX_GROUPS} groups", layer.output)
-        require(not (weights.shape or ())[0] % count, "the groups differ in size", weights)
+        require(not weights.dims[0] % count, "the groups differ in size", weights)
         groups = op.node("SPLIT", [3, x], {"num_splits": count}).outputs
         parts = zip(groups, _cut(op, weights, count), _cut(op, bias, count), strict=True)
         results = [op.clone(layer, inputs) for inputs in parts]
@@ -108,7 +108,7 @@ class DenseAsConvolution(Lowering):
         require(is_plain and result.dtype is x.dtype, "the weights are no plain constant", weights)
         stated = layer.option("quantized_bias_type")
         require(not stated or (bias and bias.dtype == stated), "it states a bias type", result)
-        units, depth = weights.shape or ()
+        units, depth = weights.dims
         bias = bias or _zero_bias(op, layer)
         kernel = Value(weights.dtype, (units, 1, 1, depth), None, scheme, weights.buffer)
         convolved = partial(

@@ -40,7 +40,7 @@ class _Pick(Workaround):
             if list(wanted) != list(range(shape[axis])):
                 around = (product(shape[:axis]), shape[axis], product(shape[axis + 1 :]))
                 x, shape = _taken(op, x, around, wanted), with_size(shape, axis, len(wanted))
-        return passed_on(op, viewed(op, x, node.output.shape or ()), node.output)
+        return passed_on(op, viewed(op, x, node.output.dims), node.output)
 
 
 def _taken(op: Patch, x: Value, around: tuple[int, int, int], wanted: Sequence[int]) -> Value:
@@ -98,7 +98,7 @@ class NearestNeighbours(_Pick):
     numbers = Numbers.QUANTIZED  # It copies values, and the guards see that the scale stays.
 
     def places(self, node: Node) -> dict[int, Sequence[int]]:
-        given, made = ((value.shape or ())[1:3] for value in (node.inputs[0], node.output))
+        given, made = (value.dims[1:3] for value in (node.inputs[0], node.output))
         require(min(*given, *made) > 0, "the shape is dynamic", node.inputs[0])
         require(not node.option("align_corners"), "it aligns corners")
         half = bool(node.option("half_pixel_centers"))
@@ -124,11 +124,11 @@ class Blocks(Workaround):
         if x.rank != 4 or side < 1 or x.quantization != node.output.quantization:
             return None
         deep = x if node.op == "DEPTH_TO_SPACE" else node.output
-        batch, height, width, depth = deep.shape or ()
+        batch, height, width, depth = deep.dims
         require(min(height, width, depth) > 0, "the shape is dynamic", x)
         middle = (width, side) if deep is x else (side, width)
         source = viewed(op, x, (product((batch, height)), *middle, depth // side))
-        return viewed(op, op.TRANSPOSE(source, [0, 2, 1, 3]), node.output.shape or ())
+        return viewed(op, op.TRANSPOSE(source, [0, 2, 1, 3]), node.output.dims)
 
 
 PASSES = [

@@ -48,9 +48,9 @@ class AtRankFour(Workaround):
     def lower(self, op: Patch, node: Node) -> Sequence[Value] | None:
         if reads_only_constants(node) or any(each.size == 0 for each in node.outputs):
             return None
-        found = self.results(op, node, data(node), data(node).shape or ())
+        found = self.results(op, node, data(node), data(node).dims)
         return found and [
-            passed_on(op, viewed(op, new, old.shape or ()), old)
+            passed_on(op, viewed(op, new, old.dims), old)
             for new, old in zip(found, node.outputs, strict=True)
         ]
 
@@ -60,12 +60,12 @@ class Elementwise(AtRankFour):
     numbers = Numbers.QUANTIZED  # Each element meets the same kernel with the same scales.
 
     def results(self, op: Patch, node: Node, x: Value, shape: Shape) -> list[Value] | None:
-        whole, scheme = node.output.shape or (), node.output.quantization
+        whole, scheme = node.output.dims, node.output.quantization
         if scheme and not scheme.per_tensor:
             return None
         given = list(node.inputs)
         if node.op == "SELECT" and given[0].rank == 1 < len(whole):  # It chooses whole rows.
-            given[0] = viewed(op, given[0], (*(given[0].shape or ()), *[1] * (len(whole) - 1)))
+            given[0] = viewed(op, given[0], (*given[0].dims, *[1] * (len(whole) - 1)))
         elif node.op == "SELECT" and given[0].shape not in ((), whole):
             return None
         is_select = node.op in SELECTS
@@ -114,11 +114,11 @@ class Join(AtRankFour):
     def results(self, op: Patch, node: Node, x: Value, shape: Shape) -> list[Value]:
         if len(node.inputs) == 1:
             return [x]
-        whole = node.output.shape or ()
+        whole = node.output.dims
         axis = node.option("axis") % len(whole)
         parts = []
         for each in node.inputs:
-            length = 1 if node.op == "PACK" else (each.shape or ())[axis]
+            length = 1 if node.op == "PACK" else each.dims[axis]
             parts.append(
                 viewed(op, each, _around((*whole[:axis], length, *whole[axis + 1 :]), axis))
             )
@@ -176,7 +176,7 @@ class Pad(AtRankFour):
 
     def results(self, op: Patch, node: Node, x: Value, shape: Shape) -> list[Value]:
         widths = require(pad_widths(node), _COMPUTED)
-        lengths = {a: n for a, n in enumerate(node.output.shape or ()) if any(widths[a])}
+        lengths = {a: n for a, n in enumerate(node.output.dims) if any(widths[a])}
 
         def step(part: Value, axes: Mapping[int, int]) -> Value:
             rows = [widths[axes[place]] if place in axes else (0, 0) for place in range(RANK)]
@@ -219,7 +219,7 @@ class Gather(AtRankFour):
             )
             shape, axis = (count * shape[axis], product(shape[axis + 1 :])), 0
             x = viewed(op, x, shape)
-        indices = viewed(op, indices, (product(indices.shape or ()),))
+        indices = viewed(op, indices, (product(indices.dims),))
         if len(shape) > RANK:
             x, axis = viewed(op, x, _around(shape, axis)), _place(shape, axis)
         if x.storage in (None, x):
@@ -233,7 +233,7 @@ class GatherNd(AtRankFour):
 
     def results(self, op: Patch, node: Node, x: Value, shape: Shape) -> list[Value]:
         indices = node.inputs[1]
-        *outer, depth = indices.shape or ()
+        *outer, depth = indices.dims
         require(depth > 0 and DYNAMIC not in shape[1:depth], "the shape is dynamic", x)
         if depth > 1:
             strides = np.array([product(shape[axis + 1 : depth]) for axis in range(depth)])
@@ -251,7 +251,7 @@ class FullyConnected(AtRankFour):
     numbers = Numbers.QUANTIZED
 
     def results(self, op: Patch, node: Node, x: Value, shape: Shape) -> list[Value]:
-        depth = (node.inputs[1].shape or ())[-1]
+        depth = node.inputs[1].dims[-1]
         require(depth > 0, "the depth of the weights is not known", node.inputs[1])
         rows = viewed(op, x, (1, 1, DYNAMIC if x.size is None else x.size // depth, depth))
         return [op.clone(node, [rows, *node.inputs[1:]], keep_num_dims=True)]
@@ -272,7 +272,7 @@ class MergedBatches(AtRankFour):
     numbers = Numbers.QUANTIZED
 
     def results(self, op: Patch, node: Node, x: Value, shape: Shape) -> list[Value] | None:
-        whole = node.output.shape or ()
+        whole = node.output.dims
         if len(whole) <= RANK or min(each.rank or 0 for each in node.inputs) < 2:
             return None
         return [op.clone(node, aligned(op, node.inputs, whole[:-2], tail=2))]
@@ -292,24 +292,24 @@ class Product(AtRankFour):
         if is_swapped := is_stored(x):
             sides = [(value, not is_adjoint) for value, is_adjoint in sides[::-1]]
         operands = [_flipped(op, value) if is_adjoint else value for value, is_adjoint in sides]
-        if is_stored(operands[1]) and set((operands[1].shape or ())[:-2]) <= {1}:
+        if is_stored(operands[1]) and set(operands[1].dims[:-2]) <= {1}:
             left, right = operands[0], viewed(op, operands[1], padded(operands[1].shape)[-2:])
             if (left.rank or 0) > RANK:
                 left = viewed(op, left, _as_matrices(left))
             operands = [left, right]
-        elif len({(each.shape or ())[:-2] for each in operands}) > 1 or len(shape) > RANK:
-            operands = aligned(op, operands, (node.output.shape or ())[:-2], tail=2, full=(0, 1))
+        elif len({each.dims[:-2] for each in operands}) > 1 or len(shape) > RANK:
+            operands = aligned(op, operands, node.output.dims[:-2], tail=2, full=(0, 1))
         result = op.clone(node, operands, adj_x=False, adj_y=False)
         return [_flipped(op, result) if is_swapped else result]
 
 
 def _as_matrices(value: Value) -> Shape:
-    shape = value.shape or ()
+    shape = value.dims
     return (1, product(shape[:-2]), *shape[-2:])
 
 
 def _flipped(op: Patch, value: Value) -> Value:
-    *batch, rows, columns = value.shape or ()
+    *batch, rows, columns = value.dims
     if (stored := value.storage) is not None:
         flipped = op.constant(np.swapaxes(np.asarray(stored.array), -1, -2))
         return flipped if stored is value else op.DEQUANTIZE(flipped)

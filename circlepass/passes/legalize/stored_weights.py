@@ -59,7 +59,7 @@ class ScalesAfterLayer(_OnWeights):
         if _quantized(node) != [weights] or scheme is None or scheme.scale.size < 2:
             return None
         axis = rank - (2 if node.option("adj_y") else 1) if node.op == "BATCH_MATMUL" else 0
-        fits = scheme.axis == axis and (weights.shape or ())[axis:][:1] == (scheme.scale.size,)
+        fits = scheme.axis == axis and weights.dims[axis:][:1] == (scheme.scale.size,)
         is_plain = not (scheme.details or scheme.zero_point.any() or weights.sparsity)
         require(fits and is_plain, "the weights do not have just a scale for each result", weights)
         largest = np.abs(scheme.scale).max()
@@ -135,7 +135,7 @@ class DenseWeights(_OnWeights):
         if kept is None or not sparse.sparsity or sparse.pinned:
             return None
         _require_room(sparse, kept.itemsize)
-        dense = to_dense(kept, sparse.shape or (), sparse.sparsity)
+        dense = to_dense(kept, sparse.dims, sparse.sparsity)
         return Value.constant(dense, quantization=node.output.quantization)
 
 

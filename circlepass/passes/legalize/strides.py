@@ -28,7 +28,7 @@ class ShorterStride(Workaround):
         if max((each.stride for each in windows), default=1) <= 1:
             return None
         around = require(margins(node), _DYNAMIC, x)
-        counts = (node.output.shape or ())[1:3]
+        counts = node.output.dims[1:3]
         require(min(counts) > 0, _DYNAMIC, x)
         is_padded, starts = any(map(any, around)), [0, 0]
         choices = [_divisors(each.stride) for each in windows]
@@ -90,7 +90,7 @@ class PatchesAsChannels(Lowering):
 
         rows, columns = strides = [each.stride for each in windows]
         taps = [-(-each.taps // each.stride) for each in windows]
-        height, width = np.add(taps, (node.output.shape or ())[1:3]) - 1
+        height, width = np.add(taps, node.output.dims[1:3]) - 1
         sides = zip(around, (height * rows, width * columns), image, strict=True)
         widths = np.array([(before, whole - before - size) for (before, _), whole, size in sides])
         x = cropped(op, x, {n + 1: (0, min(int(after), 0)) for n, (_, after) in enumerate(widths)})

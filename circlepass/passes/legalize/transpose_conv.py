@@ -61,7 +61,7 @@ class BlocksFromChannels(Lowering):
             fused_activation_function=op.take_activation(node),
         )
         op.stop_at(node.inputs[0])
-        batch, height, width, _ = blocks.shape or ()
+        batch, height, width, _ = blocks.dims
         height, width = height * rows.stride, width * columns.stride
         if is_line:
             whole = op.RESHAPE(blocks, [batch, height, width, channels])
@@ -80,7 +80,7 @@ def phases_of(kernel: Array, axes: Sequence[TransposedWindow]) -> Array:
 
 def without_margins(op: Patch, whole: Value, axes: Sequence[TransposedWindow]) -> Value:
     """The result, out of the whole blocks that hold it."""
-    (rows, columns), (_, height, width, _) = axes, whole.shape or ()
+    (rows, columns), (_, height, width, _) = axes, whole.dims
     top, left = (axis.start % axis.stride for axis in axes)
     window = {1: (top, top + rows.size - height), 2: (left, left + columns.size - width)}
     return cropped(op, whole, window)

@@ -39,7 +39,7 @@ class Bundle:
 
     def fits(self, rows: int, columns: int) -> bool:
         words = -(-columns // _SIGNS_PER_WORD)
-        return rows == self.rows and (self.codes.shape or ())[1:] == (words,)
+        return rows == self.rows and self.codes.dims[1:] == (words,)
 
 
 def read_bundles(graph: Graph) -> tuple[tuple[Value, ...], list[Bundle]] | None:

@@ -78,9 +78,9 @@ def _fully_connected(op: Builder, node: Node, bundle: Bundle, own: _Copies) -> V
         return None
 
     def product(other: Value, bias: Value | None, activation: int) -> Value:
-        is_matrix = (other.shape or ())[1:] == (depth,)
+        is_matrix = other.dims[1:] == (depth,)
         columns = op.TRANSPOSE(other if is_matrix else op.RESHAPE(other, [DYNAMIC, depth]), [1, 0])
-        like = Value(DType.FLOAT32, (rows, (columns.shape or ())[1]))
+        like = Value(DType.FLOAT32, (rows, columns.dims[1]))
         return op.BCQ_FULLY_CONNECTED(
             *(columns, own[bundle.scales], own[bundle.codes], bias, own[bundle.clusters]),
             like=like,
@@ -93,7 +93,7 @@ def _fully_connected(op: Builder, node: Node, bundle: Bundle, own: _Copies) -> V
         return result if len(shape) == 2 else op.RESHAPE(result, shape)
     if weights.dtype is not DType.FLOAT32 or weights.is_const or not bundle.stands_for(x):
         return None
-    if (weights.shape or ())[1:] != (depth,):
+    if weights.dims[1:] != (depth,):
         return None
     if not bias:
         return product(weights, None, node.activation)

@@ -77,7 +77,7 @@ class Ramps(FunctionRule):
 
 
 def _by_ramps(op: Patch, x: Value, curve: Curve, form: _Ramps) -> Value:
-    shape, width = x.shape or (), 255 // (form.levels.size - 1)
+    shape, width = x.dims, 255 // (form.levels.size - 1)
     length = width * curve.source.scale
     stretches, gains = form.gains()
     starts = width * stretches - 128 - curve.source.zero

@@ -214,5 +214,5 @@ class Translation:
         if node.op == "MEAN" and x.rank == node.output.rank == 4 and worked_axes(node) == [1, 2]:
             # With `keep_dims`, LiteRT takes a kernel that adds a bias of up to half a step.
             rows = self._op.clone(node, operands, like=template(params), keep_dims=False)
-            return _Term(viewed(self._op, rows, node.output.shape or ()), bounds)
+            return _Term(viewed(self._op, rows, node.output.dims), bounds)
         return _Term(self._op.clone(node, operands, like=like), bounds)

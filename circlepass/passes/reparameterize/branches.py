@@ -70,7 +70,7 @@ def link_of(node: Node | None) -> Link | None:
 
 
 def _convolution(layer: Layer) -> Link | None:
-    node, depth = layer.node, (layer.weights.shape or ())[-1]
+    node, depth = layer.node, layer.weights.dims[-1]
     inputs, is_depthwise = (layer.source.shape or (0,))[-1], node.op == "DEPTHWISE_CONV_2D"
     groups = inputs if is_depthwise else inputs // depth
     form = Form(inputs, layer.channels, max(groups, 1), tuple(windows_of(node)))
@@ -104,7 +104,7 @@ def _pool(node: Node) -> Link | None:
     height, width = (each.taps for each in windows)
     if source.rank != 4 or min(height, width) < 1:
         return None
-    for window, size in zip(windows, (source.shape or ())[1:3], strict=True):
+    for window, size in zip(windows, source.dims[1:3], strict=True):
         if any(any(window.overhang(n)) for n in trial_sizes(size, window.stride)):
             return None
     return _diagonal(node, source, windows, 1 / (height * width))
@@ -112,7 +112,7 @@ def _pool(node: Node) -> Link | None:
 
 def _diagonal(node: Node, source: Value, windows: tuple[Window, ...], weight: float) -> Link | None:
     channels = (source.shape or (0,))[-1]
-    if channels < 1 or (node.output.shape or ())[-1:] != (channels,):
+    if channels < 1 or node.output.dims[-1:] != (channels,):
         return None
     form = Form(channels, channels, channels, windows)
     return Link(node, source, form, lambda: Kernel.of(form, np.full(form.shape, weight)))
@@ -156,7 +156,7 @@ class Branch:
             return None
         before, between = self.links[: places[0]], self.links[places[0] : places[-1]]
         require(not any(each.reshapes for each in between), "the image is reshaped on the way")
-        image = (self.links[places[0]].source.shape or ())[:3]
+        image = self.links[places[0]].source.dims[:3]
         require(can_reshape_to(image) or not any(each.reshapes for each in before), INEXPRESSIBLE)
         return image
 
@@ -203,7 +203,7 @@ def as_layer(
         given = bias if bias.any() else None
         keeps = x.rank != 2 and any(each.end.rank != 2 for each in branches)
         return op.FULLY_CONNECTED(x, weights[:, 0, 0], given, keep_num_dims=keeps, **options)
-    image = image or (x.shape or ())[:3]
+    image = image or x.dims[:3]
     x, options["padding"] = _padded(op, reshaped(op, x, (*image, form.inputs)), form, image[1:])
     for axis, window in zip("hw", form.windows, strict=True):
         options |= {f"stride_{axis}": window.stride, f"dilation_{axis}_factor": window.dilation}

@@ -41,7 +41,7 @@ class ConvolveFirst(Rule):
         resizes = [each.made_by("RESIZE_NEAREST_NEIGHBOR") for each in parts]
         if not any(resizes) or (layer := Layer.of(node, "CONV_2D")) is None:
             return None
-        _, taps, _, depth = layer.weights.shape or ()
+        _, taps, _, depth = layer.weights.dims
         sizes = [(each.shape or (0,))[-1] for each in parts]
         is_plain = {*windows_of(node)} == {Window(taps, pads=None)}
         if not is_plain or min(sizes) < 1 or sum(sizes) != depth:
@@ -66,7 +66,7 @@ class ConvolveFirst(Rule):
 
 def _fits(resize: Node, taps: int) -> bool:
     """Whether it repeats each pixel by a factor that suits a kernel of this many `taps`."""
-    before, after = ((v.shape or ())[1:3] for v in (resize.inputs[0], resize.output))
+    before, after = (v.dims[1:3] for v in (resize.inputs[0], resize.output))
     if len(before) != 2 or min(before) < 1 or resize.option("align_corners"):
         return False
     factors = (factor for each, factor in _TAPS_AND_FACTORS if each == taps)
@@ -90,8 +90,8 @@ def _upsampled(op: Patch, layer: Layer, resize: Node, kernel: Array, activation:
         **_STRIDES,
     )
     op.stop_at(resize.inputs[1])
-    size = (resize.output.shape or ())[1:3]
-    if (sums.shape or ())[1:3] == size:
+    size = resize.output.dims[1:3]
+    if sums.dims[1:3] == size:
         return sums
     return op.RESIZE_NEAREST_NEIGHBOR(sums, size, half_pixel_centers=True)
 

@@ -76,7 +76,7 @@ class LayersInARow(Rule):
 
 def _shaped(op: Patch, result: Value, branches: Sequence[Branch]) -> Value:
     """`result` in the shape in which the branches end."""
-    return reshaped(op, result, max((each.end.shape or () for each in branches), key=len))
+    return reshaped(op, result, max((each.end.dims for each in branches), key=len))
 
 
 def _signed(node: Node) -> Iterator[tuple[Value, int]]:
@@ -100,7 +100,7 @@ def _terms(root: Node) -> tuple[list[tuple[Value, int]], set[Node]]:
 
 def _outline(value: Value) -> Shape:
     """The shape of `value` as broadcasting sees it."""
-    shape = value.shape or ()
+    shape = value.dims
     first = next((axis for axis, size in enumerate(shape) if size != 1), len(shape) - 1)
     return shape[first:]
 

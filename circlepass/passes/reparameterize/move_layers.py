@@ -57,7 +57,7 @@ class LayerLast(Faster):
             count = reduced_count(node)
             require(count != DYNAMIC, "the bias is summed over a size that is not fixed")
             bias = stored_like(op, count * layer.bias_numbers, layer.bias)
-        x = reshaped(op, layer.source, (*(route.start.shape or ())[:-1], layer.inputs))
+        x = reshaped(op, layer.source, (*route.start.dims[:-1], layer.inputs))
         x = Path(route.start, -1, tuple(hops)).repeated(op, x, layer.inputs)
         activation = op.take_activation(layer.node) or op.take_activation(node)
         return layer.applied(op, x, axis, bias=bias, activation=activation)

@@ -34,9 +34,9 @@ def _operands(node: Node) -> tuple[Factor, Factor] | None:
         return None
     if node.op == "BATCH_MATMUL":
         return Factor(left, bool(node.option("adj_x"))), Factor(right, bool(node.option("adj_y")))
-    depth, rows = (right.shape or ())[-1], (node.output.shape or ())[:-1]
-    batch = (left.shape or ())[:-1]
-    is_plain = (left.shape or ())[-1] == depth and batch == padded(rows, len(batch))
+    depth, rows = right.dims[-1], node.output.dims[:-1]
+    batch = left.dims[:-1]
+    is_plain = left.dims[-1] == depth and batch == padded(rows, len(batch))
     return (Factor(left), Factor(right, True)) if is_plain and right.rank == 2 else None
 
 

@@ -51,7 +51,7 @@ def source_of(context: Context, node: Node) -> Value | None:
 
 def carried(node: Node, source: Value) -> dict[int, int]:
     """Where the fixed axes of `source` that pass untouched end up. All count from the back."""
-    before, after = source.shape or (), node.output.shape or ()
+    before, after = source.dims, node.output.dims
     if node.op == "BROADCAST_TO":  # Its operand names every size, so the table passes no axis.
         passed = {n: n for n in range(-1, -1 - len(before), -1) if before[n] == after[n]}
     else:
@@ -67,7 +67,7 @@ class Hop:
     """The channels in the node's result."""
 
     def repeated(self, op: Patch, x: Value, channels: int | None) -> Value:
-        node, shape = self.node, self.node.output.shape or ()
+        node, shape = self.node, self.node.output.dims
         inputs = [x if each is self.source else each for each in node.inputs]
         if self.axis is not None and channels is not None and channels != shape[self.axis]:
             shape = _with_size(shape, self.axis, channels)
@@ -80,7 +80,7 @@ class Hop:
                     x, _with_size(node.inputs[1].ints or (), self.axis, channels)
                 )
             if node.op == "MUL":
-                ones = next(each.shape or () for each in node.inputs if each is not self.source)
+                ones = next(each.dims for each in node.inputs if each is not self.source)
                 return op.MUL(x, np.ones(_with_size(ones, self.axis, 1), np.float32))
         plain = {ACTIVATION: 0} if node.activation else {}
         return op.clone(node, inputs, Value(x.dtype, shape), **plain)

@@ -17,7 +17,7 @@ _MAX_STEPS = 12
 
 def _constant_axes(node: Node) -> set[int]:
     """The axes along which a constant operand has several elements, counted from the back."""
-    shapes = (each.shape or () for each in node.inputs if each.is_const)
+    shapes = (each.dims for each in node.inputs if each.is_const)
     return {n for shape in shapes for n, size in enumerate(shape, -len(shape)) if size != 1}
 
 

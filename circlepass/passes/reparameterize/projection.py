@@ -39,7 +39,7 @@ class Projection(Layer):
         inputs, outputs = source.shape[-1], node.output.shape[-1]
         if not is_plain or min(inputs, outputs) < 1 or weights.size != inputs * outputs:
             return None
-        is_dense = node.op == "BATCH_MATMUL" or (weights.shape or ())[-1] == inputs
+        is_dense = node.op == "BATCH_MATMUL" or weights.dims[-1] == inputs
         return Projection(node, outputs, inputs) if is_dense else None
 
     @property

@@ -56,7 +56,7 @@ class SplitOverConcatenation(Rule):
 def _split(op: Patch, layer: Projection, joint: Node, moves: Path, paths: dict[int, Path]) -> Value:
     result, axis = layer.node.output, moves.axis or -1
     require_precision(layer.bias_numbers, result)
-    ends = np.cumsum([(part.shape or ())[axis] for part in joint.inputs])
+    ends = np.cumsum([part.dims[axis] for part in joint.inputs])
     columns = np.split(np.arange(ends[-1]), ends[:-1])
     terms = []
     if rest := [n for n in range(len(columns)) if n not in paths]:
@@ -72,13 +72,13 @@ def _split(op: Patch, layer: Projection, joint: Node, moves: Path, paths: dict[i
         else:
             x = moves.repeated(op, path.repeated(op, x, layer.channels), layer.channels)
         terms.append(x)
-    like = Value(result.dtype, (*(layer.source.shape or ())[:-1], layer.channels))
+    like = Value(result.dtype, (*layer.source.dims[:-1], layer.channels))
     total = reduce(lambda a, b: op.ADD(a, b, like=like), terms)
     return reshaped(op, op.activated(total), result.shape)
 
 
 def _is_one_position(path: Path) -> bool:
     """Whether the path only fills an image with one pixel, as an ADD does by itself."""
-    shape = path.start.shape or ()
+    shape = path.start.dims
     keeps_batch = path.ops <= {"BROADCAST_TO", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"}
     return keeps_batch and shape[1:-1] == (1, 1)

@@ -26,7 +26,7 @@ class Lookup:
     column: int | None = None
 
     def __len__(self) -> int:
-        return prod((self.indices.shape or ())[: None if self.column is None else -1])
+        return prod(self.indices.dims[: None if self.column is None else -1])
 
 
 Picks: TypeAlias = tuple[int, ...] | Lookup
@@ -117,7 +117,7 @@ def is_dynamic(size: int) -> bool:
 def sizes_of(context: Context, value: Value) -> Shape:
     """The shape of `value`, with a symbol for each dynamic size."""
     if value.shape is None or DYNAMIC not in value.shape:
-        return value.shape or ()
+        return value.dims
     sizes = context.remembered(Sizes)
     sizes.is_trusted(value)  # It gives the symbols out from the top.
     return sizes.shape(value) or ()

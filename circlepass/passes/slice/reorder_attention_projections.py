@@ -35,7 +35,7 @@ class _Heads:
     @property
     def width(self) -> int:
         """The number of features of a token."""
-        return (self.layer.weights.shape or ())[1]
+        return self.layer.weights.dims[1]
 
     @property
     def depth(self) -> int:
@@ -127,11 +127,11 @@ def _by_head(op: Patch, heads: _Heads, x: Value, backwards: bool) -> Value:
     weights = viewed(op, heads.layer.weights, (1, heads.count, heads.depth, heads.width))
     if heads.batch == 1:
         return op.BATCH_MATMUL(x, weights, adj_y=not backwards)
-    batch, count, rows, features = x.shape or ()
+    batch, count, rows, features = x.dims
     all_rows = DYNAMIC if batch == DYNAMIC else batch * rows
     x = reshaped(op, op.TRANSPOSE(x, [1, 0, 2, 3]), (1, count, all_rows, features))
     y = op.BATCH_MATMUL(x, weights, adj_y=not backwards)
-    return op.TRANSPOSE(reshaped(op, y, (count, batch, rows, (y.shape or ())[-1])), [1, 0, 2, 3])
+    return op.TRANSPOSE(reshaped(op, y, (count, batch, rows, y.dims[-1])), [1, 0, 2, 3])
 
 
 def _tokens(op: Patch, heads: _Heads) -> Value:

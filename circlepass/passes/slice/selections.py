@@ -103,7 +103,7 @@ def _gathered(node: Node, shape: Shape) -> dict[int, Picks]:
 
 def finished(op: Patch, node: Node, picked: Value, axis: int, like: Value) -> Value:
     """The result of `node`, given a source that has been cut along `axis` already."""
-    shape, cuts = data(node).shape or (), axis_cuts(node) or ()
+    shape, cuts = data(node).dims, axis_cuts(node) or ()
     if any(c.axis not in (None, axis) and not c.keeps_all(shape[c.axis or 0]) for c in cuts):
         return _across(op, node, picked, axis, like)
     keeps_axes = picked.rank == like.rank and all(each.axis is not None for each in cuts)
@@ -121,7 +121,7 @@ def _across(op: Patch, node: Node, source: Value, axis: int, like: Value) -> Val
     """The slice `node` of `source`, but of all that it has along `axis`."""
     bounds = [list(each.ints or ()) for each in node.inputs[1:]]
     if node.op == "SLICE":
-        bounds[0][axis], bounds[1][axis] = 0, (source.shape or ())[axis]
+        bounds[0][axis], bounds[1][axis] = 0, source.dims[axis]
         return op.SLICE(source, *bounds, like=like)
     require(not node.option("ellipsis_mask"), "this slice has an ellipsis", node.output)
     place = [each.axis for each in axis_cuts(node) or ()].index(axis)

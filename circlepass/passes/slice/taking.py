@@ -47,13 +47,13 @@ def _picked(op: Patch, value: Value, axis: int, picks: Picks, most_slices: int) 
         runs = [sliced(op, value, axis, picks[a], b - a) for a, b in pairwise(starts)]
         return runs[0] if len(runs) == 1 else op.CONCATENATION(*runs, axis=axis)
     steps = range(picks[0], picks[-1] + 1, max(1, picks[1] - picks[0]))
-    if tuple(steps) == picks and (value.shape or ())[axis] != DYNAMIC:
+    if tuple(steps) == picks and value.dims[axis] != DYNAMIC:
         return _strided(op, value, axis, steps)
     return op.GATHER(value, picks, axis=axis)
 
 
 def _strided(op: Patch, value: Value, axis: int, steps: range) -> Value:
-    sizes = with_size(value.shape or (), axis, len(steps))
+    sizes = with_size(value.dims, axis, len(steps))
     bounds = zip((0, 0, 1), (steps.start, steps.stop, steps.step), strict=True)
     begins, ends, strides = (with_size((n,) * len(sizes), axis, own) for n, own in bounds)
     to_end = sum(1 << place for place, end in enumerate(ends) if not end)
@@ -84,7 +84,7 @@ def can_cut_constant(value: Value, part: Part) -> bool:
         return False
     if isinstance(part.picks, Lookup):
         return stored.is_const
-    shape, bits = stored.shape or (), stored.dtype.bits
+    shape, bits = stored.dims, stored.dtype.bits
     if bits is None or part.stride(shape) * bits % 8:
         return False
     # With one scale left, a kernel may take another path, and round in another way.
@@ -98,7 +98,7 @@ def _from_constant(op: Patch, value: Value, part: Part) -> Value:
     if value.producer is not None:
         return op.DEQUANTIZE(_from_constant(op, value.producer.inputs[0], part))
     assert value.buffer is not None
-    shape, bits = value.shape or (), value.dtype.bits or 0
+    shape, bits = value.dims, value.dtype.bits or 0
     rows = value.buffer.read(0, (value.size or 0) * bits // 8)
     rows = rows.reshape(-1, part.length, part.stride(shape) * bits // 8)
     kept = Buffer.of(rows.take(np.asarray(part.picks), 1))

@@ -13,10 +13,10 @@ from circlepass.rewrite import Patch
 
 def _stretch(node: Node, part: Part) -> range | None:
     """The part, if it is one run along an axis of fixed size."""
-    size, picks = (node.output.shape or ())[part.axis], part.picks
+    size, picks = node.output.dims[part.axis], part.picks
     if not isinstance(picks, tuple) or (part.length, part.inner) != (size, 1):
         return None
-    if (node.inputs[0].shape or ())[part.axis] == DYNAMIC:
+    if node.inputs[0].dims[part.axis] == DYNAMIC:
         return None
     return range(picks[0], picks[-1] + 1) if picks[-1] - picks[0] < len(picks) else None
 
@@ -24,7 +24,7 @@ def _stretch(node: Node, part: Part) -> range | None:
 def through_window(node: Node, part: Part, window: Window) -> SliceStep | None:
     if (wanted := _stretch(node, part)) is None:
         return None
-    axis, size = part.axis, (node.inputs[0].shape or ())[part.axis]
+    axis, size = part.axis, node.inputs[0].dims[part.axis]
     read = window.reads(wanted, size)
     start, stop = max(0, read.start), min(size, read.stop)
     # SAME pads the stretch too, and the results that see those zeros have to be cut off.
@@ -34,7 +34,7 @@ def through_window(node: Node, part: Part, window: Window) -> SliceStep | None:
 
     def build(op: Patch, inputs: list[Value], _: list[Value]) -> list[Value]:
         result = op.clone(node, inputs)
-        if (result.shape or ())[axis] == len(wanted):
+        if result.dims[axis] == len(wanted):
             return [result]
         return [sliced(op, result, axis, wanted[0] - start, len(wanted))]
 
@@ -45,7 +45,7 @@ def through_padding(node: Node, part: Part, window: Window) -> SliceStep | None:
     source, axis, wanted = node.inputs[0], part.axis, _stretch(node, part)
     if wanted is None or source.quantization != node.output.quantization:
         return None
-    size, widths = (source.shape or ())[axis], pad_widths(node) or []
+    size, widths = source.dims[axis], pad_widths(node) or []
     read = window.reads(wanted, size)
     if not (inside := tuple(range(max(0, read.start), min(size, read.stop)))):
         return None
@@ -59,7 +59,7 @@ def through_padding(node: Node, part: Part, window: Window) -> SliceStep | None:
 
 
 def through_join(node: Node, part: Part, entry: Sliding) -> SliceStep | None:
-    result, whole = node.output, (node.output.shape or ())[part.axis]
+    result, whole = node.output, node.output.dims[part.axis]
     if isinstance(part.picks, Lookup) or part.length * part.inner != whole or node.activation:
         return None
     if any(each.quantization != result.quantization for each in node.inputs):

@@ -59,7 +59,7 @@ SMALL_FATAL = Faults("CONV_2D DEPTHWISE_CONV_2D: quantized computed:1 -> with co
 
 def sizes(value: Value) -> Shape:
     """Vela takes a dynamic batch as 1."""
-    return tuple(1 if size == DYNAMIC else size for size in value.shape or ())
+    return tuple(1 if size == DYNAMIC else size for size in value.dims)
 
 
 def _image(value: Value) -> Shape:
@@ -79,7 +79,7 @@ def _reduced(node: Node) -> set[int]:
 
 @SHARED.add(["*"], "with a dynamic size other than the batch (use --input-shape)")
 def _is_dynamic(node: Node, _: Wiring) -> bool:
-    return any(DYNAMIC in (value.shape or ())[1:] for value in (*node.inputs, *node.outputs))
+    return any(DYNAMIC in value.dims[1:] for value in (*node.inputs, *node.outputs))
 
 
 @SHARED.add(["AVERAGE_POOL_2D", "MAX_POOL_2D"], "with a window this large")

@@ -249,7 +249,7 @@ def _reshapes_pieces(split: Node) -> bool:
     """An UNPACK is a SPLIT, and a RESHAPE of each piece unless that would change nothing."""
     if split.op != "UNPACK" or not split.input(0).shape:
         return False
-    shape = [*(split.input(0).shape or ())]
+    shape = [*split.input(0).dims]
     shape[split.option("axis")] = 1
     return layout(Value(split.output.dtype, tuple(shape))) != layout(split.output)
 
@@ -291,7 +291,7 @@ def _copies_output(node: Node, wiring: Wiring) -> bool:
 @MISCOMPILES.add(["SLICE"], "with a result of dynamic size")
 def _is_sized_late(node: Node, _: Wiring) -> bool:
     """The accelerator then refuses the whole model."""
-    return DYNAMIC in (node.output.shape or ())
+    return DYNAMIC in node.output.dims
 
 
 def _is_passed_on(value: Value, wiring: Wiring) -> bool:
@@ -302,7 +302,7 @@ def _is_passed_on(value: Value, wiring: Wiring) -> bool:
 @MISCOMPILES.add(["TRANSPOSE_CONV"], "with SAME padding at these sizes")
 def guesses_padding(node: Node, _: Wiring) -> bool:
     """It works the padding out as for a convolution, without the size of the result."""
-    shapes = [(each.shape or ())[1:3] for each in (node.input(2), node.input(1), node.output)]
+    shapes = [each.dims[1:3] for each in (node.input(2), node.input(1), node.output)]
     strides = node.option("stride_h"), node.option("stride_w")
     return not node.option("padding") and any(
         max(0, kernel - 1 - (size - 1) % stride) // 2

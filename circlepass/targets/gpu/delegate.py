@@ -68,7 +68,7 @@ def layout(value: Value) -> tuple[int, ...]:
 
 def aligned(value: Value) -> tuple[int, ...]:
     """The four axes as broadcasting sees them."""
-    return (1, 1, 1, 1, *(value.shape or ()))[-4:]
+    return (1, 1, 1, 1, *value.dims)[-4:]
 
 
 def is_by_channel(constant: Value) -> bool:

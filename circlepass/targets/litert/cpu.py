@@ -84,7 +84,7 @@ _SMALL = 1024
 @SLOWDOWNS.add(["FULLY_CONNECTED"], 1.5)
 def _is_slower_than_a_product(node: Node, _: Wiring) -> bool:
     """XNNPACK packs a product's right operand on every run, which one row does not repay."""
-    x = node.input(0).shape or ()
+    x = node.input(0).dims
     return len(x) in (2, 3, 4) and x[-2] > 1 and has_computed_weights(node)
 
 

@@ -40,11 +40,11 @@ MISCOMPILES = Faults()
 
 @LIMITS.add(["MUL"], "above rank 4, with an operand that is broadcast along separate axes")
 def _broadcasts_apart(node: Node, _: Wiring) -> bool:
-    full = node.output.shape or ()
+    full = node.output.dims
     if len(full) <= 4:
         return False
     for value in node.inputs:
-        sizes = zip((*[1] * len(full), *(value.shape or ()))[-len(full) :], full, strict=True)
+        sizes = zip((*[1] * len(full), *value.dims)[-len(full) :], full, strict=True)
         runs = groupby(size == 1 for size, wanted in sizes if wanted != 1)
         if sum(is_broadcast for is_broadcast, _ in runs) > 1:
             return True
@@ -58,7 +58,7 @@ def _has_one_slope(node: Node, _: Wiring) -> bool:
 
 @MISCOMPILES.add(["BATCH_MATMUL"], "with adj_x and a right operand that is broadcast")
 def _transposes_and_broadcasts(node: Node, _: Wiring) -> bool:
-    right, result = node.input(1).shape or (), node.output.shape or ()
+    right, result = node.input(1).dims, node.output.dims
     return bool(node.option("adj_x")) and len(right) > 2 and right[-3] == 1 != result[-3:][0]
 
 
@@ -66,7 +66,7 @@ def _transposes_and_broadcasts(node: Node, _: Wiring) -> bool:
     ["CONV_2D", "DEPTHWISE_CONV_2D"], "with SAME padding and a stride beyond its kernel"
 )
 def _pads_negatively(node: Node, _: Wiring) -> bool:
-    kernel, strides = (node.input(1).shape or ())[1:3], (node.option(f"stride_{a}") for a in "hw")
+    kernel, strides = node.input(1).dims[1:3], (node.option(f"stride_{a}") for a in "hw")
     is_skipping = any(stride > size for size, stride in zip(kernel, strides, strict=False))
     return not node.option("padding") and kernel != (1, 1) and is_skipping
 

@@ -179,7 +179,7 @@ def _checked(bench: Bench, model: Model, entry: Entry, given: Picked) -> str:
 def _stored_shape(value: Value) -> Shape:
     """These runtimes cannot resize, and take a dynamic dimension for the size stored beside it."""
     stored = value.carried.get("stored_shape")
-    return tuple(stored.get("shape", ())) if stored else tuple(map(abs, value.shape or ()))
+    return tuple(stored.get("shape", ())) if stored else tuple(map(abs, value.dims))
 
 
 def _trials(entry: Entry, given: Picked) -> list[list[Array]]:

@@ -182,7 +182,7 @@ class Comparison:
 
 def work_of(model: Model) -> int:
     """A rough measure of what one run costs: the elements of all tensors."""
-    return sum(abs(math.prod(v.shape or ())) for graph in model.graphs for v in graph.values)
+    return sum(abs(math.prod(v.dims)) for graph in model.graphs for v in graph.values)
 
 
 def _trials(entry_id: int, draws: Iterable[Sequence[Array]]) -> Iterator[Trial]:

@@ -114,7 +114,7 @@ def _check_types(old: Entry, new: Entry, losses: list[str]) -> None:
         for a, b in zip(ours.values(), theirs.values(), strict=True):
             # The shapes of outputs are compared as they come out.
             is_shaped = role == "input" and a.shape is not None and b.shape is not None
-            sizes = list(zip(a.shape or (), b.shape or (), strict=False)) if is_shaped else []
+            sizes = list(zip(a.dims, b.dims, strict=False)) if is_shaped else []
             if (
                 (a.dtype, scheme(a)) != (b.dtype, scheme(b))
                 or (is_shaped and a.rank != b.rank)
@@ -122,7 +122,7 @@ def _check_types(old: Entry, new: Entry, losses: list[str]) -> None:
             ):
                 raise _differ(f"{role} {a!r} became {b!r}")
             if any(m == DYNAMIC != n for m, n in sizes):
-                losses.append(f"input {a!r} takes only {list(b.shape or ())}")
+                losses.append(f"input {a!r} takes only {list(b.dims)}")
 
 
 def _differ(problem: str) -> MismatchError:

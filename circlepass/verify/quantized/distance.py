@@ -231,7 +231,7 @@ class ReferenceRun:
 
 
 def trial_count(model: Model) -> int:
-    sizes = [abs(math.prod(v.shape or ())) for graph in model.entry_graphs for v in graph.outputs]
+    sizes = [abs(math.prod(v.dims)) for graph in model.entry_graphs for v in graph.outputs]
     wanted = min(_ELEMENTS // max(min(sizes, default=1), 1), _WORK // (work_of(model) + 1))
     return min(max(wanted, _FEWEST_TRIALS), _MOST_TRIALS)
 

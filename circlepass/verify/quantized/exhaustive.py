@@ -63,5 +63,5 @@ def _is_uniform(constant: Value) -> bool:
 def _takes_any_size(node: Node, source: Value) -> bool:
     constants = [] if node.op == "GATHER" else filter(is_unpacked, node.inputs)
     return node.op not in VIEWS and all(
-        each.size == 1 and len(each.shape or ()) <= len(source.shape or ()) for each in constants
+        each.size == 1 and len(each.dims) <= len(source.dims) for each in constants
     )

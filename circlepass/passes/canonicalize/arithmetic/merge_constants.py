@@ -31,7 +31,7 @@ def _stored(op: Patch, numbers: Array, constants: Sequence[Value]) -> Value:
 
 
 def _require_mergeable(node: Node, constants: Sequence[Value]) -> None:
-    size = math.prod(np.broadcast_shapes(*(each.shape or () for each in constants)))
+    size = math.prod(np.broadcast_shapes(*(each.dims for each in constants)))
     largest = max(each.size or 0 for each in constants)
     require(size <= largest, "the merged constant would be larger")
     require_free_rounding(node.output)

@@ -33,7 +33,7 @@ class KnownSizes(_ShapeRule):
         for value in node.outputs:
             numbers = sizes.known(value) if sizes.is_trusted(value) else None
             if numbers and (value.users or value.is_visible):
-                op.replace(value, op.constant(np.reshape(numbers, value.shape or ()), value.dtype))
+                op.replace(value, op.constant(np.reshape(numbers, value.dims), value.dtype))
 
 
 class ConstantTarget(_ShapeRule):

@@ -78,7 +78,7 @@ class Sparsify(ModelPass):
         if not is_in_order or self.formats != ("d", "s") or not _is_float_layer(user, weights):
             return False
         blocks = self.block_map, self.block_size
-        is_one_row = (user.output.size,) == (weights.shape or ())[:1]
+        is_one_row = (user.output.size,) == weights.dims[:1]
         return blocks in _LITERT_BLOCKS or (
             blocks == _ONERT_BLOCKS and format == "circle" and is_one_row
         )
@@ -90,7 +90,7 @@ class Sparsify(ModelPass):
             raise ValueError("it is an output, or metadata refers to it")
         if len(self.formats) != value.rank:
             raise ValueError(f"it has {value.rank} dimensions, and the format {len(self.formats)}")
-        return Tiling(value.shape or (), self.traversal_order, self.block_map, self.block_size)
+        return Tiling(value.dims, self.traversal_order, self.block_map, self.block_size)
 
 
 def _is_float_layer(node: Node, weights: Value) -> bool:

@@ -45,7 +45,7 @@ def _scores_shape(attention: Attention) -> Shape | None:
     sizes = [each.size for each in (*operands, attention.output)]
     if sizes != [row * queries, row * keys, row * keys, row * queries]:
         return None
-    if (attention.query.shape or ())[-2] != queries or softmax.scores.size != math.prod(shape):
+    if attention.query.dims[-2] != queries or softmax.scores.size != math.prod(shape):
         return None
     if mask is not None and (mask.static_shape or ())[-1:] != (keys,):
         return None
@@ -54,7 +54,7 @@ def _scores_shape(attention: Attention) -> Shape | None:
 
 def _transposed(op: Builder, value: Value, batch: Shape, order: Shape) -> Value:
     """`value` with `batch` for its leading dimensions, in another order."""
-    value = reshaped(op, value, (*batch, *(value.shape or ())[-2:]))
+    value = reshaped(op, value, (*batch, *value.dims[-2:]))
     earlier = permutation(value.producer) if value.producer else None
     if value.producer and earlier:
         value, order = value.producer.inputs[0], tuple(earlier[axis] for axis in order)
@@ -77,7 +77,7 @@ class OdmlAttention(Rule):
         operands = [_transposed(op, value, batch, order) for value, order in orders]
         op.keep(*sources)
         if (mask := attention.mask) is not None:
-            sizes = padded(mask.shape or ())
+            sizes = padded(mask.dims)
             operands.append(
                 reshaped(op, mask, (1, sizes[0], *sizes[2:]) if shape[1] == 1 else sizes)
             )

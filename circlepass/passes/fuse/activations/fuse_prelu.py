@@ -34,7 +34,7 @@ class Prelu(Pattern):
         require(keeps_shape, "a constant broadcasts the result to a larger shape")
         require(x.rank in (1, 2, 3, 4), "PRELU takes ranks from 1 to 4", x)
         if slope.size == 1:  # Older kernels misread one slope for several channels.
-            channels = (x.shape or ())[-1]
+            channels = x.dims[-1]
             slope = op.constant(np.full(1 if channels == DYNAMIC else channels, slope.scalar))
         return op.activated(op.PRELU(x, slope))
 

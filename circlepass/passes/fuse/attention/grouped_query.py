@@ -28,8 +28,8 @@ class RepeatedHeads(Pattern):
     def replacement(
         self, op: Patch, product: Node, copy: Node, queries: Value, heads: Value
     ) -> Value | None:
-        left, right = (each.shape or () for each in product.inputs)
-        before, after = heads.shape or (), copy.output.shape or ()
+        left, right = (each.dims for each in product.inputs)
+        before, after = heads.dims, copy.output.dims
         grown = [axis for axis, size in enumerate(before) if (size,) != after[axis:][:1]]
         if len(before) != len(after) or len(grown) != 1 or left[:-2] != right[:-2]:
             return None
@@ -39,7 +39,7 @@ class RepeatedHeads(Pattern):
         matrix = math.prod(right[-2:])
         is_adjacent = before[grown[0]] == 1 and math.prod(before[grown[0] :]) == matrix
         require(is_adjacent, "the copies of a head do not lie side by side", copy.output)
-        batch = (unbatched(heads).shape or ())[:-2]
+        batch = unbatched(heads).dims[:-2]
         if before[-2:] != right[-2:] or len(batch) + 2 > MAX_RANK:
             batch = (math.prod(before) // matrix,)
         rows = math.prod(left[:-1]) // math.prod(batch)

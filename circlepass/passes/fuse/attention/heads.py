@@ -72,7 +72,7 @@ def _stack(
     if matrix.size != rows * columns:
         return None
     while (node := matrix.producer) is not None:
-        if swaps_matrix_axes(matrix) and (matrix.shape or ())[-2:] == (rows, columns):
+        if swaps_matrix_axes(matrix) and matrix.dims[-2:] == (rows, columns):
             rows, columns, is_transposed = columns, rows, not is_transposed
         elif node.op not in VIEWS:
             break
@@ -82,7 +82,7 @@ def _stack(
     cut = read_cut(matrix)
     if cut is None or cut.source.size != count * rows * columns:
         return _Stack(matrix, 1, rows, columns, is_transposed)
-    is_contiguous = math.prod((cut.source.shape or ())[: cut.axis]) == 1
+    is_contiguous = math.prod(cut.source.dims[: cut.axis]) == 1
     if not is_contiguous or cut.start != index * (cut.stop - cut.start):
         return None
     return _Stack(cut.source, count, rows, columns, is_transposed)

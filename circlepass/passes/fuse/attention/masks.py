@@ -55,7 +55,7 @@ def mask_changes(softmax: Softmax) -> Iterator[Change]:
 
 def _is_selecting(step: ScoreStep) -> bool:
     is_mask = step.kind is Kind.SELECT and step.is_mask
-    known = sum(size > 1 for size in step.node.output.shape or ())
+    known = sum(size > 1 for size in step.node.output.dims)
     return is_mask and broadcasts_as_numpy(step.node) and spanned_axes(step.source) >= known
 
 

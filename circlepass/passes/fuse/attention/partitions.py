@@ -112,7 +112,7 @@ class Stacked(InsideTransformer):
     roots = ("PACK",)
 
     def lower(self, op: Patch, node: Node) -> Value | None:
-        shape = node.output.shape or ()
+        shape = node.output.dims
         if not 1 < len(node.inputs) <= _MAX_PIECES:
             return None
         axis = node.option("axis") % len(shape)

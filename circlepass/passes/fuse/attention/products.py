@@ -125,9 +125,9 @@ class RebatchedOperands(Rule):
             before = sum(source.shape != _in_batch(source, batch) for source in sources)
             return before + (last.shape != (*batch, *shape[-2:]))
 
-        choices = [(source.shape or ())[:-2] for source in sources]
+        choices = [source.dims[:-2] for source in sources]
         if user and last is not node.output and only_rebatches(user):
-            choices.append((last.shape or ())[:-2])
+            choices.append(last.dims[:-2])
         best = min([shape[:-2], *(b for b in choices if len(b) + 2 <= MAX_RANK)], key=views_needed)
         if best != shape[:-2]:
             operands = [reshaped(op, each, _in_batch(each, best)) for each in node.inputs]
@@ -135,7 +135,7 @@ class RebatchedOperands(Rule):
 
 
 def _in_batch(matrices: Value, batch: Shape) -> Shape:
-    return (*batch, *(matrices.shape or ())[-2:])
+    return (*batch, *matrices.dims[-2:])
 
 
 class BroadcastBack(Pattern):
@@ -166,7 +166,7 @@ class RebatchedSoftmax(Pattern):
 
     def replacement(self, op: Patch, softmax: Node, scores: Value) -> Value | None:
         shape = op.root.output.static_shape
-        if not shape or scores.shape != shape or (softmax.output.shape or ())[-1:] != shape[-1:]:
+        if not shape or scores.shape != shape or softmax.output.dims[-1:] != shape[-1:]:
             return None
         result = op.root.output
         is_kept = _mean_alike(scores, softmax.inputs[0]) and _mean_alike(softmax.output, result)

@@ -50,7 +50,7 @@ class IndexedInOrder(Pattern):
                 data = op.RESHAPE(data, declared)
             else:
                 data = op.SLICE(data, [0] * len(declared), declared)  # Its part of a larger one.
-        axes = ((data if gathers else node.output).shape or ())[:depth]
+        axes = (data if gathers else node.output).dims[:depth]
         if not axes or not data.size or data.size != node.output.size:
             return None
         if indices.size != math.prod(axes) * len(axes):

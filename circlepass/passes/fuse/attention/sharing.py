@@ -49,7 +49,7 @@ def _identity(value: Value) -> Hashable:
 def _stored(op: Patch, kind: str, values: list[Value]) -> Value | None:
     if not all(value.is_const for value in values):
         return None
-    if math.prod(np.broadcast_shapes(*(v.shape or () for v in values))) > _MAX_STORED_ELEMENTS:
+    if math.prod(np.broadcast_shapes(*(v.dims for v in values))) > _MAX_STORED_ELEMENTS:
         return None
     with np.errstate(all="ignore"):
         return op.constant(_IN_NUMPY[kind](*(value.const for value in values)))

@@ -85,7 +85,7 @@ def _is_by_channel(value: Value) -> bool:
 def _path_from_convolution(value: Value) -> tuple[Node | None, list[Node]]:
     """The convolution, and the operators after it that treat all positions alike."""
     steps: list[Node] = []
-    channels = (value.shape or ())[-1:]
+    channels = value.dims[-1:]
     for _ in range(_MAX_STEPS):
         node = (value := before_views(value)).producer
         if node is None or node.op in CONVOLUTIONS:

@@ -22,7 +22,7 @@ def reader(node: Node, value: Value, *ops: str, shape: Shape | None = None) -> L
     layer = Layer.of(node, *ops)
     if layer is None or layer.source is not value or not value.shape:
         return None
-    return layer if (layer.weights.shape or ())[-1] == (shape or value.shape)[-1] else None
+    return layer if layer.weights.dims[-1] == (shape or value.shape)[-1] else None
 
 
 class FuseIntoReaders(Rule):

@@ -58,7 +58,7 @@ class FuseAffine(Rule):
         numbers = [step.along_channels(route.channel_axis, layer.channels) for step in steps]
         if any(each is None for each in numbers):
             return None
-        shape = node.output.shape or ()
+        shape = node.output.dims
         gains_rank = shape != steps[0].source.shape
         if gains_rank and (layer.is_transposed or shape.count(DYNAMIC) > 1):
             raise MatchFailure("the constant raises the rank of the layer's result")

@@ -37,7 +37,7 @@ class Crop:
             raise MatchFailure("the window is empty, or its sizes are not fixed")
         begin, size = block.begin, block.size
         require(size == node.output.shape, "the slice also adds or drops axes")
-        require(size[:1] == (whole.shape or ())[:1], "the SLICE cuts the batch")
+        require(size[:1] == whole.dims[:1], "the SLICE cuts the batch")
         axes = []
         for place, old in enumerate(require(TransposedWindow.both_of(layer.node), _NO_PADDING), 1):
             require(old.stride <= old.taps, "the layer's stride exceeds its filter")
@@ -54,7 +54,7 @@ class Crop:
             cut = np.asarray(weights.const)[self.channels]
             weights = stored_like(op, np.pad(cut, [(0, 0), *margins, (0, 0)]), weights)
             bias = [stored_like(op, layer.bias_numbers[self.channels], each) for each in bias]
-        shape = [*(layer.source.shape or ())[:1], *(axis.size for axis in self.axes), channels]
+        shape = [*layer.source.dims[:1], *(axis.size for axis in self.axes), channels]
         op.take_activation(layer.node)
         op.stop_at(layer.node.inputs[0])
         return op.clone(layer.node, [shape, weights, layer.source, *bias], padding=int(padding))
@@ -106,7 +106,7 @@ class SliceOfSmallerResult(SlicedLayer):
         holds = min(begin) >= 0 and all(n <= axis.size for n, axis in zip(end, same, strict=True))
         is_smaller = (result.size or 0) < (op.root.inputs[0].size or 0)
         require(holds and is_smaller, _NO_PADDING)
-        batch, _, _, channels = result.shape or ()
+        batch, _, _, channels = result.dims
         return op.STRIDED_SLICE(result, [0, *begin, 0], [batch, *end, channels], [1, 1, 1, 1])
 
 

@@ -22,7 +22,7 @@ def _behind_view(value: Value) -> Value:
 def _layer(node: Node) -> Layer | None:
     """A FULLY_CONNECTED that takes its input row by row."""
     layer = Layer.of(node, "FULLY_CONNECTED")
-    is_by_row = layer and (layer.source.shape or ())[-1:] == (layer.weights.shape or ())[-1:]
+    is_by_row = layer and layer.source.dims[-1:] == layer.weights.dims[-1:]
     return layer if is_by_row and can_reshape_to(node.output.shape) else None
 
 
@@ -70,8 +70,8 @@ class OnSteps(Rule):
         cut = read_cut(_behind_view(layer.source))
         if cut is None or cut.start or cut.axis + 1 == cut.source.rank:
             return
-        whole, depth = cut.source, (layer.source.shape or ())[-1:]
-        if (whole.shape or ())[-1:] != depth or (whole.rank or 0) > 4:
+        whole, depth = cut.source, layer.source.dims[-1:]
+        if whole.dims[-1:] != depth or (whole.rank or 0) > 4:
             return
         steps = [
             (piece, each)

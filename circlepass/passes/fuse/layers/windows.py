@@ -49,7 +49,7 @@ def as_image(op: Patch, x: Value, axes: tuple[int, ...]) -> Value:
     """`x` at rank 4, with its spatial axes at `axes`."""
     if len(axes) == 2:
         return x
-    idle, shape = 3 - axes[0], x.shape or ()
+    idle, shape = 3 - axes[0], x.dims
     shape = (*shape[:idle], 1, *shape[idle:])
     return op.RESHAPE(x, shape) if can_reshape_to(shape) else op.EXPAND_DIMS(x, idle)
 

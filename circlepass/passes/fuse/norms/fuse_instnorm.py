@@ -60,7 +60,7 @@ class RepeatSingleParameters(Rule):
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
         x, *parameters = node.inputs
-        shape = x.shape or ()
+        shape = x.dims
         channels = shape[_CHANNELS[len(shape)]] if len(shape) in _CHANNELS else 0
         single = [each for each in parameters if each.size == 1 and each.is_const]
         if channels < 2 or not single or x.dtype is not DType.FLOAT32:

@@ -31,7 +31,7 @@ def _which_half(value: Value) -> float | None:
     cut = read_cut(value)
     if cut is None or cut.axis + 1 != cut.source.rank:
         return None
-    is_half = value.shape == (*(cut.source.shape or ())[:-1], cut.length / 2)
+    is_half = value.shape == (*cut.source.dims[:-1], cut.length / 2)
     return 2 * cut.start / cut.length if is_half else None
 
 
@@ -57,7 +57,7 @@ def _stored(op: Patch, table: Table, width: int) -> Value | None:
     known: Value | None = op.context.memory.get(table)
     if known is not None and known.users:
         return known
-    if not first.is_const or (first.shape or ())[-1:] != (width // len(table.parts),):
+    if not first.is_const or first.dims[-1:] != (width // len(table.parts),):
         return None
     if (first.size or 0) > _SMALL_TABLE and not (len(table.parts) == 1 and _only_rotates(first)):
         return None
@@ -110,7 +110,7 @@ class Rope(Pattern):
 
     def _rotated(self, op: Patch, x: Value, cos: Table, sin: Table) -> Value | None:
         """x * cos + concat(upper, lower) * sin."""
-        *outer, width = x.shape or ()
+        *outer, width = x.dims
         op.release(*(part for part in (*cos.parts, *sin.parts) if part.is_const))
         if kernel := _as_rope(op, x, cos, sin, width):
             return kernel

@@ -22,7 +22,7 @@ class _Groups:
     """The moments of each group, from those of its channels: [batch, 1, groups, channels]."""
 
     def __init__(self, op: Patch, x: Value, count: int) -> None:
-        batch, *image, channels = x.shape or ()
+        batch, *image, channels = x.dims
         places = list(range(1, len(image) + 1))
         self.by_channel = (batch, *[1] * len(image), channels)
         self.width = channels // count

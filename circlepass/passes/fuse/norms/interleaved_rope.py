@@ -31,13 +31,13 @@ class _Alternate(NamedTuple):
 def _alternate(value: Value) -> _Alternate | None:
     value = behind_views(value)[-1]
     if cut := read_cut(value):
-        shape = cut.source.shape or ()
+        shape = cut.source.dims
         if len(shape) < 2 or (cut.axis + 1, cut.length) != (len(shape), 2) or shape[-2] == DYNAMIC:
             return None
         return _Alternate(cut.source, (*shape[:-2], 2 * shape[-2]), cut.start)
     node = value.made_by("STRIDED_SLICE")
     cuts = axis_cuts(node) if node else None
-    shape = (node.inputs[0].shape or ()) if node else ()
+    shape = node.inputs[0].dims if node else ()
     if not node or not cuts or [each.axis for each in cuts] != [*range(len(shape))]:
         return None
     if shape[-1] % 2 or not all(c.keeps_all(n) for c, n in zip(cuts[:-1], shape, strict=False)):
@@ -94,7 +94,7 @@ class SwappedPairs(Pattern):
         if not signs or not both or any(v.shape != both[0].shape for v in others):
             return None
         # The signs go to the table, where they fold, or serve every layer.
-        table = op.MUL(sin, np.tile(signs, (joint.output.shape or ())[-2]))
+        table = op.MUL(sin, np.tile(signs, joint.output.dims[-2]))
         return op.activated(op.MUL(both[1], table))
 
 
@@ -123,7 +123,7 @@ class RotatedPairs(Pattern):
         signs, both, shape = _signs(up, k), _swapped(op, even, odd, op.root), op.root.output.shape
         if not (signs and both and shape) or even.shape != odd.shape:
             return None
-        if (parts := even.shape or ()) not in (shape[:-1], (*shape[:-1], 1)):
+        if (parts := even.dims) not in (shape[:-1], (*shape[:-1], 1)):
             return None
         straight = _table(cos, cos2, [1, 1], parts, shape[:-1])
         crossed = _table(sin, sin2, signs, parts, shape[:-1])
@@ -138,7 +138,7 @@ def _table(
     first: Value, second: Value, signs: list[float], parts: Shape, halved: Shape
 ) -> Array | None:
     """Interleave the two tables along the last axis, if each has an entry for each pair."""
-    shape = first.shape or ()
+    shape = first.dims
     if shape != second.shape or len(shape) > len(parts):
         return None
     shape = shape if parts == halved else shape[:-1] if shape[-1:] == (1,) else ()
