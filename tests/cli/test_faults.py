@@ -77,7 +77,7 @@ def test_a_full_disk(model):
 
 
 def test_a_bug_is_one_line_and_has_a_status_of_its_own(save, model, out, monkeypatch):
-    monkeypatch.setattr("circlepass.pipeline.make_report", lambda *_: [][0])
+    monkeypatch.setattr("circlepass.pipeline.run.make_report", lambda *_: [][0])
     monkeypatch.setattr("circlepass.formats.conversion.convert", lambda *_: {}["key"])
     assert "internal error" in refusal("run", model, "-o", out, *QUICK, status=3)
     assert "KeyError" in refusal("convert", model, "-o", out, status=3)

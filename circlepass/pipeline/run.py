@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
 
 from circlepass.errors import CirclepassError, UsageError
 from circlepass.formats import (
@@ -17,26 +15,21 @@ from circlepass.formats import (
     source_size,
 )
 from circlepass.ir import Model
-from circlepass.ir.change import Change
 from circlepass.ir.copying import copy_model
 from circlepass.ops import ShapeError, settle_shapes
-from circlepass.passes.convert.interface.shapes import declare_shapes, fix_input_shapes
-from circlepass.passes.convert.interface.types import ConvertInterface, Ranges
+from circlepass.passes.convert.interface.types import ConvertInterface
+from circlepass.pipeline.history import History
+from circlepass.pipeline.job import Job
 from circlepass.report import Report, Summary, make_report
 from circlepass.report.bundles import bundle_report
 from circlepass.report.interface import ports
 from circlepass.report.placement import Placement, fallback_runtime
 from circlepass.report.slowdown import estimated_times, slowdown
-from circlepass.rewrite import Pass
-from circlepass.rewrite.engine import Settings, rewrite
 from circlepass.rewrite.outcome import Outcome, Rewrite
-from circlepass.rewrite.registry import PassLike, select
 from circlepass.runtime.child import DESTINATIONS, Child, reference_runtime
 from circlepass.runtime.footprint import measure
-from circlepass.runtime.samples import InputSource, Picked, picked_samples
+from circlepass.runtime.samples import Picked, picked_samples
 from circlepass.targets import find_target
-from circlepass.targets.litert.releases import back_to
-from circlepass.targets.own import avoided_operators
 from circlepass.targets.target import Target
 from circlepass.verify.blame import WrongRewrite
 from circlepass.verify.device.shipping import Origin, check_shipped, judging_child
@@ -44,38 +37,6 @@ from circlepass.verify.model.conversion import check_conversion, converted_sampl
 from circlepass.verify.regions.judge import Judge
 from circlepass.verify.rewrites import Verifier
 from circlepass.verify.verdict import Verification, require_proof
-
-_SHAPE_PASSES = ("fold_shape", "fold_constants")
-
-
-@dataclass(frozen=True)
-class Job:
-    passes: Sequence[PassLike] | None = None
-    also: Sequence[PassLike] = ()
-    skip: Sequence[PassLike] = ()
-    plugins: Sequence[Pass] = ()
-    target: str | Target | None = None
-    oldest_runtime: str | None = None
-    avoid: Sequence[str] = ()
-    verify: bool = True
-    strict: bool = False
-    inputs: InputSource | None = None
-    input_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
-    declares_shapes: bool = False
-    """Write the inferred shapes over those that the file declares."""
-    input_type: str | None = None
-    output_type: str | None = None
-    float_ranges: Ranges | None = None
-    """With these, the two types also apply to floats that the model does not quantize."""
-    runtime: str | None = None
-    explain: bool = False
-    stop_after: int | None = None
-    progress: Callable[[str], None] = field(default=lambda _: None)
-
-    def conversion(self) -> ConvertInterface | None:
-        if self.input_type is None and self.output_type is None:
-            return None
-        return ConvertInterface(self.input_type, self.output_type, self.float_ranges)
 
 
 def run_job(source: ModelSource | Model, job: Job) -> tuple[Packed, Report]:
@@ -87,19 +48,6 @@ def run_job(source: ModelSource | Model, job: Job) -> tuple[Packed, Report]:
     if isinstance(loaded, Bundle):
         return _run_bundle(loaded, job)
     return _run_model(loaded, job, is_ours=loaded is not source)
-
-
-def target_of(job: Job, original: Model) -> Target:
-    """The target, narrowed by all that the job asks for."""
-    target = job.target
-    if not isinstance(target, Target):
-        target = find_target(target, original.format)
-    if job.oldest_runtime is not None:
-        target = back_to(job.oldest_runtime, target, original.format)
-    if job.avoid:
-        present = {node.op for node in original.nodes()}
-        target = target.avoiding(avoided_operators(job.avoid, present))
-    return target.adapted(original)
 
 
 def _run_bundle(bundle: Bundle, job: Job) -> tuple[Packed, Report]:
@@ -129,11 +77,8 @@ def _run_model(loaded: Model, job: Job, is_ours: bool) -> tuple[Packed, Report]:
     size = source_size(loaded) or pack(loaded).size
     if conversion := job.conversion():
         conversion.require_quantized(loaded)
-    history = _History(loaded, job)
-    named, target = (
-        {each.name for each in history.passes if each.is_requested},
-        history.settings.target,
-    )
+    history = History(loaded, job)
+    target = history.settings.target
     # Without a check to come, and with no caller holding the model, nothing needs the original.
     model = history.start(is_last_use=is_ours and not job.verify)
     given = picked_samples(job.inputs, model)
@@ -178,7 +123,8 @@ def _run_model(loaded: Model, job: Job, is_ours: bool) -> tuple[Packed, Report]:
     if times and report.changed and placement.has_estimate:
         pairs = zip(times, estimated_times(model, target), strict=False)
         report.estimated_speedups = [old / new for old, new in pairs if old and new]
-    fired = [name for name in report.rewrites_by_pass if name in named]
+    requested = {each.name for each in history.passes if each.is_requested}
+    fired = [name for name in report.rewrites_by_pass if name in requested]
     report.notes[:0] = slowdown(report.estimated_speedups, target, fired)
     if job.verify and job.target is not None:
         versions = [loaded, model] if report.changed else [loaded]
@@ -194,7 +140,7 @@ def _placement(model: Model, target: Target) -> Placement:
 
 
 def _attempt(
-    history: _History, model: Model, given: Picked, child: Child, judge: Judge
+    history: History, model: Model, given: Picked, child: Child, judge: Judge
 ) -> tuple[Outcome, Packed, Verification]:
     """Rewrite `model` in place, and check it."""
     job = history.job
@@ -215,7 +161,7 @@ def _attempt(
 
 
 def _converted(
-    history: _History,
+    history: History,
     before: Model,
     given: Picked,
     child: Child,
@@ -254,67 +200,3 @@ def _destination(job: Job, target: Target, model: Model) -> str | None:
     if job.runtime is not None:
         return job.runtime if job.runtime in DESTINATIONS else None
     return None if job.target is None else target.backend.runtime or fallback_runtime(model, target)
-
-
-class _History:
-    """The rewrites of one job. They are repeatable, so any state between can be had again."""
-
-    def __init__(self, original: Model, job: Job) -> None:
-        self.original, self.job = original, job
-        self.resized: dict[str, list[int]] = {}
-        self.failures: list[tuple[Rewrite, str]] = []
-        """The rewrites that are left out, each with how it failed."""
-        self._steps: list[Rewrite] = []
-        target = target_of(job, original)
-        named = job.passes
-        if named is not None and job.input_shapes:
-            named = [*named, *_SHAPE_PASSES]
-        self.passes = select(named, target, job.skip, job.plugins, job.also)
-        # Whoever names a pass for a Circle operator, and no target, wants that operator.
-        self.settings = Settings(target, job.target is None, job.stop_after, job.explain)
-
-    def start(self, is_last_use: bool = False) -> Model:
-        model = self.original if is_last_use else copy_model(self.original)
-        inputs = {value: value.shape for graph in model.entry_graphs for value in graph.inputs}
-        fix_input_shapes(model, self.job.input_shapes)
-        self.resized = {str(v.name): [*v.dims] for v in inputs if v.shape != inputs[v]}
-        return model
-
-    def play(self, model: Model, verifier: Verifier | None) -> Outcome:
-        drawn: set[tuple[str, str]] = set()
-        self._steps = []
-
-        def note(step: Rewrite, change: Change | None) -> None:
-            self._steps.append(step)
-            if change is not None and (step.pass_name, step.rule) not in drawn:
-                step.graphs = change.sides()
-            drawn.add((step.pass_name, step.rule))
-            if step.number % 100 == 0:
-                self.job.progress(f"Rewriting: {step.number:,} so far")
-            if verifier is not None:
-                verifier.check(step, change)
-
-        self.job.progress("Rewriting")
-        outcome = rewrite(model, self.passes, replace(self.settings, on_rewrite=note))
-        if self.job.input_shapes or self.job.declares_shapes:
-            declare_shapes(model)
-        return outcome
-
-    def leave_out(self, error: WrongRewrite) -> bool:
-        """Do without the rewrite at fault from now on, unless the user named or wrote its pass."""
-        step = self._steps[error.number - 1]
-        owner = next(each for each in self.passes if each.name == step.pass_name)
-        if owner.is_requested or owner.joins_default:
-            return False
-        rule = step.pass_name, step.rule
-        # Each failure costs a whole run, so a rule that fails twice goes altogether.
-        has_failed = any((each.pass_name, each.rule) == rule for each, _ in self.failures)
-        place = rule if has_failed else (*rule, step.subgraph, step.tensor)
-        self.settings = replace(self.settings, left_out=self.settings.left_out | {place})
-        self.failures.append((step, str(error)))
-        return True
-
-    def model_after(self, count: int) -> Model:
-        model = self.start()
-        rewrite(model, self.passes, replace(self.settings, stop_after=count, explain=False))
-        return model
