@@ -62,8 +62,7 @@ class AssumedSizes:
         self._known = found.bounds
         self._checked = {node.inputs[0] for node in filter(is_size_check, self._graph.nodes)}
         for value, axis in self._checkable_axes():
-            # Without SPLIT_V a check holds every axis, which a mere gain does not justify.
-            if self._assumes_all or (self._can_split and (value, axis) in found.nearly_enforced):
+            if self._assumes_all or (value, axis) in found.nearly_enforced:
                 self._assumed |= _both_bounds(value, axis)
         shown = found.shapes
         if not self._assumed <= self._known:
@@ -93,7 +92,8 @@ class AssumedSizes:
             self.doubtful |= _differing(shapes)
             return
         needed, shapes = self._needed(doubts)
-        is_harmless = all(is_checked_everywhere(value) for value, _, _ in needed)
+        # Without SPLIT_V a check holds every axis, which only a need justifies: see `fix_for`.
+        is_harmless = self._can_split and all(is_checked_everywhere(v) for v, _, _ in needed)
         is_wanted = self._assumes_all or (is_harmless and _is_worth_a_check(region))
         if not (is_wanted or self._enforces(region, needed)):
             result = next(iter(region.patch.replacements))

@@ -34,7 +34,7 @@ def test_dynamic_range_weights():
 
 def test_a_stride_needs_a_size_that_stays():
     data = build(lambda op, x: padded(op, x, (0, 1), stride_h=2), (1, 8, 8, C))
-    assert_stays(data, None, "at this size or another")
+    assert_stays(data, None, "a caller can resize")
     assert_fires(data, None, {"CONV_2D": 1}, target="micro")
 
 
