@@ -120,6 +120,13 @@ class Channels:
             self.highs[place] = np.maximum(self.highs[place], high)
         self._seen += 1
 
+    @property
+    def trust(self) -> float:
+        """How well the samples tell the channels' sizes, from 0 to 1."""
+        sizes = np.maximum(np.stack(self.highs), -np.stack(self.lows))
+        steadiness = float(np.mean(sizes.mean(0) / np.maximum(sizes.max(0), 1e-30)))
+        return min(max(2 * steadiness / _STEADY - 1, 0), 1)
+
     def extremes(self) -> tuple[Array, Array]:
         """Those of each sample, and last those to be feared. A channel that only few samples
         excite may yet grow as large as the large ones."""

@@ -225,8 +225,10 @@ def _best(
     stacked = np.concatenate(sizes if outlook.is_static else sizes[: len(readers)])
     measures = [stacked.max(0), np.mean(stacked.astype(np.float64) ** 4, 0) ** 0.25]
     weights, ones = _floored(np.sqrt(energies)), np.ones(len(energies), np.float32)
+    # Evening out uses up the room that loud channels leave the others for what is new.
+    trust = min(channels[each].trust for each in read)
     tried = [
-        (_floored(peaks) ** first / weights**second).astype(np.float32)
+        ((_floored(peaks) ** first / weights**second) ** trust).astype(np.float32)
         for peaks in measures
         for first, second in _STRENGTHS
     ]

@@ -61,11 +61,14 @@ class Ranges:
             room = _HEADROOM * math.exp(2 * seen.spread)
             return room * seen.low, room * seen.high
         user = value.sole_user
+        room = math.exp(seen.spread / 2)
         # The largest scores decide a classifier's answer, or a SOFTMAX.
-        if value.is_visible or self._caution == np.inf or (user and "SOFTMAX" in user.op):
-            room = math.exp(seen.spread / 2)
+        if value.is_visible or (user and "SOFTMAX" in user.op):
             return room * seen.low, room * seen.high
-        return least_error_range(seen, self._caution)
+        if self._caution < np.inf:
+            return least_error_range(seen, self._caution)
+        low, high = least_error_range(seen, CAUTIONS[0])
+        return min(low, seen.low), max(high, seen.high)
 
     def _saturate_masks(self, node: Node) -> None:
         """A fill that the caller feeds in would take up the whole range. It is clipped instead."""

@@ -22,6 +22,9 @@ _AIM = 0.97
 """Of the noise that is allowed, so that an estimate that is a little off still passes."""
 _HOPELESS = 30
 """With so many times the noise that is allowed, few layers would stay static."""
+_WORTH_CLIPPING = 1.2
+"""Other ranges than the usual ones have to give so many times less noise. A smaller gain on the
+few samples that are held out is chance."""
 _STATIC_RISK = 0.05
 """Fixed ranges clip what the samples did not show, so they have to save this share of the time."""
 _UNNOTICED = 1.025
@@ -122,7 +125,9 @@ class Search:
         tried = [
             self._measured(self._fastest_plan(), Style(self._needs_integers, c)) for c in CAUTIONS
         ]
-        return Style(is_all_narrow, min(tried, key=lambda each: each.noise).style.caution)
+        best = min(tried, key=lambda each: each.noise)
+        best = best if _WORTH_CLIPPING * best.noise < tried[0].noise else tried[0]
+        return Style(is_all_narrow, best.style.caution)
 
     def _reach(self, menu: Menu, style: Style, weight: float, least: float) -> None:
         """Find the first plan that passes, on the way from the cheapest to the most faithful."""
