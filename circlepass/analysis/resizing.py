@@ -9,7 +9,7 @@ from typing import TypeAlias
 from circlepass.analysis.enforced import InputBound, SizeBounds
 from circlepass.ir import DYNAMIC, DType, Graph, Node, Shape, Value
 from circlepass.ir.copying import Copier
-from circlepass.ops import completed, inferred_shapes, settle_shapes
+from circlepass.ops import ShapeError, completed, inferred_shapes, settle_shapes
 from circlepass.ops.propagation import DEEPEST_CALL
 
 Shapes: TypeAlias = dict[Value, Shape | None]
@@ -74,6 +74,14 @@ def _spread(graph: Graph, given: Shapes, depth: int = 0) -> set[Value]:
 
 
 def _results(node: Node, depth: int) -> list[Shape | None]:
+    try:
+        return _inferred_through_calls(node, depth)
+    except ShapeError:
+        # A wrong pass can leave shapes that do not fit. Verification then names that pass.
+        return [None] * len(node.outputs)
+
+
+def _inferred_through_calls(node: Node, depth: int) -> list[Shape | None]:
     body = node.option("decomposition_subgraph")
     if not isinstance(body, Graph) or depth > DEEPEST_CALL or not body.nodes:
         return inferred_shapes(node)

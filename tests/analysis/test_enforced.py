@@ -139,3 +139,9 @@ def test_a_size_behind_a_stride_is_enforced_where_the_input_is_not():
     assert shapes[graph.inputs[0]] == (1, DYNAMIC, DYNAMIC, DYNAMIC)
     assert shapes.get(graph.nodes[0].output, (1, 2, 2, 2)) == (1, 2, 2, 2)
     assert graph.inputs[0].shape == (1, 3, 4, 1)
+
+
+def test_shapes_that_do_not_fit_do_not_end_the_analysis():
+    graph = load(build(lambda op, x: op.ADD(op.RESHAPE(x, [-1, 8]), weights(8)), (2, 8))).main
+    graph.nodes[1].inputs[1].shape = (12,)
+    assert resizable(graph).shapes[graph.outputs[0]] == (DYNAMIC, 8)
