@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import filterfalse
 
 from circlepass.analysis.failure import MatchFailure
 from circlepass.cost.features import features
@@ -139,7 +140,11 @@ class _Engine:
         trial, target = copy_model(self._model), self._settings.target
         quiet = replace(self._settings, stop_after=None, on_rewrite=lambda *_: None)
         _Engine(trial, self._passes, quiet, self._objective.letting_requantize(name))._serve(target)
-        before, after = (target.cost.total(each.nodes()) for each in (self._model, trial))
+        # The casts at a float interface are the caller's choice, and would hide any saving.
+        before, after = (
+            target.cost.total(filterfalse(target.allows_at_edge, each.nodes()))
+            for each in (self._model, trial)
+        )
         return after <= (1 - self._objective.requantizing_gain) * before
 
     def _context_of(self, graph: Graph) -> Context:

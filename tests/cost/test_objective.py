@@ -40,7 +40,7 @@ def test_the_report_names_the_new_kinds():
     assert "New kinds of operator: GELU" in str(report)
 
 
-def layers_and_scales(count):
+def layers_and_scales(count, end=lambda op, y: y):
     """To fold the MUL into the last layer requantizes."""
     image = tensor((1, 16, 16, 8), DType.INT8, 0.05)
 
@@ -51,7 +51,7 @@ def layers_and_scales(count):
             bias = op.constant(np.zeros(8, np.int32), quantization=Quantization.of(0.05 * 0.003))
             x = op.CONV_2D(x, kernel, bias, stride_h=1, stride_w=1, like=image)
         factors = op.constant(np.int8(np.arange(90, 98)), quantization=Quantization.of(0.015))
-        return op.MUL(x, factors, like=image)
+        return end(op, op.MUL(x, factors, like=image))
 
     return build(body, image)
 
@@ -63,6 +63,11 @@ def test_an_npu_requantizes_only_for_a_twentieth_of_the_whole_model():
     )
     assert "MUL" in ops_of(deep.data)
     assert any("less than 5%" in each.reason for each in deep.report.near_misses)
+
+
+def test_a_cast_at_a_float_output_does_not_hide_the_saving():
+    data = layers_and_scales(48, lambda op, y: op.DEQUANTIZE(y))
+    assert "MUL" not in ops_of(assert_fires(data, None, target="ethos-u55"))
 
 
 def test_the_last_line_tells_how_far_the_outputs_moved():
