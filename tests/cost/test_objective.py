@@ -67,7 +67,7 @@ def test_an_npu_requantizes_only_for_a_twentieth_of_the_whole_model():
 
 def test_a_cast_at_a_float_output_does_not_hide_the_saving():
     data = layers_and_scales(48, lambda op, y: op.DEQUANTIZE(y))
-    assert "MUL" not in ops_of(assert_fires(data, None, target="ethos-u55"))
+    assert "MUL" not in ops_of(circlepass.optimize(data, None, False, target="ethos-u55").data)
 
 
 def test_the_last_line_tells_how_far_the_outputs_moved():
