@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple, Protocol
@@ -20,13 +20,14 @@ _SIZE_WEIGHTS = (0.25, 2, 100)
 _MOST_TRIES = 6
 _AIM = 0.97
 """Of the noise that is allowed, so that an estimate that is a little off still passes."""
-_HOPELESS = 30
+_HOPELESS = 10
 """With so many times the noise that is allowed, few layers would stay static."""
 _WORTH_CLIPPING = 1.2
 """Other ranges than the usual ones have to give so many times less noise. A smaller gain on the
 few samples that are held out is chance."""
-_STATIC_RISK = 0.05
-"""Fixed ranges clip what the samples did not show, so they have to save this share of the time."""
+_STATIC_RISK, _STATIC_MARGIN = 0.05, 4.0
+"""Fixed ranges suit inputs less that the samples did not show. Where a layer can do without them,
+they have to save this share of the time, and to pass the budget by so many dB."""
 _UNNOTICED = 1.025
 """So much more noise, a tenth of a dB, is given for speed."""
 
@@ -80,8 +81,8 @@ class Search:
         """The fastest that scores `least` and fits, where size counts a little too."""
         for weight in _SIZE_WEIGHTS if max_size < math.inf else _SIZE_WEIGHTS[:1]:
             for menu, style in self._families(least):
-                self._reach(menu, style, weight, least)
-            passed = [each for each in self.seen if each.score >= least]
+                self._reach(menu, style, weight, least + self._margin(menu.values()))
+            passed = [each for each in self.seen if self._passes(each, least)]
             if fitting := [each for each in passed if each.size <= max_size]:
                 return min(fitting, key=lambda each: (round(self._price(each), 3), each.noise))
             if not passed:
@@ -115,7 +116,7 @@ class Search:
             return
         yield self._without_static(), Style()
         allowed = [each.noise for each in self.seen if each.score >= least]
-        allowed += [10 ** (-least / 10)] * self._scores_by_snr
+        allowed = [10 ** (-(least + _STATIC_MARGIN) / 10)] if self._scores_by_snr else allowed
         is_static = any(each.precision.activations for each in self._unit.plan.values())
         if is_static and self._unit.noise < _HOPELESS * max(allowed, default=0):
             yield self._menu, self._style(self._menu, is_all_narrow=False)
@@ -192,6 +193,13 @@ class Search:
     def _cost(self, weight: float) -> Callable[[Priced], float]:
         time, size = max(self._unit.time, 1), self._unit.size
         return lambda each: each.time / time + weight * each.size / size
+
+    def _passes(self, tried: Tried, least: float) -> bool:
+        return tried.score >= least + self._margin([tried.plan.values()])
+
+    def _margin(self, options: Iterable[Iterable[Option]]) -> float:
+        is_static = any(each.precision.activations for some in options for each in some)
+        return _STATIC_MARGIN * (is_static and self._scores_by_snr and not self._needs_integers)
 
     def _price(self, tried: Tried) -> float:
         is_static = any(each.precision.activations for each in tried.plan.values())

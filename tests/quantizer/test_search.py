@@ -5,7 +5,7 @@ import math
 import pytest
 
 from circlepass.quantizer.measuring import decibels
-from circlepass.quantizer.precisions import DYNAMIC_INT8, FLOAT16, PRECISIONS, Option
+from circlepass.quantizer.precisions import DYNAMIC_INT8, FLOAT16, PRECISIONS, STATIC_INT8, Option
 from circlepass.quantizer.search import Search, Tried
 
 INT4 = next(each for each in PRECISIONS if each.grid.bits == 4)
@@ -66,3 +66,11 @@ def test_both_budgets_hold_together_or_nothing_is_found():
     judge = Judge([1e-7, 1e-4, 1e-7, 1e-4])
     assert having(judge.search.fastest(30, 320), INT4) == [0, 2]
     assert judge.search.fastest(30, 250) is None
+
+
+@pytest.mark.parametrize(("least", "is_static"), [(25, True), (29, False)])
+def test_static_layers_have_to_pass_by_a_margin(least, is_static):
+    judge = Judge([0.0005])
+    judge.menu[0].append(Option(STATIC_INT8, None, time=80, size=100, error=2))  # It gives 30 dB.
+    found = Search(judge.menu, judge, False, True, lambda _: None).fastest(least, math.inf)
+    assert bool(having(found, STATIC_INT8)) == is_static
