@@ -8,6 +8,7 @@ import pickle
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -109,8 +110,9 @@ def on_the_cpu(data):
     """The operators that Vela leaves there, but for the model's edges."""
     with Child("vela") as vela:
         left, cycles = compiled(vela, load(data), "ethos-u55-128")
-    inner = [node.kind for node in left if not is_edge(node)]
-    return f"{len(inner)} inner operators on the CPU, {cycles:,} cycles", inner
+    edges = Counter(node.kind for node in load(data).nodes() if is_edge(node))
+    inner = Counter(node.kind for node in left) - edges
+    return f"{inner.total()} inner operators on the CPU, {cycles:,} cycles", inner
 
 
 @click.group(help=__doc__)
