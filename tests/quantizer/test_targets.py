@@ -8,7 +8,6 @@ from circlepass import BudgetError, quantize
 from circlepass.analysis.edges import is_edge
 from circlepass.formats import load
 from circlepass.ir import DType
-from circlepass.quantizer import job
 from circlepass.quantizer.layers import find_layers
 from circlepass.quantizer.offers import Offers
 from circlepass.runtime.destination import Unavailable
@@ -95,7 +94,8 @@ def test_the_gpu_runs_the_result_whole_and_right(monkeypatch):
     def lacking(_):
         raise Unavailable("no GPU was found")
 
-    monkeypatch.setattr(job, "destination", lacking)  # Starting one takes seconds, so once will do.
+    # Starting one takes seconds, so once will do.
+    monkeypatch.setattr("circlepass.quantizer.measuring.destination", lacking)
     result = quantize(MLP, inputs=drawn(MLP), target="gpu", max_size=44_000, verify=False)
     assert any("int4" in each.precision for each in result.report.quantization.layers)
     assert "Not measured in gpu: no GPU was found." in result.report.notes
