@@ -28,7 +28,7 @@ RUNS = {
 }
 """How well a target runs a model, from worst to best: as JSON says it, and as text does."""
 _OUTCOMES = {"stops": "no", "miscomputed": "wrongly", "on_cpu": "partly"}
-_QUANTIZE = "runs only integers: quantize this model, and then optimize it again"
+_QUANTIZE = "runs only integers: use `circlepass quantize`, or another quantizer and a second run"
 
 
 @dataclass(frozen=True)

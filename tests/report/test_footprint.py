@@ -80,6 +80,6 @@ def test_a_float_model_is_to_be_quantized_first():
     report = report_on(data)
     assert report.after.operators == {"ADD": 1, "GELU": 1} and report.footprint is None
     [advice] = report.obstacles
-    assert "quantize this model" in advice
+    assert "`circlepass quantize`" in advice
     assert "ethos-u55" not in inspection(load(data))["targets"]
     assert "ethos-u55" in inspection(load(STRIDED))["targets"]
