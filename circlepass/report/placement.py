@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import filterfalse, groupby
 from typing import Literal, NamedTuple, TypeAlias
 
 from circlepass.errors import MismatchError
 from circlepass.ir import DYNAMIC, Model, Node
+from circlepass.ops import ShapeError, inferred_shapes
 from circlepass.rewrite import Pass, Rule
 from circlepass.rewrite.assumed_sizes import RESIZABLE
 from circlepass.rewrite.outcome import NearMiss
@@ -48,12 +49,22 @@ class Stretch(NamedTuple):
     kinds: Counter[str]
 
 
+def _is_well_formed(node: Node) -> bool:
+    try:
+        inferred_shapes(node)
+    except ShapeError:
+        return False
+    return True
+
+
 class Placement:
     """What a target makes of a model, in the state that the model has now."""
 
     def __init__(self, model: Model, target: Target) -> None:
         self._model, self._target = model, target.for_model(model)
         self._needs_quantizing = self._target is not target
+        self._malformed = {*filterfalse(_is_well_formed, model.nodes())}
+        """The tables of miscompiles and times take an operator's operands for granted."""
         self._found = [(node, *each) for node in model.nodes() for each in self._faults(node)]
         counts = Counter((node.kind, reason, effect) for node, reason, effect in self._found)
         self.faults = [Fault(*key, count) for key, count in counts.items()]
@@ -66,7 +77,8 @@ class Placement:
         target = self._target
         if (reason := target.unsupported(node)) is None:
             start = f"{target.name} may miscompute {node.kind}"
-            return [(f"{start} {how}", "miscomputed") for how in target.miscompiles.of(node)]
+            ways = () if node in self._malformed else target.miscompiles.of(node)
+            return [(f"{start} {how}", "miscomputed") for how in ways]
         if node.op in target.avoided:
             return [(reason, "avoided")]
         if target.allows_at_edge(node):
@@ -78,7 +90,8 @@ class Placement:
     def has_estimate(self) -> bool:
         """Whether the target's cost model prices every operator where it will run."""
         unpriced = {"stops"} if self._target.fallback else {"stops", "on_cpu"}
-        return not self._needs_quantizing and unpriced.isdisjoint(f.effect for f in self.faults)
+        is_known = not (self._needs_quantizing or self._malformed)
+        return is_known and unpriced.isdisjoint(f.effect for f in self.faults)
 
     def stretches(self) -> list[Stretch]:
         refused = {node for node, _, effect in self._found if effect != "miscomputed"}
