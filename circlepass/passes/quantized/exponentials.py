@@ -87,6 +87,7 @@ class MishGate(_Bounded):
     """With p = sigmoid(x) and n = p * (2 - p), tanh(softplus(x)) is n / (2 - n)."""
 
     label = "Mish"
+    stage = Stage.PREPARE  # It is longer than the chain, and has to come before the softplus.
 
     def pattern(self, x: Expr) -> Expr:
         return tanh(log(1 + exp(x)))
@@ -102,7 +103,7 @@ class Softplus(_Bounded):
     """The LOG that is left takes only numbers from 0.5 to 1."""
 
     label = "softplus"
-    stage = Stage.POLISH  # It may be part of a Mish, or of the form below.
+    stage = Stage.LOWER  # It is longer too, and may be part of a Mish or of the form below.
 
     def pattern(self, x: Expr) -> Expr:
         return log(1 + exp(x))
