@@ -55,7 +55,7 @@ def test_inspect(save):
 def test_bench_counts_partitions_and_says_what_cannot_run(model, out, save):
     invoke("run", model, "-o", out, "--no-verify")
     result = valid(invoke("bench", model, out, "--json", "--seconds", 0).stdout, "bench")
-    assert "cannot run as it is" in result["models"][0]["notes"][0]
+    assert "LiteRT has no Erf" in result["models"][0]["notes"][0]
     assert result["speedup_spread"][0] <= result["speedup"] <= result["speedup_spread"][1]
     split = save(build(lambda op, x: op.TANH(op.CUMSUM(op.TANH(x), 1)), SHAPE), "split")
     unknown = save(build(lambda op, x: op.call("CUSTOM:Unknown", x, like=x), SHAPE), "unknown")

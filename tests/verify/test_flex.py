@@ -9,7 +9,6 @@ import pytest
 import tensorflow as tf
 
 import circlepass
-from circlepass import pipeline
 from circlepass.errors import MismatchError
 from circlepass.passes.convert.flex import tensor_lists
 from circlepass.passes.convert.flex.table import FORMS
@@ -17,6 +16,7 @@ from circlepass.runtime.child import Child
 from circlepass.runtime.inputs import entries
 from circlepass.runtime.trials import Runner, Trial
 from circlepass.verify import models
+from circlepass.verify.device import shipping
 from circlepass.verify.metrics.closeness import gap_between
 from tests.support import SHARED, build, needs_shared, weights
 from tests.support.flex import converted, flex_model, flex_operators
@@ -34,7 +34,7 @@ def child():
 @pytest.fixture
 def one_child(child, monkeypatch):
     """Each new one would import TensorFlow again."""
-    for module in (pipeline, models):
+    for module in (shipping, models):
         monkeypatch.setattr(module, "Child", lambda *_: nullcontext(child))
 
 
@@ -121,7 +121,7 @@ def test_tensorflow_is_needed_only_for_flex_and_its_lack_is_told(monkeypatch, tm
     mark = tmp_path / "imported"
     (tmp_path / "tensorflow.py").write_text(f"open({str(mark)!r}, 'w')\nraise ImportError")
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
-    monkeypatch.setattr(pipeline, "Child", Child)
+    monkeypatch.setattr(shipping, "Child", Child)
     plain = build(lambda op, x: op.RELU(op.ADD(x, 1)), X.shape)
     assert circlepass.optimize(plain).report.verification.status == "verified"
     assert not mark.exists()

@@ -7,7 +7,7 @@ import pytest
 import circlepass
 from circlepass import MismatchError
 from circlepass.ir import DType
-from circlepass.rewrite import Numbers, Pass, Rule, registry
+from circlepass.rewrite import Numbers, Pass, Rule, Stage, registry
 from tests.support import assert_same_values, build, ops_of, tensor
 from tests.support.command import invoke, refusal
 from tests.support.samples import SHAPE, gelu_chain
@@ -68,6 +68,7 @@ class Regrouped(Rule):
     """The same values on the CPU. The accelerator takes the new form for an identity."""
 
     roots = ("REVERSE_V2",)
+    stage = Stage.LOWER
     numbers = Numbers.EXACT
 
     def rewrite(self, op, node):

@@ -312,7 +312,8 @@ def test_the_outputs_movement_counts_single_steps():
         return load(build(body, tensor([8, 4], DType.INT8, 0.05)))
 
     with child.Child() as process:
-        assert WholeRun(process, Pair(shifted(0), shifted(1), "litert"), {}).movement == (1, 0.25)
+        movement = WholeRun(process, Pair(shifted(0), shifted(1), "litert"), {}).movement
+    assert movement == (1, 0.25, 1, 0)
 
 
 def test_two_models_are_compared_in_tflite_micro_alone():

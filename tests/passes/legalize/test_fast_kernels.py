@@ -156,7 +156,7 @@ def test_a_transposed_convolution_in_each_geometry():
     "data",
     [
         spread((1, 8, 8, 3), (4, 4), (2, 2), Padding.SAME, bias=(1, 1, 1, 4), store=half),
-        spread((1, 8, 8, 3), (2, 2), (2, 2), Padding.VALID, bias=None),
+        spread((1, 8, 8, 16), (2, 2), (2, 2), Padding.VALID, bias=None),
         spread((1, 1, 64, 3), (1, 16), (1, 8), Padding.SAME),
         spread((1, 64, 1, 3), (8, 1), (4, 1), Padding.VALID),
     ],
