@@ -2,14 +2,17 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint docs
+.PHONY: demo test sweep lint docs
 
 demo: $(VENV)/.installed
 	mkdir -p build
 	$(BIN)/circlepass run examples/bert.tflite -o build/bert.tflite --pass fuse_gelu
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -q -n auto
+	$(BIN)/python -m pytest -q -n auto --dist worksteal -m "not sweep"
+
+sweep: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -q -n auto --dist worksteal -m sweep
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -23,6 +23,7 @@ def run_every_way(path, out):
     yield out.read_bytes()
 
 
+@pytest.mark.sweep
 @shared_files("models/public")
 def test_public_files(path, tmp_path):
     signatures = [each.key for each in circlepass.load(path).signatures]

@@ -15,6 +15,8 @@ from circlepass.verify.models import verify_models
 from tests.support import assert_same_values, ops_of, raw, run, run_passes, shared_files
 from tests.support.parity import interface
 
+pytestmark = pytest.mark.sweep
+
 
 def estimated_time(data):
     graphs = circlepass.load(data).entry_graphs

@@ -51,6 +51,7 @@ def test_also_lends_no_other_pass_its_lossy_form():
     assert result.report.passes.count("transform_sqrt_div_to_rsqrt_mul") == 1
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("case", recorded() if SHARED.is_dir() else [], ids=" ".join)
 def test_results_are_as_recorded(case):
     """If this one is better, run tools/record_results.py."""

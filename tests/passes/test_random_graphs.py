@@ -14,6 +14,8 @@ from tests.support.random_graphs.quantized import random_quantized
 from tests.support.random_graphs.supervisor import verdicts
 from tests.support.random_graphs.trial import sound_passes
 
+pytestmark = pytest.mark.sweep
+
 SEEDS = [*range(250), 506, 1361, 1425, 2381, 4277, 5641, 5745, 6840, 7225]
 """The last few once failed."""
 

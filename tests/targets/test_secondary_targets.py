@@ -370,6 +370,7 @@ def test_the_runtime_has_each_fault(table):
 @pytest.mark.parametrize(
     ("target", "runtimes"), [(GPU, ["gpu"]), (OLD_RUNTIME, ["2.14", "2.14 plain"])], ids=str
 )
+@pytest.mark.sweep
 def test_each_operator_fares_as_the_tables_say(target, runtimes):
     graphs = probed_graphs()
     if target is GPU:  # Its Python API takes no int16, and ranks 2 and 5 bring little that is new.

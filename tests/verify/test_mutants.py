@@ -19,6 +19,7 @@ PATHS = [EXAMPLE, *filter(Path.exists, (SHARED / f"models/{name}.tflite" for nam
     [(mutants.in_a_rule, EXAMPLE), *((mutants.in_a_model, path) for path in PATHS)],
     ids=lambda each: getattr(each, "stem", None),
 )
+@pytest.mark.sweep
 def test_faults_that_change_the_function_are_refused(plant, path):
     with Child() as child:
         counted = [each for seed in range(8) if (each := plant(child, path, seed)).answer]
