@@ -154,6 +154,7 @@ def test_shared_tables_cannot_unfold_without_end():
 
 
 @pytest.mark.parametrize("number", range(len(samples.varied_models())))
+@pytest.mark.sweep
 def test_mutated_files_are_read_or_refused(number):
     rng, original, outcomes = random.Random(number), samples.varied_models()[number], set()
     for attempt in range(400):

@@ -149,6 +149,7 @@ def test_a_patch_does_not_visit_all_the_turns_below_it(monkeypatch):
     assert 0 < counts[1] < 5 * counts[0]
 
 
+@pytest.mark.sweep
 def test_partitions_that_follow_the_patches_equal_fresh_ones(monkeypatch):
     follow, seen = Partitions.of, []
 
@@ -170,6 +171,7 @@ def test_partitions_that_follow_the_patches_equal_fresh_ones(monkeypatch):
 
 
 @pytest.mark.parametrize("target", [None, "gpu"])
+@pytest.mark.sweep
 def test_random_graphs_get_no_worse_on_android(target):
     models = {seed: random_tflite(seed) for seed in SEEDS}
     found = list(compare(models, runtimes=["android"], target=target))

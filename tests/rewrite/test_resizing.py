@@ -128,6 +128,7 @@ def test_a_users_pass_sees_the_declared_sizes():
     assert_same_values(data, after)
 
 
+@pytest.mark.sweep
 def test_random_graphs():
     right = 0
     for seed in range(20):

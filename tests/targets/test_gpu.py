@@ -439,6 +439,7 @@ def test_an_overstated_version_no_longer_keeps_an_operator_on_the_cpu():
 
 
 @needs_shared
+@pytest.mark.sweep
 def test_exported_models_end_whole_and_right():
     patterns = [
         "R39*",

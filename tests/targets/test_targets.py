@@ -31,6 +31,7 @@ def results(runtime, graphs):
 
 # test_secondary_targets.py and test_ethos.py do this for accelerators.
 @pytest.mark.parametrize("name", ["litert", "micro", "onert"])
+@pytest.mark.sweep
 def test_the_runtime_runs_what_draws_no_objection(name):
     """With the version that circlepass writes, and on floats with LiteRT's values."""
     graphs = accepted(name)

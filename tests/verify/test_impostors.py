@@ -173,6 +173,7 @@ IMPOSTORS = SHARED / "models/impostors"
 @pytest.mark.parametrize(
     "first", shared_paths("models/impostors/*.a.tflite"), ids=lambda path: path.name
 )
+@pytest.mark.sweep
 def test_shared_pairs(first):
     second = first.with_name(first.name.replace(".a.", ".b."))
     refusal("verify", "--strict", first, second, status=1)

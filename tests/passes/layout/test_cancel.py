@@ -282,6 +282,7 @@ def random_graph(rng):
     return build(body, *[rng.choice(shapes)] * 2)
 
 
+@pytest.mark.sweep
 def test_random_graphs_keep_their_values(count=300):
     family = [each for each in families()["layout"] if not each.changes_interface]
     default = [each for each in family if is_default(each, named_target("litert"))]

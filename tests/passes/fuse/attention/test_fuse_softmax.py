@@ -337,6 +337,7 @@ def test_masked_scores_that_are_also_an_output_keep_their_values():
 
 
 @shared_files("models/exporters")
+@pytest.mark.sweep
 def test_each_float_site_of_the_exporters_is_reported_once(path):
     facts = json.loads((path.parent / "manifest.json").read_text())[path.stem]
     for target in (None, "litert"):
