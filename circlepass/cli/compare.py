@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import click
 
-from circlepass.cli import common
+from circlepass.cli import common, job_options
 from circlepass.cli.common import FILE
-from circlepass.cli.run import _check_reports
 from circlepass.errors import UsageError
 from circlepass.targets import target_names
 
@@ -27,7 +26,7 @@ from circlepass.targets import target_names
     shell_complete=common.completing(target_names),
     help="The runtime that is to run OTHER.  [default: litert, or onert for .circle]",
 )
-@click.option("--report", type=FILE, metavar="F.json|F.html", multiple=True, help="Write a report.")
+@job_options.report_option
 @common.json_option
 def command(
     first: str, second: str, inputs: str, target: str | None, report: tuple[str, ...], as_json: bool
@@ -37,7 +36,7 @@ def command(
     from circlepass.quantizer.comparison import compare_job
     from circlepass.report.text import comparison_text, line
 
-    _check_reports(report, (first,), None if common.is_stream(second) else second)
+    job_options.check_reports(report, (first,), None if common.is_stream(second) else second)
     is_taken = any(map(common.is_stream, report))
     if is_taken and as_json:
         raise UsageError("only one of --json and --report can go to standard output")

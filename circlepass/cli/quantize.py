@@ -7,11 +7,9 @@ from typing import Any
 
 import click
 
-from circlepass.cli import common
+from circlepass.cli import common, job_options
 from circlepass.cli.common import FILE
-from circlepass.cli.run import _NAMES, _check_reports, _shape, _split
 from circlepass.errors import UsageError
-from circlepass.targets import target_names
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30}
 
@@ -35,28 +33,18 @@ _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 1 << 10, "mi": 1 << 2
     help="Make the fastest file that reaches this.  [default: 30, without --max-size]",
 )
 @click.option("--max-size", metavar="13MB", help="Make the most faithful file that fits.")
-@click.option(
-    "--target",
-    metavar="NAME|FILE.py",
-    shell_complete=common.completing(target_names),
-    help=f"The runtime that is to run the result: {', '.join(target_names())}, or a file that "
-    "describes your own.  [default: litert, or onert for .circle]",
-)
-@click.option("--avoid", multiple=True, metavar="OP", help="Keep this operator out of the result.")
-@click.option(
-    "--oldest-runtime", metavar="2.14", help="The oldest TensorFlow Lite that is to run the result."
-)
-@click.option(
-    "--input-shape", "shapes", multiple=True, metavar="NAME=1,128", help="Fix a dynamic input."
-)
+@job_options.target_option
+@job_options.avoid_option
+@job_options.oldest_runtime_option
+@job_options.input_shape_option
 @common.input_type_option
 @common.output_type_option
-@click.option("--skip", **_NAMES, help="Leave this pass out.")
+@job_options.skip_option
 @click.option(
     "--verify/--no-verify", default=True, help="Check the rewrites around it.  [default: on]"
 )
 @common.strict_option
-@click.option("--report", type=FILE, metavar="F.json|F.html", multiple=True, help="Write a report.")
+@job_options.report_option
 def command(
     model: str,
     output: str,
@@ -75,12 +63,12 @@ def command(
     from circlepass.report.text import report_text
 
     budget = Budget(min_snr, None if max_size is None else _bytes(max_size))
-    _check_reports(report, (model,), output)
+    job_options.check_reports(report, (model,), output)
     with common.progress("Reading") as tell:
         job = Job(
-            skip=_split(skip),
-            avoid=_split(avoid),
-            input_shapes=dict(map(_shape, shapes)),
+            skip=job_options.split_names(skip),
+            avoid=job_options.split_names(avoid),
+            input_shapes=dict(map(job_options.named_shape, shapes)),
             progress=tell,
             **options,
         )

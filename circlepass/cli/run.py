@@ -11,49 +11,38 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from circlepass.cli import common
+from circlepass.cli import common, job_options
 from circlepass.cli.common import FILE, STREAM
 from circlepass.errors import OutputError, UsageError
-from circlepass.targets import find_target, target_names
+from circlepass.targets import find_target
 from circlepass.wording import counted, printable
 
 if TYPE_CHECKING:
     from circlepass.pipeline import Job
 
-_NAMES: dict[str, Any] = {
-    "multiple": True,
-    "metavar": "NAME",
-    "shell_complete": common.completing(common.pass_names),
-}
-
 
 @click.command("run")
 @click.argument("models", nargs=-1, required=True, type=FILE, metavar="IN...")
 @click.option("-o", "--output", type=FILE, metavar="OUT", help="A file, a folder, or - for stdout.")
-@click.option("--pass", "passes", **_NAMES, help="Run this pass in place of the default pipeline.")
-@click.option("--also", **_NAMES, help="Add this pass to the default pipeline.")
-@click.option("--skip", **_NAMES, help="Leave this pass out.")
 @click.option(
-    "--target",
-    metavar="NAME|FILE.py",
-    shell_complete=common.completing(target_names),
-    help=f"The runtime that is to run the result: {', '.join(target_names())}, or a file that "
-    "describes your own.  [default: litert, or onert for .circle]",
+    "--pass",
+    "passes",
+    **job_options.PASS_NAMES,
+    help="Run this pass in place of the default pipeline.",
 )
-@click.option("--avoid", multiple=True, metavar="OP", help="Keep this operator out of the result.")
-@click.option(
-    "--oldest-runtime", metavar="2.14", help="The oldest TensorFlow Lite that is to run the result."
-)
-@click.option(
-    "--input-shape", "shapes", multiple=True, metavar="NAME=1,128", help="Fix a dynamic input."
-)
+@click.option("--also", **job_options.PASS_NAMES, help="Add this pass to the default pipeline.")
+@job_options.skip_option
+@job_options.target_option
+@job_options.avoid_option
+@job_options.oldest_runtime_option
+@job_options.input_shape_option
 @common.input_type_option
 @common.output_type_option
 @click.option("--verify/--no-verify", default=True, help="Compare before and after.  [default: on]")
 @common.inputs_option
 @common.runtime_option
 @common.strict_option
-@click.option("--report", type=FILE, metavar="F.json|F.html", multiple=True, help="Write a report.")
+@job_options.report_option
 @click.option("--explain", is_flag=True, help="Say why each near miss was not rewritten.")
 @click.option("--stop-after", type=click.IntRange(0), metavar="N", help="Apply only N rewrites.")
 @common.plugin_option
@@ -79,12 +68,12 @@ def command(
     from circlepass.rewrite.registry import select
 
     job = Job(
-        passes=_split(passes) if passes else None,
+        passes=job_options.split_names(passes) if passes else None,
         plugins=common.plugin_passes(plugins),
-        input_shapes=dict(map(_shape, shapes)),
-        also=_split(also),
-        skip=_split(skip),
-        avoid=_split(avoid),
+        input_shapes=dict(map(job_options.named_shape, shapes)),
+        also=job_options.split_names(also),
+        skip=job_options.split_names(skip),
+        avoid=job_options.split_names(avoid),
         target=target and find_target(target, "tflite"),
         verify=verify and not check,
         strict=strict and not check,
@@ -92,7 +81,7 @@ def command(
     )
     # A wrong name is told once, and first.
     select(job.passes, find_target(None, "tflite"), job.skip, job.plugins, job.also)
-    _check_reports(report, models, output)
+    job_options.check_reports(report, models, output)
     outputs = [None] * len(models) if check else _outputs(models, output)
     statuses = []
     for model, destination in zip(models, outputs, strict=True):
@@ -129,38 +118,6 @@ def _optimize(model: str, output: str | None, job: Job, reports: tuple[str, ...]
     is_taken = any(map(common.is_stream, (output, *reports)))
     common.say(text if output is None else report_text(report), to_stderr=is_taken)
     return int(output is None and report.changed)
-
-
-def _split(names: tuple[str, ...]) -> list[str]:
-    return [name for group in names for name in group.split(",")]
-
-
-def _shape(argument: str) -> tuple[str, tuple[int, ...]]:
-    name, equals, sizes = argument.rpartition("=")
-    try:
-        if equals:
-            return name.strip(), tuple(map(int, sizes.strip(" []()").replace("x", ",").split(",")))
-    except ValueError:
-        pass
-    raise UsageError(f"--input-shape takes NAME=1,128, not {argument!r}")
-
-
-def _check_reports(reports: tuple[str, ...], models: tuple[str, ...], output: str | None) -> None:
-    from circlepass.formats.files import is_standard_output
-
-    if reports and len(models) > 1:
-        raise UsageError("--report takes one model at a time")
-    if sum(map(common.is_stream, (output, *reports))) > 1:
-        raise UsageError("only one of the model and its reports can go to standard output")
-    for report in map(Path, reports):
-        if report.suffix.lower() not in (".json", ".html", ".htm") and not is_standard_output(
-            report
-        ):
-            raise UsageError(f"a report's name ends in .json or .html, and {report} does not")
-        if report.resolve() in [Path(each).resolve() for each in (*models, output) if each]:
-            raise UsageError(f"the report would overwrite the model {report}")
-        if not report.parent.is_dir():
-            raise OutputError(f"cannot write {report}: there is no folder {report.parent}")
 
 
 def _outputs(models: tuple[str, ...], output: str | None) -> list[str | None]:
