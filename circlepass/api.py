@@ -14,6 +14,7 @@ from circlepass.errors import MismatchError, UsageError
 from circlepass.formats import ModelSource, Packed, load, load_any, save, write_file
 from circlepass.ir import Model
 from circlepass.pipeline import Job, run_job
+from circlepass.pipeline.limits import read_limit
 from circlepass.quantizer.comparison import compare_job
 from circlepass.quantizer.job import Budget, quantize_job
 from circlepass.quantizer.measuring import Metric
@@ -73,12 +74,15 @@ def optimize(
     avoid: Iterable[str] = (),
     input_type: str | None = None,
     output_type: str | None = None,
+    max_arena: int | str | None = None,
+    max_size: int | str | None = None,
 ) -> Result:
     """Rewrite a model, and check in the interpreter that it still computes the same.
 
     `source` is bytes, a path or a Model, and is left as it is. `passes` holds names and Pattern
     classes; None stands for the default pipeline. The keywords are the options of
-    `circlepass run`. Raises MismatchError if the results differ.
+    `circlepass run`. Raises MismatchError if the results differ, and BudgetError if a limit on the
+    arena or the size cannot be met.
     """
     job = Job(
         passes=None if passes is None else _listed(passes),
@@ -96,6 +100,8 @@ def optimize(
         input_type=input_type,
         output_type=output_type,
         strict=strict,
+        max_arena=read_limit("max_arena", max_arena),
+        max_size=read_limit("max_size", max_size),
     )
     with np.errstate(all="ignore"):  # Models overflow, and the checks look at the values.
         return Result(*run_job(source, job))
@@ -107,6 +113,7 @@ def quantize(
     inputs: InputSource,
     min_snr: float | None = None,
     max_size: int | None = None,
+    max_arena: int | str | None = None,
     metric: Metric | None = None,
     target: str | os.PathLike[str] | Target | None = None,
     oldest_runtime: str | None = None,
@@ -135,6 +142,7 @@ def quantize(
         strict=strict,
         input_type=input_type,
         output_type=output_type,
+        max_arena=read_limit("max_arena", max_arena),
     )
     with np.errstate(all="ignore"):
         return Result(*quantize_job(source, inputs, Budget(min_snr, max_size, metric), job))

@@ -18,6 +18,13 @@ PASS_NAMES: dict[str, Any] = {
     "shell_complete": common.completing(common.pass_names),
 }
 
+
+def read_limit(_: click.Context, option: click.Parameter, text: str | None) -> int | str | None:
+    from circlepass.pipeline import limits
+
+    return limits.read_limit(option.opts[0], text)
+
+
 target_option = click.option(
     "--target",
     metavar="NAME|FILE.py",
@@ -33,6 +40,12 @@ oldest_runtime_option = click.option(
 )
 input_shape_option = click.option(
     "--input-shape", "shapes", multiple=True, metavar="NAME=1,128", help="Fix a dynamic input."
+)
+max_arena_option = click.option(
+    "--max-arena",
+    metavar="256KB|least",
+    callback=read_limit,
+    help="Make the model run in this much of tflite-micro's arena.",
 )
 skip_option = click.option("--skip", **PASS_NAMES, help="Leave this pass out.")
 report_option = click.option(

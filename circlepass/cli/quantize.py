@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
 import click
@@ -10,8 +9,6 @@ import click
 from circlepass.cli import common, job_options
 from circlepass.cli.common import FILE
 from circlepass.errors import UsageError
-
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30}
 
 
 @click.command("quantize")
@@ -32,7 +29,13 @@ _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 1 << 10, "mi": 1 << 2
     metavar="DB",
     help="Make the fastest file that reaches this.  [default: 30, without --max-size]",
 )
-@click.option("--max-size", metavar="13MB", help="Make the most faithful file that fits.")
+@click.option(
+    "--max-size",
+    metavar="13MB",
+    callback=job_options.read_limit,
+    help="Make the most faithful file that fits.",
+)
+@job_options.max_arena_option
 @job_options.target_option
 @job_options.avoid_option
 @job_options.oldest_runtime_option
@@ -50,7 +53,7 @@ def command(
     output: str,
     inputs: str,
     min_snr: float | None,
-    max_size: str | None,
+    max_size: int | str | None,
     shapes: tuple[str, ...],
     skip: tuple[str, ...],
     avoid: tuple[str, ...],
@@ -62,7 +65,9 @@ def command(
     from circlepass.quantizer.job import Budget, quantize_job
     from circlepass.report.text import report_text
 
-    budget = Budget(min_snr, None if max_size is None else _bytes(max_size))
+    if isinstance(max_size, str):
+        raise UsageError("quantize takes bytes for --max-size: the least would ruin most models")
+    budget = Budget(min_snr, max_size)
     job_options.check_reports(report, (model,), output)
     with common.progress("Reading") as tell:
         job = Job(
@@ -78,10 +83,3 @@ def command(
     for path in report:
         result.save(path)
     common.say(report_text(result), to_stderr=any(map(common.is_stream, (output, *report))))
-
-
-def _bytes(text: str) -> int:
-    found = re.fullmatch(r"(\d{1,15}(?:\.\d{1,9})?) *([kmg]i?)?b?", text.strip().lower())
-    if found is None:
-        raise UsageError(f"--max-size takes bytes, as in 13MB, 256KiB or 90000, not {text!r}")
-    return round(float(found[1]) * _UNITS[found[2] or ""])

@@ -35,6 +35,13 @@ if TYPE_CHECKING:
 @job_options.target_option
 @job_options.avoid_option
 @job_options.oldest_runtime_option
+@job_options.max_arena_option
+@click.option(
+    "--max-size",
+    metavar="512KB|least",
+    callback=job_options.read_limit,
+    help="Make the file fit, by dropping inner names and other data that no runtime reads.",
+)
 @job_options.input_shape_option
 @common.input_type_option
 @common.output_type_option

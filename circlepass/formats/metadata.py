@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from circlepass.errors import ModelError
-from circlepass.formats import provenance
+from circlepass.formats import memory_plan, provenance
 from circlepass.formats.decoder import Decoder
 from circlepass.formats.encoder import Encoder
 from circlepass.formats.layout import Field, Kind, Layout, Record, Schema
@@ -23,10 +23,7 @@ _MIN_RUNTIME = "min_runtime_version"
 EXECUTION_PLAN = "ONE_execution_plan_table"
 """Dropped when the graph changes: it counts nodes in an order that only luci can repeat."""
 
-_FREEZING = {
-    "OfflineMemoryAllocation": "it holds a memory plan that only fits these exact operators",
-    "CIRCLE_TRAINING": "it is set up for training, so its constants are not constant",
-}
+_TRAINING = "CIRCLE_TRAINING"
 
 _BLOBS = Schema(
     Layout.of(
@@ -91,14 +88,23 @@ def apply_metadata(
             for value in filter(None, (*node.inputs, *node.outputs)):
                 value.pinned = True
     for entry in model.metadata:
-        model.frozen = _FREEZING.get(entry.name or "", model.frozen)
+        if entry.name == _TRAINING:
+            model.frozen = "it is set up for training, so its constants are not constant"
         try:
+            if entry.name == memory_plan.NAME:
+                _apply_plan(model, entry.buffer, tensors)
             if entry.name in _READERS:
                 _READERS[entry.name](entry.buffer)
             if entry.name == _COMPRESSION:
                 _mark_compressed(model, _compression(entry.buffer), tensors, use_buffer)
         except (ModelError, ValueError, IndexError):
             model.frozen = f"its metadata {entry.name} cannot be read, so cannot be renumbered"
+
+
+def _apply_plan(model: Model, buffer: Buffer, tensors: list[list[Value]]) -> None:
+    memory_plan.read_offsets(buffer, model.graphs, tensors)
+    if any(node.op == CUSTOM + "ethos-u" for node in model.nodes()):
+        model.frozen = "Vela has compiled it, and the NPU's commands rely on its memory plan"
 
 
 def _mark_compressed(

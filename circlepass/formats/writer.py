@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from circlepass.errors import ModelError
-from circlepass.formats import metadata
+from circlepass.formats import memory_plan, metadata
 from circlepass.formats.dialects import DIALECTS
 from circlepass.formats.layout import Record
 from circlepass.formats.reader import OperatorCode
@@ -43,6 +43,9 @@ class Writer:
         self._tensors = {graph: tensor_numbers(graph) for graph in model.graphs}
         dropped = dropped_metadata(model)
         self.entries = [entry for entry in model.metadata if entry.name not in dropped]
+        if is_changed(model):
+            self.entries = [entry for entry in self.entries if entry.name != memory_plan.NAME]
+            self.entries += memory_plan.plan_entries(self._tensors)
         self.buffers: list[Buffer] = []
         self.buffer_numbers: dict[Buffer, int] = {}
         self._number_buffers()

@@ -45,6 +45,7 @@ class Copier:
             clone = self.graphs[graph] = self.part(graph.inputs, graph.outputs, graph.nodes)
             clone.name, clone.carried, clone.changed = graph.name, graph.carried, graph.changed
             clone.spare = [self.value(value) for value in graph.spare]
+            clone.offsets = {self.value(value): at for value, at in graph.offsets.items()}
         return self.graphs[graph]
 
     def part(

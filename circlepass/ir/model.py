@@ -31,6 +31,8 @@ class Graph:
         self.spare: list[Value] = []
         """Tensors that the file lists and no operator touches."""
         self.carried: dict[str, Any] = {}
+        self.offsets: dict[Value, int] = {}
+        """The memory plan: where in tflite-micro's arena these tensors lie. Any edit ends it."""
         self._nodes: dict[Node, None] = {}
         self._pure: bool | None = None
         self.set_interface(inputs, outputs)
@@ -84,7 +86,11 @@ class Graph:
             value.is_input = True
         for value in filter(None, self.outputs):
             value.is_output = True
-        self.changed = True
+        self.changed, self.offsets = True, {}
+
+    def set_plan(self, offsets: dict[Value, int]) -> None:
+        self.changed |= offsets != self.offsets
+        self.offsets = offsets
 
     def add(self, node: Node, position: int) -> None:
         """Run `node` about where the node at `position` runs, or sooner if a user needs it."""
@@ -132,6 +138,7 @@ class Graph:
 
     def _touch(self) -> None:
         self.changed, self._sorted, self._pure = True, False, None
+        self.offsets = {}
 
 
 def execution_order(nodes: Collection[Node]) -> list[Node]:
@@ -202,6 +209,10 @@ class Model:
     def entry_graphs(self) -> list[Graph]:
         """The graphs that a user can call."""
         return list(dict.fromkeys([*self.graphs[:1], *(each.graph for each in self.signatures)]))
+
+    @property
+    def memory_plan(self) -> dict[Value, int]:
+        return {value: offset for graph in self.graphs for value, offset in graph.offsets.items()}
 
     def drop_spare(self) -> None:
         """Forget the tensors, buffers and operator codes that nothing refers to."""

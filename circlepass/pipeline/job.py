@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from circlepass.ir import Model
 from circlepass.passes.convert.interface.types import ConvertInterface, Ranges
+from circlepass.pipeline.limits import Limit
 from circlepass.rewrite import Pass
 from circlepass.rewrite.registry import PassLike
 from circlepass.runtime.samples import InputSource
@@ -25,6 +26,8 @@ class Job:
     target: str | Target | None = None
     oldest_runtime: str | None = None
     avoid: Sequence[str] = ()
+    max_arena: Limit | None = None
+    max_size: Limit | None = None
     verify: bool = True
     strict: bool = False
     inputs: InputSource | None = None
