@@ -24,17 +24,30 @@ def as_instance_norm(op: Patch, norm: Norm, _: Statistics) -> Value:
     return affine(op, result, scale, bias)
 
 
+def _has_channel_parameter(norm: Norm) -> bool:
+    """At rank 3, only a scale or a shift with an entry for each channel tells it from a LayerNorm.
+
+    The formula does not show a shift whose entries are all equal, or that has a single channel.
+    """
+    channels = norm.layout[1]
+    varying = [each.layout for each in (norm.scale, norm.bias) if isinstance(each, Parameter)]
+    if channels and any(channels in each for each in varying):
+        return True
+    last = norm.result.made_by("ADD")
+    if last is None or isinstance(norm.scale, Parameter):
+        return False
+    sums = [last, *filter(None, (each.made_by("SUB") for each in last.inputs))]
+    shifts = (value for node in sums for value in node.inputs if value.is_const)
+    return any(each.rank == 3 and each.dims[1] == norm.x.dims[1] for each in shifts)
+
+
 class InstanceNorm(NormRule):
     def accepts(self, norm: Norm) -> bool:
         layout, axes = norm.layout, norm.moments.axes
         if not norm.is_centred or bool(norm.moments.outer_epsilon) != bool(self.lossy):
             return False
         if len(layout) == 3:
-            # Only a parameter that varies by channel tells it from a LayerNorm.
-            varying = [f.layout for f in (norm.scale, norm.bias) if isinstance(f, Parameter)]
-            return axes == set(layout[2]) and any(
-                layout[1] in each for each in varying if layout[1]
-            )
+            return axes == set(layout[2]) and _has_channel_parameter(norm)
         return len(layout) == 4 and axes == set(flat(layout[1:3]))
 
     def forms(self, context: Context) -> Sequence[Form]:

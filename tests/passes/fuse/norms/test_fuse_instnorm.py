@@ -100,3 +100,23 @@ def test_one_place_at_rank_3_and_with_an_outer_epsilon():
     assert_fires(data, PASS, FUSED)
     assert_fires(circle(outer_epsilon, (1, 1, 1, 8)), PASS, FUSED)
     assert_stays(circle(lambda op, x: layernorm(op, x, axes=[3]), (1, 1, 1, 8)), PASS, SILENT)
+
+
+@pytest.mark.parametrize("tail", TAILS)
+@pytest.mark.parametrize(
+    ("shape", "shift"),
+    [
+        ((1, 4, 1), np.zeros((1, 4, 1), np.float32)),
+        ((2, 4, 8), np.full((1, 4, 1), 0.5, np.float32)),
+        ((2, 1, 8), weights(1, 1, 1)),
+        ((1, 1, 1), weights(1, 1, 1)),
+    ],
+)
+def test_at_rank_3_a_shift_that_is_one_number_marks_the_channels_too(tail, shape, shift):
+    data = circle(lambda op, x: layernorm(op, x, "square", tail, g=1, b=op.constant(shift)), shape)
+    assert_fires(data, PASS, FUSED, inputs=[weights(*shape) / 64])
+
+
+@pytest.mark.parametrize(("g", "b"), [(1, 0), (1, BETA), (GAMMA, weights(1, 1, 8))])
+def test_the_layernorm_of_one_token_stays(g, b):
+    assert_stays(circle(lambda op, x: layernorm(op, x, g=g, b=b), (2, 1, 8)), PASS, SILENT)
