@@ -27,7 +27,7 @@ from tests.support.npu import (
     stepped,
     window,
 )
-from tests.support.parity import run_passes
+from tests.support.parity import assert_same_values, run_passes
 
 NPUS = ["ethos-u55", "ethos-u65", "ethos-u85"]
 BILINEAR, NEAREST = "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"
@@ -134,6 +134,48 @@ def test_what_makes_vela_give_up_is_no_work_for_the_cpu(form):
     last = load(data).main.nodes[-1]
     assert named_target("ethos-u55").stops_at(last)
     assert "Vela, which rejects the file" in named_target("ethos-u55").unsupported(last)
+
+
+def taken_apart(op, x, shape=(4, 2, 5, 8)):
+    return op.RESHAPE(op.SLICE(x, [1, 0, 0, 0, 0], [1, *x.shape[1:]]), shape)
+
+
+def unpacked(op, x, axis):
+    return op.node("UNPACK", [x], {"num": x.shape[axis], "axis": axis}).outputs[1]
+
+
+HEADS = (3, 4, 2, 5, 8)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        (lambda op, x: op.MUL(taken_apart(op, x), filters(8)), HEADS),
+        (lambda op, x: conv(op, unpacked(op, x, 0)), HEADS),
+        (lambda op, x: op.TANH(unpacked(op, x, 1)), (1, *HEADS)),
+    ],
+)
+def test_a_slice_that_crashes_vela_is_taken_at_rank_4(form):
+    data = coded(*form)
+    with pytest.raises(RunFailure, match="Vela aborted"):
+        in_vela(data)
+    assert named_target("ethos-u55").stops_at(load(data).main.nodes[0])
+    result = run_passes(data, None, "ethos-u55")[0]
+    assert in_vela(result)[0] == []
+    assert_same_values(data, result)
+
+
+def test_similar_slices_do_vela_no_harm():
+    forms = [
+        (lambda op, x: op.TANH(taken_apart(op, x, (8, 5, 8))), HEADS),
+        (lambda op, x: op.TANH(taken_apart(op, x, (1, 4, 2, 5, 8))), HEADS),
+        (lambda op, x: op.TANH(unpacked(op, x, 2)), HEADS),
+        (lambda op, x: op.TANH(unpacked(op, x, 0)), (3, 1, 2, 5, 8)),
+        (lambda op, x: op.SOFTMAX(taken_apart(op, x), beta=1.0), HEADS),
+    ]
+    graphs = [load(coded(*each)).main for each in forms]
+    assert not any(named_target("ethos-u55").unsupported(each.nodes[0]) for each in graphs)
+    assert not left_to_cpu(graphs, "ethos-u55")
 
 
 @pytest.mark.parametrize("name", NPUS)

@@ -5,13 +5,19 @@ from __future__ import annotations
 from itertools import combinations
 from math import prod
 
+from circlepass.analysis.failure import MatchFailure
+from circlepass.analysis.slices import kept_ranges
 from circlepass.ir import DYNAMIC, DType, Node, Shape, Value
 from circlepass.ir.wiring import Wiring
-from circlepass.ops import VIEWS, data, margins, names, padded
+from circlepass.ops import CONVOLUTIONS, ELEMENTWISE, PADS, VIEWS, data, margins, names, padded
 from circlepass.targets.tables import Faults
 
 _LAYERS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV")
 _RESIZES = ("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR")
+_SLICES = names("SLICE SPLIT SPLIT_V STRIDED_SLICE UNPACK")
+_ABSORB_SLICES = (
+    CONVOLUTIONS | ELEMENTWISE | PADS | names("AVERAGE_POOL_2D CONCATENATION MAX_POOL_2D QUANTIZE")
+)
 _QUANTIZED_TYPES = (DType.INT8, DType.UINT8, DType.INT16)
 _SCALELESS = names(
     """ARG_MAX ASSIGN_VARIABLE CUSTOM:ethos-u EXPAND_DIMS GATHER MIRROR_PAD PAD PADV2 QUANTIZE
@@ -150,6 +156,28 @@ def _strides_over_a_pad(node: Node, _: Wiring) -> bool:
     while view := x.made_by(*VIEWS):
         x = view.inputs[0]
     return x.made_by("PAD", "PADV2") is not None and len(x.users) <= 1
+
+
+@SMALL.add(_SLICES, "above rank 4, into a batch that is read at a lower rank")
+@SMALL_FATAL.add(_SLICES, "above rank 4, into a batch that is read at a lower rank")
+def _loses_leading_axes(node: Node, wiring: Wiring) -> bool:
+    """Vela moves a slice into a reader whose shape is the same but for leading axes of size 1.
+    That operand then has more axes than the result, and Vela crashes as it splits the batch."""
+    whole = sizes(data(node))
+    for part in node.outputs if len(whole) > 4 and data(node).is_quantized else ():
+        try:
+            kept = kept_ranges(node, part)
+        except MatchFailure:
+            continue
+        block = tuple(len(kept[axis]) if axis in kept else n for axis, n in enumerate(whole))
+        views = [part]
+        for view in views:
+            readers, shape = wiring.readers(view), sizes(view)
+            views += [each.output for each in readers if each.op in VIEWS]
+            is_lower = len(shape) < len(block) and padded(shape, len(block)) == block
+            if is_lower and prod(shape[:-3]) > 1 and any(r.op in _ABSORB_SLICES for r in readers):
+                return True
+    return False
 
 
 @SMALL.add(_RESIZES, "on a batch of images")
