@@ -2,6 +2,7 @@
 
 import re
 from functools import cache
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -155,6 +156,39 @@ def test_the_release_fails_on_each_as_it_came(release, cases):
     jobs = [(data := build(*case), random_inputs(data)) for case in cases.values()]
     found = zip(cases, standings(release, jobs), strict=True)
     assert [name for name, standing in found if standing and standing.error < 1e-3] == []
+
+
+def skipping(kind, kernel, stride, dilation=1):
+    options = {"stride_h": stride, "stride_w": stride, "dilation_h_factor": dilation}
+    options |= {"depth_multiplier": 1} if kind == "DEPTHWISE_CONV_2D" else {}
+    shape = (4 if kind == "CONV_2D" else 1, *kernel, 4)
+    return lambda op, x: op.call(kind, x, weights(*shape), weights(4), **options)
+
+
+def test_a_long_stride_is_right_at_every_size_that_the_file_allows():
+    plain, dilated = skipping("CONV_2D", (3, 3), 10), skipping("DEPTHWISE_CONV_2D", (2, 4), 5, 2)
+    jobs, wanted = [], []
+    for declared, sizes in [
+        ((17, 18), [(17, 18)]),
+        ((11, 20), [(11, 20)]),
+        ((-1, -1), [(n, 21 - n) for n in (1, 2, 3, 5, 10)]),
+    ]:
+        before = build(lambda op, x: [plain(op, x), dilated(op, x)], (1, *declared, 4))
+        after = circlepass.optimize(before, oldest_runtime="2.14", verify=False).data
+        for inputs in ([weights(1, *size, 4)] for size in sizes):
+            jobs += [(before, inputs)] * (not jobs) + [(after, inputs)]
+            wanted.append(run(before, inputs, False))
+    original, *results = run_all("2.14", jobs)
+    for found, right in zip(original, wanted[0], strict=True):
+        assert not np.allclose(found, right, atol=0.1)
+    for found, right in zip(chain(*results), chain(*wanted), strict=True):
+        np.testing.assert_allclose(found, right, atol=1e-4)
+
+
+def test_a_stride_within_a_dilated_kernel_stays():
+    data = build(skipping("CONV_2D", (2, 3), 3, dilation=2), (1, 9, 9, 4))
+    assert not circlepass.optimize(data, oldest_runtime="2.14", verify=False).report.changed
+    assert_right_in("2.14", {"dilated": (data, data)})
 
 
 def test_each_operator_fares_in_the_older_release_as_the_tables_say():

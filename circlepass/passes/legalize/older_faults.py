@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from circlepass.ir import DYNAMIC, Padding
-from circlepass.ops import margins, windows_of
+from circlepass.ir import DYNAMIC, DType, Padding
+from circlepass.ops import Window, margins, windows_of
 from circlepass.passes.common.views import matrices_transposed
 from circlepass.patterns import Expr, Node, Patch, Value, ops, require
 from circlepass.rewrite import Lowering, MatchFailure, Numbers, Pass
@@ -35,7 +35,7 @@ class StatedSkips(Workaround):
 
     def lower(self, op: Patch, node: Node) -> Value | None:
         windows = windows_of(node)
-        skipping = [each for each in windows if each.stride > each.taps]
+        skipping = [each for each in windows if each.stride > each.span]
         if node.option("padding") != Padding.SAME or not skipping:
             return None
         x, *stored = node.inputs
@@ -45,9 +45,23 @@ class StatedSkips(Workaround):
             read = op.STRIDED_SLICE(x, [0] * 4, [0] * 4, [1, *steps, 1], begin_mask=15, end_mask=15)
             inputs = [read, *stored]
             return op.clone(node, inputs, like=node.output, stride_h=down, stride_w=across)
-        around = require(margins(node), "the size of the image is dynamic", x)
-        padded = op.PAD(x, [(0, 0), *around, (0, 0)]) if any(map(any, around)) else x
-        return op.clone(node, [padded, *stored], like=node.output, padding=Padding.VALID)
+        if DYNAMIC in (x.declared_shape or ())[1:3]:
+            like = Value(x.dtype, (x.dims[0], DYNAMIC, DYNAMIC, x.dims[3]), None, x.quantization)
+            x = op.PAD(x, _computed_margins(op, x, windows), like=like)
+        elif any(map(any, around := require(margins(node), "the image can be resized", x))):
+            x = op.PAD(x, [(0, 0), *around, (0, 0)])
+        return op.clone(node, [x, *stored], like=node.output, padding=Padding.VALID)
+
+
+def _computed_margins(op: Patch, x: Value, windows: list[Window]) -> Value:
+    """The SAME padding of an image of any size, as `Window.margin` works it out."""
+    every = [Window(), *windows, Window()]
+    last = op.SUB(op.SHAPE(x, out_type=DType.INT32), 1)
+    rest = op.FLOOR_MOD(last, [each.stride for each in every])
+    # A GPU would miscompute a SUB of integers from a constant.
+    total = op.MAXIMUM(op.ADD(op.NEG(rest), [each.span - 1 for each in every]), 0)
+    before = op.FLOOR_DIV(total, 2)
+    return op.PACK(before, op.SUB(total, before), values_count=2, axis=1)
 
 
 class StatedTranspose(Workaround):

@@ -55,8 +55,10 @@ def check_miscompiles(region: Region, may_refuse: bool, curable: Collection[Node
 
 
 def _is_needed(region: Region) -> bool:
-    """Whether the model does not run as it is, or runs wrongly in the user's delegate."""
-    return any(map(region.patch.context.target.fails_on, region.wiring.removed))
+    """Whether the model does not run as it is, or runs wrongly where the user will run it."""
+    target, removed = region.patch.context.target, region.wiring.removed
+    is_wrong = target.default_for is None and _miscompiles(target, removed, Wiring())
+    return bool(is_wrong) or any(map(target.fails_on, removed))
 
 
 def _miss(fault: str, region: Region, by_secondary: bool = False) -> MatchFailure:

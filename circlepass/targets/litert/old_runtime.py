@@ -7,7 +7,7 @@ from itertools import groupby
 
 from circlepass.ir.node import Node
 from circlepass.ir.wiring import Wiring
-from circlepass.ops import oldest_runtime
+from circlepass.ops import oldest_runtime, windows_of
 from circlepass.targets.tables import Faults, Types
 from circlepass.targets.target import Target
 
@@ -66,9 +66,11 @@ def _transposes_and_broadcasts(node: Node, _: Wiring) -> bool:
     ["CONV_2D", "DEPTHWISE_CONV_2D"], "with SAME padding and a stride beyond its kernel"
 )
 def _pads_negatively(node: Node, _: Wiring) -> bool:
-    kernel, strides = node.input(1).dims[1:3], (node.option(f"stride_{a}") for a in "hw")
-    is_skipping = any(stride > size for size, stride in zip(kernel, strides, strict=False))
-    return not node.option("padding") and kernel != (1, 1) and is_skipping
+    """XNNPACK takes the padding to be negative where the last window ends before the image does.
+    That depends on the image's size, which a caller can change."""
+    windows = windows_of(node)
+    is_padded = any(each.pads is None for each in windows)
+    return is_padded and any(each.stride > each.span for each in windows)
 
 
 def too_new_for(release: tuple[int, ...]) -> Faults:
