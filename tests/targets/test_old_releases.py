@@ -166,7 +166,7 @@ def skipping(kind, kernel, stride, dilation=1):
 
 
 def test_a_long_stride_is_right_at_every_size_that_the_file_allows():
-    plain, dilated = skipping("CONV_2D", (3, 3), 10), skipping("DEPTHWISE_CONV_2D", (2, 4), 5, 2)
+    plain, dilated = skipping("CONV_2D", (3, 3), 10), skipping("DEPTHWISE_CONV_2D", (2, 4), 6, 2)
     jobs, wanted = [], []
     for declared, sizes in [
         ((17, 18), [(17, 18)]),
