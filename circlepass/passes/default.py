@@ -51,7 +51,7 @@ PIPELINE = (
     # What gives the same integers goes before what requantizes.
     "simplify_integer_operands", "remove_float_islands", "fuse_integer_functions",
     # Work that no output needs.
-    "compute_only_what_is_read", "reorder_attention_projections",
+    "compute_only_what_is_read", "remove_dead_channels", "reorder_attention_projections",
     # Layers move before they merge: a kernel that has taken in a pool cannot move any more.
     "remove_unnecessary_resize", "move_layers_to_small_tensors", "split_layers_over_concatenation",
     "move_functions_to_small_tensors", "merge_parallel_layers", "merge_consecutive_layers",

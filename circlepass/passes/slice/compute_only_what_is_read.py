@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from circlepass.cost.objective import Objective
-from circlepass.ir import DYNAMIC, Buffer, Node, Value
+from circlepass.ir import DYNAMIC, Node, Value
 from circlepass.ir.constants import is_unpacked, packed_form
 from circlepass.ops import LAYERS, ShapeError, completed, data
 from circlepass.passes.common.views import passed_on
 from circlepass.passes.slice.parts import Part, is_dynamic, sizes_of, together
 from circlepass.passes.slice.plan import Narrowed, Planned, plan
 from circlepass.passes.slice.selections import SELECTORS, Selection, finished, read_selections
-from circlepass.rewrite import MatchFailure, Numbers, Patch, Rule, Stage, require
+from circlepass.passes.slice.taking import require_own_weights
+from circlepass.rewrite import MatchFailure, Numbers, Patch, Rule, Stage
 from circlepass.rewrite.patch import Context
 from circlepass.rewrite.rule import as_miss
 
@@ -110,7 +109,8 @@ def _patch(op: Patch, shares: list[_Share]) -> Patch | MatchFailure:
     try:
         for share in shares:
             _replace(op, *share)
-        _require_own_weights(op.context, [each for share in shares for each in share.planned])
+        planned = [each for share in shares for each in share.planned]
+        require_own_weights(op.context, _copied_weights(planned))
     except (MatchFailure, ShapeError) as error:
         return as_miss(error)
     return op
@@ -129,19 +129,8 @@ def _replace(op: Patch, readers: list[Selection], part: Part, planned: list[Plan
         op.replace(old, passed_on(op, new, old))
 
 
-def _require_own_weights(context: Context, planned: Sequence[Planned]) -> None:
-    """The guards count what a graph lets go of as freed. Another signature may still hold it."""
-    copied = 0
+def _copied_weights(planned: Sequence[Planned]) -> Iterator[tuple[Value, int]]:
     for node, _, step in planned:
         for value, need in zip(node.inputs, step.needs if step else (), strict=False):
-            stored = packed_form(value).buffer
-            if isinstance(need, Part) and stored and context.remembered(_holders)[stored] > 1:
-                copied += len(stored) * len(need.picks) // need.length
-    require(
-        copied <= Objective.free_bytes,
-        f"it would add {copied:,} bytes of shared weights to the file",
-    )
-
-
-def _holders(context: Context) -> Counter[Buffer | None]:
-    return Counter(value.buffer for graph in context.model.graphs for value in graph.values)
+            if isinstance(need, Part) and (stored := packed_form(value).buffer):
+                yield value, len(stored) * len(need.picks) // need.length

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -12,11 +14,12 @@ from circlepass.analysis.failure import MatchFailure, require
 from circlepass.analysis.symbols import plain_shape
 from circlepass.analysis.views import can_reshape_to
 from circlepass.ir import DYNAMIC, Buffer, Quantization, Shape, Value
-from circlepass.ir.constants import is_unpacked
+from circlepass.ir.constants import is_unpacked, packed_form
 from circlepass.ops.shapes import with_size
 from circlepass.passes.common.views import INEXPRESSIBLE, sliced
 from circlepass.passes.slice.parts import LAST, Lookup, Part, Picks
 from circlepass.rewrite import Patch
+from circlepass.rewrite.patch import Context
 
 
 def taken(op: Patch, value: Value, sizes: Shape, part: Part, most_slices: int) -> Value:
@@ -114,3 +117,20 @@ def _cut_scales(stored: Value, part: Part) -> Quantization | None:
     places = rounds.take(np.asarray(part.picks), 1).reshape(-1)
     zero_point = whole.zero_point[places] if whole.zero_point.size > 1 else whole.zero_point
     return replace(whole, scale=whole.scale[places], zero_point=zero_point, carried={})
+
+
+def require_own_weights(context: Context, copies: Iterable[tuple[Value, int]]) -> None:
+    """Refuse to copy many bytes out of constants that another signature may still hold.
+
+    The guards count what a graph lets go of as freed.
+    """
+    holders = context.remembered(_holders)
+    copied = sum(size for value, size in copies if holders[packed_form(value).buffer] > 1)
+    require(
+        copied <= context.objective.free_bytes,
+        f"it would add {copied:,} bytes of shared weights to the file",
+    )
+
+
+def _holders(context: Context) -> Counter[Buffer | None]:
+    return Counter(value.buffer for graph in context.model.graphs for value in graph.values)
