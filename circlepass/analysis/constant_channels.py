@@ -96,7 +96,7 @@ class Filters:
 
     def factors(self, columns: Array) -> Array:
         """What a level of 1 in each of these input channels adds to each sum."""
-        return self._in_sums(self.rows[:, :, columns]).sum(1)
+        return np.asarray(self._in_sums(self.rows[:, :, columns]).sum(1))
 
     def unread(self) -> Array:
         """Which input channels have only zeros for weights."""

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from circlepass.analysis.cancellation import WeightedSums
 from circlepass.analysis.constant_channels import Filters, passed_levels, stored_levels
 from circlepass.analysis.dynamic_range import quantized_weights
 from circlepass.analysis.failure import MatchFailure
@@ -81,7 +82,7 @@ class ChannelGroup:
         kept, count = np.zeros(self._count, bool), -1
         for ids in self._needed:
             kept[ids] = True
-        while count < (count := np.count_nonzero(kept)):
+        while count < (count := int(np.count_nonzero(kept))):
             for first, second in self._ties:
                 kept[first[kept[second]]] = kept[second[kept[first]]] = True
             if count == np.count_nonzero(kept):
@@ -148,6 +149,9 @@ class ChannelGroup:
                 is_read &= ~shifting
             else:
                 self._note("the constant channels would overflow the next bias", source)
+        # With fewer columns a kernel adds the same products in another order.
+        if not is_read.all() and (sums := WeightedSums.of(node)) and sums.takes_differences():
+            self._pin(source, "the next layer takes differences, and would lose other digits")
         self._needed.append(met.ids[is_read])
         return True
 

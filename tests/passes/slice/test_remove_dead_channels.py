@@ -20,7 +20,7 @@ from tests.support import (
 )
 from tests.support.layers import half, int8
 from tests.support.parity import random_inputs
-from tests.support.runtimes import Refused, run_all
+from tests.support.runtimes import run_all
 
 NAME = "remove_dead_channels"
 FLOAT, INT8, UINT8, INT16 = DType.FLOAT32, DType.INT8, DType.UINT8, DType.INT16
@@ -263,6 +263,9 @@ STAYING = {
     "ADD needs": lambda n, x: n.conv(n.op.ADD(x, n.conv(x, 4, dead={1: 0})), unread=[1]),
     "RESHAPE needs": lambda n, x: n.conv(n.op.RESHAPE(n.conv(x, dead=DEAD), [1, 6, 12, 4])),
     "dynamic-range FULLY_CONNECTED needs": hybrid,
+    "takes differences": lambda n, x: n.op.FULLY_CONNECTED(
+        n.dense(x, 4), np.float32([[0.3, -0.3, 0, 0]]), None
+    ),
     "through padding": lambda n, x: n.conv(n.conv(x, dead={1: 0.5}), taps=3),
     "overflow the next bias": lambda n, x: n.conv(n.conv(x, dead=dict.fromkeys(range(6), 3e38))),
 }
@@ -325,8 +328,8 @@ def random_body(n, x):
     return n.dense(n.call("MEAN", x, [1, 2]) if rng.random() < 0.4 else x, 16)
 
 
-def check_random_graphs(seeds):
-    pairs = []
+def test_random_graphs_keep_their_integers_in_each_runtime():
+    seeds, pairs = range(36), []
     for seed in seeds:
         dtype = (INT8, INT8, INT8, UINT8, INT16, FLOAT)[seed % 6]
         data = model(random_body, dtype, (3, 5, 5, 4), seed=seed)
@@ -336,15 +339,9 @@ def check_random_graphs(seeds):
             pairs += [(data, after)] * (dtype in (INT8, INT16))
     jobs = [(each, random_inputs(each)) for pair in pairs for each in pair]
     results = run_all("micro", jobs)
-    ran = [pair for pair in zip(results[::2], results[1::2], strict=True)]
-    ran = [(old, new) for old, new in ran if not isinstance(old, Refused)]
-    assert len(ran) > len(seeds) / 3
-    for old, new in ran:
+    assert len(pairs) > len(seeds) / 3
+    for old, new in zip(results[::2], results[1::2], strict=True):
         np.testing.assert_array_equal(new[0], old[0])
-
-
-def test_random_graphs_keep_their_integers_in_each_runtime():
-    check_random_graphs(range(36))
 
 
 @needs_shared
