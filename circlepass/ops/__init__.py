@@ -29,7 +29,7 @@ from circlepass.ops.propagation import (
 from circlepass.ops.shapes import Loop, ShapeError, broadcast, infer, loops_of, padded, product
 from circlepass.ops.table import elementwise, layers, making, movement, recurrent, reductions
 from circlepass.ops.table.elementwise import ERF, ERFC, GELU_BEND, GELU_SLOPE
-from circlepass.ops.table.layers import SHUFFLED_FLOAT, margins, windows_of
+from circlepass.ops.table.layers import SHUFFLED_FLOAT, is_uneven_fft, margins, windows_of
 from circlepass.ops.table.movement import pad_widths, reshape_target
 from circlepass.ops.table.reductions import reduced_count
 from circlepass.ops.table.slicing import axis_cuts

@@ -157,6 +157,8 @@ def _filled(
         if kind is Kind.WHOLE and any(node.op in ("DIV", "LOG", "RSQRT") for node in value.users):
             kind = Kind.POSITIVE  # At their poles, each form overflows in its own way.
         numbers = np.resize(_floats(min(math.prod(shape), _PERIOD), kind, scale, rng), shape)
+        if dtype.kind == "c":
+            numbers = numbers + 1j * _floats(numbers.size, kind, scale, rng).reshape(shape)
     elif value.quantization is not None or dtype.itemsize <= 2:
         numbers = _quantized(value, shape, kind, rng)
     elif kind is Kind.ZEROS:

@@ -1,7 +1,8 @@
 """Runs a model in parts: some operators outside the interpreter, and what lies between in LiteRT.
 
 Flex operators run in TensorFlow, since no interpreter of today has the Flex delegate. This does its
-work, and knows none of the passes. Large dynamic-range layers may run on floats, in NumPy.
+work, and knows none of the passes. NumPy runs an RFFT2D of a length that no kernel takes, and may
+run large dynamic-range layers on floats.
 """
 
 from __future__ import annotations
@@ -14,9 +15,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from circlepass.formats import load, pack, tensor_numbers
-from circlepass.ir import FLEX, DType, Graph, Model, Node, Value
+from circlepass.ir import FLEX, Array, DType, Graph, Model, Node, Value
 from circlepass.ir.change import Change
 from circlepass.ir.copying import model_of, reachable_graphs
+from circlepass.ops import is_uneven_fft
 from circlepass.runtime.float_layers import float_layer, is_streamed
 from circlepass.runtime.inputs import entries
 
@@ -27,6 +29,14 @@ _Stage: TypeAlias = tuple[_Run, Sequence[Value], Sequence[Value]]
 
 def has_flex(model: Model) -> bool:
     return any(node.op.startswith(FLEX) for node in model.nodes())
+
+
+def lacks_kernels(model: Model) -> bool:
+    return any(map(_has_no_kernel, model.nodes()))
+
+
+def _has_no_kernel(node: Node) -> bool:
+    return node.op.startswith(FLEX) or is_uneven_fft(node)
 
 
 def has_resources(model: Model) -> bool:
@@ -93,7 +103,7 @@ class PartedModel:
     def _is_special(self, node: Node) -> bool:
         inner = (each for graph in reachable_graphs(node.subgraphs) for each in graph.nodes)
         return any(
-            each.op.startswith(FLEX)
+            _has_no_kernel(each)
             or (self._has_float_layers and is_streamed(each))
             or (
                 bool(each.is_custom or each.subgraphs)
@@ -116,6 +126,8 @@ class PartedModel:
             return lambda operands: self._called(branches[bool(operands[0])], operands[1:])
         if node.op == "STABLEHLO_COMPOSITE":
             return partial(self._called, node.option("decomposition_subgraph"))
+        if node.op == "RFFT2D":
+            return lambda operands: [_real_fft(*operands)]
         from circlepass.runtime.tensorflow_ops import Operator
 
         return Operator(node)
@@ -142,6 +154,10 @@ class PartedModel:
             return [*model.call(None, dict(enumerate(operands))).values()]
 
         return [(run, part.inputs(), results)]
+
+
+def _real_fft(x: Array, lengths: Array) -> Array:
+    return np.fft.rfft2(x.astype(np.float64), lengths.tolist()).astype(np.complex64)
 
 
 class _Known(dict[Value, Any]):

@@ -15,7 +15,7 @@ from circlepass.limits import MAX_TENSOR_BYTES
 from circlepass.runtime.child import Child, OutOfTime, RunFailure
 from circlepass.runtime.float_layers import WithFloatLayers
 from circlepass.runtime.inputs import Entry
-from circlepass.runtime.parts import has_flex
+from circlepass.runtime.parts import lacks_kernels
 
 _KEPT_BYTES = 1 << 30
 """Inner tensors are observed only where the interpreter can keep them all in this much memory."""
@@ -45,7 +45,7 @@ class Runner:
         self._can_observe = "plain" in child.kernels and sum(map(_bytes, computed)) <= _KEPT_BYTES
         self.entry_points, self._program = entry_points, child.program(model)
         float_layers = isinstance(model, WithFloatLayers)
-        self._request = partial(child.request, flex=has_flex(model), float_layers=float_layers)
+        self._request = partial(child.request, flex=lacks_kernels(model), float_layers=float_layers)
 
     def run(self, kernels: str, trials: Sequence[Trial]) -> Results:
         """State carries over from one trial to the next."""

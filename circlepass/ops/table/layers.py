@@ -268,3 +268,8 @@ class RealFft(Operator):
     def shape(self, node: Node) -> Shape:
         height, width = sizes_in(node.inputs[1])
         return (*dims(node.inputs[0])[:-2], height, total((width // 2, 1)))
+
+
+def is_uneven_fft(node: Node) -> bool:
+    """TensorFlow's converter writes an RFFT2D of any length. Kernels take only powers of 2."""
+    return node.op == "RFFT2D" and any(n.bit_count() != 1 for n in node.input(1).ints or ())

@@ -4,7 +4,7 @@ from circlepass.analysis.layers import TransposedWindow, has_computed_weights
 from circlepass.analysis.work import FAST_TAPS, elements, pads_a_convolution, products, usual_shape
 from circlepass.ir import DType, Node
 from circlepass.ir.wiring import Wiring
-from circlepass.ops import CIRCLE_ONLY, names
+from circlepass.ops import CIRCLE_ONLY, is_uneven_fft, names
 from circlepass.targets.cost_model import CostModel
 from circlepass.targets.gpu.accelerator import GPU, GPU_FLOAT16
 from circlepass.targets.gpu.android import ANDROID
@@ -67,6 +67,8 @@ QUANTIZE: out:int32 !int16 -> to int32 from any type but int16
 QUANTIZE: out:uint8 int16|int32 -> to uint8 from a wider integer
 DEPTHWISE_CONV_2D: !has:2 inputs>2 -> without a bias
 """)
+
+LIMITS.add(["RFFT2D"], "at a length that is no power of 2")(lambda node, _: is_uneven_fft(node))
 
 SLOWDOWNS = Slowdowns("""
 RELU_0_TO_1: float32 -> 4

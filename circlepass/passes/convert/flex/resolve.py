@@ -1,9 +1,10 @@
 """A Flex operator becomes what the table says, if that expresses its types and attributes."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from circlepass.analysis.attributes import attributes, require_expressed
-from circlepass.ir import FLEX, Node
+from circlepass.ir import FLEX, Node, Value
 from circlepass.passes.common.custom import take_over
 from circlepass.passes.convert.flex.forms import Form
 from circlepass.passes.convert.flex.sizes import as_int32
@@ -20,6 +21,13 @@ def _given(node: Node, form: Form) -> dict[str, Any]:
         is_sound = type(given[name]) is type(default)
         require(is_sound, f"the attribute {name} of this {node.kind} is malformed")
     return given
+
+
+def as_builtins(op: Patch, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+    """Build what the table has for `node`, on these inputs."""
+    form = FORMS[node.op.removeprefix(FLEX)]
+    operands = [as_int32(op, v) if n in form.sizes else v for n, v in enumerate(inputs)]
+    return form.build(op, operands, _given(node, form))
 
 
 class FlexOperator(Rule):
@@ -40,8 +48,7 @@ class FlexOperator(Rule):
         require(data.rank is None or data.rank in form.ranks, f"{reason} at rank {data.rank}", data)
         for value in values:
             require(value.dtype.is_float or not value.quantization, "this is quantized", value)
-        operands = [as_int32(op, v) if n in form.sizes else v for n, v in enumerate(node.inputs)]
         op.stop_at(*node.inputs)
-        results = form.build(op, operands, _given(node, form))
+        results = as_builtins(op, node, node.inputs)
         require(len(results) <= len(node.outputs), f"this {node.kind} has too few results")
         take_over(op, dict(zip(node.outputs, results, strict=False)))

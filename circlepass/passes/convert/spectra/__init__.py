@@ -1,0 +1,1 @@
+"""Passes that compute complex tensors and Fourier transforms with real operators."""
