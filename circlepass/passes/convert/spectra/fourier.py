@@ -8,6 +8,7 @@ batch of 1, which every runtime takes.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from math import isqrt, prod
 
 import numpy as np
@@ -16,7 +17,7 @@ from circlepass.ir import DYNAMIC, Array, Value
 from circlepass.ops import padded
 from circlepass.passes.common.views import cropped, matrices_transposed, reshaped
 from circlepass.passes.convert.flex import sizes
-from circlepass.passes.convert.spectra.pairs import Pair, times
+from circlepass.passes.convert.spectra.pairs import Pair, added, times
 from circlepass.rewrite import Patch, require
 
 FORWARD, INVERSE = -1, 1
@@ -41,16 +42,32 @@ def transform(op: Patch, x: Pair, lengths: Sequence[int], sign: int, is_real: bo
     given, made = (width, bins) if sign == FORWARD else (bins, width)
     x = _grouped(op, x, *padded(source.dims[-rank:], 2))
     x = _cut(op, _cut(op, x, 2, height), 3, given)
+    gains = np.ones(x.some.dims[3])
+    if sign == INVERSE:
+        is_mirrored = is_real & (2 * np.arange(gains.size) % width != 0)
+        gains = (1 + is_mirrored) / (height * width)
+    # An offset would drown the other digits in rounding, so it is transformed apart.
+    offset = x.each(lambda part: op.MEAN(part, [2, 3], keep_dims=True))
+    flat = np.outer(
+        _response(np.ones(x.some.dims[2]), height, sign), _response(gains, width, sign)[:made]
+    )
+    x = Pair(*(part and op.SUB(part, mean) for part, mean in zip(x, offset, strict=True)))
     if sign == FORWARD:
         x = _along_height(op, _along_width(op, x, width, sign, made), height, sign)
     else:
-        places = np.arange(x.some.dims[3])
-        is_mirrored = is_real & (2 * places % width != 0)
-        x = times(op, x, Pair.of(op, (1 + is_mirrored) / (height * width)))
-        x = _along_width(op, _along_height(op, x, height, sign), width, sign, made)
+        x = _along_height(op, times(op, x, Pair.of(op, gains)), height, sign)
+        x = _along_width(op, x, width, sign, made)
+    offset = _product(op, _grouped(op, offset, 1), np.trim_zeros(flat.ravel(), "b")[:, None])
+    x = Pair(*map(partial(added, op), _grouped(op, x, flat.size), _padded(op, offset, flat.size)))
     batch = sizes.sizes_of(op, source)[:-rank]
     shape = sizes.apart([*batch, *(height, made)[-rank:]])
     return x.each(lambda part: sizes.reshaped(op, part, *shape))
+
+
+def _response(row: Array, length: int, sign: int) -> Array:
+    """The transform of a constant row, with exact zeros."""
+    found = np.fft.fft(row / row[0], length).round(9) * row[0]
+    return found if sign == FORWARD else found.conj()
 
 
 def _along_width(op: Patch, x: Pair, length: int, sign: int, count: int) -> Pair:
@@ -66,13 +83,18 @@ def _along_height(op: Patch, x: Pair, length: int, sign: int) -> Pair:
 
 def _of_rows(op: Patch, x: Pair, length: int, sign: int, count: int) -> Pair:
     """The first `count` results for each row. Rows that are shorter than `length` end in zeros."""
-    parts, given = [part for part in x if part], x.some.dims[3]
-    if 2 * len(parts) * given * count > _LARGEST_TABLE:
+    given = x.some.dims[3]
+    if 2 * sum(map(bool, x)) * given * count > _LARGEST_TABLE:
         factor = max(n for n in range(1, isqrt(length) + 1) if length % n == 0)
         if factor == 1:
             return _by_convolution(op, x, length, sign, count)
         return _in_two_stages(op, x, length // factor, factor, sign, count)
-    table = _roots(np.outer(range(count), range(given)), length, sign)
+    return _product(op, x, _roots(np.outer(range(count), range(given)), length, sign))
+
+
+def _product(op: Patch, x: Pair, table: Array) -> Pair:
+    """Multiply each row by a complex matrix, which has a row for each result."""
+    parts = [part for part in x if part]
     table = np.hstack([unit * table for unit, part in zip((1, 1j), x, strict=True) if part])
     rows = op.CONCATENATION(*parts, axis=3) if parts[1:] else parts[0]
     return Pair.of(op, table).each(

@@ -67,7 +67,7 @@ def joined(op: Patch, real: Value, imag: Value) -> Pair:
     return Pair(parts[0], None if is_zero else parts[1])
 
 
-def _sum(op: Patch, first: Value | None, second: Value | None) -> Value | None:
+def added(op: Patch, first: Value | None, second: Value | None) -> Value | None:
     return op.ADD(first, second) if first and second else first or second
 
 
@@ -90,7 +90,7 @@ def plus(op: Patch, x: Pair, y: Pair) -> Pair:
             return _broadcast_with(op, first, y.some)
         if second and not first:
             return _broadcast_with(op, second, x.some)
-        return _sum(op, first, second)
+        return added(op, first, second)
 
     return Pair(*map(part, x, y))
 
@@ -101,7 +101,7 @@ def minus(op: Patch, x: Pair, y: Pair) -> Pair:
 
 def times(op: Patch, x: Pair, y: Pair) -> Pair:
     real = _difference(op, _product(op, x.real, y.real), _product(op, x.imag, y.imag))
-    return Pair(real, _sum(op, _product(op, x.real, y.imag), _product(op, x.imag, y.real)))
+    return Pair(real, added(op, _product(op, x.real, y.imag), _product(op, x.imag, y.real)))
 
 
 def over(op: Patch, x: Pair, y: Pair) -> Pair:
