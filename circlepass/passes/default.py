@@ -27,7 +27,7 @@ PIPELINE = (
     "inline_composites", "resolve_customop_max_pool_with_argmax", "resolve_customop_add",
     "resolve_customop_batchmatmul", "resolve_customop_matmul", "resolve_customop_splitv",
     "resolve_former_customop", "resolve_flex_operators", "resolve_flex_tensor_lists",
-    "fold_constants", "fold_shape",
+    "resolve_flex_spectra", "fold_constants", "fold_shape",
     # Scales and shifts move into the layers beside them.
     "fuse_horizontal_fc_layers", "fuse_add_to_fullyconnected_bias",
     "fuse_mul_to_fullyconnected_weights", "fuse_add_with_conv", "fuse_add_with_dwconv",
