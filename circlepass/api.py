@@ -96,6 +96,7 @@ def optimize(
         input_shapes=input_shapes or {},
         runtime=runtime,
         explain=explain,
+        suggests=True,
         stop_after=stop_after,
         input_type=input_type,
         output_type=output_type,

@@ -84,6 +84,7 @@ def command(
         target=target and find_target(target, "tflite"),
         verify=verify and not check,
         strict=strict and not check,
+        suggests=True,
         **options,
     )
     # A wrong name is told once, and first.

@@ -75,6 +75,11 @@ def _at(items: Sequence[_Item], index: int, what: str) -> _Item:
     return items[index]
 
 
+def read_again(model: Model) -> Model:
+    """Return `model` as it was when it was read."""
+    return read(model.carried["source"])
+
+
 class _Reader:
     def __init__(self, source: Source, dialect: Dialect) -> None:
         decoder = Decoder(source.data, dialect.schema, source.will_read)

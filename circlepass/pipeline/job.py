@@ -40,6 +40,8 @@ class Job:
     """With these, the two types also apply to floats that the model does not quantize."""
     runtime: str | None = None
     explain: bool = False
+    suggests: bool = False
+    """Try further options on what the target still does not support, for the report."""
     stop_after: int | None = None
     progress: Callable[[str], None] = field(default=lambda _: None)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
+from functools import partial
 
 from circlepass.errors import CirclepassError, UsageError
 from circlepass.formats import (
@@ -14,12 +14,13 @@ from circlepass.formats import (
     pack_untouched,
     source_size,
 )
+from circlepass.formats.reader import read_again
 from circlepass.ir import Model
 from circlepass.ir.copying import copy_model
-from circlepass.ops import ShapeError, settle_shapes
 from circlepass.passes.convert.interface.types import ConvertInterface
 from circlepass.pipeline.history import History
 from circlepass.pipeline.job import Job
+from circlepass.pipeline.suggestions import suggestions
 from circlepass.report import Report, Summary, make_report
 from circlepass.report.bundles import bundle_report
 from circlepass.report.interface import ports
@@ -62,7 +63,7 @@ def _run_bundle(bundle: Bundle, job: Job) -> tuple[Packed, Report]:
     for member in members:
         model = member.model()
         try:
-            packed, report = _run_model(model, job, is_ours=True)
+            packed, report = _run_model(model, job, is_ours=True, is_alone=False)
         except CirclepassError as error:
             raise type(error)(f"{member.name}: {error}") from None
         reports.append((member.name, report))
@@ -73,7 +74,9 @@ def _run_bundle(bundle: Bundle, job: Job) -> tuple[Packed, Report]:
     return packed, bundle_report(bundle, packed.size, target.name, reports)
 
 
-def _run_model(loaded: Model, job: Job, is_ours: bool) -> tuple[Packed, Report]:
+def _run_model(
+    loaded: Model, job: Job, is_ours: bool, is_alone: bool = True
+) -> tuple[Packed, Report]:
     size = source_size(loaded) or pack(loaded).size
     if conversion := job.conversion():
         conversion.require_quantized(loaded)
@@ -82,7 +85,7 @@ def _run_model(loaded: Model, job: Job, is_ours: bool) -> tuple[Packed, Report]:
     # Without a check to come, and with no caller holding the model, nothing needs the original.
     model = history.start(is_last_use=is_ours and not job.verify)
     given = picked_samples(job.inputs, model)
-    placement = _placement(model, target)
+    placement = Placement.settled(model, target)
     before = Summary.of(model, size, placement)
     times = estimated_times(model, target) if placement.has_estimate and history.passes else []
     shipped_to = (job.runtime or target.backend.runtime) if job.verify else None
@@ -104,7 +107,7 @@ def _run_model(loaded: Model, job: Job, is_ours: bool) -> tuple[Packed, Report]:
         f"{step.pass_name} was left out, since it failed its check: {error}."
         for step, error in history.failures
     ]
-    placement = _placement(model, target)
+    placement = Placement.settled(model, target)
     if job.strict:
         require_proof(verification)
         placement.require_whole()
@@ -126,17 +129,15 @@ def _run_model(loaded: Model, job: Job, is_ours: bool) -> tuple[Packed, Report]:
     requested = {each.name for each in history.passes if each.is_requested}
     fired = [name for name in report.rewrites_by_pass if name in requested]
     report.notes[:0] = slowdown(report.estimated_speedups, target, fired)
+    if job.suggests and job.passes is None and job.stop_after is None:
+        original = partial(read_again if is_ours else copy_model, loaded)
+        report.suggestions = suggestions(job, outcome, placement, original, is_alone)
+        if any(each.runs == "yes" for each in report.suggestions):
+            report.advice = []
     if job.verify and job.target is not None:
         versions = [loaded, model] if report.changed else [loaded]
         report.footprint = measure(versions, target, job.progress)
     return packed, report
-
-
-def _placement(model: Model, target: Target) -> Placement:
-    for graph in () if model.frozen else model.entry_graphs:
-        with suppress(ShapeError):
-            settle_shapes(graph)
-    return Placement(model, target)
 
 
 def _attempt(

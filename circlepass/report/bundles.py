@@ -39,6 +39,7 @@ def bundle_report(
         by_name((name, obstacle) for name, each in models for obstacle in each.obstacles),
         [stretch for each in reports for stretch in each._stretches],
         advice=list(dict.fromkeys(advice for each in reports for advice in each.advice)),
+        suggestions=[suggestion for each in reports for suggestion in each.suggestions],
         _runtime=reports[0]._runtime if reports else None,
     )
 

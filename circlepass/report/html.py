@@ -12,7 +12,14 @@ from circlepass.report import interface, plots
 from circlepass.report.comparison import FIGURE_HEADERS, LAYER_HEADERS, OUTPUT_HEADERS, Comparison
 from circlepass.report.drawing import drawing
 from circlepass.report.placement import Stretch
-from circlepass.report.text import failure, gains, report_notes, site_lines, verdict
+from circlepass.report.text import (
+    failure,
+    gains,
+    report_notes,
+    site_lines,
+    suggestion_lines,
+    verdict,
+)
 from circlepass.wording import counted, printable
 
 if TYPE_CHECKING:
@@ -32,6 +39,8 @@ def page(
         .render(
             report=report,
             verdict=failure(report) + verdict(report.verification),
+            has_failed=bool(failure(report)),
+            suggestions=suggestion_lines(report),
             gains=list(gains(report)),
             sites=list(site_lines(report)),
             notes=list(report_notes(report)),

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import filterfalse, groupby
 from typing import Literal, NamedTuple, TypeAlias
 
 from circlepass.errors import MismatchError
 from circlepass.ir import DYNAMIC, Model, Node
-from circlepass.ops import ShapeError, inferred_shapes
+from circlepass.ops import ShapeError, inferred_shapes, settle_shapes
 from circlepass.rewrite import Pass, Rule
 from circlepass.rewrite.assumed_sizes import RESIZABLE
 from circlepass.rewrite.outcome import NearMiss
@@ -61,9 +62,9 @@ class Placement:
     """What a target makes of a model, in the state that the model has now."""
 
     def __init__(self, model: Model, target: Target) -> None:
-        self._model, self._target = model, target.for_model(model)
+        self.model, self.target, self._target = model, target, target.for_model(model)
         self._needs_quantizing = self._target is not target
-        self._malformed = {*filterfalse(_is_well_formed, model.nodes())}
+        self.malformed = {*filterfalse(_is_well_formed, model.nodes())}
         """The tables of miscompiles and times take an operator's operands for granted."""
         self._found = [(node, *each) for node in model.nodes() for each in self._faults(node)]
         counts = Counter((node.kind, reason, effect) for node, reason, effect in self._found)
@@ -72,12 +73,24 @@ class Placement:
         outcomes.add("once_quantized" if self._needs_quantizing else "yes")
         self.runs = next(each for each in RUNS if each in outcomes)
         self._left = [each for each in self._found if each[2] != "at_edge"]
+        self.left = {node: reason for node, reason, _ in self._left}
+        """The operators that are in the way, each with one of its faults."""
+        self.faulty = {node for node, _, _ in self._found}
+        """These are the same, and those at the edges."""
+
+    @staticmethod
+    def settled(model: Model, target: Target) -> Placement:
+        """Infer the shapes first, on which the faults depend."""
+        for graph in () if model.frozen else model.entry_graphs:
+            with suppress(ShapeError):
+                settle_shapes(graph)
+        return Placement(model, target)
 
     def _faults(self, node: Node) -> list[tuple[str, Effect]]:
         target = self._target
         if (reason := target.unsupported(node)) is None:
             start = f"{target.name} may miscompute {node.kind}"
-            ways = () if node in self._malformed else target.miscompiles.of(node)
+            ways = () if node in self.malformed else target.miscompiles.of(node)
             return [(f"{start} {how}", "miscomputed") for how in ways]
         if node.op in target.avoided:
             return [(reason, "avoided")]
@@ -90,14 +103,12 @@ class Placement:
     def has_estimate(self) -> bool:
         """Whether the target's cost model prices every operator where it will run."""
         unpriced = {"stops"} if self._target.fallback else {"stops", "on_cpu"}
-        is_known = not (self._needs_quantizing or self._malformed)
+        is_known = not (self._needs_quantizing or self.malformed)
         return is_known and unpriced.isdisjoint(f.effect for f in self.faults)
 
     def stretches(self) -> list[Stretch]:
         refused = {node for node, _, effect in self._found if effect != "miscomputed"}
-        groups = groupby(
-            self._model.nodes(), lambda n: not (self._needs_quantizing or n in refused)
-        )
+        groups = groupby(self.model.nodes(), lambda n: not (self._needs_quantizing or n in refused))
         return [Stretch(is_run, Counter(node.kind for node in nodes)) for is_run, nodes in groups]
 
     def require_whole(self) -> None:
@@ -119,12 +130,11 @@ class Placement:
     def advice(
         self, passes: Sequence[Pass], misses: Sequence[NearMiss], explain: bool
     ) -> Iterator[str]:
-        """The options that may remove the obstacles, or the near misses that the user sees."""
-        left = [node for node, _, _ in self._left]
-        nodes = [*left, *(each.node for each in misses if explain)]
-        sizes = [v.dims for node in nodes for v in (*node.inputs, *node.outputs)]
-        dynamic = [v for v in self._model.main.inputs if DYNAMIC in v.dims]
-        if dynamic and any(DYNAMIC in shape for shape in sizes):
+        """What the user can do about the obstacles and near misses, beyond adding an option."""
+        left = [*self.left]
+        sizes = [v.dims for m in misses if explain for v in (*m.node.inputs, *m.node.outputs)]
+        dynamic = [v for v in self.model.main.inputs if DYNAMIC in v.dims]
+        if dynamic and not left and any(DYNAMIC in shape for shape in sizes):
             shape = ",".join("N" if n == DYNAMIC else str(n) for n in dynamic[0].dims)
             yield (
                 "Dynamic sizes may be in the way. If your app uses only one size, give it for "
@@ -133,16 +143,12 @@ class Placement:
         if left and all(each.is_requested for each in passes):
             yield "Only the passes that you named ran. With `--also`, not `--pass`, the rest run."
             return
-        if self._target.default_for and not {m.node for m in misses}.isdisjoint(left):
-            yield f"`--target {self._target.name}` lets lowerings grow or requantize the model."
         ran, ops = {each.name for each in passes}, {node.op for node in left}
         for entry in builtin_passes().values() if left else ():
             roots = {op for s in entry.steps if isinstance(s, Rule) for op in s.roots or ()}
-            if entry.decomposes and entry.name not in ran and not ops.isdisjoint(roots):
-                if entry.is_lossy:
-                    yield f"`--also {entry.name}` may help, but is lossy: {entry.losses[0]}."
-                elif is_default(entry, self._target):
-                    yield f"Leaving out `--skip {entry.name}` may help."
+            is_skipped = entry.name not in ran and is_default(entry, self._target)
+            if is_skipped and entry.decomposes and not ops.isdisjoint(roots):
+                yield f"Leaving out `--skip {entry.name}` may help."
         if any(node.is_custom for node in left):
             yield "Your app must register each custom operator, or link the Flex delegate for Flex."
         if not all(node.is_custom for node in left):

@@ -20,6 +20,7 @@ from circlepass.report.oldest_runtime import OldestRuntime, RuntimeChange
 from circlepass.report.placement import Fault, Placement, Stretch
 from circlepass.report.quantization import Quantized
 from circlepass.report.quantizing import advice
+from circlepass.report.suggestion import Suggestion
 from circlepass.rewrite import Pass
 from circlepass.rewrite.engine import Settings
 from circlepass.rewrite.outcome import Outcome, Rewrite, Site
@@ -102,6 +103,7 @@ class Report:
     """Where the user said that the result must run."""
     quantization: Quantized | None = None
     comparison: Comparison | None = None
+    suggestions: list[Suggestion] = field(default_factory=list)
 
     @property
     def changed(self) -> bool:
@@ -152,6 +154,7 @@ class Report:
             "near_misses": [asdict(each) for each in self.near_misses],
             "notes": list(self.notes),
             "obstacles": list(self.obstacles),
+            "suggestions": [asdict(each) for each in self.suggestions],
             "advice": list(self.advice),
             "footprint": self.footprint and asdict(self.footprint),
             "quantization": self.quantization and asdict(self.quantization),

@@ -17,7 +17,7 @@ from circlepass.report import interface
 from circlepass.report.comparison import FIGURE_HEADERS, LAYER_HEADERS, OUTPUT_HEADERS, Comparison
 from circlepass.report.placement import RUNS, Fault
 from circlepass.runtime.child import DESTINATIONS
-from circlepass.wording import counted, printable
+from circlepass.wording import by_name, counted, printable
 
 if TYPE_CHECKING:
     from circlepass.report.quantization import Quantized
@@ -131,18 +131,36 @@ def listed(faults: Sequence[Fault], but: Sequence[Fault] = ()) -> str:
 
 def failure(report: Report) -> str:
     """How the last line starts, if the result is not what the user asked for."""
-    if not report._runtime or not report.obstacles:
+    name, runs = report._runtime, report.after.runs
+    if name and runs in ("no", "once_quantized") and report.obstacles:
+        return f"{name} cannot run the result{' until it is quantized' * (runs != 'no')}. "
+    # What the real runtime did counts for more than the tables.
+    if report.verification.fails_in:
+        return f"The result does not run in {report.verification.fails_in}. "
+    if report.verification.wrong_in:
+        return f"The result is wrong in {report.verification.wrong_in}. "
+    for _, each in report.models or [("", report)]:
+        if each.footprint and each.footprint.after.error:
+            return f"{each.footprint.tool} fails on the result. "
+    if not name or not report.obstacles:
         return ""
-    if report.after.runs in ("no", "once_quantized"):
-        until = " until it is quantized" * (report.after.runs != "no")
-        return f"{report._runtime} cannot run the result{until}. "
+    if runs == "wrongly":
+        return f"{name} may compute the result wrongly. "
     avoided = listed([each for each in report.after.faults if each.effect == "avoided"])
     return avoided and f"The result still holds {avoided}. "
 
 
 def obstacle_text(report: Report) -> Iterator[Text]:
     yield from (line(each, "yellow") for each in report.obstacles)
+    yield from (line(each, "bold") for each in suggestion_lines(report))
     yield from map(line, report.advice)
+
+
+def suggestion_lines(report: Report) -> list[str]:
+    target = report._runtime or report.target
+    if report.models:
+        return by_name((n, s.sentence(target)) for n, m in report.models for s in m.suggestions)
+    return [each.sentence(target) for each in report.suggestions]
 
 
 def report_notes(report: Report) -> Iterator[str]:

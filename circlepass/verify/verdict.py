@@ -43,6 +43,10 @@ class Verification:
     warnings: list[str] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
     """The passes of the default rewrites that failed their check. Each has a warning too."""
+    fails_in: str | None = None
+    """The destination, if the result was tried there and does not run. It has a warning too."""
+    wrong_in: str | None = None
+    """The destination, if the result gives wrong values there, as the original does."""
 
     def note_movement(self, movement: Movement | None) -> None:
         figures = movement or (None, None, None, None)
@@ -94,6 +98,8 @@ def together(results: Sequence[tuple[str, Verification]]) -> Verification:
     total.notes = by_name((name, note) for name, each in results for note in each.notes)
     total.warnings = by_name((name, text) for name, each in results for text in each.warnings)
     total.left_out = [name for _, each in results for name in each.left_out]
+    total.fails_in = next((each.fails_in for _, each in results if each.fails_in), None)
+    total.wrong_in = next((each.wrong_in for _, each in results if each.wrong_in), None)
     if ran := [each for each in changed if each.method]:
         total.method = max((each.method for each in ran), key=_METHODS.index)
         if worst := worst_of(map(_distances, ran)):

@@ -44,6 +44,8 @@ def test_a_file_that_vela_refuses_is_said_so():
     report = report_on(coded(lambda op, x: op.GREATER(op.TANH(x), x), IMAGE))
     assert "Vela fails on the original and the result: Non-passthrough operation" in repr(report)
     assert "Vela, which rejects the file" in report.obstacles[0]
+    report.obstacles.clear()  # As if the tables did not know.
+    assert repr(report).splitlines()[-1].startswith("Vela fails on the result. ")
 
 
 def test_the_arena_is_reported_for_micro():

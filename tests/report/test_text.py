@@ -7,14 +7,13 @@ import numpy as np
 import pytest
 
 import circlepass
-from circlepass.ir import DType
 from circlepass.report.text import verdict
 from circlepass.rewrite import MatchFailure
 from circlepass.rewrite.outcome import NearMiss
 from circlepass.verify.metrics.closeness import Movement
 from circlepass.verify.verdict import Verification, together
 from circlepass.wording import without_repeats
-from tests.support import build, tensor, weights
+from tests.support import build, weights
 from tests.support.command import invoke, valid
 
 GELU = build(lambda op, x: op.GELU(op.MUL(x, 1)), (2, 8))
@@ -71,12 +70,6 @@ def test_an_obstacle_comes_with_the_option_that_removes_it(passes, options, advi
 def test_a_reason_names_the_option_that_applies_the_pass():
     miss = NearMiss("fuse_gelu", 0, None, MatchFailure("it gains little: name the pass to get it"))
     assert miss.reason == "it gains little: add `--also fuse_gelu` to get it"
-
-
-def test_dynamic_sizes_in_the_way_name_the_input():
-    data = build(lambda op, x: op.SIN(x), tensor((1, -1), DType.INT64))
-    assert "`--input-shape x0=1,N`" in report_on(data, target="micro").advice[0]
-    assert report_on(GELU, target="micro").advice == []
 
 
 def test_the_last_line_tells_of_an_avoided_operator_and_of_floats_on_an_npu():

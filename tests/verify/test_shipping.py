@@ -94,7 +94,9 @@ def test_a_fault_of_the_input_stops_a_run_only_if_the_runtime_or_strict_is_asked
     assert "is the SPACE_TO_BATCH_ND" in refusal(*words, "--runtime", "micro", status=1)
     refusal(*words, "--target", "micro", "--strict", status=1)
     assert not (tmp_path / "out").exists()
-    assert "Warning: The original is wrong" in invoke(*words, "--target", "micro").stdout
+    said = invoke(*words, "--target", "micro").stdout
+    assert "Warning: The original is wrong" in said
+    assert said.splitlines()[-1].startswith("The result is wrong in micro. ")
 
 
 @pytest.mark.parametrize("zero_point", [0, -4])
@@ -113,9 +115,10 @@ def test_integers_in_micro_are_held_against_the_float_twin(micro, zero_point):
 
 
 def test_a_model_that_the_runtime_refuses_is_not_called_verified(micro):
-    result = circlepass.optimize(gelu_model(), runtime="micro").report.verification
-    assert result.status == "partly_verified"
-    assert "GELU" in result.warnings[0]
+    report = circlepass.optimize(gelu_model(), runtime="micro").report
+    assert report.verification.status == "partly_verified"
+    assert "GELU" in report.verification.warnings[0]
+    assert str(report).splitlines()[-1].startswith("The result does not run in micro. ")
 
 
 def as_old_converters_wrote_it(op, x):

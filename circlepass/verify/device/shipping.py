@@ -26,7 +26,11 @@ from circlepass.verify.verdict import Verification
 _TRIALS = 2
 
 
-class _NotDelegated(RunFailure):
+class _Refused(RunFailure):
+    """The destination itself failed, and not the CPU that it is compared with."""
+
+
+class _NotDelegated(_Refused):
     pass
 
 
@@ -78,6 +82,7 @@ def check_shipped(
         result.runtime = runtime
         return
     progress(f"Running in {runtime}")
+    result.fails_in = result.wrong_in = None
     try:
         with destination(runtime) as (child, device):
             bench = Bench(cpu, child, model.format)
@@ -94,12 +99,14 @@ def check_shipped(
         result.notes.append(f"Not run in {runtime}: {lack}.")
     except RunFailure as failure:
         result.warnings.append(f"It could not be checked in {runtime}: {failure}")
+        result.fails_in = runtime if isinstance(failure, _Refused) else None
         if is_asked_for:
             result.status = "partly_verified" if result.method else "not_verified"
     except MismatchError as error:
         if is_asked_for or isinstance(error, WrongRewrite):
             raise
         result.warnings.append(f"The original is wrong there too: {error}.")
+        result.wrong_in = runtime
     else:
         result.runtime = runtime
 
@@ -143,7 +150,12 @@ def _checked(bench: Bench, model: Model, entry: Entry, given: Picked) -> str:
         shipped = _at_sizes(shipped, (array.shape for array in trials[0]))
     if model.format == "circle" and bench.destination.runtime != "onert":
         shipped = replace(shipped, format="tflite", spare=[], metadata=[])
-    run = deploy(bench.destination, shipped, trials)
+    try:
+        run = deploy(bench.destination, shipped, trials)
+    except OutOfTime:
+        raise
+    except RunFailure as failure:
+        raise _Refused(str(failure)) from None
     if run.left_to_cpu is None:
         raise _NotDelegated("the GPU takes none of its operators")
     error, note = 0.0, None
