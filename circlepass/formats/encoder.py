@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import struct
+from collections import defaultdict
+from collections.abc import Hashable
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +16,7 @@ from circlepass.ir import Buffer
 
 ALIGNMENT = 16
 
+_FILLER_BYTES = 32
 _U32 = struct.Struct("<I")
 
 
@@ -25,8 +29,15 @@ class _Plan(NamedTuple):
     pointers: list[tuple[Field, int]]
 
 
+class Leaf(NamedTuple):
+    """A vector or a string, and the offsets that are to point at it."""
+
+    data: bytes
+    positions: list[int]
+
+
 class Encoder:
-    """Equal vectors and strings are stored once, after the tables, since offsets point forwards.
+    """Equal tables, vectors and strings are stored once, and late, since offsets point forwards.
 
     A vector that is given as a Buffer is left out, and noted in `postponed`.
     """
@@ -40,18 +51,52 @@ class Encoder:
         self._plans: dict[tuple[str, ...], _Plan] = {}
         self._vtables: dict[bytes, int] = {}
         self._tags: dict[str, dict[str, int]] = {}
+        self._children: dict[Hashable, tuple[str, Record, list[int]]] = {}
+        """Each table that holds no other, and the offsets that are to point at it."""
         self._leaves: dict[tuple[int, bytes, int], list[int]] = {}
         """Each vector or string, with its alignment, and the offsets that are to point at it."""
+        self._fillers: defaultdict[int, list[Leaf]] = defaultdict(list)
+        """The short leaves, by what their size leaves over of `ALIGNMENT`."""
 
     def root(self, name: str, record: Record, identifier: bytes = bytes(4)) -> bytearray:
+        self.add_tables(name, record, identifier)
+        return self.finished()
+
+    def add_tables(self, name: str, record: Record, identifier: bytes) -> None:
         self.head[4:8] = identifier
         self.point(0, self._table(name, record))
-        for (alignment, data, _), positions in self._leaves.items():
-            start = self._pad(alignment, 4)
-            self.head += data
+        for table, child, positions in self._children.values():
+            start = self._table(table, child)
             for position in positions:
                 self.point(position, start)
+        for key in [key for key in self._leaves if key[0] == 4 and len(key[1]) <= _FILLER_BYTES]:
+            data = key[1] + bytes(-len(key[1]) % 4)
+            self._fillers[len(data) % ALIGNMENT].append(Leaf(data, self._leaves.pop(key)))
+
+    def filler(self, start: int, alignment: int) -> Leaf | None:
+        """Take a leaf that stands in for the padding between `start` and an aligned vector.
+
+        It belongs at the next multiple of 4.
+        """
+        gap = -(start + -start % 4 + 4) % alignment
+        sizes = range(gap, ALIGNMENT, alignment) if gap else ()
+        return next((self._fillers[size].pop() for size in sizes if self._fillers[size]), None)
+
+    def finished(self) -> bytearray:
+        """Add the leaves that have not been taken."""
+        for (alignment, data, _), positions in self._leaves.items():
+            if filler := self.filler(len(self.head), alignment):
+                self._append(filler, 4)
+            self._append(Leaf(data, positions), alignment)
+        for leaf in chain(*self._fillers.values()):
+            self._append(leaf, 4)
         return self.head
+
+    def _append(self, leaf: Leaf, alignment: int) -> None:
+        start = self._pad(alignment, 4)
+        self.head += leaf.data
+        for position in leaf.positions:
+            self.point(position, start)
 
     def point(self, position: int, target: int) -> None:
         _U32.pack_into(self.head, position, target - position)
@@ -84,8 +129,12 @@ class Encoder:
                 self._vector(start + offset, field.code, item)
             elif field.kind is Kind.STRING:
                 self._string(start + offset, item)
+            elif field.kind is Kind.TABLE:
+                self._child(start + offset, field.target, item)
+            elif field.kind is Kind.UNION:
+                self._child(start + offset, *item)
             else:
-                _U32.pack_into(head, start + offset, self._child(field, item) - start - offset)
+                self.point(start + offset, self._list(field, item))
         return start
 
     def _plan(self, name: str, record: Record) -> _Plan:
@@ -127,17 +176,23 @@ class Encoder:
             raise ModelError(f"this format has no {name}")
         return self._tags[field.target][name]
 
-    def _child(self, field: Field, item: Any) -> int:
-        kind = field.kind
-        if kind is Kind.TABLE:
-            return self._table(field.target, item)
-        if kind is Kind.UNION:
-            self._tag(field, item[0])
-            return self._table(item[0], item[1])
+    def _child(self, position: int, name: str, record: Record) -> None:
+        contents = [
+            item.tobytes() if isinstance(item, np.ndarray) else repr(item)
+            for item in record.values()
+            if isinstance(item, np.ndarray) or _is_short(item)
+        ]
+        if self._shares and len(contents) == len(record):
+            key = name, *record, *contents
+            self._children.setdefault(key, (name, record, []))[2].append(position)
+        else:
+            self.point(position, self._table(name, record))
+
+    def _list(self, field: Field, item: Any) -> int:
         start = self._pad(4)
         self.head += _U32.pack(len(item)) + bytes(4 * len(item))
         for place, each in enumerate(item, 1):
-            if kind is Kind.TABLES:
+            if field.kind is Kind.TABLES:
                 self.point(start + 4 * place, self._table(field.target, each))
             else:
                 self._string(start + 4 * place, each)
@@ -161,3 +216,12 @@ class Encoder:
         is_own = not self._shares or (is_copied and len(data) > SHAREABLE_BYTES)
         owner = position if is_own else 0
         self._leaves.setdefault((alignment, data, owner), []).append(position)
+
+
+def _is_short(item: Any) -> bool:
+    """Whether it is a number, or a string or a list of numbers that any number may share."""
+    if isinstance(item, tuple | list):
+        return 4 * len(item) <= SHAREABLE_BYTES and all(isinstance(n, int | float) for n in item)
+    if isinstance(item, str | bytes):
+        return 4 * len(item) <= SHAREABLE_BYTES
+    return isinstance(item, int | float | np.generic)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
 from circlepass import limits
@@ -22,6 +22,8 @@ _INSIDE = "weights_inside"
 _OUTSIDE_MARK = "buffer_location", b"outside flatbuffers"
 _SMALL_BYTES = 1024
 """Buffers smaller than this, such as all shapes and axes, always stay inside the flatbuffer."""
+_FIRST_WEIGHT = ALIGNMENT - 4
+"""The weights are laid out as if from here, where the length of an aligned vector lies."""
 _OVERREAD_BYTES = 16
 """XNNPACK may read this far past a weight, which must not be past the end of a mapped file."""
 
@@ -94,11 +96,20 @@ def _range_of(buffer: Buffer) -> tuple[int, int]:
     return buffer.raw.ctypes.data, len(buffer)
 
 
+def _read_only_buffers(model: Model) -> set[Buffer | None]:
+    """The constants that only builtin operators read, none of which writes into its inputs."""
+    read: dict[bool, set[Buffer | None]] = {False: set(), True: set()}
+    for node in model.nodes():
+        read[node.is_custom].update(value.buffer for value in node.inputs)
+    return read[False] - read[True]
+
+
 class _Packer:
     def __init__(self, model: Model) -> None:
         self._model, self._writer = model, Writer(model)
         self._tail: tail.Tail = model.carried.get("tail", tail.Tail({}))
         self._offsets: dict[Buffer, int] = {}
+        self._read_only = _read_only_buffers(model)
         self._all_outside = any(map(self._stays_outside, self._writer.buffers))
 
     def packed(self) -> Packed:
@@ -172,18 +183,29 @@ class _Packer:
         dialect, writer = DIALECTS[self._model.format], self._writer
         root = writer.root | {"buffers": [self._buffer_table(b) for b in writer.buffers]}
         # LiteRT-LM overwrites magic sizes in place, and so in all that shares their bytes.
-        encoder = Encoder(dialect.schema, shares=not magic_sizes(self._model))
-        packed = Packed(source=self._model.carried.get("source"))
-        packed.append(encoder.root("Model", root, dialect.identifier))
-        starts: dict[tuple[int, int], int] = {}
+        shares = not magic_sizes(self._model)
+        encoder = Encoder(dialect.schema, shares)
+        encoder.add_tables("Model", root, dialect.identifier)
+        weights, starts = Packed(size=_FIRST_WEIGHT), dict[Hashable, int]()
+        pointers: list[tuple[int, int]] = []
         for position, buffer in encoder.postponed:
-            if (key := _range_of(buffer)) not in starts:
-                size = packed.size + len(buffer) + 2 * ALIGNMENT + _OVERREAD_BYTES
-                if size > limits.MAX_FLATBUFFER_BYTES:
-                    return None
-                starts[key] = packed.append(struct.pack("<I", len(buffer)), ALIGNMENT, 4)
-                packed.append(buffer)
-            encoder.point(position, starts[key])
+            is_shared = shares and len(buffer) < _SMALL_BYTES and buffer in self._read_only
+            if (key := buffer.raw.tobytes() if is_shared else _range_of(buffer)) not in starts:
+                if filler := encoder.filler(weights.size, ALIGNMENT):
+                    start = weights.append(filler.data, 4)
+                    pointers += [(each, start) for each in filler.positions]
+                starts[key] = weights.append(struct.pack("<I", len(buffer)), ALIGNMENT, 4)
+                weights.append(buffer)
+            pointers.append((position, starts[key]))
+        packed = Packed(source=self._model.carried.get("source"))
+        packed.append(encoder.finished())
+        shift = packed.append(b"", ALIGNMENT if starts else 1, 4) - _FIRST_WEIGHT
+        packed.pieces += weights.pieces
+        packed.size = shift + weights.size
+        if packed.size + 2 * ALIGNMENT + _OVERREAD_BYTES > limits.MAX_FLATBUFFER_BYTES:
+            return None
+        for position, start in pointers:
+            encoder.point(position, shift + start)
         return packed
 
     def _buffer_table(self, buffer: Buffer) -> Record:
