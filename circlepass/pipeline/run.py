@@ -82,8 +82,9 @@ def _run_model(
         conversion.require_quantized(loaded)
     history = History(loaded, job)
     target = history.settings.target
-    # Without a check to come, and with no caller holding the model, nothing needs the original.
-    model = history.start(is_last_use=is_ours and not job.verify)
+    # Only a check, the arena's figures or a caller who holds the model need the original.
+    is_kept = job.verify or target.backend.runtime == "micro" or not is_ours
+    model = history.start(is_last_use=not is_kept)
     given = picked_samples(job.inputs, model)
     placement = Placement.settled(model, target)
     before = Summary.of(model, size, placement)
@@ -134,9 +135,9 @@ def _run_model(
         report.suggestions = suggestions(job, outcome, placement, original, is_alone)
         if any(each.runs == "yes" for each in report.suggestions):
             report.advice = []
-    if job.verify and job.target is not None:
+    if job.target is not None:
         versions = [loaded, model] if report.changed else [loaded]
-        report.footprint = measure(versions, target, job.progress)
+        report.footprint = measure(versions, target, job.progress, may_compile=job.verify)
     return packed, report
 
 

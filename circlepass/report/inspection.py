@@ -17,6 +17,7 @@ from circlepass.report.placement import Placement
 from circlepass.rewrite.engine import Settings, rewrite
 from circlepass.rewrite.registry import select
 from circlepass.targets import all_targets
+from circlepass.targets.micro.arena import arena_of
 from circlepass.targets.target import Target
 
 FORMAT_VERSION = 1
@@ -34,7 +35,7 @@ def inspection(model: Model) -> dict[str, Any]:
     for buffer, value in constants.items():
         by_type[value.dtype.name.lower()] += len(buffer)
     largest = sorted(constants.items(), key=lambda pair: -len(pair[0]))[:_LARGEST]
-    oldest = OldestRuntime.of(model)
+    oldest, arena = OldestRuntime.of(model), _arena(model)
     return {
         "format_version": FORMAT_VERSION,
         "format": model.format,
@@ -57,6 +58,7 @@ def inspection(model: Model) -> dict[str, Any]:
         "metadata": [{"name": each.name, "bytes": len(each.buffer)} for each in model.metadata],
         "associated_files": associated_files(model),
         "oldest_runtime": None if oldest is None else asdict(oldest),
+        "arena": arena,
         "targets": {
             each.name: _readiness(model, each.adapted(model))
             for each in all_targets()
@@ -77,6 +79,29 @@ def _tensor(value: Value) -> dict[str, Any]:
         fields["scale"] = float(quantization.scale[0])
         fields["zero_point"] = int(quantization.zero_point[:1].sum())
     return fields
+
+
+def _arena(model: Model) -> dict[str, Any]:
+    arena = arena_of(model)
+    layout, peak = arena.largest, arena.peak
+    return {
+        "bytes": arena.enough,
+        "build": layout.kernels.name,
+        "planned_bytes": layout.planned,
+        "persistent_bytes": layout.persistent,
+        "loading_bytes": max(layout.loading - layout.used, 0),
+        "wheel_bytes": arena.wheel,
+        "has_plan": bool(model.memory_plan),
+        "unknown_kernels": list(arena.unknown),
+        "peak": peak
+        and {
+            "bytes": peak.size,
+            "position": [*arena.spans].index(peak.node),
+            "operator": peak.node.kind,
+            "scratch_bytes": peak.scratch,
+            "tensors": [_tensor(value) | {"bytes": size} for value, size in peak.tensors],
+        },
+    }
 
 
 def _operators(model: Model) -> dict[str, dict[str, int]]:

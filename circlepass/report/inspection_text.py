@@ -16,6 +16,9 @@ from circlepass.report.text import line, listed, table
 from circlepass.targets import target_names
 from circlepass.wording import counted, printable
 
+_AT_PEAK = 4
+_LONG_NAME = 60
+
 
 def inspection_text(name: str, facts: dict[str, Any]) -> Iterator[RenderableType]:
     operators = facts["operators"]
@@ -50,7 +53,33 @@ def inspection_text(name: str, facts: dict[str, Any]) -> Iterator[RenderableType
     if facts["oldest_runtime"]:
         yield line(f"Oldest runtime: {OldestRuntime(**facts['oldest_runtime'])}")
     yield Text()
+    yield from _memory(facts["arena"])
+    yield Text()
     yield _targets(facts["targets"])
+
+
+def _memory(arena: dict[str, Any]) -> Iterator[RenderableType]:
+    planned = "placed by the file's plan" if arena["has_plan"] else "for tensors and scratch"
+    parts = {planned: "planned", "persistent": "persistent", "more while loading": "loading"}
+    sizes = [f"{n:,} {label}" for label, key in parts.items() if (n := arena[f"{key}_bytes"])]
+    size = f"{arena['bytes']:,} bytes, set by {arena['build']}"
+    yield line(f"Arena in tflite-micro: {size} ({', '.join(sizes)})")
+    if kinds := ", ".join(arena["unknown_kernels"]):
+        yield line(f"That leaves out what the kernels need for {kinds}.")
+    if peak := arena["peak"]:
+        scratch = f", of which {peak['scratch_bytes']:,} are scratch" * bool(peak["scratch_bytes"])
+        place = f"at operator {peak['position']}, {peak['operator']}"
+        yield line(f"Peak memory: {peak['bytes']:,} bytes {place}{scratch}")
+        shown, others = peak["tensors"][:_AT_PEAK], peak["tensors"][_AT_PEAK:]
+        rows = [(_start(v["name"]), f"{v['type']}{v['shape']}", v["bytes"]) for v in shown]
+        if others:
+            rows.append((f"{len(others):,} more", "", sum(each["bytes"] for each in others)))
+        yield table(["alive there", "type", "bytes"], rows, left=2)
+
+
+def _start(name: str | None) -> str | None:
+    """A converter joins the names of all that it fuses."""
+    return name if name is None or len(name) <= _LONG_NAME else name[: _LONG_NAME - 3] + "..."
 
 
 def _share(fraction: float) -> str:

@@ -1,4 +1,4 @@
-"""Lays out the plots of a quantized model. The template draws them, and escapes their text."""
+"""Lays out the plots of a report. The template draws them, and escapes their text."""
 
 from __future__ import annotations
 
@@ -9,12 +9,17 @@ from typing import Literal, NamedTuple
 
 from circlepass.report.comparison import Comparison, worded
 from circlepass.report.quantization import Quantized
+from circlepass.runtime.footprint import Footprint
 
 _WIDE, _NARROW, _HEIGHT = 960, 470, 240
 _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 20, 12, 42
 _COLOURS = 8
 _CEILING = 80
 """In dB. Layers that are exact would squeeze all the others into a corner."""
+
+
+_Kind = Literal["line", "lines", "bars", "points"]
+"""Of `lines`, each group has its own."""
 
 
 class Mark(NamedTuple):
@@ -35,7 +40,7 @@ class Axis(NamedTuple):
 class Plot:
     """Its marks and axes are in pixels."""
 
-    kind: Literal["line", "bars", "points"]
+    kind: _Kind
     caption: str
     marks: list[Mark]
     x: Axis
@@ -81,15 +86,30 @@ def trade_plots(quantized: Quantized) -> list[Plot]:
     ]
 
 
-def _plots(
-    kind: Literal["line", "bars", "points"], caption: str, marks: Sequence[Mark], x: str, y: str
-) -> list[Plot]:
+def memory_plots(footprint: Footprint) -> list[Plot]:
+    """The two graphs differ in length, so each is stretched over the whole width."""
+    marks = [
+        Mark(
+            100 * place / max(len(figures.live) - 1, 1),
+            each.bytes,
+            side,
+            f"{side}, operator {place}, {each.operator}: {each.bytes:,} bytes",
+        )
+        for side, figures in (("before", footprint.before), ("after", footprint.after))
+        for place, each in enumerate(figures.live)
+    ]
+    caption = "The tensors and scratch buffers that are alive at each operator."
+    return _plots("lines", caption, marks, "place in the graph, in percent", "bytes")
+
+
+def _plots(kind: _Kind, caption: str, marks: Sequence[Mark], x: str, y: str) -> list[Plot]:
     """One plot, or none if there is nothing to draw."""
     if not marks:
         return []
     width = _NARROW if kind == "points" else _WIDE
     xs = _Scale([each.x for each in marks], _LEFT, width - _RIGHT, is_count=kind != "points")
-    ys = _Scale([each.y for each in marks] + [0] * (kind == "bars"), _HEIGHT - _BOTTOM, _TOP)
+    floor = [0] if kind in ("bars", "lines") else []
+    ys = _Scale([each.y for each in marks] + floor, _HEIGHT - _BOTTOM, _TOP)
     placed = [each._replace(x=xs.pixel(each.x), y=ys.pixel(each.y)) for each in marks]
     groups = sorted({each.group for each in marks})
     colours = {group: number % _COLOURS for number, group in enumerate(groups)}

@@ -23,12 +23,6 @@ def deploy(runtime: str, sources: list[Any], trials: list[list[Any]], order: Any
     return _logged(results)
 
 
-def arena(_: str, sources: list[Any]) -> int:
-    """The bytes that tflite-micro allocates for a model."""
-    printed = _logged(lambda: Micro(sources[0]).interpreter.print_allocations())[1]
-    return int(re.findall(r"Arena allocation total (\d+) bytes", printed)[0])
-
-
 def _logged(action: Callable[[], Any]) -> tuple[Any, str]:
     """The result, and what was printed meanwhile."""
     with tempfile.TemporaryFile() as log:

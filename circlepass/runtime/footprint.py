@@ -1,16 +1,17 @@
-"""What a model takes on a small device, by that device's own tool. No rewrite depends on it."""
+"""What a model takes on a small device, as Vela reports it or as tflite-micro would allocate it."""
 
 from __future__ import annotations
 
 import importlib.util
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from circlepass.formats import load
 from circlepass.ir import Model, Node
 from circlepass.runtime.child import Child, Program, RunFailure
+from circlepass.targets.micro.arena import arena_of
 from circlepass.targets.target import Target
 
 _LABELS = {
@@ -21,12 +22,20 @@ _LABELS = {
 
 
 @dataclass(frozen=True)
+class Live:
+    operator: str
+    bytes: int
+
+
+@dataclass(frozen=True)
 class Figures:
     cpu_operators: int | None = None
     cycles: int | None = None
     arena_bytes: int | None = None
     error: str | None = None
     """Why the tool gave none."""
+    live: list[Live] = field(default_factory=list)
+    """The tensors and scratch buffers in the arena, at each operator of the main graph."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +53,9 @@ class Footprint:
 
     def remarks(self) -> Iterator[str]:
         old, new = self.before, self.after
+        if self.configuration is None:
+            yield from [f"The arena is not known: {new.error}."] if new.error else []
+            return
         errors = {old.error: "the original", new.error: "the result"}
         for error, which in errors.items():
             if error:
@@ -55,27 +67,35 @@ class Footprint:
 
 
 def measure(
-    versions: Sequence[Model], target: Target, progress: Callable[[str], None]
+    versions: Sequence[Model],
+    target: Target,
+    progress: Callable[[str], None],
+    may_compile: bool = True,
 ) -> Footprint | None:
-    """Of the first and the last of `versions`. None unless the target's tool is installed."""
+    """Of the first and the last of `versions`. For an NPU it is None without Vela."""
     configuration = target.for_model(versions[0]).backend.accelerator
-    if configuration and importlib.util.find_spec("ethosu"):
-        tool, runtime = "Vela", "vela"
-    elif target.backend.runtime == "micro" and importlib.util.find_spec("tflite_micro"):
-        tool, runtime = "tflite-micro", "micro"
-    else:
+    if configuration and may_compile and importlib.util.find_spec("ethosu"):
+        progress("Asking Vela")
+        with Child("vela") as child:
+            found = [_by_vela(child, each, configuration) for each in versions]
+        return Footprint("Vela", configuration, found[0], found[-1])
+    if target.backend.runtime != "micro":
         return None
-    progress(f"Asking {tool}")
-    with Child(runtime) as child:
-        found = [figures(child, each, configuration) for each in versions]
-    return Footprint(tool, configuration, found[0], found[-1])
+    found = [*map(_in_micro, versions)]
+    return Footprint("tflite-micro", None, found[0], found[-1])
 
 
-def figures(child: Child, model: Model, configuration: str | None) -> Figures:
-    """Vela's for that accelerator, or without one tflite-micro's."""
+def _in_micro(model: Model) -> Figures:
+    arena = arena_of(model)
+    if arena.unknown:
+        kinds = ", ".join(arena.unknown)
+        return Figures(error=f"it takes {arena.enough:,} bytes, plus what is needed for {kinds}")
+    live = [Live(node.kind, size) for node, size in zip(arena.spans, arena.live, strict=True)]
+    return Figures(arena_bytes=arena.enough, live=live)
+
+
+def _by_vela(child: Child, model: Model, configuration: str) -> Figures:
     try:
-        if configuration is None:
-            return Figures(arena_bytes=child.request("arena", [_program(child, model)]))
         left, cycles = compiled(child, model, configuration)
     except RunFailure as failure:
         return Figures(error=str(failure))

@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from circlepass.runtime.devices import arena, deploy
+from circlepass.runtime.devices import deploy
 from circlepass.runtime.sampling import sample
 from circlepass.targets.ethos.backend import compile_for_npu
 from circlepass.targets.micro.backend import Micro
@@ -222,7 +222,6 @@ def main() -> None:
         "observe": observe,
         "measure": measure,
         "deploy": deploy,
-        "arena": arena,
         "compile": compile_for_npu,
     }
     sources: list[str | bytes] = []

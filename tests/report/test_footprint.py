@@ -12,6 +12,9 @@ from circlepass.formats import load
 from circlepass.ir import DType
 from circlepass.pipeline import Job, run_job
 from circlepass.report.inspection import inspection
+from circlepass.report.inspection_text import inspection_text
+from circlepass.report.text import plain
+from circlepass.targets.micro.arena import arena_of
 from tests.support.models import build, tensor
 from tests.support.npu import IMAGE, coded, codes, conv, filters, in_vela
 
@@ -48,11 +51,36 @@ def test_a_file_that_vela_refuses_is_said_so():
     assert repr(report).splitlines()[-1].startswith("Vela fails on the result. ")
 
 
-def test_the_arena_is_reported_for_micro():
-    pytest.importorskip("tflite_micro")
+def test_the_arena_is_reported_and_plotted_unverified_and_without_the_wheel(tmp_path, monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda *_: None)
     data = build(lambda op, x: op.RELU(op.ADD(op.ADD(x, x), op.TANH(x))), (64, 64))
-    footprint = report_on(data, "micro").footprint
-    assert footprint.before.arena_bytes > footprint.after.arena_bytes > 2 * 4 * 64 * 64
+    packed, report = run_job(data, Job(target="micro", verify=False))
+    before, after = report.footprint.before, report.footprint.after
+    assert before.arena_bytes == arena_of(load(data)).enough > after.arena_bytes
+    assert after.arena_bytes == arena_of(load(packed.to_bytes())).enough
+    assert [each.bytes >> 14 for each in before.live] == [2, 3, 3, 2]
+    jsonschema.validate(report.to_dict(), SCHEMA)
+    monkeypatch.undo()
+    report.save(tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text()
+    assert "before, operator 1, TANH: 49,152 bytes" in page and page.count('"series c') == 2
+
+
+def test_an_unknown_kernel_leaves_the_arena_open():
+    data = build(lambda op, x: op.call("CUSTOM:Mine", x, like=x), (64, 64))
+    report = report_on(data, "micro", verify=False)
+    assert report.footprint.after.arena_bytes is None
+    assert "plus what is needed for Mine" in repr(report)
+
+
+def test_inspect_shows_the_arena_and_its_peak():
+    facts = inspection(load(build(lambda op, x: op.ADD(op.NEG(x), op.TANH(x)), (64, 64))))
+    schema = Path(__file__).parents[2] / "schema/inspect.schema.json"
+    jsonschema.validate(facts, json.loads(schema.read_text()))
+    arena, peak = facts["arena"], facts["arena"]["peak"]
+    assert arena["bytes"] == arena["wheel_bytes"] == 49_152 + arena["persistent_bytes"]
+    assert (peak["operator"], peak["bytes"], len(peak["tensors"])) == ("TANH", 49_152, 3)
+    assert "49,152 bytes at operator 1, TANH" in plain(inspection_text("m", facts))
 
 
 def test_without_a_check_no_tool_is_asked():

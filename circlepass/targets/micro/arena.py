@@ -6,7 +6,9 @@ part lies at the end. While the model is loaded, the start holds the allocator's
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -60,6 +62,17 @@ class Layout:
     @property
     def enough(self) -> int:
         return aligned(max(self.used, self.loading))
+
+    @cached_property
+    def in_use(self) -> Counter[int]:
+        """The planned bytes at each step. Blocks that a plan lays over each other count once."""
+        covered, ends = Counter[int](), Counter[int]()
+        for size, first, last, offset in sorted(self.blocks, key=lambda each: each.offset or 0):
+            start = offset or 0
+            for step in range(first, last + 1):
+                covered[step] += max(0, start + size - max(start, ends[step]))
+                ends[step] = max(ends[step], start + size)
+        return covered
 
 
 @dataclass(frozen=True)
@@ -118,16 +131,9 @@ class Arena:
     @cached_property
     def _fullest(self) -> list[tuple[int, int]]:
         """For each operator, the bytes and the number of its fullest step."""
-        steps = max((span.last for span in self.spans.values()), default=0) + 1
-        covered, ends = [0] * steps, [0] * steps
-        for size, first, last, offset in sorted(self.largest.blocks, key=lambda e: e.offset or 0):
-            start = offset or 0
-            for step in range(max(first, 0), last + 1):
-                # Blocks that a plan lays over each other count once.
-                covered[step] += max(0, start + size - max(start, ends[step]))
-                ends[step] = max(ends[step], start + size)
+        in_use = self.largest.in_use
         return [
-            max((covered[step], step) for step in range(first, last + 1))
+            max((in_use[step], step) for step in range(first, last + 1))
             for first, last in self.spans.values()
         ]
 
@@ -241,11 +247,10 @@ class _Allocator:
 
     def _needs(self, node: Node, kernels: Kernels) -> tuple[list[int], tuple[int, ...]]:
         """What preparing the node adds to the persistent part, and its scratch buffers."""
-        if persistent.is_known(node):
-            try:
+        # Compressed weights need buffers of their own, in a build that can unpack them.
+        if persistent.is_known(node) and not any(value.opaque for value in node.inputs):
+            with suppress(ModelError, IndexError):  # It lacks an option, or its result.
                 return persistent.prepared_bytes(node, kernels), scratch_bytes(node, kernels)
-            except ModelError:
-                pass
         self.unknown.add(node.kind)
         return [], ()
 

@@ -31,9 +31,11 @@ class Kernels(NamedTuple):
 
 WHEEL = Kernels("the Python wheel")
 """A 32-bit board with the reference kernels needs less than this 64-bit build."""
-M0 = Kernels("Cortex-M0 or M3", "plain")
-M4 = Kernels("Cortex-M4, M7 or M33", "dsp")
-M55 = Kernels("Cortex-M55 or M85", "mve")
+M0 = Kernels("a Cortex-M0", "plain")
+M4 = Kernels("a Cortex-M4", "dsp")
+"""It stands for the M7 and the M33 too."""
+M55 = Kernels("a Cortex-M55", "mve")
+"""It stands for the M85 too."""
 
 BUILDS = (
     WHEEL,
