@@ -60,6 +60,7 @@ PIPELINE = (
     "keep_norms_in_float16", "keep_sums_in_float16", "keep_masks_in_float16",
     # What only the file says, for the runtimes that go by it.
     "lower_operator_versions", "move_weights_inside", "correct_stored_sizes",
+    "store_detection_sizes",
 )
 # fmt: on
 
@@ -76,5 +77,6 @@ OPTIONAL = (
     "move_weights_inside",
     "remove_exp_from_activations",
     "reorder_attention_projections",
+    "store_detection_sizes",
 )
 """These passes of the pipeline pay only on some runtimes. They run where a target lists them."""

@@ -45,6 +45,14 @@ def signed(params: QuantParams) -> QuantParams:
     return QuantParams(DType.INT8, params.scale, params.zero - 128) if is_unsigned else params
 
 
+def changes_only_sign(node: Node) -> bool:
+    """Whether it is a QUANTIZE between int8 and uint8 that keeps every number."""
+    if node.op != "QUANTIZE":
+        return False
+    source, result = quant_params(node.input(0)), quant_params(node.output)
+    return bool(source and result and source != result and signed(source) == signed(result))
+
+
 def quantized_constant(op: Builder, numbers: ArrayLike, params: QuantParams | DType) -> Value:
     """Quantize a constant. Given only a type, choose the finest parameters."""
     numbers = np.asarray(numbers)

@@ -1,10 +1,12 @@
 """QUANTIZE, DEQUANTIZE and FAKE_QUANT operators that change nothing, or that only round."""
 
-from circlepass.ir import DType
-from circlepass.ops import PRODUCTS
+from circlepass.ir import DType, Node
+from circlepass.ops import PRODUCTS, VIEWS
+from circlepass.ops.quantization import quant_params
+from circlepass.passes.common.integer_forms import changes_only_sign
 from circlepass.passes.common.views import passed_on
 from circlepass.patterns import Expr, Patch, Pattern, Value, ops, require
-from circlepass.rewrite import Numbers, Pass, Stage
+from circlepass.rewrite import Numbers, Pass, Rule, Stage
 
 _INTEGERS = (DType.INT8, DType.UINT8, DType.INT16)
 
@@ -38,6 +40,37 @@ class SameCodes(_Rounding):
         result = op.root.output
         is_same = (x.dtype, x.quantization) == (result.dtype, result.quantization)
         return passed_on(op, x, result) if is_same else None
+
+
+class ChangeOfSign(Rule):
+    """A conversion takes in a QUANTIZE beside it that only changes between int8 and uint8."""
+
+    roots = ("DEQUANTIZE", "QUANTIZE")
+    numbers = Numbers.QUANTIZED
+    shares = True
+
+    def rewrite(self, op: Patch, node: Node) -> Value | None:
+        middle, result, views = node.input(0), node.output, list[Node]()
+        while (view := middle.made_by(*VIEWS)) and view.input(
+            0
+        ).quantization == middle.quantization:
+            middle, views = view.input(0), [view, *views]
+        first = middle.made_by("QUANTIZE")
+        if first is None or not (changes_only_sign(first) or changes_only_sign(node)):
+            return None
+        x = first.input(0)
+        is_same = quant_params(x) == quant_params(result) is not None
+        # Otherwise only uint8 goes, since that is the type for which targets lack kernels.
+        if not is_same and (middle.dtype is not DType.UINT8 or x.dtype is DType.UINT8):
+            return None
+        if node.op == "QUANTIZE" and result.dtype not in _CONVERSIONS.get(x.dtype, ()):
+            return None
+        for view in views:
+            shape = view.output.shape
+            x = op.clone(
+                view, [x, *view.inputs[1:]], like=Value(x.dtype, shape, None, x.quantization)
+            )
+        return passed_on(op, x, result) if is_same else op.clone(node, [x], like=result)
 
 
 class QuantizedTwice(_Rounding):
@@ -102,6 +135,6 @@ PASSES = [
     Pass(
         "remove_redundant_quantize",
         "Remove a QUANTIZE that changes nothing and, when named, the first of two in a row.",
-        *(SameCodes, QuantizedTwice),
+        *(SameCodes, ChangeOfSign, QuantizedTwice),
     ),
 ]

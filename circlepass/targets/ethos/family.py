@@ -85,7 +85,7 @@ def _npu(kernels: Target, chip: Chip, cpu: Target) -> Target:
         cost=CostModel(time, counts_cycles=True, precisions=_PRECISIONS),
         fallback=cpu,
         input_sizes=InputSizes.FIXED,
-        passes=("correct_stored_sizes", "remove_exp_from_activations"),
+        passes=("correct_stored_sizes", "remove_exp_from_activations", "store_detection_sizes"),
         verified_in=(LITERT,),  # It lacks some of the NPU's integer kernels.
     )
 

@@ -1,5 +1,7 @@
 """tflite-micro, with its reference kernels or those of CMSIS-NN."""
 
+from circlepass.analysis.detection import DETECTION, detection_shapes
+from circlepass.formats import declared_shape
 from circlepass.ir import Node
 from circlepass.ir.wiring import Wiring
 from circlepass.targets.cost_model import CostModel
@@ -56,6 +58,7 @@ QUANTIZE: uint8 !out:int8 -> from uint8 to any type but int8
 QUANTIZE: out:int32 float32|int32 -> to int32 from this type
 ARG_MAX ARG_MIN: out:int64 -> to int64
 ARG_MAX ARG_MIN: 1:int64 -> with an int64 axis
+CUSTOM:TFLite_Detection_PostProcess: !0:float32|!1:float32|!2:float32 -> on quantized inputs
 FILL: computed:0 -> without a constant shape
 GATHER: 1:int64 -> with int64 indices
 UNIDIRECTIONAL_SEQUENCE_LSTM: !has:1|has:10|has:16|has:21|!fused_activation_function=4
@@ -65,7 +68,7 @@ CAST: out:float16|out:float64|out:int64|out:uint8 -> to this type
 STRIDED_SLICE: ellipsis_mask|new_axis_mask -> with an ellipsis or a new axis
 """)
 
-MISCOMPILES = Faults()
+MISCOMPILES = Faults("FULLY_CONNECTED: sparse -> with sparse weights, which it reads as dense ones")
 
 
 @MISCOMPILES.add(["SPACE_TO_BATCH_ND"], "that pads with a zero point other than 0")
@@ -80,6 +83,12 @@ def _ignores_zero_point(node: Node, _: Wiring) -> bool:
 def _rescales(node: Node, _: Wiring) -> bool:
     """The kernel only clamps the quantized values."""
     return node.output.is_quantized and node.output.quantization != node.inputs[0].quantization
+
+
+@MISCOMPILES.add([DETECTION], "where the file lacks the sizes of its results")
+def _writes_past_its_results(node: Node, _: Wiring) -> bool:
+    """The kernel cannot resize them, and does not check."""
+    return detection_shapes(node) not in (None, [*map(declared_shape, node.outputs)])
 
 
 PRECISIONS = Slowdowns("""
@@ -100,6 +109,6 @@ TARGET = Target(
     cost=CostModel(precisions=PRECISIONS),
     backend=Backend("micro"),
     input_sizes=InputSizes.FIXED,
-    passes=("correct_stored_sizes",),
+    passes=("correct_stored_sizes", "store_detection_sizes"),
     verified_in=(CPU_KERNELS,),
 )
