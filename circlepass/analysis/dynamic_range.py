@@ -7,7 +7,7 @@ from collections.abc import Hashable
 import numpy as np
 
 from circlepass.ir import Array, DType, Node, Value
-from circlepass.ir.constants import dequantized, stored_elements
+from circlepass.ir.constants import dense_elements, dequantized
 from circlepass.ops import LAYERS, RECURRENT, VIEWS, data
 
 WEIGHTED = LAYERS | RECURRENT
@@ -36,7 +36,7 @@ def input_rounding(layer: Node) -> Hashable:
 
 
 def weight_numbers(weights: Value) -> Array | None:
-    integers = None if weights.sparsity else stored_elements(weights)
+    integers = dense_elements(weights)
     if integers is not None and integers.dtype == np.uint8:
         integers = integers.view(np.int8)  # These kernels read old files' uint8 as signed.
     return dequantized(integers, weights.quantization)

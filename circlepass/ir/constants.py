@@ -6,6 +6,7 @@ import numpy as np
 
 from circlepass.ir.dtypes import Array, DType, Quantization
 from circlepass.ir.node import Node
+from circlepass.ir.sparsity import to_dense
 from circlepass.ir.value import Value
 
 
@@ -41,6 +42,17 @@ def stored_elements(value: Value) -> Array | None:
     high = np.stack([raw << 4, raw], -1).reshape(-1)[: value.size]  # The low half comes first.
     signed = high.view(np.int8) if value.dtype is DType.INT4 else high
     return (signed >> 4).reshape(value.dims)
+
+
+def dense_elements(value: Value) -> Array | None:
+    """Like `stored_elements`, but a sparse tensor is filled in. None if its indices are damaged."""
+    elements = stored_elements(value)
+    if elements is None or not value.sparsity:
+        return elements
+    try:
+        return to_dense(elements, value.dims, value.sparsity)
+    except ValueError:
+        return None
 
 
 def dequantized(integers: Array | None, quantization: Quantization | None) -> Array | None:

@@ -7,14 +7,13 @@ import numpy as np
 
 from circlepass.analysis.dynamic_range import WEIGHTED, quantized_weights, weight_numbers
 from circlepass.ir import ABSENT, ACTIVATION, DType, Node, Quantization, Value
-from circlepass.ir.constants import dequantized, stored_elements
-from circlepass.ir.sparsity import to_dense
+from circlepass.ir.constants import dense_elements, dequantized, stored_elements
 from circlepass.limits import MAX_FOLDED_BYTES
 from circlepass.ops import LAYERS, RECURRENT
 from circlepass.rewrite import MatchFailure, Numbers, Pass, Patch, Rule, Stage, require
 
 _LOOKUP = "EMBEDDING_LOOKUP"
-_UNREADABLE = "the weights are sparse, or quantized in a way that is not known"
+_UNREADABLE = "the weights are stored or quantized in a way that is not known"
 
 
 class _OnWeights(Rule):
@@ -127,23 +126,45 @@ class FloatConstant(_OnWeights):
         return op.constant(numbers)
 
 
+def _dense(sparse: Value, quantization: Quantization | None) -> Value:
+    _require_room(sparse, (sparse.dtype.bits or 8) // 8)
+    elements = dense_elements(sparse)
+    if elements is None:
+        raise MatchFailure("the sparse weights cannot be read", sparse)
+    return Value.constant(elements, quantization=quantization)
+
+
 class DenseWeights(_OnWeights):
     roots = ("DENSIFY",)
 
     def rewrite(self, op: Patch, node: Node) -> Value | None:
-        sparse, kept = node.input(0), stored_elements(node.input(0))
-        if kept is None or not sparse.sparsity or sparse.pinned:
+        sparse = node.input(0)
+        return _dense(sparse, node.output.quantization) if _is_sparse(sparse) else None
+
+
+class DenseLayer(_OnWeights):
+    """FULLY_CONNECTED is the one operator whose kernel reads sparse weights itself."""
+
+    roots = ("FULLY_CONNECTED",)
+
+    def rewrite(self, op: Patch, node: Node) -> Value | None:
+        weights = node.input(1)
+        if not _is_sparse(weights):
             return None
-        _require_room(sparse, kept.itemsize)
-        dense = to_dense(kept, sparse.dims, sparse.sparsity)
-        return Value.constant(dense, quantization=node.output.quantization)
+        dense = _dense(weights, weights.quantization)
+        return op.clone(node, [node.inputs[0], dense, *node.inputs[2:]], like=node.output)
+
+
+def _is_sparse(value: Value) -> bool:
+    """What the user has asked to make sparse in this run is pinned, and stays so."""
+    return bool(value.sparsity) and not value.pinned
 
 
 PASSES = [
     Pass(
         "densify_weights",
-        "Store sparse weights densely, for a target that has no DENSIFY. The file grows.",
-        DenseWeights,
+        "Store sparse weights densely, for a target that cannot read them. The file grows.",
+        *(DenseWeights, DenseLayer),
     ),
     Pass(
         "move_weight_scales",

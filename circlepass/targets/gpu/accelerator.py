@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from circlepass.ir.constants import is_stored, is_unpacked, reads_only_constants
+from circlepass.ir.constants import is_stored, is_unpacked, packed_form, reads_only_constants
 from circlepass.ir.dtypes import DYNAMIC, Array, DType
 from circlepass.ir.node import Node
 from circlepass.ir.value import Value
@@ -80,6 +80,7 @@ EMBEDDING_LOOKUP: 1:int8 !per_channel !blockwise -> in a table with one scale
 FLOOR_DIV: int8 -> on int8
 BATCH_MATMUL: hybrid -> with quantized weights
 FULLY_CONNECTED: hybrid 0:rank>2 !keep_num_dims -> with quantized weights, where it drops axes
+FULLY_CONNECTED: sparse -> with sparse weights, which it reads as dense ones
 PAD PADV2: int32 -> on int32
 RESHAPE: out:rank=0 -> to a scalar
 SOFTMAX: 0:rank=1 -> at rank 1
@@ -100,6 +101,13 @@ _MERGED = ELEMENTWISE | BINARY | names("ADD_N PRELU")
 _LONGEST_CHAIN = 8
 _NORM_STEPS = ("RSQRT", "ADD", "MEAN", "SQUARE MUL", "SUB", "MEAN")
 """A LayerNorm that becomes one kernel, from its last MUL upwards."""
+
+
+@MISCOMPILES.add(["*"], "with sparse float16 weights, whose DENSIFY never runs")
+def _reads_sparse_halves(node: Node, _: Wiring) -> bool:
+    """XNNPACK takes that DENSIFY for weights to unpack, and then writes them for no one else."""
+    unpacked = (packed_form(each) for each in node.inputs if each.made_by("DEQUANTIZE"))
+    return any(each.sparsity and each.dtype is DType.FLOAT16 for each in unpacked)
 
 
 @LIMITS.add(["*"], "on constants alone")

@@ -22,6 +22,7 @@ from circlepass.runtime.child import Child, OutOfTime, RunFailure
 from circlepass.runtime.destination import deploy, fix_sizes
 from circlepass.runtime.inputs import entries
 from circlepass.runtime.trials import Runner, Trial
+from circlepass.targets import named_target
 from circlepass.verify.metrics.closeness import Error, gap_between, largest, typical_size
 from circlepass.verify.metrics.comparable import as_stored, with_float_weights
 
@@ -75,7 +76,7 @@ class Bench:
             firsts = [max(end - size, 0) for size in _WINDOWS]
             for first in [*firsts, start] if is_float else firsts:
                 if (gap := search.distance(first, end)) and gap.relative > _MARGIN:
-                    return _blame(nodes[first:end], gap)
+                    return _blame(nodes[first:end], gap, self.destination.runtime)
             start = end
         return "no one operator accounts for that"
 
@@ -100,8 +101,13 @@ class Bench:
         )
 
 
-def _blame(window: list[Node], gap: Error) -> str:
-    node = window[-1]
+def _blame(window: list[Node], gap: Error, runtime: str) -> str:
+    node, target = window[-1], named_target(runtime.removesuffix("-float16"))
+    if known := target.miscompiles.of(node):
+        return (
+            f"{target.name} is known to miscompute {node.kind} {known[0]}. Try "
+            f"`run --target {target.name}`. The first to differ gives {node.output.name!r}"
+        )
     feeding = [v.producer.kind for v in node.inputs if v.producer and v.producer in window]
     after = f", after {feeding[0]}," if feeding else ""
     place = f"the {node.kind}{after} that gives {node.output.name!r}"

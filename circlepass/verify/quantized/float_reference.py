@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from circlepass.ir import Array, DType, Graph, Model, Node, Value
-from circlepass.ir.constants import dequantized, stored_elements
+from circlepass.ir.constants import dense_elements, dequantized
 from circlepass.ir.copying import copy_model
 from circlepass.ops import LAYERS, MEASURES, Builder, data
 from circlepass.ops.integer_kernels import SHARE_A_SCALE, ignores_scales
@@ -148,7 +148,7 @@ def _is_bias(node: Node, stored: Value) -> bool:
 
 
 def _numbers(node: Node, stored: Value) -> Array | None:
-    quantized = None if stored.sparsity else stored_elements(stored)
+    quantized = dense_elements(stored)
     if quantized is None or not _is_bias(node, stored) or stored.dtype.is_float:
         return dequantized(quantized, stored.quantization)
     # The kernels add a bias to the sum of products as it is, whatever scale it declares.
