@@ -27,7 +27,7 @@ _DEFAULTS: dict[str, Attribute] = {
 """Builtins match these attributes only at TensorFlow's default."""
 
 _MAX_BYTES = 4096
-_MAX_ITEMS = 64
+_MAX_KEYS, _MAX_ITEMS = 64, 1024
 _MALFORMED = (ArithmeticError, AssertionError, LookupError, TypeError, ValueError, struct.error)
 
 # Field numbers in NodeDef, and in AttrValue and its ListValue.
@@ -63,20 +63,22 @@ def require_expressed(node: Node, expressed: Collection[str]) -> None:
         require(is_idle or name in expressed, reason)
 
 
-def _items(vector: Any) -> list[Any]:
-    if len(vector) > _MAX_ITEMS:
+def _items(vector: Any, most: int = _MAX_ITEMS) -> list[Any]:
+    if len(vector) > most:
         raise ValueError("too many items")
     return [vector[position] for position in range(len(vector))]
 
 
 def _from_map(fields: Any) -> dict[bytes, Attribute]:
-    keys = [bytes(key.AsKeyBytes) for key in _items(fields.Keys)]
+    keys = [bytes(key.AsKeyBytes) for key in _items(fields.Keys, _MAX_KEYS)]
     return dict(zip(keys, map(_from_item, _items(fields.Values)), strict=True))
 
 
 def _from_item(item: Any) -> Attribute:
     if item.IsBool or item.IsInt:
         return int(item.AsInt)
+    if item.IsFloat:
+        return float(item.AsFloat)
     if item.IsString:
         return bytes(item.AsStringBytes)
     if item.IsTypedVector or item.IsVector:

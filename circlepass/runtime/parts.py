@@ -1,8 +1,8 @@
 """Runs a model in parts: some operators outside the interpreter, and what lies between in LiteRT.
 
 Flex operators run in TensorFlow, since no interpreter of today has the Flex delegate. This does its
-work, and knows none of the passes. NumPy runs an RFFT2D of a length that no kernel takes, and may
-run large dynamic-range layers on floats.
+work, and knows none of the passes. NumPy runs MediaPipe's operators and an RFFT2D of a length that
+no kernel takes, and may run large dynamic-range layers on floats.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from circlepass.ir.copying import model_of, reachable_graphs
 from circlepass.ops import is_uneven_fft
 from circlepass.runtime.float_layers import float_layer, is_streamed
 from circlepass.runtime.inputs import entries
+from circlepass.runtime.mediapipe_ops import has_reference, reference_results
 
 _Run: TypeAlias = Callable[[Sequence[Any]], Sequence[Any]]
 _Stage: TypeAlias = tuple[_Run, Sequence[Value], Sequence[Value]]
@@ -36,7 +37,7 @@ def lacks_kernels(model: Model) -> bool:
 
 
 def _has_no_kernel(node: Node) -> bool:
-    return node.op.startswith(FLEX) or is_uneven_fft(node)
+    return node.op.startswith(FLEX) or is_uneven_fft(node) or has_reference(node)
 
 
 def has_resources(model: Model) -> bool:
@@ -128,6 +129,8 @@ class PartedModel:
             return partial(self._called, node.option("decomposition_subgraph"))
         if node.op == "RFFT2D":
             return lambda operands: [_real_fft(*operands)]
+        if has_reference(node):
+            return partial(reference_results, node)
         from circlepass.runtime.tensorflow_ops import Operator
 
         return Operator(node)

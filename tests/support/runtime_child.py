@@ -62,8 +62,9 @@ def gpu(float32):
     return run
 
 
-def android(as_in_tasks):
-    """In a MediaPipe graph, on OpenGL. It hands over all tensors as the bytes of float matrices."""
+def mediapipe(on_gpu, as_in_tasks=False):
+    """In a MediaPipe graph, on OpenGL or with the plain kernels. It hands over all tensors as the
+    bytes of float matrices."""
     os.environ["EGL_PLATFORM"] = "surfaceless"
     import numpy as np
 
@@ -75,7 +76,9 @@ def android(as_in_tasks):
     def run(data, inputs, folder):
         outputs = _count_outputs(data)
         (folder / "model.tflite").write_bytes(data)
-        config = _mediapipe_graph(folder / "model.tflite", len(inputs), outputs, as_in_tasks)
+        config = _mediapipe_graph(
+            folder / "model.tflite", len(inputs), outputs, on_gpu, as_in_tasks
+        )
         graph, found = CalculatorGraph(graph_config=config), {}
         for place in range(outputs):
             graph.observe_output_stream(f"y{place}", found.__setitem__)
@@ -88,7 +91,7 @@ def android(as_in_tasks):
             graph.close()
         except RuntimeError as error:
             # MediaPipe gives no inputs to the operators that the delegate leaves to the CPU.
-            if as_in_tasks or "Calculator::Process()" not in str(error):
+            if as_in_tasks or not on_gpu or "Calculator::Process()" not in str(error):
                 raise
             return [np.zeros(0, np.float32)] * outputs
         floats = [packet_getter.get_float_list(found[f"y{n}"]) for n in range(outputs)]
@@ -112,7 +115,7 @@ def _count_outputs(data):
     return struct.unpack_from("<I", data, third_field(main_graph))[0]
 
 
-def _mediapipe_graph(path, inputs, outputs, as_in_tasks):
+def _mediapipe_graph(path, inputs, outputs, on_gpu, as_in_tasks):
     def node(name, sources, results, rest=""):
         streams = [f'input_stream: "{each}"' for each in sources]
         streams += [f'output_stream: "{each}"' for each in results]
@@ -123,9 +126,10 @@ def _mediapipe_graph(path, inputs, outputs, as_in_tasks):
 
     xs, ys = [f"x{n}" for n in range(inputs)], [f"y{n}" for n in range(outputs)]
     gpu = f"use_advanced_gpu_api: {str(as_in_tasks).lower()} allow_precision_loss: false"
-    model = options("Inference", f'model_path: "{path}" delegate {{ gpu {{ {gpu} }} }}')
+    delegate = f"gpu {{ {gpu} }}" if on_gpu else "tflite {}"
+    model = options("Inference", f'model_path: "{path}" delegate {{ {delegate} }}')
     model += ' input_side_packet: "OP_RESOLVER:kernels"'
-    kernels = options("TfLiteCustomOpResolver", "use_gpu: true")
+    kernels = options("TfLiteCustomOpResolver", f"use_gpu: {str(on_gpu).lower()}")
     ranges = " ".join(f"ranges {{ begin: {n} end: {n + 1} }}" for n in range(outputs))
     parts = [
         *(f'input_stream: "{x}"' for x in xs),
@@ -195,8 +199,9 @@ RUNNERS = {
     "2.7": partial(interpreted, "tflite_runtime", xnnpack=True),
     "gpu": partial(gpu, float32=True),
     "gpu float16": partial(gpu, float32=False),
-    "android": partial(android, as_in_tasks=False),
-    "android tasks": partial(android, as_in_tasks=True),
+    "android": partial(mediapipe, on_gpu=True),
+    "android tasks": partial(mediapipe, on_gpu=True, as_in_tasks=True),
+    "mediapipe": partial(mediapipe, on_gpu=False),
     "onert": onert,
     "micro": micro,
 }

@@ -2,6 +2,7 @@
 
 "gpu" and "gpu float16" are LiteRT's GPU accelerator. "android" is Android's GPU delegate, and
 "android tasks" the runner that MediaPipe's tasks use, which takes a model whole or not at all.
+"mediapipe" is MediaPipe on the CPU, with its own kernels for its custom operators.
 "2.14" is tflite-runtime 2.14, "2.14 plain" the same without XNNPACK, and "2.7" tflite-runtime 2.7.
 Each is found through a variable that .ci/runtimes sets. Tests skip if the variable is unset, and
 fail if it is wrong.
@@ -23,6 +24,7 @@ _PYTHONS = {
     "2.7": "CIRCLEPASS_TEST_OLDER_PYTHON",
     "2.14": "CIRCLEPASS_TEST_OLD_PYTHON",
     "android": "CIRCLEPASS_TEST_MEDIAPIPE_PYTHON",
+    "mediapipe": "CIRCLEPASS_TEST_MEDIAPIPE_PYTHON",
 }
 _CHILD = Path(__file__).with_name("runtime_child.py")
 

@@ -10,6 +10,7 @@ import numpy as np
 from circlepass.ir import Array, Model
 from circlepass.runtime.child import Child, OutOfTime, RunFailure
 from circlepass.runtime.inputs import USUAL, Entry, generated
+from circlepass.runtime.mediapipe_ops import has_reference
 from circlepass.runtime.parts import has_flex
 from circlepass.runtime.samples import Picked
 from circlepass.runtime.trials import Results, Runner
@@ -94,6 +95,8 @@ class WholeRun:
             notes.append("Dynamic-range layers were compared with dequantized weights.")
         if any(map(has_flex, self._pair.models)):
             notes.append("Flex operators were run with TensorFlow's own kernels.")
+        if any(map(has_reference, model.nodes())):
+            notes.append("MediaPipe's operators were run with our own reference kernels.")
         is_complete = all(entry.graph in ran for entry in comparison.entry_points)
         result = Verification(
             "verified" if is_complete else "partly_verified",

@@ -1,0 +1,1 @@
+"""MediaPipe's custom operators as builtins, for a target that lacks them."""
