@@ -114,6 +114,7 @@ def _optimize(model: str, output: str | None, job: Job, reports: tuple[str, ...]
         if output is None:
             total = counted(sum(report.rewrites_by_pass.values()), "rewrite")
             total += "".join(f", the shape of {name!r}" for name in report.input_shapes)
+            total += "".join(f", {part}" for part in report.stripped)
             verdict = f"would change: {total}" if report.changed else "would not change"
             notes = [each for each in report.notes if job.explain and each not in report.obstacles]
             text = [*near_miss_text(report), *map(line, notes), line(f"{model} {verdict}")]

@@ -60,6 +60,8 @@ class TooLittleSaved(MatchFailure):
 class Objective:
     must_run: bool = True
     """The user chose the target, and accepts a larger or requantized model to have it run there."""
+    saves_bytes: bool = False
+    """The file has a limit, so only a rewrite that is needed or requested may add to it."""
     requantizing: frozenset[str] = frozenset()
     """The passes that have been shown to save `requantizing_gain`."""
 
@@ -98,6 +100,9 @@ class Objective:
             raise MatchFailure(f"it would add {offer.after.bytes:,} bytes to the file")
         if offer.is_requested:
             return
+        is_costly = self.saves_bytes and offer.after.bytes > 0
+        if is_costly and offer.purpose is not Purpose.PREPARE and not offer.is_needed:
+            raise MatchFailure(f"it would add about {offer.after.bytes:,} bytes to a limited file")
         if offer.after.has_error:
             self._check_error(offer)
         if offer.purpose is Purpose.SIMPLIFY:

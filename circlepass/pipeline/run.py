@@ -20,6 +20,7 @@ from circlepass.ir.copying import copy_model
 from circlepass.passes.convert.interface.types import ConvertInterface
 from circlepass.pipeline.history import History
 from circlepass.pipeline.job import Job
+from circlepass.pipeline.size_limit import Fitted, within_size
 from circlepass.pipeline.suggestions import suggestions
 from circlepass.report import Report, Summary, make_report
 from circlepass.report.bundles import bundle_report
@@ -35,6 +36,7 @@ from circlepass.targets.target import Target
 from circlepass.verify.blame import WrongRewrite
 from circlepass.verify.device.shipping import Origin, check_shipped, judging_child
 from circlepass.verify.model.conversion import check_conversion, converted_samples
+from circlepass.verify.models import verify_models
 from circlepass.verify.regions.judge import Judge
 from circlepass.verify.rewrites import Verifier
 from circlepass.verify.verdict import Verification, require_proof
@@ -54,6 +56,8 @@ def run_job(source: ModelSource | Model, job: Job) -> tuple[Packed, Report]:
 def _run_bundle(bundle: Bundle, job: Job) -> tuple[Packed, Report]:
     if job.conversion():
         raise UsageError("a bundle's runtime sets the types of its models' inputs and outputs")
+    if job.max_size is not None:
+        raise UsageError("a limit on the size is for one model: set it before they are bundled")
     members = [each for each in bundle.leaves() if each.is_model]
     if len(members) > 1 and (job.inputs is not None or job.input_shapes):
         raise UsageError(
@@ -109,6 +113,9 @@ def _run_model(
         for step, error in history.failures
     ]
     placement = Placement.settled(model, target)
+    stripped: dict[str, int] = {}
+    if job.max_size is not None:
+        model, packed, stripped = _within_size(model, packed, job, target, verification)
     if job.strict:
         require_proof(verification)
         placement.require_whole()
@@ -123,6 +130,7 @@ def _run_model(
         verification,
         history.resized,
     )
+    report.stripped = stripped
     report.interface = ports(model) if conversion else []
     if times and report.changed and placement.has_estimate:
         pairs = zip(times, estimated_times(model, target), strict=False)
@@ -192,6 +200,23 @@ def _converted(
         check_shipped(result, child, model, runtime, given, job.progress, job.runtime is not None)
         result.notes, result.warnings = map(_distinct, (result.notes, result.warnings))
     return model, packed
+
+
+def _within_size(
+    model: Model, packed: Packed, job: Job, target: Target, result: Verification
+) -> Fitted:
+    """Strip the file. That comes last, since the checks before it go by the tensors' names."""
+    assert job.max_size is not None
+    fitted = within_size(model, packed, job.max_size)
+    is_first_change = result.status == "unchanged"
+    if fitted.stripped and job.verify:
+        runtime = _destination(job, target, model) if is_first_change else None
+        runtime = runtime or reference_runtime(job.runtime)
+        check = verify_models(model, fitted.model, runtime, progress=job.progress)
+        vars(result).update(vars(check) if is_first_change else {})
+    elif fitted.stripped:
+        result.status = "skipped"
+    return fitted
 
 
 def _distinct(sentences: list[str]) -> list[str]:

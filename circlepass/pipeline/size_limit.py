@@ -15,6 +15,10 @@ from circlepass.ir.copying import copy_model
 from circlepass.pipeline.limits import LEAST, Limit
 
 
+class TooLarge(BudgetError):
+    """The file is over its limit, whatever is stripped."""
+
+
 class Fitted(NamedTuple):
     model: Model
     packed: Packed
@@ -27,8 +31,9 @@ def within_size(model: Model, packed: Packed, limit: Limit) -> Fitted:
     room, best = 0 if limit == LEAST else limit, Fitted(model, packed, {})
     if packed.size <= room:
         return best
-    copy, stripped = copy_model(model), {}
-    size = pack(copy).size  # An untouched file may still hold equal vectors twice.
+    copy = copy_model(model)
+    size = pack(copy).size
+    stripped = {"repeated vectors": packed.size - size} if size < packed.size else {}
     for extra in EXTRAS:
         if size <= room:
             break
@@ -38,7 +43,7 @@ def within_size(model: Model, packed: Packed, limit: Limit) -> Fitted:
     if size < packed.size:
         best = Fitted(copy, pack(copy), stripped)
     if limit != LEAST and best.packed.size > room:
-        raise BudgetError(_shortfall(best.model, best.packed.size, room))
+        raise TooLarge(_shortfall(best.model, best.packed.size, room))
     return best
 
 

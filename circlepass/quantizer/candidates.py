@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from itertools import islice
 
 from circlepass.analysis.work import products
-from circlepass.formats import pack
 from circlepass.ir import DType, Model, Node, Value
 from circlepass.quantizer.calibration import Calibrator, Histogram
 from circlepass.quantizer.conversion import converted
@@ -42,10 +41,11 @@ class Candidates:
         bench: Calibrator,
         expected: Outputs,
         metric: Metric | None,
+        size_of: Callable[[Model], int],
     ) -> None:
         """`nodes` are the calibrated ones, and `expected` has the original's outputs."""
         self._model, self._target, self._bench = model, target, bench
-        self._expected, self._metric = expected, metric
+        self._expected, self._metric, self._size_of = expected, metric, size_of
         self._typist = Typist(target, nodes)
         self._ranges = {each: Ranges(nodes, histograms, each) for each in CAUTIONS}
         self.failure: str | None = None
@@ -57,7 +57,7 @@ class Candidates:
 
     def tried(self, plan: Plan, style: Style) -> Tried:
         model = self.built(plan, style)
-        time, size = estimated_time(self._target, model.nodes()), pack(model).size
+        time, size = estimated_time(self._target, model.nodes()), self._size_of(model)
         if DType.INT16 in layer_types(plan).values():
             model = self.built(plan, style, emulates=True)
         outputs = self._outputs(model, self._bench.split.held_out)

@@ -13,6 +13,8 @@ from circlepass.errors import BudgetError, ModelError, UsageError
 from circlepass.formats import Bundle, ModelSource, Packed, load, load_any, pack
 from circlepass.ir import Model, Value
 from circlepass.pipeline import Job, run_job, target_of
+from circlepass.pipeline.limits import LEAST
+from circlepass.pipeline.size_limit import TooLarge, least_size
 from circlepass.quantizer.calibration import Calibrator
 from circlepass.quantizer.candidates import Candidates
 from circlepass.quantizer.comparison import Measured, comparison
@@ -148,9 +150,9 @@ class _Quantizer:
         menu = offers.menu(layers, calibration, job.progress)
         if not self._needs_integers and not any(len(each) > 1 for each in menu.values()):
             raise ModelError(f"the model has no weights that can be quantized for {target.name}")
-        self._candidates = Candidates(
-            model, nodes, calibration.histograms, target, self._bench, self._expected, budget.metric
-        )
+        size_of = least_size if budget.max_size else lambda each: pack(each).size
+        measures = self._bench, self._expected, budget.metric, size_of
+        self._candidates = Candidates(model, nodes, calibration.histograms, target, *measures)
         self._search = Search(
             menu, self._candidates, self._needs_integers, budget.metric is None, job.progress
         )
@@ -195,7 +197,11 @@ class _Quantizer:
         quantized = pack(self._candidates.built(candidate.plan, candidate.style)).to_bytes()
         also = ["remove_float_islands"] * self._needs_integers
         job = replace(self._job, also=also, inputs=self._split.first, input_shapes={})
-        packed, report = run_job(quantized, job)
+        limit = self._budget.max_size and int(self._budget.max_size)
+        try:
+            packed, report = run_job(quantized, replace(job, max_size=limit))
+        except TooLarge:  # The search has to know by how much.
+            packed, report = run_job(quantized, replace(job, max_size=LEAST))
         model = load(packed.to_bytes())
         runtime, outputs = self._measured(model, report)
         snr = {name: decibels(each) for name, each in noises(self._expected, outputs).items()}

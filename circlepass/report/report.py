@@ -103,11 +103,13 @@ class Report:
     """Where the user said that the result must run."""
     quantization: Quantized | None = None
     comparison: Comparison | None = None
+    stripped: dict[str, int] = field(default_factory=dict)
+    """What a limit on the size took out of the file, and the bytes of each part."""
     suggestions: list[Suggestion] = field(default_factory=list)
 
     @property
     def changed(self) -> bool:
-        return bool(self.rewrites or self.input_shapes or self.quantization)
+        return bool(self.rewrites or self.input_shapes or self.quantization or self.stripped)
 
     @property
     def rewrites_by_pass(self) -> dict[str, int]:
@@ -152,6 +154,7 @@ class Report:
             "rewrites": [asdict(each) for each in self.rewrites],
             "sites": [asdict(each) for each in self.sites],
             "near_misses": [asdict(each) for each in self.near_misses],
+            "stripped": dict(self.stripped),
             "notes": list(self.notes),
             "obstacles": list(self.obstacles),
             "suggestions": [asdict(each) for each in self.suggestions],

@@ -170,6 +170,8 @@ def report_notes(report: Report) -> Iterator[str]:
         yield f"Left to the CPU, since inputs and outputs keep their types: {', '.join(edges)}."
     yield from (f"Input {n!r} now has the shape {s}." for n, s in report.input_shapes.items())
     yield from (note for note in report.notes if note not in report.obstacles)
+    if parts := "; ".join(f"{part} ({size:,} bytes)" for part, size in report.stripped.items()):
+        yield f"Left out to make the file smaller: {parts}."
     for _, each in report.models or [("", report)]:
         for remark in each.footprint.remarks() if each.footprint else ():
             error = remark.partition(": ")[2][:60]  # The check may have met the same one.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property
 
@@ -11,9 +12,11 @@ from circlepass.ir import Node, Value
 from circlepass.ir.constants import is_stored
 from circlepass.ir.wiring import Wiring
 from circlepass.ops import VIEWS
-from circlepass.rewrite.patch import Patch
+from circlepass.rewrite.patch import Context, Patch
 
 _MAX_NODES = 4096
+_NODE_BYTES = 100
+"""About what an operator and its result take in a file."""
 
 
 class Region:
@@ -89,7 +92,10 @@ class Region:
         """The cost of the nodes that go, and of those that come."""
         target = self.patch.context.target
         gone = [node for node in self.nodes if node not in self.surviving]
-        after = Cost(target, self.new_nodes, self.wiring, self.added_bytes, has_error)
+        growth = self.added_bytes
+        if self.patch.context.objective.saves_bytes:
+            growth += _table_bytes(self.new_nodes) - _table_bytes(gone) + self._added_vectors()
+        after = Cost(target, self.new_nodes, self.wiring, growth, has_error)
         return Cost(target, gone), after
 
     def times(self) -> tuple[float, float]:
@@ -109,6 +115,29 @@ class Region:
         } | {(each.storage or each).buffer for each in self.patch.released}
         added = sum(len(each) for each in new_buffers - old_buffers if each is not None)
         return added - sum(len(each) for each in freed - new_buffers if each is not None)
+
+    def _added_vectors(self) -> int:
+        """The same for scales and zero points, of which the file stores equal ones once."""
+        gone = set(self.wiring.removed)
+        old = {each for node in gone for each in node.inputs if each.buffer}
+        freed = _vectors(v for v in old - {*self.read} if v.users.keys() <= gone)
+        new = _vectors(each for each in self.read if not each.users)
+        stored = self.patch.context.remembered(_stored_vectors)
+        after = stored - freed + new
+        return sum(len(each) * (bool(after[each]) - bool(stored[each])) for each in freed + new)
+
+
+def _vectors(values: Iterable[Value]) -> Counter[bytes]:
+    schemes = (each.quantization for each in values if each.quantization)
+    return Counter(v.tobytes() for each in schemes for v in (each.scale, each.zero_point))
+
+
+def _stored_vectors(context: Context) -> Counter[bytes]:
+    return _vectors(value for graph in context.model.graphs for value in graph.values)
+
+
+def _table_bytes(nodes: Iterable[Node]) -> int:
+    return sum(_NODE_BYTES + sum(_table_bytes(g.nodes) for g in node.subgraphs) for node in nodes)
 
 
 def _needed(patch: Patch) -> list[Node]:
