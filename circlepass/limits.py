@@ -7,6 +7,8 @@ MAX_NESTING = 64
 """Subgraphs that call subgraphs."""
 MAX_FOLDED_BYTES = 256 << 20
 """The largest constant that a pass computes."""
+MAX_UNROLLED_OPERATORS = 10_000
+"""What one loop may become, with the loops inside it."""
 MAX_FLATBUFFER_BYTES = (1 << 31) - 1
 """Past this, weights are stored after the flatbuffer."""
 MAX_INPUT_BYTES = 256 << 20

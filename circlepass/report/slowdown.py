@@ -14,7 +14,7 @@ _NOTICEABLE = 1.2
 
 def estimated_times(model: Model, target: Target) -> list[float]:
     """The time of each signature of a model with settled shapes. Empty if one is unknown."""
-    if model.frozen or any(node.is_custom for node in model.nodes()):
+    if model.frozen or any(node.is_custom or node.op == "WHILE" for node in model.nodes()):
         return []
     if any(DYNAMIC in v.dims for graph in model.entry_graphs for v in graph.inputs):
         # Inner sizes may be products of the inputs', so they have to follow from those.

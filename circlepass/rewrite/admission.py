@@ -11,7 +11,7 @@ from circlepass.rewrite.guards.float16 import check_float16
 from circlepass.rewrite.guards.layers import check_layers
 from circlepass.rewrite.guards.miscompiles import check_miscompiles
 from circlepass.rewrite.guards.structure import check_structure
-from circlepass.rewrite.guards.support import check_support
+from circlepass.rewrite.guards.support import check_inlining, check_support
 from circlepass.rewrite.legalizer import Legalizer
 from circlepass.rewrite.patch import Context
 from circlepass.rewrite.region import Region
@@ -47,7 +47,10 @@ class Admission:
             raise NoProgress("a lowering would undo it")
         beyond_target = owner.is_requested and self._beyond_target
         check_structure(region, rule)
-        check_support(region, beyond_target)
+        if rule.stage is Stage.LEGALIZE and root.subgraphs:
+            check_inlining(region, rule, owner.is_requested)
+        else:
+            check_support(region, beyond_target)
         if offer.purpose is Purpose.LOWER and has_unknown_version(root):
             raise MatchFailure(f"version {root.version} of this operator is not known")
         is_stuck = offer.purpose is Purpose.LOWER and context.target.stops_at(root)

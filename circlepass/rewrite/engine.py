@@ -16,7 +16,7 @@ from circlepass.errors import CirclepassError, PassError
 from circlepass.ir import Graph, Model, Node, Value
 from circlepass.ir.change import Change
 from circlepass.ir.copying import copy_model, reachable_graphs
-from circlepass.ops import ShapeError, settle_shapes
+from circlepass.ops import RECURRENT, ShapeError, settle_shapes
 from circlepass.rewrite import surgery
 from circlepass.rewrite.admission import Admission, NoProgress, requantizes
 from circlepass.rewrite.guards.layers import requantizes_inputs
@@ -35,6 +35,8 @@ from circlepass.targets.target import Target
 _REWRITES_PER_NODE = 200
 _REWRITES_PER_TENSOR = 1000
 """More than either means that rules undo each other."""
+_LOOPS = RECURRENT | {"WHILE"}
+"""Unrolled, each of these counts for all its steps."""
 
 
 @dataclass(frozen=True)
@@ -188,10 +190,13 @@ class _Engine:
         while pending := [graph for graph in self._model.graphs if graph not in swept]:
             swept.update(pending)
             for graph in pending:
-                count = -1
+                count, first = -1, len(rewrites)
                 while count < len(rewrites) and self._is_usable(graph):
                     count = len(rewrites)
                     self._sweep(graph, index, graph.nodes)
+                if first < len(rewrites):  # What kept a call from being inlined may be gone.
+                    missed = (m.node for misses in self._misses.values() for m in misses)
+                    swept -= {node.graph for node in missed if graph in node.subgraphs}
 
     def _is_usable(self, graph: Graph) -> bool:
         if graph not in self._numbers:  # It has lost its last caller.
@@ -317,6 +322,8 @@ class _Engine:
         change = Change(region.nodes, olds, region.new_nodes, news, record.requantizes)
         self._record(record, change)
         self._sites.hand_on(region)
+        if region.patch.root.op in _LOOPS and rule.stage is Stage.LEGALIZE:
+            self._budget += _REWRITES_PER_NODE * len(region.new_nodes)
         self._calls_changed |= any(n.subgraphs for n in (*region.nodes, *region.new_nodes))
         self._namer = self._namer or surgery.Namer(self._context.graph)
         around = surgery.apply(region, self._namer, owner.name)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from circlepass.analysis.failure import MatchFailure
@@ -83,15 +83,17 @@ class Legalizer:
         """Lower each new node of `patch` in turn, within `steps` steps in all."""
         patch.requantizes = rule.numbers is Numbers.REQUANTIZED
         may_materialize = self._target.unsupported(patch.root) is not None
-        for node in Region(patch).new_nodes:
-            is_conversion = may_materialize and node.op in rule.materializations
-            if is_conversion and self._target.leaves_to_cpu(node):
-                patch.materialized.add(node)
-                continue
-            for lowered in self._better_lowerings(node, steps - 1):
-                if self._may_follow(lowered):
-                    _splice(patch, lowered)
-                    break
+        nodes = Region(patch).new_nodes
+        with _linked(patch, nodes):
+            for node in nodes:
+                is_conversion = may_materialize and node.op in rule.materializations
+                if is_conversion and self._target.leaves_to_cpu(node):
+                    patch.materialized.add(node)
+                    continue
+                for lowered in self._better_lowerings(node, steps - 1):
+                    if self._may_follow(lowered):
+                        _splice(patch, lowered)
+                        break
 
     def _may_follow(self, lowered: _Lowered) -> bool:
         """A step that nothing needs is left for later if it has a drawback, and is judged alone."""
@@ -124,7 +126,7 @@ class Legalizer:
         target = self._target
         if lowered.owner.is_requested:
             return True
-        if target.falls_back(node):
+        if target.falls_back(node) and not node.subgraphs:  # The time of a call is not known.
             return lowered.cost.time < target.cost.time(node)
         if target.fault(node):
             return True
@@ -158,6 +160,7 @@ class _Chain(Rule):
 
     def __init__(self, first: Rule, index: RuleIndex) -> None:
         self._first, self._index = first, index
+        self.materializations = first.materializations
         for trait in ("stage", "numbers", "lossy", "only_on_request", "shares", "trusts_sizes"):
             setattr(self, trait, getattr(first, trait))
 
@@ -171,6 +174,20 @@ class _Chain(Rule):
                 with suppress(MatchFailure):  # The guards then give the reason.
                     Legalizer(self._index, context).complete(self._first, offer)
             yield offer
+
+
+@contextmanager
+def _linked(patch: Patch, nodes: list[Node]) -> Iterator[None]:
+    """Let the new values know their new readers for a while, since a fault can depend on those."""
+    made = {value for node in nodes for value in node.outputs}
+    for node in nodes:
+        for value in made.intersection(node.inputs):
+            value.users[node] = None
+    try:
+        yield
+    finally:
+        for value in made:
+            value.users = {}
 
 
 def _splice(patch: Patch, lowered: _Lowered) -> None:

@@ -47,7 +47,9 @@ def apply(region: Region, namer: Namer, pass_name: str) -> list[Node]:
         for value in node.outputs:
             namer.name(value, f"{pass_name}/unused")
     around = [*region.new_nodes]
-    if any(node.is_custom for node in region.nodes):  # Nothing inferred its shapes.
+    if any(
+        node.is_custom or node.subgraphs for node in region.nodes
+    ):  # Nothing inferred its shapes.
         around = _with_refined(around)
     for value in remove_dead(graph, region.nodes, also=region.nodes):
         if len(value.users) <= 3:  # A rule may want a sole user, or just queries, keys and values.

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from math import fsum
+from math import fsum, prod
 
-from circlepass.analysis.work import elements, products
+from circlepass.analysis.work import elements, products, usual_shape
 from circlepass.ir import Node
+from circlepass.ir.constants import is_stored
 from circlepass.ir.wiring import Wiring
-from circlepass.ops import VIEWS, data_inputs
+from circlepass.ops import RECURRENT, VIEWS, data_inputs
 from circlepass.targets.tables import AS_IT_IS, Slowdowns, Test
 
 CALL = 2000
 ELEMENT = 2
 """The time to read or write one element."""
+_PER_GATE = 50
 
 _PLAIN_PRECISIONS = """
 *: float32 !hybrid -> 1
@@ -33,8 +35,19 @@ def moved(node: Node) -> int:
     return written + (written if picks else sum(map(elements, data_inputs(node))))
 
 
+def recurrent_time(node: Node, per_product: float) -> float:
+    """Each step calls a kernel for each matrix of weights, and then works out each cell's gates."""
+    matrices = [elements(each) for each in node.inputs[1:] if each.rank == 2 and is_stored(each)]
+    outer = usual_shape(node.inputs[0])[:-1]
+    steps = outer[0 if node.option("time_major") else 1] if len(outer) == 2 else 1
+    gates = _PER_GATE * len(matrices) * sum(map(elements, node.outputs))
+    return CALL * steps * len(matrices) + per_product * prod(outer) * sum(matrices) + gates
+
+
 def cpu_time(node: Node) -> float:
     """The time on any CPU, counted in multiplications inside a large product."""
+    if node.op in RECURRENT:
+        return recurrent_time(node, 1)
     inner = [each for graph in node.subgraphs for each in graph.nodes if not each.subgraphs]
     own = 0 if is_free(node) else CALL + products(node) + ELEMENT * moved(node)
     return own + sum(map(cpu_time, inner))

@@ -1,4 +1,7 @@
+import pytest
+
 import circlepass
+from tests.passes.legalize.test_unroll_lstm import lstm
 from tests.support import build, weights
 from tests.support.models import SHARED, needs_shared
 
@@ -19,6 +22,14 @@ def test_a_rise_that_the_rest_of_the_model_hides_draws_none():
         return op.GELU(op.FULLY_CONNECTED(x, weights(16, 4096)))
 
     assert not warnings(build(body, (64, 4096)), ["decompose_gelu"])
+
+
+@pytest.mark.parametrize("target", ["litert", "micro"])
+def test_an_unrolled_lstm_is_about_as_fast(target):
+    data = lstm(batch=4, steps=6)
+    report = circlepass.optimize(data, "unroll_unidirseqlstm", target=target, verify=False).report
+    (speedup,) = report.estimated_speedups
+    assert 0.5 < speedup < 2
 
 
 @needs_shared

@@ -142,16 +142,18 @@ class BoolsAsIntegers(Lowering):
     numbers = Numbers.EXACT
 
     def pattern(self) -> Expr:
-        return ops("GATHER_ND", "PAD", "PADV2").named("move")
+        return ops("GATHER", "GATHER_ND", "PAD", "PADV2", "TRANSPOSE").named("move")
 
     def replacement(self, op: Patch, move: Node) -> Value | None:
         if move.output.dtype is not DType.BOOL:
             return None
+        # tflite-micro gathers and transposes no int32.
+        wide = DType.FLOAT32 if move.op in ("GATHER", "TRANSPOSE") else DType.INT32
         inputs = [
-            op.CAST(each, like=Value(DType.INT32, each.shape)) if each.dtype is DType.BOOL else each
+            op.CAST(each, like=Value(wide, each.shape)) if each.dtype is DType.BOOL else each
             for each in move.inputs
         ]
-        moved = op.clone(move, inputs, like=Value(DType.INT32, move.output.shape))
+        moved = op.clone(move, inputs, like=Value(wide, move.output.shape))
         return op.CAST(moved, like=move.output)
 
 
@@ -216,7 +218,7 @@ PASSES = [
     Pass(
         "use_older_forms",
         "Lower what older runtimes lack: grouped CONV_2D, per-channel integer FULLY_CONNECTED, a "
-        "TRANSPOSE_CONV's activation, an explicit bias type, GATHER_ND and PAD on bool, int64 "
+        "TRANSPOSE_CONV's activation, an explicit bias type, moves of bool, int64 "
         "paddings, ABS on int32, NEG on 8 or 16 bits, and SIGN.",
         *(UnstatedBiasType, SeparateActivation, SeparateGroups),
         *(DenseAsConvolution, WideDenseAsConvolution),

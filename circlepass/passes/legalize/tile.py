@@ -1,4 +1,4 @@
-"""TILE as copies that are joined."""
+"""TILE, and a join of many tensors, as joins of few."""
 
 from circlepass.patterns import Node, Patch, Value, require
 from circlepass.rewrite.workaround import Workaround
@@ -19,6 +19,23 @@ class Copies(Workaround):
         for axis, count in enumerate(counts):
             x = _repeated(op, x, axis, count)
         return x if max(counts) > 1 else None
+
+
+class FewAtOnce(Workaround):
+    """Lower a CONCATENATION of many tensors to a tree of shorter ones."""
+
+    name = "decompose_long_concatenation"
+    roots = ("CONCATENATION",)
+
+    def lower(self, op: Patch, node: Node) -> Value | None:
+        parts = node.inputs
+        if len(parts) <= _AT_ONCE:
+            return None
+        while len(parts) > _AT_ONCE:
+            groups = [parts[n : n + _AT_ONCE] for n in range(0, len(parts), _AT_ONCE)]
+            axis = node.option("axis")
+            parts = [op.CONCATENATION(*each, axis=axis) if each[1:] else each[0] for each in groups]
+        return op.clone(node, parts, like=node.output)
 
 
 def _repeated(op: Patch, x: Value, axis: int, count: int) -> Value:

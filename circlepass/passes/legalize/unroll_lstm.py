@@ -4,6 +4,7 @@ import numpy as np
 
 from circlepass.ir import ABSENT, Activation, DType
 from circlepass.ops import CLAMPS
+from circlepass.passes.common.views import sliced
 from circlepass.patterns import Expr, Node, Patch, Value, ops, require
 from circlepass.rewrite import Lowering, MatchFailure
 from circlepass.rewrite.weights import stored_like
@@ -31,8 +32,7 @@ class _Cell:
         self.activation = op.take_activation(node)
         # Without weights of its own (CIFG), the input gate is 1 minus the forget gate.
         has_input_gate = bool(node.input(_INPUT_WEIGHTS[_INPUT]))
-        # The GPU merges what follows a SPLIT's first piece into it, so that is the one read last.
-        self.gates = [g for g in (_OUTPUT, _INPUT, _FORGET, _CELL) if has_input_gate or g != _INPUT]
+        self.gates = range(_INPUT if has_input_gate else _FORGET, _OUTPUT + 1)
         self.is_normalised = bool(node.input(_NORM_WEIGHTS[_FORGET]))
         self.state_weights = self.stacked(_STATE_WEIGHTS)
         self.output = self.memory = ABSENT
@@ -54,8 +54,9 @@ class _Cell:
         op = self.op
         if self.output:
             sums = op.ADD(sums, op.FULLY_CONNECTED(self.output, self.state_weights, None))
-        parts = op.node("SPLIT", [1, sums], {"num_splits": len(self.gates)}).outputs
-        raw = dict(zip(self.gates, parts, strict=True))
+        # The GPU confuses the pieces of a SPLIT that meet again.
+        width = sums.dims[1] // len(self.gates)
+        raw = {gate: sliced(op, sums, 1, n * width, width) for n, gate in enumerate(self.gates)}
         forget = op.LOGISTIC(self._gate(_FORGET, raw))
         admit = op.LOGISTIC(self._gate(_INPUT, raw)) if _INPUT in raw else op.SUB(1, forget)
         memory = op.MUL(admit, self._activated(self._gate(_CELL, raw)))

@@ -2,20 +2,50 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from operator import gt
 
 from circlepass.analysis.failure import MatchFailure
 from circlepass.ir import Node
+from circlepass.ir.copying import reachable_graphs
 from circlepass.ops import CIRCLE_ONLY
 from circlepass.ops.lowering import is_circle_only
+from circlepass.rewrite.patch import Context
 from circlepass.rewrite.region import Region
+from circlepass.rewrite.rule import Rule
+from circlepass.targets import find_target
 from circlepass.targets.luci import ANY_TARGET
+from circlepass.targets.target import Target
 
 
 def check_support(region: Region, beyond_target: bool) -> None:
     """With `beyond_target`, a Circle file may get any operator at all."""
-    for node in region.new_nodes:
+    old, new = (
+        reachable_graphs(graph for node in nodes for graph in node.subgraphs)
+        for nodes in (region.nodes, region.new_nodes)
+    )
+    had = {node.op for graph in old for node in graph.nodes}
+    inner = [node for graph in new for node in graph.nodes if node.op not in had] if old else []
+    for node in (*region.new_nodes, *inner):
         _check_node(region, node, beyond_target)
+
+
+def check_inlining(region: Region, rule: Rule, is_requested: bool) -> None:
+    """A loop's steps may hold what its body held, but must leave fewer unsupported operators."""
+    target, root = region.patch.context.target, region.patch.root
+    inner = [node for graph in reachable_graphs(root.subgraphs) for node in graph.nodes]
+    had = [*filter(None, map(target.unsupported, [root, *inner]))]
+    left = []
+    for node in filter(target.unsupported, region.new_nodes):
+        if target.unsupported(node) not in had and not _runs_on_cpu(target, node):
+            raise MatchFailure(str(target.unsupported(node)), is_unsupported=True)
+        left += [node] * (node.op not in rule.materializations)
+    if len(left) >= max(len(had), 1) and not (is_requested or root.op in target.avoided):
+        raise MatchFailure(str(target.unsupported(left[-1])), is_unsupported=True)
+
+
+def _runs_on_cpu(target: Target, node: Node) -> bool:
+    return target.falls_back(node) or not target.fails_on(node)
 
 
 def _check_node(region: Region, node: Node, beyond_target: bool) -> None:
@@ -36,6 +66,8 @@ def _check_node(region: Region, node: Node, beyond_target: bool) -> None:
     reason = target.unsupported(node)
     if reason is None or node in region.patch.materialized:
         return
+    if resolves_custom(region) and not _is_refused_by_default(node, context):
+        return
     had_no_kernel = (target.leaves_to_cpu(old) and target.fails_on(old) for old in region.nodes)
     if not target.fails_on(node) and any(had_no_kernel):
         return  # The CPU runs it, and could not run the old form.
@@ -45,3 +77,16 @@ def _check_node(region: Region, node: Node, beyond_target: bool) -> None:
     feeding = [each.producer for old in region.nodes for each in old.inputs if each.is_const]
     if reason not in [target.unsupported(old) for old in (*region.nodes, *feeding) if old]:
         raise MatchFailure(reason, is_unsupported=True)
+
+
+def resolves_custom(region: Region) -> bool:
+    """Whether the patch removes a custom operator for which the target has no kernel."""
+    target = region.patch.context.target
+    return any(node.is_custom and target.fails_on(node) for node in region.wiring.removed)
+
+
+def _is_refused_by_default(node: Node, context: Context) -> bool:
+    """Naming a target never keeps a custom operator that would go without one. What the target
+    lacks of the builtins is the legalizer's work, or else goes into the report."""
+    usual, target = find_target(None, context.model.format), context.target
+    return bool(replace(usual, avoided=target.avoided, older=target.older).unsupported(node))

@@ -11,8 +11,18 @@ from math import prod
 from circlepass.analysis.axes import joined, permutation, permuted
 from circlepass.analysis.work import FAST_TAPS, elements, products, usual_shape
 from circlepass.ir import Node
-from circlepass.ops import BINARY, LAYERS, MOVEMENT, PADS, REDUCTIONS, data, loops_of, rows
-from circlepass.targets.cost_model import CALL, ELEMENT, is_free, moved
+from circlepass.ops import (
+    BINARY,
+    LAYERS,
+    MOVEMENT,
+    PADS,
+    RECURRENT,
+    REDUCTIONS,
+    data,
+    loops_of,
+    rows,
+)
+from circlepass.targets.cost_model import CALL, ELEMENT, is_free, moved, recurrent_time
 
 _PER_RESULT = {
     op: float(text)
@@ -39,6 +49,8 @@ _PACKING = 10
 """The time for each element of a right operand that is computed, and so is packed in every run."""
 _DEPTHWISE, _TRANSPOSED, _ONE_CHANNEL = 2.5, 4, 26
 """The time of a multiplication in each kernel. The last is for depthwise filters of many taps."""
+_RECURRENT = 4
+"""The same in a recurrent layer, which XNNPACK leaves to LiteRT's own kernels."""
 _ATTENTION = "odml.scaled_dot_product_attention"
 """XNNPACK has its own form of this composite, without the copies."""
 
@@ -53,6 +65,8 @@ def xnnpack_time(node: Node) -> float:
         return CALL + sum(xnnpack_time(each) for each in inner if not each.subgraphs)
     if not node.outputs:
         return CALL + ELEMENT * moved(node)
+    if node.op in RECURRENT:
+        return recurrent_time(node, _RECURRENT)
     written = sum(map(elements, node.outputs))
     if node.op in LAYERS:
         return CALL + _multiplying(node, written) + ELEMENT * written

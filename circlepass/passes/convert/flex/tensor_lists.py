@@ -18,9 +18,7 @@ from circlepass.passes.common.custom import take_over
 from circlepass.passes.convert.flex.forms import PLAIN
 from circlepass.passes.convert.flex.sizes import Size, as_int32, cast, listed, shape_of, sizes_of
 from circlepass.rewrite import MatchFailure, Numbers, Patch, Rule, Stage, require
-from circlepass.rewrite.patch import Context
 from circlepass.rewrite.surgery import Namer, remove_dead
-from circlepass.targets.target import InputSizes
 
 _LIST = FLEX + "TensorList"
 _MAKERS = _LIST + "Reserve", _LIST + "FromTensor"
@@ -64,8 +62,8 @@ def _an_item(source: Value) -> tuple[DType, int]:
 class _Translation:
     """Translates the operators of one graph that touch lists."""
 
-    def __init__(self, context: Context, op: Builder) -> None:
-        self._context, self._op = context, op
+    def __init__(self, op: Builder) -> None:
+        self._op = op
         self.lists: dict[Value, _List] = {}
         self.results: dict[Value, Value] = {}
         """The new values for the results that are no lists."""
@@ -102,9 +100,6 @@ class _Translation:
         computed = op.ABS(as_int32(op, sizes))
         start = [op.GATHER(computed, axis) if n is None else abs(n) for axis, n in enumerate(known)]
         item = tuple(DYNAMIC if size is None or size < 0 else size for size in known)
-        target = self._context.target
-        is_possible = target.input_sizes is InputSizes.RESIZABLE or DYNAMIC not in item
-        require(is_possible, f"this list's items have a dynamic size, which {target.name} lacks")
         zeros = op.FILL(listed(op, [self._scalar(count), *start]), op.constant(0, dtype))
         return _List(zeros, item, DYNAMIC not in item)
 
@@ -165,16 +160,16 @@ class _Translation:
         results = self._op.node(
             "WHILE",
             [each.tensor if isinstance(each, _List) else each for each in operands],
-            {key: _with_tensors(self._context, graph, carried) for key, graph in graphs.items()},
+            {key: _with_tensors(graph, carried) for key, graph in graphs.items()},
             [carried[n].blank() if n in carried else old for n, old in enumerate(node.outputs)],
         ).outputs
         return [carried[n]._replace(tensor=v) if n in carried else v for n, v in enumerate(results)]
 
 
-def _with_tensors(context: Context, original: Graph, carried: Mapping[int, _List]) -> Graph:
+def _with_tensors(original: Graph, carried: Mapping[int, _List]) -> Graph:
     """A copy of a loop's subgraph, whose inputs at the places in `carried` are lists."""
     op = Builder()
-    graph, translation = Copier().graph(original), _Translation(context, op)
+    graph, translation = Copier().graph(original), _Translation(op)
     lists, results = translation.lists, translation.results
     lists |= {graph.inputs[n]: each._replace(tensor=each.blank()) for n, each in carried.items()}
     for node in graph.nodes:
@@ -197,9 +192,6 @@ def _with_tensors(context: Context, original: Graph, carried: Mapping[int, _List
     namer = Namer(graph)
     for value in graph.values:
         namer.name(value, "list")
-    for node in op.nodes:
-        if node.graph is not None and (reason := context.target.unsupported(node)):
-            raise MatchFailure(reason, is_unsupported=True)
     return graph
 
 
@@ -236,7 +228,7 @@ class TensorLists(Rule):
 
     def rewrite(self, op: Patch, node: Node) -> None:
         nodes = _connected(node) if _lists(node.inputs) else []
-        translation = _Translation(op.context, op)
+        translation = _Translation(op)
         # A list that comes from outside is translated from there, with this whole graph.
         if nodes and all(value.producer for each in nodes for value in _lists(each.inputs)):
             for each in nodes:

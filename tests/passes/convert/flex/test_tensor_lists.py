@@ -112,6 +112,8 @@ def test_lists_that_stay(function, because):
     assert_stays(flex_model(function, weights(4, 2), dynamic=[0]), PASS, because)
 
 
-def test_an_open_size_stays_for_a_runtime_that_cannot_resize():
-    data = flex_model(lambda x: stacked(put(reserved([-1, 2]), 1, x)), weights(4, 2))
-    assert_stays(data, PASS, "dynamic size", target="micro")
+@pytest.mark.parametrize("target", ["gpu", "micro", "ethos-u55"])
+def test_a_target_keeps_no_list_that_the_default_removes(target):
+    x = weights(2, 3, 2)
+    after = run_passes(converted(nested, tf.TensorSpec([2, None, 2])), target=target)[0]
+    assert_computes(after, [x], tf.function(nested, autograph=False)(x))

@@ -1,0 +1,1 @@
+"""Lowers WHILE and IF to straight-line code."""
