@@ -80,9 +80,10 @@ def _check_node(region: Region, node: Node, beyond_target: bool) -> None:
 
 
 def resolves_custom(region: Region) -> bool:
-    """Whether the patch removes a custom operator for which the target has no kernel."""
-    target = region.patch.context.target
-    return any(node.is_custom and target.fails_on(node) for node in region.wiring.removed)
+    """Whether the patch is for a custom operator of which the target has no kernel."""
+    target, root = region.patch.context.target, region.patch.root
+    nodes = region.wiring.removed if root.subgraphs else [root]
+    return any(node.is_custom and target.fails_on(node) for node in nodes)
 
 
 def _is_refused_by_default(node: Node, context: Context) -> bool:
