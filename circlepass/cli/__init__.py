@@ -16,7 +16,18 @@ from typing import Any
 import click
 
 from circlepass import __version__
-from circlepass.cli import bench, compare, convert, extract, inspect, passes, quantize, run, verify
+from circlepass.cli import (
+    bench,
+    compare,
+    convert,
+    export,
+    extract,
+    inspect,
+    passes,
+    quantize,
+    run,
+    verify,
+)
 from circlepass.cli.common import complain, explained
 from circlepass.cli.luci import circle2circle, one_optimize
 from circlepass.cli.streams import guarded_streams
@@ -67,6 +78,7 @@ class _Commands(click.Group):
         circle2circle.command,
         compare.command,
         convert.command,
+        export.command,
         extract.command,
         inspect.command,
         one_optimize.command,

@@ -9,6 +9,7 @@ from dataclasses import asdict
 from typing import Any
 
 from circlepass.formats import associated_files, source_size
+from circlepass.formats.byte_account import byte_account
 from circlepass.ir import Buffer, DType, Model, Node, Value
 from circlepass.ir.copying import copy_model
 from circlepass.ops import MOVEMENT, ShapeError, settle_shapes
@@ -35,11 +36,12 @@ def inspection(model: Model) -> dict[str, Any]:
     for buffer, value in constants.items():
         by_type[value.dtype.name.lower()] += len(buffer)
     largest = sorted(constants.items(), key=lambda pair: -len(pair[0]))[:_LARGEST]
-    oldest, arena = OldestRuntime.of(model), _arena(model)
+    size, oldest, arena = source_size(model), OldestRuntime.of(model), _arena(model)
     return {
         "format_version": FORMAT_VERSION,
         "format": model.format,
-        "bytes": source_size(model),
+        "bytes": size,
+        "bytes_by_purpose": byte_account(model, size) if size else {},
         "subgraphs": len(model.graphs),
         "inputs": inputs,
         "outputs": outputs,

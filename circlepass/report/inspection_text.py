@@ -44,6 +44,8 @@ def inspection_text(name: str, facts: dict[str, Any]) -> Iterator[RenderableType
     for each in facts["signatures"]:
         inputs, outputs = (", ".join(str(v["key"]) for v in each[k]) for k in ("inputs", "outputs"))
         yield line(f"Signature {each['key']}: ({inputs}) -> ({outputs})")
+    parts = [f"{size:,} on {part}" for part, size in facts["bytes_by_purpose"].items()]
+    yield line(f"Bytes spent: {', '.join(parts)}")
     sizes = [f"{size:,} bytes of {dtype}" for dtype, size in facts["constant_bytes"].items()]
     yield line(f"Constants: {', '.join(sizes) or 'none'}")
     yield line(f"Quantization: {facts['quantization']}")

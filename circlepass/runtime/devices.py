@@ -18,9 +18,31 @@ def deploy(runtime: str, sources: list[Any], trials: list[list[Any]], order: Any
     def results() -> list[list[Any]]:
         if runtime == "micro":
             return [*map(Micro(sources[0]).run, trials)]
+        if runtime == "litert":
+            return _by_reference_kernels(sources[0], trials)
         return [*map(gpu.load(sources[0], order, in_float32=runtime == "gpu"), trials)]
 
     return _logged(results)
+
+
+def _by_reference_kernels(source: str | bytes, trials: list[list[Any]]) -> list[list[Any]]:
+    """Of LiteRT's kernels, these come nearest to tflite-micro's."""
+    from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+    interpreter = Interpreter(
+        **{"model_path" if isinstance(source, str) else "model_content": source},
+        experimental_op_resolver_type=OpResolverType.BUILTIN_REF,
+    )
+    interpreter.allocate_tensors()
+    results = []
+    for arrays in trials:
+        for detail, array in zip(interpreter.get_input_details(), arrays, strict=True):
+            interpreter.set_tensor(detail["index"], array)
+        interpreter.invoke()
+        results.append(
+            [interpreter.get_tensor(e["index"]) for e in interpreter.get_output_details()]
+        )
+    return results
 
 
 def _logged(action: Callable[[], Any]) -> tuple[Any, str]:

@@ -80,6 +80,7 @@ def test_inspect_shows_the_arena_and_its_peak():
     arena, peak = facts["arena"], facts["arena"]["peak"]
     assert arena["bytes"] == arena["wheel_bytes"] == 49_152 + arena["persistent_bytes"]
     assert (peak["operator"], peak["bytes"], len(peak["tensors"])) == ("TANH", 49_152, 3)
+    assert sum(facts["bytes_by_purpose"].values()) == facts["bytes"]
     assert "49,152 bytes at operator 1, TANH" in plain(inspection_text("m", facts))
 
 

@@ -1,0 +1,1 @@
+"""C++ sources that put a model into a firmware with tflite-micro."""
