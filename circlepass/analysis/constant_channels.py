@@ -106,6 +106,9 @@ class Filters:
 
     def levels(self, inputs: Array | None = None) -> Array:
         """The levels of the result. Only a depthwise layer takes those of its `inputs`."""
+        is_unbounded = inputs is None and not self.layer.node.output.is_quantized
+        if is_unbounded and self.rows[:, 0, :_GLIMPSE].any(1).all():
+            return np.full(len(self.rows), np.nan)
         found = self._levels(slice(None), _GLIMPSE, inputs)
         if (known := ~np.isnan(found)).any() and self.rows.shape[2] > _GLIMPSE:
             found[known] = self._levels(known, None, inputs)

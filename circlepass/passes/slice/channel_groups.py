@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from math import gcd, prod
+from math import prod
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -12,7 +12,6 @@ from circlepass.analysis.cancellation import WeightedSums
 from circlepass.analysis.constant_channels import Filters, passed_levels, stored_levels
 from circlepass.analysis.dynamic_range import quantized_weights
 from circlepass.analysis.failure import MatchFailure
-from circlepass.analysis.ranges import real_bounds
 from circlepass.analysis.views import can_reshape_to
 from circlepass.ir import DYNAMIC, Array, DType, Node, Shape, Value
 from circlepass.ir.constants import is_unpacked
@@ -26,12 +25,11 @@ from circlepass.ops import (
     Direct,
     Sliding,
     data_inputs,
-    entry_of,
     indexing_map,
     names,
     pad_widths,
 )
-from circlepass.ops.quantization import quant_params
+from circlepass.passes.slice.vector_loops import vector_width
 from circlepass.rewrite.weights import can_reorder
 
 _PASSING = (ELEMENTWISE | PADS | REDUCTIONS | RESIZES | VIEWS) | names(
@@ -40,8 +38,6 @@ _PASSING = (ELEMENTWISE | PADS | REDUCTIONS | RESIZES | VIEWS) | names(
 )
 _FEWEST = 2
 """A single channel would broadcast, and have the kernels for a single scale."""
-_VECTOR = 16
-"""The elements of one round of a kernel's vector loop."""
 _BIAS_LIMITS = {DType.INT32: 2.0**31, DType.INT64: 2.0**39, DType.FLOAT32: 1e38}
 
 
@@ -106,8 +102,7 @@ class ChannelGroup:
             others = filters.scales != first
             if others.any() and not others[kept].any():
                 return np.flatnonzero(others)[:1]
-        # No channel may move between a kernel's vector loop and the rest, if they round apart.
-        if (width := _vector_width(node, len(kept))) is None:
+        if (width := vector_width(node, len(kept))) is None:
             return spare
         looped = kept[: len(kept) - len(kept) % width]
         return spare[: -np.count_nonzero(looped) % width]
@@ -240,28 +235,6 @@ def bias_type(layer: Node) -> DType:
         return bias.dtype
     usual = DType.INT64 if layer.output.dtype is DType.INT16 else DType.INT32
     return DType(layer.option("quantized_bias_type") or usual)
-
-
-def _vector_width(node: Node, count: int) -> int | None:
-    """The channels in one round of a LiteRT kernel's vector loop, if the rest rounds otherwise.
-
-    None where that loop runs across the channels, and does not end with them.
-    """
-    result = quant_params(node.output)
-    if result is None:
-        return 1
-    is_signed = result.dtype is not DType.UINT8
-    if node.op in ("DEPTHWISE_CONV_2D", "TRANSPOSE_CONV"):
-        is_rectified = real_bounds(result, node.activation)[0] >= 0
-        if is_rectified or is_signed or node.op == "DEPTHWISE_CONV_2D":
-            return _VECTOR // 2 if is_signed and not is_rectified else 1  # Only negative ties part.
-    elif not entry_of(node.op).rounds_by_place:
-        return 1
-    if node.op in REDUCTIONS:
-        return _VECTOR if node.option("keep_dims") else 1
-    sizes = [size for size in node.output.dims if size != DYNAMIC]
-    width = _VECTOR // gcd(prod(sizes) // count, _VECTOR)
-    return None if count % width else width
 
 
 def _depth(filters: Filters) -> int:

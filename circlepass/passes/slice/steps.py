@@ -36,12 +36,10 @@ from circlepass.passes.slice.parts import (
 )
 from circlepass.passes.slice.selections import SLICES, finished, read_selections
 from circlepass.passes.slice.taking import can_cut_constant
+from circlepass.passes.slice.vector_loops import VECTOR, vector_width
 from circlepass.passes.slice.windows import through_join, through_padding, through_window
 from circlepass.rewrite import Patch
 from circlepass.rewrite.patch import Context
-
-_VECTOR = 16
-"""Rows of a multiple of this lie wholly in a kernel's vector loop, wherever they are."""
 
 
 def step_through(context: Context, node: Node, part: Part) -> SliceStep | None:
@@ -66,7 +64,11 @@ def _may_cut(node: Node, place: int, need: Part, sizes: Shape) -> bool:
         computes_weights = node.op in LAYERS and isinstance(need.picks, Lookup)
         return not computes_weights and can_cut_constant(value, need)
     if entry_of(node.op).rounds_by_place and node.output.is_quantized:
-        return need.stride(sizes) % _VECTOR == 0
+        return need.stride(sizes) % VECTOR == 0  # Such rows lie wholly in the vector loop.
+    if node.op == "DEPTHWISE_CONV_2D" and need.axis == 3:
+        width = vector_width(node, sizes[3]) or 1
+        if sizes[3] >= width and (sizes[3] % width or need.shape_in(sizes)[3] % width):
+            return False
     # A dynamic-range convolution rounds by the range of a whole image.
     return need.axis == 0 or "CONV" not in node.op or not quantized_weights(node)
 

@@ -251,6 +251,18 @@ def test_a_signed_depthwise_result_keeps_channels_in_its_vector_loop():
     assert widths(assert_fires(model(body, INT8), NAME)) == [11, 11, 3]
 
 
+@pytest.mark.parametrize(("count", "left"), [(5, 48), (8, 8)])
+def test_a_slice_keeps_them_there_too(count, left):
+    def body(n, x):
+        x = n.depthwise(n.conv(x, 48), **LINEAR)
+        return n.call("TANH", n.move("SLICE", x, [0, 0, 0, 0], [1, 32, 32, count]))
+
+    data = model(body, INT8, (1, 32, 32, 4))
+    after = run_passes(data, "compute_only_what_is_read")[0]
+    assert widths(after) == [left, left]
+    assert_same_values(data, after)
+
+
 def hybrid(n, x):
     x = n.conv(x, dead=DEAD)
     return n.op.FULLY_CONNECTED(x, int8(n.op, n.rng.normal(size=(3, 8))), None)
