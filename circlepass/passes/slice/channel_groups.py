@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from math import prod
+from math import isqrt, prod
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -97,6 +97,9 @@ class ChannelGroup:
         if missing or not spare.size:
             return spare[:missing]
         if filters := Filters.of(node):
+            may_group = "CONV" in node.op and filters.layer.source.dims[-1:] in ((), (DYNAMIC,))
+            if may_group and not _refuses_old_groups(len(kept), count):
+                return spare[:1]
             # With one scale left, a kernel may take another path, and round in another way.
             first = filters.scales[kept][0]
             others = filters.scales != first
@@ -111,7 +114,8 @@ class ChannelGroup:
         read = [each for each in node.inputs if each in self.channels]
         filters = Filters.of(node)
         if filters and not _passes(node):
-            is_whole = node.op == "FULLY_CONNECTED" or _depth(filters) == filters.rows.shape[2]
+            depth = (filters.layer.source.declared_shape or ())[-1:]
+            is_whole = node.op == "FULLY_CONNECTED" or depth == filters.rows.shape[2:]
             if is_whole and read == [filters.layer.source] and self._sink(filters):
                 read = []
             if is_whole and node.output in self.values and node.output.shape:
@@ -237,8 +241,13 @@ def bias_type(layer: Node) -> DType:
     return DType(layer.option("quantized_bias_type") or usual)
 
 
-def _depth(filters: Filters) -> int:
-    return (filters.layer.source.dims or (DYNAMIC,))[-1]
+def _refuses_old_groups(old: int, new: int) -> bool:
+    """Whether `new` filters fit none of the groups that `old` ones form on a deeper input.
+
+    A prime count is never cut again, or two steps could lead back to a common factor.
+    """
+    was_prime, is_prime = (all(n % k for k in range(2, isqrt(n) + 1)) for n in (old, new))
+    return is_prime and not was_prime and old % new != 0
 
 
 def _passes(node: Node) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from math import fsum
 
 import numpy as np
 
@@ -31,25 +32,24 @@ class RemoveDeadChannels(Rule):
     roots = FILTERING
     stage = Stage.NARROW
     numbers = Numbers.QUANTIZED
-    is_speculative = True
 
     def patches(self, context: Context, node: Node) -> Iterator[Patch | MatchFailure]:
         # Whatever reads a dynamic-range layer is nearly always one too, and needs all channels.
         if quantized_weights(node) or (filters := Filters.of(node)) is None:
             return
-        seen: set[Value] = context.memory.setdefault(self, set())
+        speakers: dict[Value, Node] = context.memory.setdefault(self, {})
         starts = [] if np.isnan(filters.levels()).all() else [node.output]
         if not filters.layer.channel_axis and filters.unread().any():
             starts.append(filters.layer.source)
         for start in starts:
-            if start not in seen:
+            if speakers.get(start, node) is node:  # One layer speaks for a whole group.
                 group = ChannelGroup(start)
                 yield from _proposals(context, node, group)
-                seen.update(group.values)
+                speakers.update(dict.fromkeys(group.values, node))
 
 
 def _proposals(context: Context, root: Node, group: ChannelGroup) -> list[Patch | MatchFailure]:
-    """The fastest comes first, and of equally fast ones the smallest."""
+    """Those that are no slower. The fastest comes first, and of equally fast ones the smallest."""
     choices = {kept.tobytes(): kept for kept in map(group.kept, _MULTIPLES) if not kept.all()}
     try:
         patches = [_Narrowing(Patch(context, root), group, kept).op for kept in choices.values()]
@@ -57,8 +57,9 @@ def _proposals(context: Context, root: Node, group: ChannelGroup) -> list[Patch 
         return [as_miss(error)]
     if not patches:
         return [group.obstacle] if group.obstacle else []
-    cost = context.target.cost
-    return [*sorted(patches, key=lambda op: cost.total(op.nodes) - cost.total(op.handled))]
+    time = context.target.cost.time
+    added = {op: fsum(map(time, op.nodes)) - fsum(map(time, op.handled)) for op in patches}
+    return [op for op in sorted(added, key=added.__getitem__) if added[op] <= 0]
 
 
 class _Narrowing:

@@ -263,6 +263,26 @@ def test_a_slice_keeps_them_there_too(count, left):
     assert_same_values(data, after)
 
 
+def test_a_first_layer_refuses_the_sizes_at_which_its_filters_would_form_other_groups():
+    data = model(lambda n, x: n.conv(n.conv(x, 48, dead=dict.fromkeys(range(4), 0), **RELU), 3))
+    assert widths(assert_fires(data, None, target="micro")) == [44, 3]
+    after = assert_fires(data, None, {"CONV_2D": 2})
+    assert widths(after) == [47, 3]
+    doubled = [np.ones((1, 6, 6, 8), np.float32)]
+    run(data, doubled, xnnpack=False)
+    with pytest.raises(RuntimeError, match="groups"):
+        run(after, doubled, xnnpack=False)
+
+
+def test_a_grouped_convolution_keeps_its_filters():
+    def body(n, x):
+        kernel, bias = n.operands(x, (8, 1, 1, 2), DEAD)
+        return n.conv(n.op.CONV_2D(x, kernel, bias, stride_h=1, stride_w=1))
+
+    assert_stays(model(body), NAME, SILENT)
+    assert not run_passes(model(body))[1].rewrites
+
+
 def hybrid(n, x):
     x = n.conv(x, dead=DEAD)
     return n.op.FULLY_CONNECTED(x, int8(n.op, n.rng.normal(size=(3, 8))), None)
