@@ -179,11 +179,11 @@ class Encoder:
     def _child(self, position: int, name: str, record: Record) -> None:
         contents = [
             item.tobytes() if isinstance(item, np.ndarray) else repr(item)
-            for item in record.values()
+            for _, item in sorted(record.items())
             if isinstance(item, np.ndarray) or _is_short(item)
         ]
         if self._shares and len(contents) == len(record):
-            key = name, *record, *contents
+            key = name, *sorted(record), *contents
             self._children.setdefault(key, (name, record, []))[2].append(position)
         else:
             self.point(position, self._table(name, record))

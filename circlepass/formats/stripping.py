@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from circlepass.formats import metadata, provenance
 from circlepass.formats.layout import Record
 from circlepass.formats.tail import DISPATCH
-from circlepass.formats.writer import is_changed
+from circlepass.formats.writer import is_changed, stored_sizes
 from circlepass.ir import Graph, Model, Node, Value
 
 _DEBUG_METADATA = "debug_metadata", provenance.OPERATOR_TABLE, provenance.SOURCE_TABLE
@@ -28,8 +28,12 @@ def _strip_unused(model: Model) -> None:
         for value in _values(model):
             if value.buffer is None and not len(value.carried.get("buffer", ())):
                 value.carried = _without(value.carried, ["buffer"])
+    sizes = {value: own for graph in model.graphs for value, own in stored_sizes(graph).items()}
     for value in _inner_values(model):
         carried = value.carried = dict(value.carried)
+        if value.shape and "stored_shape" not in carried:
+            shapes = {"shape": sizes.get(value, value.shape), "shape_signature": value.shape}
+            carried["stored_shape"] = shapes
         if not any(map(_is_set, carried.get("quantization", {}).values())):
             carried.pop("quantization", None)
         stored = carried.get("stored_shape", {})
@@ -48,7 +52,8 @@ def _strip_ranges(model: Model) -> None:
 
 def _strip_debug_data(model: Model) -> None:
     if _strip_metadata(model, _DEBUG_METADATA):
-        for holder in (*model.graphs, *model.nodes()):
+        holders: list[Graph | Node] = [*model.graphs, *model.nodes()]
+        for holder in holders:
             _strip_field(holder, "debug_metadata_index")
 
 

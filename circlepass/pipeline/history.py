@@ -33,7 +33,13 @@ class History:
             named = [*named, *_SHAPE_PASSES]
         self.passes = select(named, target, job.skip, job.plugins, job.also)
         # Whoever names a pass for a Circle operator, and no target, wants that operator.
-        self.settings = Settings(target, job.target is None, job.stop_after, job.explain)
+        self.settings = Settings(
+            target,
+            job.target is None,
+            job.stop_after,
+            job.explain,
+            saves_bytes=job.max_size is not None,
+        )
 
     def start(self, is_last_use: bool = False) -> Model:
         model = self.original if is_last_use else copy_model(self.original)

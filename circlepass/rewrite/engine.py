@@ -48,6 +48,8 @@ class Settings:
     explain: bool = False
     left_out: frozenset[Place] = frozenset()
     """Rewrites that have failed their check."""
+    saves_bytes: bool = False
+    """The file's size has a limit."""
     on_rewrite: Callable[[Rewrite, Change | None], None] = field(default=lambda *_: None)
     """Hears of a patch just before it is applied, and of an edit, which has no Change, after."""
 
@@ -62,7 +64,7 @@ def rewrite(model: Model, passes: Sequence[Pass], settings: Settings) -> Outcome
         return Outcome()
     if model.frozen:
         return Outcome(notes=[f"The model was left as it is: {model.frozen}."])
-    objective = Objective(must_run=settings.target.default_for is None)
+    objective = Objective(settings.target.default_for is None, settings.saves_bytes)
     settings = replace(settings, target=settings.target.adapted(model))
     return _Engine(model, passes, settings, objective).run()
 

@@ -13,6 +13,7 @@ from circlepass.formats.stripping import EXTRAS
 from circlepass.ir import DType, Quantization
 from tests.support import SHARED, build, needs_shared, raw, run, samples, tensor, weights
 from tests.support.command import invoke, refusal, valid
+from tests.support.layers import C, fc, int8
 from tests.support.npu import in_vela
 from tests.support.parity import interface, random_inputs
 from tests.support.runtimes import run_in
@@ -21,10 +22,12 @@ STAYING = {"TFLITE_METADATA": b"labels", "reduced_precision_support": b"no", "mi
 GOING = {"CONVERSION_METADATA": bytes(99), "min_runtime_version": b"2.3.0", "debug_metadata": b"x"}
 
 
-def layers(op, x):
+def layers(op, x, dead=()):
     for seed in range(4):
         scheme = Quantization.of(0.002 + np.abs(weights(16, seed=seed)) / 999)
-        kernel = op.constant(30 * weights(16, 1, 1, 16, seed=seed), DType.INT8, scheme)
+        steps = 30 * weights(16, 1, 1, 16, seed=seed)
+        steps[list(dead) * (seed == 0)] = 0
+        kernel = op.constant(steps, DType.INT8, scheme)
         bias = op.constant(np.zeros(16), DType.INT32, Quantization.of(scheme.scale / 8))
         like = tensor(x.shape, DType.INT8, 1 / 8, seed)
         x = op.CONV_2D(x, kernel, bias, stride_h=1, stride_w=1, like=like)
@@ -53,6 +56,10 @@ def converted():
 @cache
 def limited(limit=None):
     return optimize(converted(), passes=[], max_size=limit, verify=False)
+
+
+def for_micro(source, limit=None):
+    return optimize(source, target="micro", max_size=limit, verify=False)
 
 
 def test_storing_equals_once_loses_nothing():
@@ -152,6 +159,27 @@ def test_a_memory_plan_outlasts_the_stripping():
     assert [graph.offsets[node.output] for node in graph.nodes] == [256, 512, 768, 1024]
 
 
+def test_under_a_limit_no_optional_rewrite_grows_the_file():
+    data = build(lambda op, x: op.ADD(x, op.MUL(weights(64, 1), weights(1, 16))), (64, 16))
+    assert len(for_micro(data).data) > len(data) + 2000
+    assert for_micro(data, "1MB").data == data
+
+
+def test_under_a_limit_a_needed_lowering_may_grow_the_file():
+    data = build(lambda op, x: fc(op, x, int8), (1, C))
+    result = for_micro(data, "1MB")
+    assert result.report.before.runs == "no" and result.report.after.runs == "yes"
+
+
+def test_under_a_limit_a_dead_channel_stays_if_its_layer_would_need_new_zero_points():
+    def body(op, x):
+        return layers(op, x, dead=[3])
+
+    data = build(body, tensor((1, 4, 4, 16), DType.INT8, 1 / 8))
+    assert len(for_micro(data).data) > len(data)
+    assert for_micro(data, "1MB").data == data
+
+
 def test_the_account_adds_up_to_the_file():
     for data, zero_points in ((converted(), 8 * 128), (limited().data, 128)):
         account = byte_account(load(data), len(data))
@@ -172,4 +200,6 @@ def test_a_bundle_takes_no_limit():
 )
 def test_the_least_is_below_what_was_done_by_hand(name, most):
     path = SHARED / f"models/public/mlcommons__tiny/{name}.tflite"
-    assert len(optimize(path, target="micro", max_size="least", verify=False).data) < most
+    data = for_micro(path, "least").data
+    assert len(data) < most
+    assert for_micro(data, "least").data == data
