@@ -78,7 +78,7 @@ class Resizing:
         check_magic_sizes(region, rule)
         if self._blocked is not None:
             root = region.patch.root
-            if _removes_fault(region):
+            if _removes_fault(region) or _speeds_up_volumes(region):
                 self._blocked.append((region, rule))
             elif region.patch.context.target.fault(root):
                 raise MatchFailure("the new form has the same fault", root.output)
@@ -93,7 +93,7 @@ class Resizing:
             raise
 
     def fix_needed_sizes(self, sweep: Callable[[], None]) -> bool:
-        """Fix the input sizes that keep an unsupported operator in place. Tell if there were any.
+        """Fix the input sizes that keep a needed lowering away. Tell if there were any.
 
         `sweep` runs rules at the declared sizes. No patch is admitted meanwhile, so each near miss
         then gives either a reason that holds for the fixed shapes, or resizing as its reason.
@@ -195,6 +195,21 @@ def _removes_fault(region: Region) -> bool:
     fault = region.patch.context.target.fault
     old, new = (Counter(map(fault, nodes)) for nodes in (region.wiring.removed, region.new_nodes))
     return any(old - new)
+
+
+def _speeds_up_volumes(region: Region) -> bool:
+    """Whether lowering each slow operator like the root makes the whole graph clearly faster.
+
+    Callers often resize images and sequences, but hardly clips or scans, which have rank 5.
+    """
+    context, root = region.patch.context, region.patch.root
+    cost, nodes = context.target.cost, context.graph.nodes
+    if not (cost.is_slow(root) and all(each.rank == 5 for each in context.graph.inputs)):
+        return False
+    before, after = region.times()
+    alike = cost.total(each for each in nodes if each.op == root.op and cost.is_slow(each))
+    whole = cost.total(nodes)
+    return context.objective.is_clear_gain(whole, whole - alike * (1 - after / max(before, 1)))
 
 
 def _touched(region: Region) -> set[Value]:

@@ -12,6 +12,7 @@ from circlepass.targets.target import Target
 SIZE_CHECK = "refuse_other_sizes"
 """The rewrite's name in the report, and the start of its tensors' names."""
 
+_GPU_RANK = 4
 _SPLIT_TYPES = (DType.FLOAT32, DType.INT8, DType.UINT8, DType.INT16, DType.INT32, DType.INT64)
 _EXACT_IN_FLOAT32 = (DType.BOOL, DType.FLOAT16)
 
@@ -50,11 +51,17 @@ def add_size_check(
     if value.dtype is DType.INT64 and cast and cast.op == "CAST" and cast.output.users:
         value = cast.output if can_check_size(cast.output) else value  # The GPU starts there.
     op, namer = Builder(), Namer(graph)
-    graph.redirect(value, _checked(op, value, axes, is_all, can_split))
+    shape, view = value.dims, None
+    if is_all and len(shape) == _GPU_RANK + 1 and 1 in shape and DYNAMIC not in shape:
+        # Only the SQUEEZE stays on the CPU. The view back is no check, and merges with its readers.
+        image = op.SQUEEZE(value, squeeze_dims=(shape.index(1),))
+        view = op.RESHAPE(_checked(op, image, range(_GPU_RANK), is_all, can_split), shape)
+    graph.redirect(value, view or _checked(op, value, axes, is_all, can_split))
     for node in op.nodes:
         graph.add(node, -1)
+        stem = "checked" if node.output is view else SIZE_CHECK
         for each in (*node.inputs[1:], *node.outputs):
-            namer.name(each, f"{SIZE_CHECK}/{node.kind.lower()}")
+            namer.name(each, f"{stem}/{node.kind.lower()}")
 
 
 def _checked(op: Builder, x: Value, axes: Sequence[int], is_all: bool, can_split: bool) -> Value:

@@ -10,7 +10,7 @@ from circlepass.analysis.layers import Layer, TransposedWindow
 from circlepass.ir import Array, Padding
 from circlepass.passes.common.views import cropped
 from circlepass.patterns import Expr, Node, Patch, Value, ops, require
-from circlepass.rewrite import Lowering, Pass
+from circlepass.rewrite import Lowering, Numbers, Pass, Workaround
 from circlepass.rewrite.weights import rebuilt, stored_like
 
 
@@ -23,6 +23,23 @@ class FlatBias(Lowering):
         if layer is None or not layer.bias or layer.bias.rank == 1:
             return None
         return rebuilt(op, layer, bias=layer.bias_numbers)
+
+
+class CroppedAfterwards(Workaround):
+    """Compute a TRANSPOSE_CONV without padding and crop it, if the target pads it wrongly."""
+
+    name = "crop_after_transpose_conv"
+    roots = ("TRANSPOSE_CONV",)
+    numbers = Numbers.QUANTIZED
+
+    def lower(self, op: Patch, node: Node) -> Value | None:
+        axes = TransposedWindow.both_of(node)
+        if axes is None or node.option("padding") != Padding.SAME:
+            return None
+        batch, _, _, channels = node.output.dims
+        shape = [batch, *(axis.size + max(axis.excess, 0) for axis in axes), channels]
+        whole = op.clone(node, [shape, *node.inputs[1:]], padding=Padding.VALID)
+        return cropped(op, whole, {n: (a.start, a.start + a.size) for n, a in enumerate(axes, 1)})
 
 
 class BlocksFromChannels(Lowering):

@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 from circlepass.ir.node import Node
 from circlepass.ir.value import Value
 from circlepass.ir.wiring import Wiring
-from circlepass.ops import EVALUABLE
+from circlepass.ops import EVALUABLE, VIEWS, names
 from circlepass.targets.tables import Faults
 from circlepass.targets.target import Target
 
 _SMALL = 1024
+_CONVERSIONS = VIEWS | names("BITCAST CAST IMAG REAL")
+"""These give an input or an output another type or rank."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,8 +48,8 @@ class Delegate(Target):
         return self.fault(node) is not None
 
     def allows_at_edge(self, node: Node) -> bool:
-        is_cast = node.op == "CAST" and self.leaves_to_cpu(node)
-        return is_cast and (node.inputs[0].is_input or not node.output.users)
+        converts = node.op in _CONVERSIONS and self.leaves_to_cpu(node)
+        return converts and (node.inputs[0].is_input or not node.output.users)
 
 
 def will_fold(value: Value, wiring: Wiring, depth: int = 8) -> bool:

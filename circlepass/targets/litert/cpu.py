@@ -115,6 +115,17 @@ def _is_slower_than_a_convolution(node: Node, _: Wiring) -> bool:
     return is_wide and any(axis.stride > 1 for axis in axes) and elements(node.output) >= _SMALL
 
 
+@SLOWDOWNS.add(["CONV_3D"], 1.6)
+def _copies_each_window(node: Node, _: Wiring) -> bool:
+    """XNNPACK has no such kernel, and the plain one is as fast only with a single tap."""
+    return usual_shape(node.input(1))[:3] != (1, 1, 1) and elements(node.output) >= _SMALL
+
+
+@SLOWDOWNS.add(["CONV_3D"], 3)
+def _copies_few_channels_at_a_time(node: Node, wiring: Wiring) -> bool:
+    return _copies_each_window(node, wiring) and usual_shape(node.input(1))[3:4] <= (4,)
+
+
 @SLOWDOWNS.add(["BATCH_MATMUL"], 10)
 def _has_a_zero_point(node: Node, _: Wiring) -> bool:
     """XNNPACK hands it back. Few rows would not repay the packing of another right operand."""
