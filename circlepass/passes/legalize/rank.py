@@ -9,6 +9,7 @@ from circlepass.analysis.slices import kept_ranges
 from circlepass.ir import DYNAMIC, Node, Shape, Value
 from circlepass.ir.constants import is_stored, is_unpacked, reads_only_constants
 from circlepass.ops import (
+    BINARY,
     ELEMENTWISE,
     PADS,
     REDUCTIONS,
@@ -80,6 +81,28 @@ class Elementwise(AtRankFour):
             like = Value(node.output.dtype, None, None, scheme)
             return [op.SELECT_V2(operands[0], *branches[1:], like=like)]
         return [op.clone(node, operands)]
+
+
+class InShapeOfSource(AtRankFour):
+    """Compute in the shape that an operand had before it was viewed at a higher rank.
+
+    LiteRT may overwrite another view of it, which others still need.
+    """
+
+    roots = BINARY
+    numbers = Numbers.QUANTIZED
+
+    def results(self, op: Patch, node: Node, x: Value, shape: Shape) -> list[Value] | None:
+        whole = node.output.dims
+        views = (each.made_by("RESHAPE") for each in node.inputs if each.shape == whole)
+        sources = [view.inputs[0].dims for view in views if view and view.inputs[0].size]
+        fitting = [each for each in sources if len(each) == RANK and each[-1:] == whole[-1:]]
+        if len(whole) <= RANK or not fitting:
+            return None
+        shapes = {whole: fitting[0], padded(whole[-1:], len(whole)): padded(whole[-1:])}
+        wanted = [shapes.get(padded(each.shape, len(whole))) for each in node.inputs]
+        operands = [viewed(op, v, s) for v, s in zip(node.inputs, wanted, strict=True) if s]
+        return [op.clone(node, operands)] if all(wanted) else None
 
 
 def _with_batch(op: Patch, value: Value, batch: int) -> Value:
@@ -322,7 +345,7 @@ PASSES = [
     Pass(
         "decompose_to_rank_4",
         "Compute an operator at rank 4, if the target fails on its rank or its broadcast.",
-        *(Elementwise, Transpose, Slice, Join, AlongOneAxis, Reduce, Pad, Tile),
+        *(Elementwise, InShapeOfSource, Transpose, Slice, Join, AlongOneAxis, Reduce, Pad, Tile),
         *(FullyConnected, FlatRows, MergedBatches, View),
     ),
     Pass(
