@@ -167,7 +167,7 @@ def report_notes(report: Report) -> Iterator[str]:
     if gone := listed(report.before.faults, but=report.after.faults):
         yield f"No longer in the way on {report._runtime or report.target}: {gone}."
     if edges := [f"{f.count} {f.operator}" for f in report.after.faults if f.effect == "at_edge"]:
-        yield f"Left to the CPU, since inputs and outputs keep their types: {', '.join(edges)}."
+        yield f"Left to the CPU, since inputs and outputs stay as they are: {', '.join(edges)}."
     yield from (f"Input {n!r} now has the shape {s}." for n, s in report.input_shapes.items())
     yield from (note for note in report.notes if note not in report.obstacles)
     if parts := "; ".join(f"{part} ({size:,} bytes)" for part, size in report.stripped.items()):
