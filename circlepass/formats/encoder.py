@@ -66,7 +66,11 @@ class Encoder:
         self.head[4:8] = identifier
         self.point(0, self._table(name, record))
         for table, child, positions in self._children.values():
-            start = self._table(table, child)
+            usual = self._schema.table(table).defaults
+            fields = {
+                key: item for key, item in child.items() if key not in usual or item != usual[key]
+            }
+            start = self._table(table, fields)
             for position in positions:
                 self.point(position, start)
         for key in [key for key in self._leaves if key[0] == 4 and len(key[1]) <= _FILLER_BYTES]:

@@ -45,6 +45,13 @@ def test_more_bytes_buy_more_fidelity():
     assert 14 < snr(MLP, small.data) < snr(MLP, large.data) - 2
 
 
+def test_a_file_is_stripped_before_it_loses_precision():
+    whole = quantized(max_size=1_000_000)
+    tight = quantized(max_size=len(whole.data) - 50)
+    assert tight.report.stripped and not whole.report.stripped
+    assert tight.report.quantization.snr == whole.report.quantization.snr
+
+
 def test_the_same_samples_give_the_same_bytes_however_they_come():
     stacked = {"x0": np.stack([each["x0"] for each in SAMPLES])}
     for inputs in (stacked, iter(SAMPLES)):
