@@ -14,6 +14,7 @@ from circlepass.runtime.samples import Picked
 from circlepass.verify.blame import RewriteRecord, blame, described, traced
 from circlepass.verify.metrics.closeness import Movement
 from circlepass.verify.metrics.noise import past_magnified_rounding
+from circlepass.verify.model.detectors import DETECTOR_NOTE, before_detection, is_detector
 from circlepass.verify.model.differences import Differences
 from circlepass.verify.model.interfaces import compare_interfaces, narrowed
 from circlepass.verify.model.whole import Pair, WholeRun
@@ -41,6 +42,7 @@ class Verifier:
         self._findings: list[Finding] = []
         self._first_rounded: int | None = None
         self._movement: Movement | None = None
+        self._notes: list[str] = []
         self._lossy: dict[int, RewriteRecord] = {}
         self._model_passes: dict[int, RewriteRecord] = {}
         """The steps of model passes, which have no region."""
@@ -90,6 +92,10 @@ class Verifier:
         vouches for among those that could not be judged alone."""
         pair = Pair(*narrowed(self._before, after), self._child.runtime)
         requantizes = requantizes and bool(rounded_places(pair))
+        if requantizes and all(map(is_detector, pair.models)):
+            first, second = map(before_detection, pair.stored)
+            pair = Pair(first, second, self._child.runtime)
+            self._notes = [DETECTOR_NOTE]
         try:
             whole = WholeRun(self._child, pair, given)
         except RunFailure as failure:
@@ -161,7 +167,7 @@ class Verifier:
             result = Verification("verified", runtime=self._child.runtime, notes=notes)
             rest_on_regions(result, self._findings)
         count_regions(result, self._findings)
-        result.notes += gaps
+        result.notes += self._notes + gaps
         if gaps:
             result.status = "partly_verified"
         return result

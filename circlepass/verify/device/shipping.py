@@ -20,6 +20,7 @@ from circlepass.verify.blame import RewriteRecord, WrongRewrite, traced
 from circlepass.verify.device.culprit import Bench
 from circlepass.verify.device.integer_kernels import shipped_distances
 from circlepass.verify.metrics.comparable import as_stored
+from circlepass.verify.model.detectors import before_detection, is_detector
 from circlepass.verify.quantized.float_reference import integer_values
 from circlepass.verify.verdict import Verification
 
@@ -158,6 +159,9 @@ def _checked(bench: Bench, model: Model, entry: Entry, given: Picked) -> str:
         raise _Refused(str(failure)) from None
     if run.left_to_cpu is None:
         raise _NotDelegated("the GPU takes none of its operators")
+    if bench.destination.runtime == "micro" and is_detector(shipped):
+        head = before_detection(shipped)
+        return f"it runs; before the detections, {_checked(bench, head, entries(head)[0], given)}"
     error, note = 0.0, None
     judged = set(shipped.main.outputs)
     is_micro = bench.destination.runtime == "micro"

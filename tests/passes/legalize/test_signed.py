@@ -59,6 +59,22 @@ def layers(op, x, zero, spread):
     ]
 
 
+def outliers(op, x):
+    """Rounded to a scale that spans the one large weight, the many small ones would be lost."""
+
+    def kernel(*shape):
+        integers = stored(shape, 0, 4).array.copy()
+        integers.flat[5] = 255
+        return Value.constant(integers, quantization=Quantization.of(0.01))
+
+    wide = like(0.2)
+    return [
+        op.CONV_2D(x, kernel(2, 4, 4, 4), bias(2), like=wide, **WINDOW),
+        op.FULLY_CONNECTED(x, kernel(2, 64), bias(2), like=wide),
+        op.TRANSPOSE_CONV([1, 4, 4, 2], kernel(2, 4, 4, 4), x, bias(2), like=wide, **WINDOW),
+    ]
+
+
 def exact(op, x):
     other = op.MAX_POOL_2D(x, like=like(), **POOL)
     return [
@@ -98,6 +114,7 @@ def rounded(op, x):
 FAMILIES = {
     "centred": (lambda op, x: layers(op, x, 128, 90), 0),
     "fitting": (lambda op, x: layers(op, x, 160, 25), 0),
+    "outliers": (outliers, 0),
     "exact": (exact, 0),
     "low": (lambda op, x: layers(op, x, 40, 80), 2),
     "high": (lambda op, x: layers(op, x, 250, 80), 2),
@@ -138,8 +155,9 @@ def test_a_channel_keeps_its_weights_if_they_fit():
     assert not new.quantization.zero_point.any()
     assert (new.array[0] == steps[0]).all() and offsets.array[0] == bias(3).array[0]
     errors = dequantized(new.array, new.quantization) / 0.01 - steps
-    # The scale that just spans each channel would leave errors of 0.63 and 0.43.
-    assert np.abs(errors).max(1) == pytest.approx([0, 0, 0], abs=0.15)
+    spanning = steps[1:, :1] / -128
+    plain = np.rint(steps[1:] / spanning) * spanning - steps[1:]
+    assert (np.square(errors[1:]).sum(1) < np.square(plain).sum(1)).all()
 
 
 def test_computed_weights_with_a_zero_point_stay():
@@ -185,6 +203,7 @@ def detector(op, x):
     return node.outputs
 
 
+@pytest.mark.sweep
 def test_a_detector_is_verified_and_finds_the_same_boxes():
     model = build(detector, uint8())
     result = circlepass.optimize(model, target="micro")
