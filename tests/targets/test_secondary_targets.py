@@ -13,7 +13,7 @@ from circlepass.ops import BINARY
 from circlepass.targets import named_target
 from circlepass.targets.gpu.accelerator import GPU, GPU_FLOAT16
 from circlepass.targets.litert.old_runtime import OLD_RUNTIME
-from tests.support import build, tensor, weights
+from tests.support import build, sparse, tensor, weights
 from tests.support.elsewhere import standings
 from tests.support.kernels import WINDOW, inputs_of, probes
 from tests.support.parity import random_inputs
@@ -142,6 +142,8 @@ GPU_LIMITS = [
 ]
 
 GPU_MISCOMPILES = [
+    ("with sparse weights, which it reads as dense ones", sparse.read_directly, sparse.SHAPE),
+    ("with sparse float16 weights, whose DENSIFY never runs", sparse.behind_densify, sparse.SHAPE),
     ("with a result of dynamic size", lambda op, x: op.SLICE(x, [0, 2], [-1, 1]), (-1, 6)),
     ("along channels that do not come in fours", lambda op, x: op.REVERSE_V2(x, [2]), (1, 5, 7)),
     (
