@@ -31,7 +31,8 @@ _FORMS = {
     TRANSFORM_IMAGE: (2, (4, 3), (4,)),
 }
 """The version that MediaPipe has a CPU kernel for, and the ranks of its inputs and results."""
-_PADDINGS = {1: Padding.SAME, 2: Padding.VALID}
+_SAME, _VALID = 1, 2
+_PADDINGS = {_SAME: Padding.SAME, _VALID: Padding.VALID}
 """The options are C structures, whose numbers differ from the schema's."""
 
 
@@ -61,6 +62,11 @@ def transposed_options(node: Node) -> dict[str, int]:
     """The options of the TRANSPOSE_CONV that does the same."""
     padding, (columns, rows) = _fields(node, 2)
     return {"padding": padding, "stride_h": rows, "stride_w": columns}
+
+
+def with_valid_padding(node: Node) -> bytes:
+    """The node's options, but for the padding."""
+    return struct.pack("<i", _VALID) + (node.custom_options or b"")[4:]
 
 
 class Pooling(NamedTuple):

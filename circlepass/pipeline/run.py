@@ -25,7 +25,7 @@ from circlepass.pipeline.suggestions import suggestions
 from circlepass.report import Report, Summary, make_report
 from circlepass.report.bundles import bundle_report
 from circlepass.report.interface import ports
-from circlepass.report.placement import Placement, fallback_runtime
+from circlepass.report.placement import Placement, fallback_runtime, lost_kernels
 from circlepass.report.slowdown import estimated_times, slowdown
 from circlepass.rewrite.outcome import Outcome, Rewrite
 from circlepass.runtime.child import DESTINATIONS, Child, reference_runtime
@@ -138,6 +138,7 @@ def _run_model(
     requested = {each.name for each in history.passes if each.is_requested}
     fired = [name for name in report.rewrites_by_pass if name in requested]
     report.notes[:0] = slowdown(report.estimated_speedups, target, fired)
+    report.notes += lost_kernels(before.operators.keys() - after.operators.keys(), target)
     if job.suggests and job.passes is None and job.stop_after is None:
         original = partial(read_again if is_ours else copy_model, loaded)
         report.suggestions = suggestions(job, outcome, placement, original, is_alone)

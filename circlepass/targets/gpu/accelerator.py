@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from circlepass.analysis.failure import MatchFailure
+from circlepass.analysis.mediapipe import UNPOOL, Pooling
 from circlepass.ir.constants import is_stored, is_unpacked, packed_form, reads_only_constants
 from circlepass.ir.dtypes import DYNAMIC, Array, DType
 from circlepass.ir.node import Node
@@ -108,6 +110,16 @@ def _reads_sparse_halves(node: Node, _: Wiring) -> bool:
     """XNNPACK takes that DENSIFY for weights to unpack, and then writes them for no one else."""
     unpacked = (packed_form(each) for each in node.inputs if each.made_by("DEQUANTIZE"))
     return any(each.sparsity and each.dtype is DType.FLOAT16 for each in unpacked)
+
+
+@MISCOMPILES.add([UNPOOL], "with SAME padding at these sizes")
+def _pads_an_unpooling(node: Node, _: Wiring) -> bool:
+    """It works the padding out from the size of the input, and not from that of the result."""
+    try:
+        axes = zip(Pooling.of(node)[:2], node.input(0).dims[1:3], strict=False)
+    except MatchFailure:
+        return False
+    return any(sum(axis.margin(size)) for axis, size in axes)
 
 
 @LIMITS.add(["*"], "on constants alone")

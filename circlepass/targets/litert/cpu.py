@@ -8,6 +8,7 @@ from circlepass.ops import CIRCLE_ONLY, is_uneven_fft, names
 from circlepass.targets.cost_model import CostModel
 from circlepass.targets.gpu.accelerator import GPU, GPU_FLOAT16
 from circlepass.targets.gpu.android import ANDROID
+from circlepass.targets.litert import mediapipe
 from circlepass.targets.litert.adaptation import adapt
 from circlepass.targets.litert.kernels import CPU_KERNELS
 from circlepass.targets.litert.old_runtime import OLD_RUNTIME
@@ -54,8 +55,8 @@ RESIZE_NEAREST_NEIGHBOR UNPACK: float32 float16 int8 uint8 int16 int32 bool
 CONCATENATION EQUAL GATHER NOT_EQUAL PAD PADV2 REVERSE_V2:
     float32 float16 int8 uint8 int16 int32 int64 bool
 LOGICAL_AND LOGICAL_NOT LOGICAL_OR REDUCE_ALL REDUCE_ANY: bool
-CUSTOM:AudioSpectrogram CUSTOM:Convolution2DTransposeBias CUSTOM:MaxUnpooling2D CUSTOM:Mfcc
-    CUSTOM:NumericVerify CUSTOM:TFLite_Detection_PostProcess: *
+CUSTOM:AudioSpectrogram CUSTOM:Convolution2DTransposeBias CUSTOM:MaxPoolingWithArgmax2D
+    CUSTOM:MaxUnpooling2D CUSTOM:Mfcc CUSTOM:NumericVerify CUSTOM:TFLite_Detection_PostProcess: *
 """)
 
 LIMITS = Faults("""
@@ -159,8 +160,8 @@ TARGET = Target(
     "litert",
     TYPES,
     MISSING | CIRCLE_ONLY,
-    LIMITS,
-    CPU_KERNELS.miscompiles,
+    LIMITS.joined(mediapipe.LIMITS),
+    CPU_KERNELS.miscompiles.joined(mediapipe.MISCOMPILES),
     CPU_KERNELS.miscompiles_travel,
     CostModel(xnnpack_time, SLOWDOWNS, merges=pads_a_convolution, precisions=PRECISIONS),
     passes=names(

@@ -17,6 +17,7 @@ from circlepass.analysis.mediapipe import (
     Pooling,
     require_known_form,
     transposed_options,
+    with_valid_padding,
 )
 from circlepass.ir import Node, Value
 from circlepass.ops import Window
@@ -26,10 +27,12 @@ from circlepass.passes.convert.mediapipe.lowering import (
     fixed_shape,
     lowering_pass,
 )
-from circlepass.rewrite import Patch, require
+from circlepass.rewrite import Pass, Patch, require
+from circlepass.rewrite.workaround import Workaround
 
 _MAX_WINDOW = 64
 """Each place in a window takes four operators."""
+_OVERLAPPING = "the unpooling's window is not its stride"
 _LOWEST = float(np.finfo(np.float32).min)
 
 
@@ -63,7 +66,7 @@ def _pooling(node: Node) -> Pooling:
     require_known_form(node)
     pooling = Pooling.of(node)
     require(pooling.rows.taps * pooling.columns.taps <= _MAX_WINDOW, "the window is too large")
-    require(pooling.tiles or node.op == POOL, "the unpooling's window is not its stride")
+    require(pooling.tiles or node.op == POOL, _OVERLAPPING)
     fixed_shape(node.inputs[0])
     return pooling
 
@@ -129,11 +132,33 @@ class Unpool(_OfPair):
         return [op.RESHAPE(_joined(op, lines, axis=2), shape)]
 
 
+class UnpoolWithoutPadding(Workaround):
+    """Windows that lie side by side have no padding, whatever the options say."""
+
+    roots = (UNPOOL,)
+
+    def lower(self, op: Patch, node: Node) -> Value:
+        require_known_form(node)
+        rows, columns, _ = pooling = Pooling.of(node)
+        require(pooling.tiles, _OVERLAPPING)
+        given, made = ((each.declared_shape or ())[1:3] for each in (node.inputs[0], node.output))
+        fits = made == (given[0] * rows.taps, given[1] * columns.taps)
+        require(fits, "the size of the result does not fit the window", node.output)
+        result = op.clone(node, like=node.output)
+        op.nodes[-1].custom_options = with_valid_padding(node)
+        return result
+
+
 def _joined(op: Patch, parts: list[Value], axis: int) -> Value:
     return op.CONCATENATION(*parts, axis=axis) if len(parts) > 1 else parts[0]
 
 
 PASSES = [
+    Pass(
+        "unpool_with_valid_padding",
+        "Give MediaPipe's MaxUnpooling2D the VALID padding that XNNPACK and the GPU need.",
+        UnpoolWithoutPadding,
+    ),
     lowering_pass(
         "lower_mediapipe_transpose_conv",
         "Lower MediaPipe's Convolution2DTransposeBias to TRANSPOSE_CONV.",

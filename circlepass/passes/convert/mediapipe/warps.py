@@ -124,7 +124,8 @@ def _direction(op: Patch, line: Value) -> Value:
     is_point = as_number(op, op.EQUAL(longest, 0))
     # Divided by its longer side, its square can neither overflow nor vanish.
     line = op.DIV(op.ADD(line, _mapped(op, is_point, [[1], [0]])), op.ADD(longest, is_point))
-    return op.MUL(line, op.RSQRT(_mapped(op, op.MUL(line, line), np.ones((2, 2)))))
+    # With two channels, a GPU would carry the infinity in its unused ones into the next CONV_2D.
+    return op.MUL(line, op.RSQRT(_mapped(op, op.MUL(line, line), [[1, 1]])))
 
 
 class CropMatrix(MediaPipeLowering):
