@@ -43,6 +43,8 @@ class Offer:
     """How many operators fewer the graph has than it began with."""
     whole_time: Callable[[], float]
     """Gives the time of the whole graph."""
+    arena_growth: Callable[[], int]
+    """Gives the bytes that the whole model would need more."""
 
     @cached_property
     def is_needed(self) -> bool:
@@ -109,6 +111,8 @@ class Objective:
             self._check_operators(offer)
         if offer.purpose in (Purpose.SIMPLIFY, Purpose.EXPOSE):
             self._check_features(offer)
+        if offer.purpose is not Purpose.PREPARE:
+            self._check_arena(offer)
 
     def _room(self, offer: Offer) -> int:
         if offer.purpose is Purpose.SIMPLIFY:
@@ -139,6 +143,12 @@ class Objective:
         is_longer = len(after.nodes) - len(before.nodes) > max(offer.spare_operators, 0)
         if is_longer and after.time >= before.time and not offer.is_needed:
             raise MatchFailure("the faster form has more operators: name the pass to get it")
+
+    def _check_arena(self, offer: Offer) -> None:
+        if not offer.is_needed and (growth := offer.arena_growth()):
+            raise MatchFailure(
+                f"it would add {growth:,} bytes to the arena: name the pass to get it"
+            )
 
     def _check_features(self, offer: Offer) -> None:
         before, after = offer.before, offer.after

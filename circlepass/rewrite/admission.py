@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from circlepass.analysis.failure import MatchFailure
 from circlepass.cost.features import features
 from circlepass.cost.objective import Offer, Purpose
@@ -66,14 +68,18 @@ class Admission:
     def _offer(self, region: Region, owner: Pass, rule: Rule) -> Offer:
         context = region.patch.context
         is_wanted = rule.only_on_request or rule.lossy
+        before, after = region.costs(requantizes(region, rule))
+        change = context.model, before.nodes, after.nodes, region.patch.replacements
         return Offer(
-            *region.costs(requantizes(region, rule)),
+            before,
+            after,
             Purpose.PREPARE if is_wanted else _PURPOSES.get(rule.stage, Purpose.SIMPLIFY),
             owner.name,
             owner.is_requested or owner.joins_default,
             self.features,
             self._first_sizes.get(context.graph, len(context.graph)) - len(context.graph),
             lambda: context.remembered(whole_time),
+            partial(context.target.cost.arena_growth, *change),
         )
 
 

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from math import fsum, prod
+from typing import TypeAlias
 
 from circlepass.analysis.work import elements, products, usual_shape
-from circlepass.ir import Node
+from circlepass.ir import Model, Node, Value
 from circlepass.ir.constants import is_stored
 from circlepass.ir.wiring import Wiring
 from circlepass.ops import RECURRENT, VIEWS, data_inputs
 from circlepass.targets.tables import AS_IT_IS, Slowdowns, Test
+
+ArenaGrowth: TypeAlias = Callable[
+    [Model, Collection[Node], Collection[Node], Mapping[Value, Value]], int
+]
+"""The bytes that a model needs more, given the old nodes, the new ones and the replaced values."""
 
 CALL = 2000
 ELEMENT = 2
@@ -67,6 +73,8 @@ class CostModel:
     precisions: Slowdowns = field(default_factory=lambda: Slowdowns(_PLAIN_PRECISIONS))
     """For the quantizer: the factor on `time` of each precision that the target is known to run.
     The first line that fits counts."""
+    arena_growth: ArenaGrowth = lambda *_: 0
+    """It is set for a runtime whose memory is fixed when the firmware is built."""
 
     def time(self, node: Node) -> float:
         return self.usual_time(node) * max(self.slowdowns.of(node), default=1)

@@ -24,14 +24,14 @@ def test_an_operator_is_not_renamed_for_nothing(target):
     assert "SPLIT" in ops_of(assert_fires(data, "substitute_splitv_to_split", target=target))
 
 
-@pytest.mark.parametrize("target", [None, "micro"])
-def test_a_new_kind_needs_a_gain_and_a_known_kind_does_not(target):
+def test_a_new_kind_needs_a_gain_and_a_known_kind_does_not():
     def body(op, x):
         return op.SIN(op.SQUEEZE(op.TANH(x), squeeze_dims=(0,)))
 
-    assert_stays(build(body, (1, 8)), None, "to bring in RESHAPE", target=target)
+    assert_stays(build(body, (1, 8)), None, "to bring in RESHAPE")
     both = build(lambda op, x: op.COS(op.RESHAPE(body(op, x), [2, 4])), (1, 8))
-    assert "SQUEEZE" not in ops_of(assert_fires(both, None, target=target))
+    assert "SQUEEZE" not in ops_of(assert_fires(both, None))
+    assert_stays(both, None, "it would add 24 bytes to the arena", target="micro")
 
 
 def test_the_report_names_the_new_kinds():

@@ -42,6 +42,10 @@ def results(target):
     return [run_job(data, Job(target=target, verify=False))[0].to_bytes() for data in PARTICULAR]
 
 
+def with_any_arena(target):
+    return replace(target, cost=replace(target.cost, arena_growth=lambda *_: 0))
+
+
 def renamed(target):
     others = {
         k: tuple(map(renamed, getattr(target, k))) for k in ("secondary_targets", "verified_in")
@@ -70,14 +74,17 @@ def test_a_copy_under_another_name_gives_the_same_bytes(name):
     ids=lambda each: next(iter(each)) if isinstance(each, dict) else None,
 )
 def test_those_models_exercise_what_is_particular(name, without):
-    target = find_target(name, "tflite")
+    target = with_any_arena(find_target(name, "tflite"))
     assert results(replace(target, **without)) != results(target)
 
 
 def test_a_miscompile_of_the_checking_runtime_would_fail_a_model_for_another():
     data = residual(in_place, moved_unit_axis)
     with pytest.raises(circlepass.MismatchError):
-        run_job(data, Job(target=replace(named_target("micro"), verified_in=()), strict=True))
+        run_job(
+            data,
+            Job(target=replace(with_any_arena(named_target("micro")), verified_in=()), strict=True),
+        )
 
 
 @pytest.mark.parametrize(

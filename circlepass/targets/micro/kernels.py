@@ -7,6 +7,7 @@ from circlepass.ir.wiring import Wiring
 from circlepass.targets.cost_model import CostModel
 from circlepass.targets.litert.kernels import CPU_KERNELS
 from circlepass.targets.micro.cmsis_nn import CMSIS_NN
+from circlepass.targets.micro.growth import arena_growth
 from circlepass.targets.tables import Faults, Slowdowns, Types
 from circlepass.targets.target import Backend, InputSizes, Target
 
@@ -106,9 +107,9 @@ TARGET = Target(
     TYPES,
     limits=LIMITS.joined(CMSIS_NN.limits.joined(CMSIS_NN.miscompiles), UNTESTED),
     miscompiles=MISCOMPILES,
-    cost=CostModel(precisions=PRECISIONS),
+    cost=CostModel(precisions=PRECISIONS, arena_growth=arena_growth),
     backend=Backend("micro"),
     input_sizes=InputSizes.FIXED,
-    passes=("correct_stored_sizes", "store_detection_sizes"),
+    passes=("correct_stored_sizes", "move_weights_inside", "store_detection_sizes"),
     verified_in=(CPU_KERNELS,),
 )

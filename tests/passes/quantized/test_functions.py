@@ -81,10 +81,21 @@ def test_an_inner_value_lives_on_for_its_other_reader():
 def test_micro_gets_a_look_up_with_the_very_codes(body):
     x = codes(-5, 4)
     data, inputs = chain(body, x), [all_codes(x)]
-    after, outcome = run_passes(data, None, "micro")
+    after, outcome = run_passes(data, None if body is mish else "fuse_integer_functions", "micro")
     assert ops_of(after) == LOOK_UP
     assert not any(each.requantizes for each in outcome.rewrites)
     np.testing.assert_array_equal(run_in("micro", after, inputs), run(data, inputs, xnnpack=False))
+
+
+def test_a_look_up_that_micro_can_do_without_may_not_raise_the_arena():
+    data = chain(gelu, codes(-5, 4))
+    assert_stays(data, None, "bytes to the arena: name the pass", target="micro")
+
+    def after_the_peak(op, x):
+        return gelu(Calibrating(op, (part := op.SLICE(x, [0, 0], [4, 64]))), part)
+
+    data = build(after_the_peak, codes(-5, 4, shape=(64, 64)))
+    assert "GATHER" in ops_of(run_passes(data, None, "micro")[0])
 
 
 def test_a_look_up_has_to_halve_the_time():
