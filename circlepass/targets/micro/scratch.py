@@ -138,9 +138,8 @@ def _pointwise(depth: int, kernels: Kernels) -> int:
     return 4 * depth * (kernels.cmsis_nn == "dsp" and kernels.is_armclang)
 
 
-def _int8_convolution(node: Node, depth: int, kernels: Kernels) -> int:
-    """`depth` is the number of channels that one filter reads."""
-    rows, columns = _windows(node)
+def _int8_convolution(node: Node, kernels: Kernels) -> int:
+    (rows, columns), depth = _windows(node), dims(node.input(1), 1)[-1]
     height, length, channels = dims(node.input(0), 4)[-3:]
     if channels == depth and rows.taps == columns.taps == rows.dilation == columns.dilation == 1:
         return _pointwise(depth, kernels) if rows.stride == columns.stride == 1 else 0
@@ -162,7 +161,7 @@ def _convolution(node: Node, kernels: Kernels) -> _Sizes:
     source, bias = node.input(0), node.input(2)
     rows, columns, depth = dims(node.input(1), 4)[-3:]
     if source.dtype is DType.INT8:
-        return _wanted(_int8_convolution(node, depth, kernels))
+        return _wanted(_int8_convolution(node, kernels))
     if source.dtype is not DType.INT16 or (bias and bias.dtype is not DType.INT64):
         return ()
     taps = rows * columns * depth
@@ -178,7 +177,7 @@ def _depthwise(node: Node, kernels: Kernels) -> _Sizes:
     taps, is_int4 = rows.taps * columns.taps, node.input(1).dtype is DType.INT4
     is_mve = kernels.cmsis_nn == "mve"
     if is_mve and not is_int4 and channels == 1 and filters > (8 if kernels.is_armclang else 1):
-        return (_int8_convolution(node, 1, kernels) + taps * filters,)  # The weights, transposed.
+        return (_unfolded(taps, kernels) + taps * filters,)  # It runs as a convolution.
     if channels != filters or not batch == rows.dilation == columns.dilation == 1:
         return ()
     if is_mve:
