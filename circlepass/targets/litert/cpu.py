@@ -124,7 +124,7 @@ def _copies_each_window(node: Node, _: Wiring) -> bool:
 
 @SLOWDOWNS.add(["CONV_3D"], 3)
 def _copies_few_channels_at_a_time(node: Node, wiring: Wiring) -> bool:
-    return _copies_each_window(node, wiring) and usual_shape(node.input(1))[3:4] <= (4,)
+    return bool(_copies_each_window(node, wiring)) and usual_shape(node.input(1))[3:4] <= (4,)
 
 
 @SLOWDOWNS.add(["BATCH_MATMUL"], 10)

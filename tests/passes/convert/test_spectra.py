@@ -128,6 +128,16 @@ def test_front_ends_from_the_converter_run_in_each_destination():
         assert_right_in(target, {"front end": (data, [x], [front_end(x).numpy()])})
 
 
+def test_the_framing_of_a_signal_folds_although_one_piece_of_its_shape_is_empty():
+    def body(op, x):
+        batch, length, _ = op.node(
+            "SPLIT_V", [op.SHAPE(x, out_type=DType.INT32), [1, 1, 0], 0], {"num_splits": 3}
+        ).outputs
+        return op.RESHAPE(x, op.CONCATENATION(batch, op.FLOOR_DIV(length, 4), [4], axis=0))
+
+    assert_fires(build(body, (2, 8)), None, {"RESHAPE": 1}, target="micro")
+
+
 def test_dynamic_batches_stay_dynamic():
     function, x = inverse(256), weights(2, 3, 129)
     assert_computes(run_passes(flex_model(function, x, dynamic=[0, 1]))[0], [x], function(x))

@@ -44,7 +44,8 @@ class Fold(Rule):
 
     def patches(self, context: Context, node: Node) -> Iterator[Patch | MatchFailure]:
         # An empty constant would read as none.
-        if not reads_only_constants(node) or not all(value.size for value in node.outputs):
+        needed = [v for v in node.outputs if v.users or v.is_visible] or node.outputs
+        if not reads_only_constants(node) or not all(value.size for value in needed):
             return
         is_packed = node.input(0).buffer is not None
         if node.op not in FOLDED and (
@@ -137,7 +138,8 @@ def _folded(context: Context, root: Node, nodes: Sequence[Node]) -> Patch:
             if not unread[value] and reads[value] == len(value.users) and not value.is_visible:
                 known.pop(value, None)
     for old, new in known.items():
-        op.replace(old, op.DEQUANTIZE(new.storage) if new.producer else new)
+        if old.size:
+            op.replace(old, op.DEQUANTIZE(new.storage) if new.producer else new)
     return op
 
 

@@ -66,7 +66,7 @@ def transform(op: Patch, x: Pair, lengths: Sequence[int], sign: int, is_real: bo
 
 def _response(row: Array, length: int, sign: int) -> Array:
     """The transform of a constant row, with exact zeros."""
-    found = np.fft.fft(row / row[0], length).round(9) * row[0]
+    found: Array = np.fft.fft(row / row[0], length).round(9) * row[0]
     return found if sign == FORWARD else found.conj()
 
 
@@ -132,7 +132,7 @@ def _by_convolution(op: Patch, x: Pair, length: int, sign: int, count: int) -> P
 
 def _roots(powers: Array, length: int, sign: int) -> Array:
     """Powers of the root of unity. Rounding makes those on the axes exact."""
-    return np.exp(sign * 2j * np.pi * (powers % length) / length).round(14)
+    return np.asarray(np.exp(sign * 2j * np.pi * (powers % length) / length)).round(14)
 
 
 def _grouped(op: Patch, x: Pair, *last: int) -> Pair:
