@@ -8,7 +8,7 @@ import math
 
 from circlepass.ir import DType
 from circlepass.limits import MAX_RANK
-from circlepass.passes.convert.flex import formulas, moves, windows
+from circlepass.passes.convert.flex import formulas, moves, scatters, windows
 from circlepass.passes.convert.flex.einsum import einsum
 from circlepass.passes.convert.flex.forms import (
     BOOL,
@@ -179,6 +179,12 @@ FORMS: dict[str, Form] = {
     "Snapshot": Lowered(STORED, moves.copies, ranks=_ANY_RANK),
     "StopGradient": Lowered(STORED, moves.copies, ranks=_ANY_RANK),
     "StridedSlice": Lowered(PLAIN, moves.strided_slice, sizes=[1, 2, 3], ranks=range(9)),
+    "ScatterNdNonAliasingAdd": Lowered(NUMBERS, scatters.summed("ADD")),
+    "TensorScatterAdd": Lowered(NUMBERS, scatters.summed("ADD")),
+    "TensorScatterMax": Lowered(NARROW, scatters.extreme("MAXIMUM")),
+    "TensorScatterMin": Lowered(NARROW, scatters.extreme("MINIMUM")),
+    "TensorScatterSub": Lowered(NUMBERS, scatters.summed("SUB")),
+    "TensorScatterUpdate": Lowered(PLAIN, scatters.update),
     "Transpose": Lowered((*PLAIN, DType.UINT8), moves.transpose, sizes=[1], ranks=_ANY_RANK),
     # Images and volumes
     "ResizeBilinear": Builtin(FLOAT, "RESIZE_BILINEAR", 2, _CORNERS, ranks=_IMAGE),

@@ -158,6 +158,11 @@ case("PadV2", [(2, 3), [[0, 1], [2, 1]], ()])
 case("MirrorPad", [VOLUME], [[1, 0], [1, 2], *[[0, 1]] * 3], mode="REFLECT")
 case("MirrorPad", [(3, 4)], i64([[2, 0], [1, 3]]), mode="SYMMETRIC")
 case("ReverseSequence", [(4, 2, 3)], i64([3, 2]), seq_dim=0, batch_dim=1)
+case(
+    """ScatterNdNonAliasingAdd TensorScatterAdd TensorScatterMax TensorScatterMin TensorScatterSub
+    TensorScatterUpdate""",
+    [(4, 3, 2), i64([[1, 2], [3, 0], [1, 2]]), (3, 2)],
+)
 case("ScatterNd", [i64([[1], [3], [1]]), (3, 2), i64([4, 2])])
 case("Slice", [SIX], i64([0, 1, 0, 1, 1, 0]), i64([-1, 2, 1, 1, -1, 2]))
 case("Slice", [EIGHT], [0, 1, 0, 1, 1, 0, 0, 1], [-1, 2, 1, 1, -1, 2, 2, 1])
