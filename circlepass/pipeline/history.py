@@ -9,7 +9,9 @@ from circlepass.ir.change import Change
 from circlepass.ir.copying import copy_model
 from circlepass.passes.convert.interface.shapes import declare_shapes, fix_input_shapes
 from circlepass.pipeline.job import Job, target_of
+from circlepass.report.placement import Placement
 from circlepass.rewrite.engine import Settings, rewrite
+from circlepass.rewrite.guards.partitions import count_off_target
 from circlepass.rewrite.outcome import Outcome, Rewrite
 from circlepass.rewrite.registry import select
 from circlepass.verify.blame import WrongRewrite
@@ -27,6 +29,8 @@ class History:
         self.failures: list[tuple[Rewrite, str]] = []
         """The rewrites that are left out, each with how it failed."""
         self._steps: list[Rewrite] = []
+        self.most_on_cpu: int | None = None
+        self._needs_rewrites = False
         target = target_of(job, original)
         named = job.passes
         if named is not None and job.input_shapes:
@@ -64,6 +68,8 @@ class History:
 
         self.job.progress("Rewriting")
         outcome = rewrite(model, self.passes, replace(self.settings, on_rewrite=note))
+        if self.settings.stop_after != self.job.stop_after:
+            outcome.notes.append("No rewrite was made: the result would leave more to the CPU.")
         if self.job.input_shapes or self.job.declares_shapes:
             declare_shapes(model)
         return outcome
@@ -81,6 +87,28 @@ class History:
         self.settings = replace(self.settings, left_out=self.settings.left_out | {place})
         self.failures.append((step, str(error)))
         return True
+
+    def limit_on_cpu(self, placement: Placement) -> None:
+        """Hold the result to the input's count of operators off the target, given its `placement`.
+
+        An input that does not run has nothing to lose, and a user who names a pass wants it.
+        """
+        is_asked = self.job.stop_after is not None or any(p.is_requested for p in self.passes)
+        is_judged = self.job.target is not None and not (is_asked or placement.malformed)
+        if is_judged and placement.runs != "no" and not self.job.avoid:
+            self.most_on_cpu = count_off_target(placement.model, placement.target)
+            self._needs_rewrites = placement.runs == "wrongly"
+
+    def holds_back(self, result: Model) -> bool:
+        """If `result` is past that limit, do less from now on. In the end that is nothing."""
+        settings = self.settings
+        if self.most_on_cpu is None or count_off_target(result, settings.target) <= self.most_on_cpu:
+            return False
+        if not settings.spares_cpu:
+            self.settings = replace(settings, spares_cpu=True)
+        elif settings.stop_after is None and not self._needs_rewrites:
+            self.settings = replace(settings, stop_after=0)
+        return self.settings is not settings
 
     def model_after(self, count: int) -> Model:
         model = self.start()

@@ -20,6 +20,7 @@ from circlepass.ops import RECURRENT, ShapeError, settle_shapes
 from circlepass.rewrite import surgery
 from circlepass.rewrite.admission import Admission, NoProgress, requantizes
 from circlepass.rewrite.guards.layers import requantizes_inputs
+from circlepass.rewrite.guards.support import check_none_added, default_judge
 from circlepass.rewrite.legalizer import Legalizer
 from circlepass.rewrite.outcome import NearMiss, Outcome, Place, Rewrite, closest
 from circlepass.rewrite.patch import Context, Patch
@@ -50,6 +51,8 @@ class Settings:
     """Rewrites that have failed their check."""
     saves_bytes: bool = False
     """The file's size has a limit."""
+    spares_cpu: bool = False
+    """No rewrite may add to what the accelerator leaves to the CPU, even for a while."""
     on_rewrite: Callable[[Rewrite, Change | None], None] = field(default=lambda *_: None)
     """Hears of a patch just before it is applied, and of an edit, which has no Change, after."""
 
@@ -292,19 +295,28 @@ class _Engine:
         tensor = next(iter(patch.replacements))
         if self._is_left_out(owner, rule, self._number, tensor.name):
             return MatchFailure("the rewrite failed its check", tensor)
+        region = None
         try:
             region = Region(patch)
-            guards = partial(self._admission.check, region, owner, rule, self._legalizer)
+            guards = partial(self._check, region, owner, rule)
             self._resizing.admit(region, rule, owner.is_requested, guards)
         except NoProgress:
             return None
         except MatchFailure as miss:
             if miss.by_secondary and to_second_form(patch):
                 return self._judge(owner, rule, patch) or miss
+            if region and (usual := default_judge(region)):
+                patch.context = replace(patch.context, target=usual, memory={})
+                return self._judge(owner, rule, patch) or miss
             if isinstance(miss, TooLittleSaved):
                 self._would_requantize.add(owner.name)
             return miss
         return region
+
+    def _check(self, region: Region, owner: Pass, rule: Rule) -> None:
+        self._admission.check(region, owner, rule, self._legalizer)
+        if self._settings.spares_cpu:
+            check_none_added(region)
 
     def _is_left_out(
         self, owner: Pass, step: Rule | ModelPass, subgraph: int = 0, tensor: str | None = None

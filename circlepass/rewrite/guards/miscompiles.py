@@ -206,7 +206,7 @@ def _more_on_cpu(region: Region, partitions: Partitions, move: Move) -> str | No
         return None  # Partitions have joined, and another may have become the largest.
     rise = runtime.cost.total(move.to_cpu) - runtime.cost.total(move.from_cpu)
     saved = runtime.cost.total(wiring.removed) - runtime.cost.total(region.new_nodes)
-    if _GPU_SPEEDUP * rise <= max(saved, 0) and not partitions.is_whole:
+    if _GPU_SPEEDUP * rise <= max(saved, 0) and partitions.count_on_cpu:
         return None
     reasons = (runtime.unsupported(wiring.wired(node), wiring) for node in move.to_cpu)
     return next(filter(None, reasons), f"{runtime.name} would leave more work to the CPU")

@@ -13,13 +13,14 @@ from heapq import heapify, heappop, heappush
 from itertools import count
 from typing import NamedTuple
 
-from circlepass.ir import Node, Value
+from circlepass.ir import Model, Node, Value
 from circlepass.ir.wiring import Wiring
 from circlepass.ops import EVALUABLE
 from circlepass.rewrite.patch import Context
 from circlepass.rewrite.region import Region
 from circlepass.rewrite.shape_views import at_declared_sizes
 from circlepass.targets.gpu.delegate import Delegate, Kernels
+from circlepass.targets.target import Target
 
 
 class _Place(NamedTuple):
@@ -143,9 +144,9 @@ class Partitions:
         return self._turns[turn].nodes if turn is not None and is_filled else {}
 
     @property
-    def is_whole(self) -> bool:
+    def count_on_cpu(self) -> int:
         places = map(self.place_of, self._places)
-        return all(each is _CONSTANT or _side(each, self._taken)[0] for each in places)
+        return sum(each is not _CONSTANT and not _side(each, self._taken)[0] for each in places)
 
     @property
     def takes_most(self) -> bool:
@@ -346,6 +347,14 @@ class Partitions:
             self._cpu_begins = self._proposed_begins
             self._apply(changes, self._shift)
         return len(self._places) == len(self._context.graph)
+
+
+def count_off_target(model: Model, target: Target) -> int:
+    """How many operators the target does not support, or has outside the partition that it takes."""
+    if not isinstance(target, Delegate):
+        return sum(map(bool, map(target.for_model(model).unsupported, model.nodes())))
+    contexts = (Context(model, graph, target) for graph in model.graphs if len(graph))
+    return sum(Partitions(context, target).count_on_cpu for context in contexts)
 
 
 def _largest(sizes: list[int]) -> int:

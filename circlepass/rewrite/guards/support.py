@@ -10,7 +10,6 @@ from circlepass.ir import Node
 from circlepass.ir.copying import reachable_graphs
 from circlepass.ops import CIRCLE_ONLY
 from circlepass.ops.lowering import is_circle_only
-from circlepass.rewrite.patch import Context
 from circlepass.rewrite.region import Region
 from circlepass.rewrite.rule import Rule
 from circlepass.targets import find_target
@@ -20,6 +19,7 @@ from circlepass.targets.target import Target
 
 def check_support(region: Region, beyond_target: bool) -> None:
     """With `beyond_target`, a Circle file may get any operator at all."""
+    # A call that is built anew, as a loop without its lists is, has new operators inside too.
     old, new = (
         reachable_graphs(graph for node in nodes for graph in node.subgraphs)
         for nodes in (region.nodes, region.new_nodes)
@@ -66,8 +66,6 @@ def _check_node(region: Region, node: Node, beyond_target: bool) -> None:
     reason = target.unsupported(node)
     if reason is None or node in region.patch.materialized:
         return
-    if resolves_custom(region) and not _is_refused_by_default(node, context):
-        return
     had_no_kernel = (target.leaves_to_cpu(old) and target.fails_on(old) for old in region.nodes)
     if not target.fails_on(node) and any(had_no_kernel):
         return  # The CPU runs it, and could not run the old form.
@@ -79,15 +77,24 @@ def _check_node(region: Region, node: Node, beyond_target: bool) -> None:
         raise MatchFailure(reason, is_unsupported=True)
 
 
-def resolves_custom(region: Region) -> bool:
-    """Whether the patch is for a custom operator of which the target has no kernel."""
-    target, root = region.patch.context.target, region.patch.root
-    nodes = region.wiring.removed if root.subgraphs else [root]
-    return any(node.is_custom and target.fails_on(node) for node in nodes)
+def check_none_added(region: Region) -> None:
+    """Refuse a patch that leaves more to the CPU, unless the target fails on what it removes."""
+    target = region.patch.context.target
+    if all(_runs_on_cpu(target, node) for node in region.wiring.removed):
+        before, after = region.costs()
+        if len(after.unsupported) > len(before.unsupported):
+            raise MatchFailure("it would leave more operators to the CPU", is_unsupported=True)
 
 
-def _is_refused_by_default(node: Node, context: Context) -> bool:
-    """Naming a target never keeps a custom operator that would go without one. What the target
-    lacks of the builtins is the legalizer's work, or else goes into the report."""
-    usual, target = find_target(None, context.model.format), context.target
-    return bool(replace(usual, avoided=target.avoided, older=target.older).unsupported(node))
+def default_judge(region: Region) -> Target | None:
+    """The default target, if the patch resolves a custom operator that neither target runs.
+
+    Naming a target must not keep such an operator. What the target lacks or miscomputes of the
+    builtins is then the legalizer's work, or else goes into the report.
+    """
+    context, root = region.patch.context, region.patch.root
+    target, usual = context.target, find_target(None, context.model.format)
+    customs = [n for n in (region.wiring.removed if root.subgraphs else [root]) if n.is_custom]
+    if target.default_for or not any(target.fails_on(n) and usual.fails_on(n) for n in customs):
+        return None
+    return replace(usual, avoided=target.avoided, older=target.older).adapted(context.model)
