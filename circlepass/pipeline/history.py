@@ -29,7 +29,7 @@ class History:
         self.failures: list[tuple[Rewrite, str]] = []
         """The rewrites that are left out, each with how it failed."""
         self._steps: list[Rewrite] = []
-        self.most_on_cpu: int | None = None
+        self._most_on_cpu: int | None = None
         self._needs_rewrites = False
         target = target_of(job, original)
         named = job.passes
@@ -96,13 +96,16 @@ class History:
         is_asked = self.job.stop_after is not None or any(p.is_requested for p in self.passes)
         is_judged = self.job.target is not None and not (is_asked or placement.malformed)
         if is_judged and placement.runs != "no" and not self.job.avoid:
-            self.most_on_cpu = count_off_target(placement.model, placement.target)
+            self._most_on_cpu = count_off_target(placement.model, placement.target)
             self._needs_rewrites = placement.runs == "wrongly"
 
     def holds_back(self, result: Model) -> bool:
         """If `result` is past that limit, do less from now on. In the end that is nothing."""
         settings = self.settings
-        if self.most_on_cpu is None or count_off_target(result, settings.target) <= self.most_on_cpu:
+        if (
+            self._most_on_cpu is None
+            or count_off_target(result, settings.target) <= self._most_on_cpu
+        ):
             return False
         if not settings.spares_cpu:
             self.settings = replace(settings, spares_cpu=True)

@@ -42,6 +42,10 @@ from circlepass.verify.rewrites import Verifier
 from circlepass.verify.verdict import Verification, require_proof
 
 
+class _HeldBack(Exception):
+    """The result leaves more to the CPU than the input, so the rewrites are made again."""
+
+
 def run_job(source: ModelSource | Model, job: Job) -> tuple[Packed, Report]:
     reference_runtime(job.runtime)
     if job.stop_after is not None and job.stop_after < 0:
@@ -86,11 +90,12 @@ def _run_model(
         conversion.require_quantized(loaded)
     history = History(loaded, job)
     target = history.settings.target
-    # Only a check, the arena's figures or a caller who holds the model need the original.
-    is_kept = job.verify or target.backend.runtime == "micro" or not is_ours
+    # Only a check, a target's figures and limits, or a caller who holds it need the original.
+    is_kept = job.verify or job.target is not None or not is_ours
     model = history.start(is_last_use=not is_kept)
     given = picked_samples(job.inputs, model)
     placement = Placement.settled(model, target)
+    history.limit_on_cpu(placement)
     before = Summary.of(model, size, placement)
     times = estimated_times(model, target) if placement.has_estimate and history.passes else []
     shipped_to = (job.runtime or target.backend.runtime) if job.verify else None
@@ -103,7 +108,9 @@ def _run_model(
             except WrongRewrite as error:
                 if job.strict or not history.leave_out(error):
                     raise
-                model = history.start()
+            except _HeldBack:
+                pass
+            model = history.start()
         if conversion:
             steps = conversion, outcome, verification
             model, packed = _converted(history, model, given, child, *steps) or (model, packed)
@@ -157,6 +164,8 @@ def _attempt(
     job = history.job
     verifier = Verifier(child, judge, history.original, history.model_after, job.progress)
     outcome = history.play(model, verifier if job.verify else None)
+    if history.holds_back(model):
+        raise _HeldBack
     job.progress("Laying out the file")
     is_changed = bool(outcome.rewrites or history.resized)
     packed = pack(model) if is_changed else pack_untouched(model)

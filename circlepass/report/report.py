@@ -205,9 +205,9 @@ def make_report(
     kinds: dict[tuple[str, str], Rewrites] = {}
     target, examples = settings.target, []
     for step in outcome.rewrites:
-        for key in ((step.pass_name, step.rule), *step.later_steps):
+        for place, key in enumerate([(step.pass_name, step.rule), *step.later_steps]):
             if key not in kinds:
-                kinds[key] = Rewrites(*key, step.lossy)
+                kinds[key] = Rewrites(*key, None if place else step.lossy)
                 examples.append(step.graphs)
             kinds[key].places.append(Place(step.number, step.subgraph, step.tensor))
     misses = [Explanation(m.pass_name, m.subgraph, m.tensor, m.reason) for m in outcome.misses]

@@ -56,6 +56,8 @@ class Verifier:
             self._first_rounded = step.number
         if step.lossy:
             self._lossy[step.number], self._inconclusive[step.number] = step, "it is lossy"
+            if change is not None and any(node.is_stateful for node in change.old_nodes):
+                self._check_first_run(step, change)
         elif change is None:
             self._model_passes[step.number] = step
             self._inconclusive[step.number] = "it cannot run alone"
@@ -65,6 +67,14 @@ class Verifier:
             self._inconclusive[step.number] = finding.inconclusive
         else:
             self._findings.append(finding)
+
+    def _check_first_run(self, step: RewriteRecord, change: Change) -> None:
+        """A rewrite that loses the state between runs still has to get the first run right."""
+        finding = self._judge.on_first_run(change)
+        if finding.fault:
+            raise blame(step, f"run alone, {described(step)} is wrong: its result {finding.fault}")
+        if finding.is_right:
+            self._inconclusive[step.number] = "it is lossy, and agrees only from a fresh state"
 
     def conclude(self, after: Model, given: Picked, may_narrow: bool) -> Verification:
         self._progress("Running the whole models")

@@ -3,13 +3,16 @@
 import pytest
 
 import circlepass
+from circlepass.formats import load
 from circlepass.passes.default import PIPELINE
+from circlepass.report.placement import Placement
 from circlepass.rewrite import Pass
+from circlepass.rewrite.guards.partitions import count_off_target
 from circlepass.rewrite.registry import builtin_passes, families, select
 from circlepass.targets import named_target
-from tests.support import SHARED, build, ops_of
+from tests.support import SHARED, build, needs_shared, ops_of, run_passes
 from tests.support.command import invoke
-from tests.support.results import recorded, result_of
+from tests.support.results import optimized, recorded, result_of
 from tests.support.samples import SHAPE, gelu_chain
 
 
@@ -55,4 +58,34 @@ def test_also_lends_no_other_pass_its_lossy_form():
 @pytest.mark.parametrize("case", recorded() if SHARED.is_dir() else [], ids=" ".join)
 def test_results_are_as_recorded(case):
     """If this one is better, run tools/record_results.py."""
-    assert result_of(case) == recorded()[case]
+    outcome = optimized(case)
+    if case.target != "default" and outcome.report.before.runs != "no":
+        before, after = load(SHARED / "models" / case.path), load(outcome.data)
+        assert outcome.report.after.runs != "no"
+        assert off_target(after, case.target) <= off_target(before, case.target)
+    assert result_of(case, outcome) == recorded()[case]
+
+
+def off_target(model, name):
+    target = named_target(name).adapted(model)
+    return count_off_target(Placement.settled(model, target).model, target)
+
+
+@needs_shared
+def test_no_recorded_result_keeps_a_flex_operator_that_the_default_removes():
+    for case, result in recorded().items():
+        usual = recorded()[case._replace(target="default")].operators
+        kept = [op for op in result.operators if op.startswith("Flex") and op not in usual]
+        assert not kept, case
+
+
+def test_a_lowering_that_would_leave_more_to_the_cpu_is_left_out():
+    """At rank 4 the product needs three RESHAPEs on the CPU. The idle ADD still goes."""
+
+    def body(op, x, y, z):
+        return [op.ADD(op.TANH(z), 0), op.BATCH_MATMUL(x, y)]
+
+    data = build(body, (2, 2, 2, 3, 4), (2, 2, 2, 4, 3), SHAPE)
+    assert "RESHAPE" in ops_of(run_passes(data, target="gpu")[0])
+    after = circlepass.optimize(data, target="gpu", verify=False).data
+    assert ops_of(after) == {"BATCH_MATMUL": 1, "TANH": 1}

@@ -350,7 +350,7 @@ class Partitions:
 
 
 def count_off_target(model: Model, target: Target) -> int:
-    """How many operators the target does not support, or has outside the partition that it takes."""
+    """How many operators the target does not support, or has outside its partition."""
     if not isinstance(target, Delegate):
         return sum(map(bool, map(target.for_model(model).unsupported, model.nodes())))
     contexts = (Context(model, graph, target) for graph in model.graphs if len(graph))

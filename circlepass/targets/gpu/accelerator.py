@@ -203,6 +203,13 @@ def _misplaces_constant(node: Node, wiring: Wiring) -> bool:
     return x.shape[0] != batch or (x.rank != rank and batch != 1)
 
 
+@MISCOMPILES.add(["RESHAPE"], "of a dequantized constant that has a batch")
+def _reshapes_constant(node: Node, _: Wiring) -> bool:
+    """The accelerator then fails to start."""
+    x = node.input(0)
+    return is_unpacked(x) and not is_stored(x) and layout(x) != aligned(x)
+
+
 @MISCOMPILES.add(_SELECTS, "with a condition of lower rank")
 def _misplaces_condition(node: Node, _: Wiring) -> bool:
     return node.input(0).size != 1 and node.input(0).rank != node.output.rank

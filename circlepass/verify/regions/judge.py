@@ -101,6 +101,13 @@ class Judge:
     def on_values(self, change: Change, inputs: Sequence[Array]) -> Finding:
         return self._on_trials(*_sides(change), [inputs])
 
+    def on_first_run(self, change: Change) -> Finding:
+        """Judge one trial, since the state carries over to any other."""
+        old, new = _sides(change)
+        if (inputs := self._first_draw(old)) is None:
+            return Finding(inconclusive="its region does not run")
+        return self._on_trials(old, new, [inputs])
+
     def _drawn(self, old: Graph, new: Graph) -> Finding:
         key = fingerprint(old), fingerprint(new)
         if key not in self._known:

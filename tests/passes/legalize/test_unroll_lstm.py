@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 
+import circlepass
 from circlepass.ir import Activation, DType, Quantization, Value
+from circlepass.passes.legalize import unroll_lstm
 from tests.support import assert_fires, assert_stays, build, ops_of, tensor, weights
 
 LSTM = "UNIDIRECTIONAL_SEQUENCE_LSTM"
@@ -62,6 +64,14 @@ def test_the_steps_share_their_weights():
     short, long = (assert_fires(lstm(steps=n), "unroll_unidirseqlstm") for n in (2, 9))
     row = weights(UNITS, UNITS, seed=4).tobytes()
     assert short.count(row) == long.count(row) == 1
+
+
+def test_verification_checks_the_first_run(monkeypatch):
+    notes = circlepass.optimize(lstm(), "unroll_unidirseqlstm").report.verification.notes
+    assert any("agrees only from a fresh state" in each for each in notes)
+    monkeypatch.setattr(unroll_lstm, "_BIASES", range(15, 11, -1))
+    with pytest.raises(circlepass.MismatchError, match="unroll_unidirseqlstm"):
+        circlepass.optimize(lstm(), "unroll_unidirseqlstm")
 
 
 def hybrid(op, numbers):
