@@ -55,6 +55,7 @@ TYPES = Types(f"{KERNELS}STABLEHLO_COMPOSITE: *")
 LIMITS = Faults("""
 *: rank>4|out:rank>4 -> above rank 4
 *: 1:int64|out:int64|out:float64 -> with 64-bit numbers
+*: complex64|out:complex64 -> on complex numbers
 DEQUANTIZE: float16 computed:0 -> on computed float16
 EMBEDDING_LOOKUP: !1:float32 !1:int8 !1:uint8 !1:int4 !1:int2 -> in a table of this type
 FULLY_CONNECTED: uint8 -> on uint8

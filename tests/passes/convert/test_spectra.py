@@ -228,6 +228,14 @@ def test_near_misses_stay(body, shape, because):
     assert_stays(build(body, shape), PASS, because)
 
 
+def test_a_transform_stays_if_its_phase_is_scaled_as_a_complex_number():
+    def function(x):
+        angle = tf.math.angle(raw.FFT(input=tf.cast(x, tf.complex64)))
+        return parts(tf.exp(0.5j * tf.cast(angle, tf.complex64)))
+
+    assert_stays(flex_model(function, weights(2, 8)), "resolve_flex_spectra", "could jump")
+
+
 def test_no_operator_gives_way_to_more_on_the_cpu():
     data = build(lambda op, z: op.COMPLEX_ABS(z), tensor((2, 3), DType.COMPLEX64))
     assert_stays(data, None, "would take more operators", target="gpu")

@@ -18,9 +18,11 @@ from circlepass.passes.convert.spectra.operators import (
     on_pairs,
 )
 from circlepass.passes.convert.spectra.pairs import Pair, power
-from circlepass.rewrite import MatchFailure, Numbers, Patch, Rule, Stage, require
+from circlepass.rewrite import Numbers, Patch, Rule, Stage, require
+from circlepass.rewrite.region import Region
 
 _ANGLE = f"{FLEX}Angle"
+_KEEP_ZEROS = MOVEMENT | {"DIV", "MUL", "NEG"}
 
 
 class _Island:
@@ -41,15 +43,14 @@ class _Island:
         for node in self._going:
             for old in node.outputs:
                 new = self._operand(old)
-                if (square := _square_of(old)) and isinstance(
-                    x := self._known[node.input(0)], Pair
-                ):
+                x, square = self._known[node.inputs[0]], _square_of(old)
+                if square and isinstance(x, Pair):
                     replacements[square] = self._known[square] = power(self._op, x)
                 elif self._is_read_outside(old):
                     replacements[old] = _as_tensor(self._op, new, old)
-        self._require_steady_angles()
         self._require_progress(replacements)
         take_over(self._op, replacements)
+        self._require_steady_angles()
 
     def _is_edge(self, node: Node) -> bool:
         """Whether it takes a part of a tensor that stays complex."""
@@ -88,10 +89,10 @@ class _Island:
         """Some bins of a transform are real. Each kernel gives their zeros a sign of its own."""
         if not any(node.op in TRANSFORMS for node in self._going):
             return
-        for node in self._going:
-            is_angle = node.op == _ANGLE and self._is_read_outside(node.output)
-            if is_angle or (node.kind in ("IMAG", "FlexImag") and _feeds_an_angle(node.output)):
-                raise MatchFailure("the phase of a real bin could jump from -π to π", node.output)
+        parts = (node.output for node in self._going if node.kind in ("IMAG", "FlexImag"))
+        has_angle = any(node.op == "ATAN2" for node in Region(self._op).new_nodes)
+        is_steady = not (has_angle or any(map(_feeds_an_angle, parts)))
+        require(is_steady, "the phase of a real bin could jump from -π to π")
 
 
 def _links(value: Value) -> bool:
@@ -144,7 +145,7 @@ def _square_of(size: Value) -> Value | None:
 def _feeds_an_angle(value: Value) -> bool:
     return any(
         user.kind in ("ATAN2", "FlexAtan2")
-        or (user.op in MOVEMENT and any(map(_feeds_an_angle, user.outputs)))
+        or (user.op in _KEEP_ZEROS and any(map(_feeds_an_angle, user.outputs)))
         for user in value.users
     )
 
