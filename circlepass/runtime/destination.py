@@ -48,9 +48,11 @@ class Deployment:
     @property
     def left_to_cpu(self) -> int | None:
         """How many operators a GPU did not take. None if it took none at all."""
-        if "No operations will run on the GPU" in self.printed:
-            return None
         found = re.search(r"the remaining (\d+) operations will run on the CPU", self.printed)
+        # Each subgraph has its own say, and that which sets up variables never runs on a GPU.
+        has_started = found or re.search(r"Initializing \w+-based API", self.printed)
+        if "No operations will run on the GPU" in self.printed and not has_started:
+            return None
         return int(found[1]) if found else 0
 
 

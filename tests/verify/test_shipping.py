@@ -7,9 +7,12 @@ import pytest
 
 import circlepass
 from circlepass import MismatchError, UsageError, assert_parity
+from circlepass.formats import load
 from circlepass.ir import DType, Quantization
 from circlepass.rewrite import Numbers, Rule
 from circlepass.runtime import destination
+from circlepass.runtime.child import Child
+from circlepass.verify.device.culprit import Bench
 from circlepass.verify.models import verify_models
 from tests.support import build, tensor
 from tests.support.command import invoke, refusal
@@ -57,7 +60,7 @@ def test_every_signature_runs_on_the_gpu(gpu):
 def test_the_operator_that_the_gpu_miscomputes_is_requested(gpu, tmp_path):
     (path := tmp_path / "in").write_bytes(build(swapped_halves, SHAPE))
     said = refusal("verify", path, path, "--runtime", "gpu", status=1)
-    assert "the CONCATENATION, after SPLIT, that gives 'joined'" in said
+    assert "known to miscompute CONCATENATION" in said and "gives 'joined'" in said
 
 
 def test_an_overflow_in_float16_is_found_on_the_inputs_that_show_it(monkeypatch):
@@ -119,6 +122,23 @@ def test_a_model_that_the_runtime_refuses_is_not_called_verified(micro):
     assert report.verification.status == "partly_verified"
     assert "GELU" in report.verification.warnings[0]
     assert str(report).splitlines()[-1].startswith("The result does not run in micro. ")
+
+
+def test_one_step_before_a_steep_function_is_no_fault_of_micro(micro):
+    def body(op, x):
+        kernel = op.constant(np.int8([[[[1]]]]), quantization=Quantization.of(0.3, 0))
+        bias = op.constant(np.int32([0]), quantization=Quantization.of(0.3, 0))
+        y = op.CONV_2D(x, kernel, bias, like=x, stride_h=1, stride_w=1)
+        return op.LOGISTIC(y, like=tensor(x.shape, DType.INT8, 1 / 256, -128))
+
+    model = load(build(body, tensor((1, 4, 4, 1), DType.INT8, 1.0)))
+    inputs = [np.arange(-8, 8, dtype=np.int8).reshape(1, 4, 4, 1)]
+    with Child("litert") as cpu, Child("micro") as board:
+        bench = Bench(cpu, board, "tflite")
+        [expected] = bench.expected(model, [inputs])
+        [found] = destination.deploy(board, model, [inputs]).results
+        assert bench.distance(model.main.outputs, expected, found).absolute > 30
+        assert bench.first_fault(model.main, inputs) is None
 
 
 def as_old_converters_wrote_it(op, x):

@@ -75,7 +75,8 @@ class Bench:
             # Floats do not drift so far in one step. Integers do, if they go in wrong.
             firsts = [max(end - size, 0) for size in _WINDOWS]
             for first in [*firsts, start] if is_float else firsts:
-                if (gap := search.distance(first, end)) and gap.relative > _MARGIN:
+                gap = search.distance(first, end)
+                if gap and gap.relative > _MARGIN and not search.only_amplifies(first, end):
                     return _blame(nodes[first:end], gap, self.destination.runtime)
             start = end
         return "no one operator accounts for that"
@@ -122,6 +123,17 @@ class _Search:
 
     def is_apart(self, start: int, end: int) -> bool:
         return (self.distance(start, end) or Error()).relative > 1
+
+    def only_amplifies(self, start: int, end: int) -> bool:
+        """Whether each of these integer operators is right alone, in a runtime that fuses none.
+
+        A steep function or an ARG_MAX makes much of one step that was rounded the other way.
+        """
+        is_quantized = any(node.output.is_quantized for node in self._nodes[start:end])
+        if self._bench.destination.runtime != "micro" or not is_quantized:
+            return False
+        gaps = (self.distance(place, place + 1) for place in range(start, end))
+        return all(gap and gap.relative <= 1 for gap in gaps)
 
     def distance(self, start: int, end: int) -> Error | None:
         """Return the error in these operators' results, when they start from the CPU's values."""
