@@ -104,15 +104,14 @@ class Bench:
 
 def _blame(window: list[Node], gap: Error, runtime: str) -> str:
     node, target = window[-1], named_target(runtime.removesuffix("-float16"))
-    if known := target.miscompiles.of(node):
-        return (
-            f"{target.name} is known to miscompute {node.kind} {known[0]}. Try "
-            f"`run --target {target.name}`. The first to differ gives {node.output.name!r}"
-        )
     feeding = [v.producer.kind for v in node.inputs if v.producer and v.producer in window]
     after = f", after {feeding[0]}," if feeding else ""
     place = f"the {node.kind}{after} that gives {node.output.name!r}"
-    return f"the first to differ is {place}, by {gap.absolute:.2g}"
+    symptom = f"the first to differ is {place}, by {gap.absolute:.2g}"
+    if not (known := target.miscompiles.of(node)):
+        return symptom
+    cause = f"{target.name} is known to miscompute {node.kind} {known[0]}"
+    return f"{cause} (try `run --target {target.name}`); {symptom}"
 
 
 class _Search:
