@@ -130,6 +130,13 @@ def branches_in_a_loop(op, x):
     return loop(op, below(3), body, 0, x)[1]
 
 
+def branches_after_layers(op, x):
+    """Android's delegate runs most of this, and has to go on doing so."""
+    for seed in range(6):
+        x = op.TANH(dense(op, x, seed=seed))
+    return guarded_logarithm(op, x)
+
+
 MODELS = {
     "slices": (rnn, (3, 1, 4)),
     "update": (lambda op, x: rnn(op, x, update), (3, 2, 4)),
@@ -138,6 +145,7 @@ MODELS = {
     "masked": (masked, (3, 2, 4)),
     "nested": (nested, (2, UNITS)),
     "branches": (branches_in_a_loop, (1, UNITS)),
+    "last branches": (branches_after_layers, (1, UNITS)),
 }
 
 
@@ -225,7 +233,7 @@ def test_a_loop_stays_if_each_step_would_leave_the_gpu():
 
 
 def test_the_branch_that_is_not_taken_does_not_leak():
-    leaves = dict.fromkeys(["REDUCE_MIN", "GREATER", "LOG", "TANH", "SELECT_V2"], 1)
+    leaves = dict.fromkeys(["REDUCE_MIN", "GREATER", "RESHAPE", "LOG", "TANH", "SELECT_V2"], 1)
     after = assert_fires(build(guarded_logarithm, (1, 4)), FLATTEN, leaves)
     for x in np.float32([[[-1, 0, 1, 2]], [[1, 2, 3, 4]]]):
         expected = np.log(x) if x.min() > 0 else np.tanh(x)

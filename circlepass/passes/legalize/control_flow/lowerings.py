@@ -104,6 +104,6 @@ def _chosen(op: Patch, condition: Value, first: Value, second: Value) -> Value:
     is_same = first.static_shape is not None and first.shape == second.shape
     require(is_same, "the branches may give different shapes")
     require(first.quantization == second.quantization, "the branches give different scales")
-    if (condition.rank or 0) > (first.rank or 0):
+    if condition.rank != first.rank:  # Android's delegate fails on a SELECT by a computed scalar.
         condition = op.RESHAPE(condition, [1] * (first.rank or 0))
     return op.SELECT_V2(condition, first, second, like=first)
