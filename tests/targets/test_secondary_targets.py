@@ -159,6 +159,24 @@ GPU_MISCOMPILES = [
         lambda op, x: op.FULLY_CONNECTED(x, codes(op, 8, 4), None),
         ROWS,
     ),
+    (
+        "on integers, where it joins axes into the batch",
+        lambda op, x: op.FULLY_CONNECTED(
+            x, codes(op, 8, 4), None, like=tensor((6, 8), DType.INT8, 0.1)
+        ),
+        tensor(ROWS, DType.INT8, 0.05),
+    ),
+    (
+        "of a dequantized constant that has a batch",
+        lambda op, x: op.ADD(x, op.RESHAPE(op.DEQUANTIZE(codes(op, 2, 4)), [1, 1, 2, 4])),
+        (1, 1, 2, 4),
+    ),
+    (
+        "on computed integers of two ranks",
+        lambda op, x, y: op.ADD(x, y, like=CODES),
+        CODES,
+        tensor((4,), DType.INT8, 0.05),
+    ),
     ("to a scalar", lambda op, x: op.RESHAPE(op.TANH(x), []), (1,)),
     ("with quantized weights", lambda op, x: op.BATCH_MATMUL(x, codes(op, 4, 3)), (2, 3, 2, 4)),
     ("on int32", lambda op, x: op.PAD(x, BORDER), INTS),

@@ -204,6 +204,12 @@ def _misplaces_constant(node: Node, wiring: Wiring) -> bool:
     return x.shape[0] != batch or (x.rank != rank and batch != 1)
 
 
+@MISCOMPILES.add(BINARY, "on computed integers of two ranks")
+def _mixes_ranks(node: Node, _: Wiring) -> bool:
+    ranks = {each.rank for each in node.inputs if each.is_quantized and not is_unpacked(each)}
+    return len(ranks) > 1
+
+
 @MISCOMPILES.add(["RESHAPE"], "of a dequantized constant that has a batch")
 def _reshapes_constant(node: Node, _: Wiring) -> bool:
     """The accelerator then fails to start."""
@@ -219,6 +225,12 @@ def _misplaces_condition(node: Node, _: Wiring) -> bool:
 @MISCOMPILES.add(["FULLY_CONNECTED"], "on an input that it has to flatten")
 def _flattens(node: Node, _: Wiring) -> bool:
     return layout(node.input(0))[3] != aligned(node.input(1))[3]
+
+
+@MISCOMPILES.add(["FULLY_CONNECTED"], "on integers, where it joins axes into the batch")
+def _joins_rows(node: Node, _: Wiring) -> bool:
+    is_joined = not node.option("keep_num_dims") and layout(node.input(0))[1:3] != (1, 1)
+    return is_joined and node.input(0).is_quantized
 
 
 @MISCOMPILES.add(["FULLY_CONNECTED"], "with computed weights and a constant bias")

@@ -171,9 +171,8 @@ class Inliner:
         if all(v.is_const for v in operands if v) and not node.output.is_quantized:
             arrays = evaluate(node, [each.const for each in operands])
         elif node.output.dtype in (DType.INT32, DType.INT64) and len(node.outputs) == 1:
-            arrays = (sizes := Tracer().known(node.output)) and [
-                np.reshape(sizes, node.output.dims)
-            ]
+            sizes = Tracer().known(node.output)
+            arrays = [np.reshape(sizes, node.output.dims)] if sizes else None
         if not arrays and node.op in _ON_FIRST_STATE and is_stored(operands[0]):
             arrays = _ON_FIRST_STATE[node.op](node, operands[0])
         return [*map(self._constant, arrays, node.outputs)] if arrays else None
