@@ -22,6 +22,7 @@ from circlepass.formats.writer import (
     store_sizes,
     stored_sizes,
     tensor_numbers,
+    written_sizes,
 )
 from circlepass.ir import Model
 
@@ -45,6 +46,7 @@ __all__ = [
     "tensor_numbers",
     "unchanged_source",
     "write_file",
+    "written_sizes",
 ]
 
 ModelSource: TypeAlias = bytes | bytearray | memoryview | str | os.PathLike[str]

@@ -11,11 +11,16 @@ from itertools import chain
 
 import numpy as np
 
-from circlepass.ir import Buffer, Graph, Metadata, Value
+from circlepass.ir import Buffer, Graph, Metadata, Model, Value
 
 NAME = "OfflineMemoryAllocation"
 _HEADER = 3
 _UNPLANNED = -1
+
+
+def came_with_plan(model: Model) -> bool:
+    """Whether the file that was read had one, even if a rewrite has ended it since."""
+    return any(entry.name == NAME for entry in model.metadata)
 
 
 def read_offsets(buffer: Buffer, graphs: list[Graph], tensors: list[list[Value]]) -> None:

@@ -11,7 +11,7 @@ from circlepass.errors import ModelError
 from circlepass.formats import memory_plan, metadata
 from circlepass.formats.dialects import DIALECTS
 from circlepass.formats.layout import Record
-from circlepass.formats.reader import OperatorCode
+from circlepass.formats.reader import OperatorCode, declared_shape
 from circlepass.ir import ABSENT, Buffer, Graph, Model, Node, Quantization, Shape, Signature, Value
 from circlepass.ir.node import SUBGRAPH_OPTIONS
 from circlepass.ops import first_runtime, operator_version, placeholder_shapes
@@ -268,6 +268,13 @@ def stored_sizes(graph: Graph) -> dict[Value, Shape]:
         for value, fields in written.items()
         if min(fields.get("shape_signature") or [0]) < 0
     }
+
+
+def written_sizes(graph: Graph) -> dict[Value, Shape]:
+    """The sizes that the file will give each value. A runtime that never resizes goes by these."""
+    shapes = {value: declared_shape(value) or () for value in graph.values}
+    is_dynamic = any(min(shape, default=0) < 0 for shape in shapes.values())
+    return shapes | stored_sizes(graph) if is_dynamic else shapes
 
 
 def store_sizes(value: Value, sizes: Shape) -> None:

@@ -214,6 +214,10 @@ class Model:
     def memory_plan(self) -> dict[Value, int]:
         return {value: offset for graph in self.graphs for value, offset in graph.offsets.items()}
 
+    def drop_plan(self) -> None:
+        for graph in self.graphs:
+            graph.set_plan({})
+
     def drop_spare(self) -> None:
         """Forget the tensors, buffers and operator codes that nothing refers to."""
         self.spare = []

@@ -16,7 +16,7 @@ from circlepass.ops.entry import (
     worked_axes,
 )
 from circlepass.ops.evaluation import CLAMPS, compute, evaluate
-from circlepass.ops.indexing_map import Axes, AxisCut, Direct, Regrouped, Sliding
+from circlepass.ops.indexing_map import Axes, AxisCut, Direct, Regrouped, Sliding, Upsampled
 from circlepass.ops.partial import FIRST_SYMBOL, MAX_ELEMENTS, Partial, Tracer, partial_ints
 from circlepass.ops.propagation import (
     commit_shapes,

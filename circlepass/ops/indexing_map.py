@@ -4,6 +4,7 @@ The map has an entry for each axis of the results, which says what place `i` alo
 
     Direct      place `i` of some inputs
     Sliding     the places under window `i`: a convolution, a pool, a PAD or a concatenation
+    Upsampled   place `i // factor` of the data, and some around it
     AxisCut     the `i`th place that a slice keeps
     Regrouped   the same elements in row-major order, under other axes
     None        any place
@@ -37,6 +38,14 @@ class Sliding(NamedTuple):
     """The key is the place of an input. Where inputs are joined, each is padded by the others."""
 
 
+class Upsampled(NamedTuple):
+    """Each place of the data's same axis gives `factor` places, in the same way everywhere."""
+
+    factor: int
+    reach: int = 0
+    """So many places on either side are read too."""
+
+
 class AxisCut(NamedTuple):
     """What a SLICE or STRIDED_SLICE does along one axis."""
 
@@ -60,7 +69,7 @@ class Regrouped(NamedTuple):
     """The data's axes of the same fixed size and stride. Only those of size 1 can be several."""
 
 
-AxisMap: TypeAlias = Direct | Sliding | AxisCut | Regrouped | None
+AxisMap: TypeAlias = Direct | Sliding | Upsampled | AxisCut | Regrouped | None
 IndexingMap: TypeAlias = list[AxisMap]
 
 

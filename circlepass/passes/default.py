@@ -61,6 +61,7 @@ PIPELINE = (
     # What only the file says, for the runtimes that go by it.
     "lower_operator_versions", "move_weights_inside", "correct_stored_sizes",
     "store_detection_sizes",
+    "plan_memory",
 )
 # fmt: on
 
@@ -75,6 +76,7 @@ OPTIONAL = (
     "keep_transformer_in_xnnpack",
     "lower_operator_versions",
     "move_weights_inside",
+    "plan_memory",
     "remove_exp_from_activations",
     "reorder_attention_projections",
     "store_detection_sizes",

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from circlepass.errors import UsageError
 from circlepass.ir import Model
 from circlepass.passes.convert.interface.types import ConvertInterface, Ranges
 from circlepass.pipeline.limits import Limit
@@ -45,6 +46,10 @@ class Job:
     stop_after: int | None = None
     progress: Callable[[str], None] = field(default=lambda _: None)
 
+    def __post_init__(self) -> None:
+        if self.max_arena is not None and self.target is None:
+            object.__setattr__(self, "target", "micro")
+
     def conversion(self) -> ConvertInterface | None:
         if self.input_type is None and self.output_type is None:
             return None
@@ -56,6 +61,9 @@ def target_of(job: Job, original: Model) -> Target:
     target = job.target
     if not isinstance(target, Target):
         target = find_target(target, original.format)
+    has_arena = target.backend.runtime == "micro" or target.backend.accelerator
+    if job.max_arena is not None and not has_arena:
+        raise UsageError(f"a limit on the arena is for micro or an Ethos-U, not for {target.name}")
     if job.oldest_runtime is not None:
         target = back_to(job.oldest_runtime, target, original.format)
     if job.avoid:

@@ -189,7 +189,7 @@ class Pass:
     @property
     def is_lossy(self) -> bool:
         """Whether it has no step that keeps the values."""
-        return all(step.lossy for step in self.steps)
+        return bool(self.steps) and all(step.lossy for step in self.steps)
 
     @property
     def decomposes(self) -> bool:

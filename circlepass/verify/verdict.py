@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from circlepass.errors import MismatchError
-from circlepass.verify.metrics.closeness import Movement, furthest, largest
+from circlepass.verify.metrics.closeness import TOLERANCE, Movement, furthest, largest
 from circlepass.verify.quantized.distance import Distances, worst_of
 from circlepass.verify.regions.finding import Finding
 from circlepass.wording import by_name, counted
@@ -52,6 +52,20 @@ class Verification:
         figures = movement or (None, None, None, None)
         self.output_change, self.changed_share = figures[:2]
         self.quantized_change, self.unquantized_change = figures[2:]
+
+    def add_check(
+        self, runtime: str, kernels: Sequence[str], trials: int, is_whole: bool = True
+    ) -> None:
+        """Count a later step, whose results were equal with these `kernels`."""
+        if self.status == "unchanged":
+            self.status = "verified" if kernels else "not_verified"
+            self.note_movement(Movement(0, 0, 0, 0) if kernels else None)
+        if kernels and self.method is None:
+            self.method, self.runtime = "whole_model", self.runtime or runtime
+            self.max_abs_error, self.max_rel_error, self.tolerance = 0, 0, TOLERANCE
+        self.kernels, self.trials = sorted({*self.kernels, *kernels}), self.trials + trials
+        if not is_whole and self.status == "verified":
+            self.status = "partly_verified"
 
     def movement(self) -> Movement:
         units = self.quantized_change, self.unquantized_change

@@ -9,9 +9,9 @@ import numpy as np
 from circlepass.ir import DYNAMIC, Array, DType, Node, Padding, Shape, Value
 from circlepass.limits import MAX_FOLDED_BYTES
 from circlepass.ops.builder import Builder
-from circlepass.ops.entry import Operator, entry, entry_of
+from circlepass.ops.entry import Operator, data, entry, entry_of
 from circlepass.ops.evaluation import expect, finished
-from circlepass.ops.indexing_map import Axes, IndexingMap, Regrouped, Sliding, aligned
+from circlepass.ops.indexing_map import Axes, IndexingMap, Regrouped, Sliding, Upsampled, aligned
 from circlepass.ops.partial import sizes_in
 from circlepass.ops.shapes import ShapeError, agreed, broadcast, dims, product, total
 from circlepass.ops.table.making import Shaped
@@ -239,6 +239,25 @@ class Convolution3D(Convolution):
 class TransposedConvolution(Layer, Shaped):
     required = 3
 
+    def indexing(self, node: Node) -> IndexingMap | None:
+        if node.op != "TRANSPOSE_CONV" or node.inputs[0].ints is None:
+            return None
+        found: IndexingMap = [None] * 4
+        for axis, name in enumerate("hw", 1):
+            stride, taps = node.option(f"stride_{name}"), dims(node.inputs[1])[axis]
+            is_regular = taps == stride or (
+                taps > stride and node.option("padding") == Padding.SAME
+            )
+            if is_regular and _factor(node, axis) == stride > 1:
+                found[axis] = Upsampled(stride, math.ceil((taps - stride + 1) // 2 / stride))
+        return found
+
+
+def _factor(node: Node, axis: int) -> int:
+    """How many times as long an axis becomes, or 0 if that is no whole number."""
+    old, new = dims(data(node))[axis], dims(node.output)[axis]
+    return new // old if min(old, new) > 0 and new % old == 0 else 0
+
 
 @entry("AVERAGE_POOL_2D MAX_POOL_2D", "3@2.3 int16; 2@1.14 int8; 1@1.5")
 @entry("L2_POOL_2D", "1@1.5")
@@ -254,6 +273,15 @@ class Resize(Operator):
     def shape(self, node: Node) -> Shape:
         batch, _, _, channels = dims(node.inputs[0])
         return (batch, *sizes_in(node.inputs[1]), channels)
+
+    def indexing(self, node: Node) -> IndexingMap | None:
+        found = super().indexing(node)
+        if found and node.inputs[1].ints and not node.option("align_corners"):
+            for axis in (1, 2):
+                # Kernels round any other scale, so that rows far apart are not treated alike.
+                if (factor := _factor(node, axis)) in (2, 4, 8, 16, 32):
+                    found[axis] = Upsampled(factor, int(node.op == "RESIZE_BILINEAR"))
+        return found
 
 
 Resize("RESIZE_BILINEAR", "4@2.5 int16; 3@2.2 half_pixel_centers; 2@1.14 int8; 1@1.7")

@@ -9,7 +9,7 @@ import numpy as np
 from circlepass.ir import DYNAMIC, Array, Node, Shape, Value
 from circlepass.ops.entry import Operator, entry
 from circlepass.ops.evaluation import expect, result_shape
-from circlepass.ops.indexing_map import Axes, IndexingMap, Regrouped, Sliding
+from circlepass.ops.indexing_map import Axes, IndexingMap, Regrouped, Sliding, Upsampled
 from circlepass.ops.partial import Partial, Tracer, partial_ints, sizes_in
 from circlepass.ops.shapes import (
     ShapeError,
@@ -260,6 +260,12 @@ class DepthBlocks(Movement):
         if node.op == "SPACE_TO_DEPTH":
             return batch, height // block, width // block, product((depth, block, block))
         return batch, product((height, block)), product((width, block)), depth // block**2
+
+    def indexing(self, node: Node) -> IndexingMap | None:
+        found = super().indexing(node)
+        if found and node.op == "DEPTH_TO_SPACE":
+            found[1] = found[2] = Upsampled(node.option("block_size"))
+        return found
 
 
 @entry("SPACE_TO_BATCH_ND BATCH_TO_SPACE_ND")

@@ -99,7 +99,12 @@ def _from_constant(op: Patch, value: Value, part: Part) -> Value:
     if not can_cut_constant(value, part):
         raise MatchFailure("this constant is stored in a form that cannot be cut", value)
     if value.producer is not None:
-        return op.DEQUANTIZE(_from_constant(op, value.producer.inputs[0], part))
+        return op.DEQUANTIZE(cut_constant(value.producer.inputs[0], part))
+    return cut_constant(value, part)
+
+
+def cut_constant(value: Value, part: Part) -> Value:
+    """`part` of a stored tensor for which `can_cut_constant` holds."""
     assert value.buffer is not None
     shape, bits = value.dims, value.dtype.bits or 0
     rows = value.buffer.read(0, (value.size or 0) * bits // 8)

@@ -27,7 +27,7 @@ from circlepass.targets.micro.builds import (
     data_bytes,
     tensor_bytes,
 )
-from circlepass.targets.micro.greedy import Block, greedy_offsets
+from circlepass.targets.micro.greedy import Block, bytes_in_use, greedy_offsets
 from circlepass.targets.micro.scratch import scratch_bytes
 
 _NEVER = Span(-1, -1)
@@ -65,14 +65,8 @@ class Layout:
 
     @cached_property
     def in_use(self) -> Counter[int]:
-        """The planned bytes at each step. Blocks that a plan lays over each other count once."""
-        covered, ends = Counter[int](), Counter[int]()
-        for size, first, last, offset in sorted(self.blocks, key=lambda each: each.offset or 0):
-            start = offset or 0
-            for step in range(first, last + 1):
-                covered[step] += max(0, start + size - max(start, ends[step]))
-                ends[step] = max(ends[step], start + size)
-        return covered
+        """The planned bytes at each step."""
+        return bytes_in_use(self.blocks)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,6 +15,17 @@ class Block(NamedTuple):
     last: int
     offset: int | None = None
     """Where an offline plan puts it."""
+
+
+def bytes_in_use(blocks: Sequence[Block]) -> Counter[int]:
+    """The bytes that placed blocks cover at each step. Those that overlap count once."""
+    covered, ends = Counter[int](), Counter[int]()
+    for size, first, last, offset in sorted(blocks, key=lambda each: each.offset or 0):
+        start = offset or 0
+        for step in range(first, last + 1):
+            covered[step] += max(0, start + size - max(start, ends[step]))
+            ends[step] = max(ends[step], start + size)
+    return covered
 
 
 def greedy_offsets(blocks: Sequence[Block]) -> list[int]:

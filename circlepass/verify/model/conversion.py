@@ -82,28 +82,14 @@ def check_conversion(
                 _check_output(wanted, got, was, now, rounds)
         ran.append(kernels)
         trials += len(fed)
-    _add(result, child.runtime, ran, trials, None if ran and whole else why)
+    result.add_check(child.runtime, ran, trials, is_whole=bool(ran) and whole)
+    result.notes.append(
+        "The new interface gives what the old one gave, once converted."
+        if ran and whole
+        else f"The new interface is not verified, since the model does not run: {why}"
+    )
     if rounds or not ran:
         result.note_movement(None)
-
-
-def _add(
-    result: Verification, runtime: str, kernels: list[str], trials: int, gap: str | None
-) -> None:
-    if result.status == "unchanged":
-        result.status = "verified" if kernels else "not_verified"
-        result.output_change = result.changed_share = 0
-        result.quantized_change = result.unquantized_change = 0
-    if kernels and result.method is None:
-        result.method, result.runtime = "whole_model", result.runtime or runtime
-        result.max_abs_error, result.max_rel_error, result.tolerance = 0, 0, TOLERANCE
-    result.kernels, result.trials = sorted({*result.kernels, *kernels}), result.trials + trials
-    if gap is None:
-        result.notes.append("The new interface gives what the old one gave, once converted.")
-        return
-    result.notes.append(f"The new interface is not verified, since the model does not run: {gap}")
-    if result.status == "verified":
-        result.status = "partly_verified"
 
 
 def _check_rest_of_interface(before: Model, after: Model) -> None:
