@@ -110,6 +110,6 @@ TARGET = Target(
     cost=CostModel(precisions=PRECISIONS, arena_growth=arena_growth),
     backend=Backend("micro"),
     input_sizes=InputSizes.FIXED,
-    passes=("correct_stored_sizes", "move_weights_inside", "store_detection_sizes"),
+    passes=("correct_stored_sizes", "plan_memory", "move_weights_inside", "store_detection_sizes"),
     verified_in=(CPU_KERNELS,),
 )

@@ -16,7 +16,7 @@ from circlepass.runtime.destination import Unavailable, deploy, destination
 from circlepass.runtime.inputs import entries
 from circlepass.runtime.samples import Picked
 from circlepass.runtime.trials import Runner, Trial
-from circlepass.verify.device.shipping import _trials as shipped_trials
+from circlepass.verify.device.shipping import shipped_trials
 from circlepass.verify.verdict import Verification
 
 

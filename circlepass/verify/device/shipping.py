@@ -145,7 +145,7 @@ def _findings(bench: Bench, model: Model, given: Picked, where: str) -> list[str
 
 def _checked(bench: Bench, model: Model, entry: Entry, given: Picked) -> str:
     shipped = model if entry.signature is None else model_of(entry.graph, model.format)
-    trials = _trials(entry, given)
+    trials = shipped_trials(entry, given)
     inputs = entry.graph.inputs
     if any(array.shape != _stored_shape(v) for v, array in zip(inputs, trials[0], strict=True)):
         shipped = _at_sizes(shipped, (array.shape for array in trials[0]))
@@ -198,7 +198,7 @@ def _stored_shape(value: Value) -> Shape:
     return tuple(stored.get("shape", ())) if stored else tuple(map(abs, value.dims))
 
 
-def _trials(entry: Entry, given: Picked) -> list[list[Array]]:
+def shipped_trials(entry: Entry, given: Picked) -> list[list[Array]]:
     if entry.signature in given:
         keys = {value: key for key, value in entry.inputs.items()}
         order = [keys[value] for value in entry.graph.inputs]
