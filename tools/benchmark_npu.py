@@ -43,7 +43,7 @@ def in_vela(vela, source, target):
     """The CPU's operators, those of them that are no edges, and the cycles. None if it fails."""
     model = load(source)
     try:
-        left, cycles = compiled(vela, model, target.backend.accelerator)
+        left, cycles, _ = compiled(vela, model, target.backend.accelerator)
     except RunFailure:
         return None
     edges = Counter(node.kind for node in model.nodes() if is_edge(node))

@@ -109,7 +109,7 @@ class Test:
 def on_the_cpu(data):
     """The operators that Vela leaves there, but for the model's edges."""
     with Child("vela") as vela:
-        left, cycles = compiled(vela, load(data), "ethos-u55-128")
+        left, cycles, _ = compiled(vela, load(data), "ethos-u55-128")
     edges = Counter(node.kind for node in load(data).nodes() if is_edge(node))
     inner = Counter(node.kind for node in left) - edges
     return f"{inner.total()} inner operators on the CPU, {cycles:,} cycles", inner

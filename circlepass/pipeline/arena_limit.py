@@ -14,6 +14,7 @@ from circlepass.pipeline.history import History
 from circlepass.pipeline.limits import LEAST, Limit
 from circlepass.rewrite.outcome import Outcome, Rewrite
 from circlepass.runtime.child import Child
+from circlepass.runtime.footprint import Footprint
 from circlepass.runtime.samples import Picked
 from circlepass.targets.micro.arena import Arena, arena_of
 from circlepass.verify.device.fitting import check_fit
@@ -66,6 +67,24 @@ def within_arena(
     else:
         result.status = "skipped"
     return changed
+
+
+def require_sram(footprint: Footprint | None, limit: int) -> None:
+    """Vela cuts a model into strips itself, so on an Ethos-U the limit is held against its SRAM."""
+    if footprint is None or footprint.after.sram_bytes is None:
+        why = (
+            footprint.after.error
+            if footprint
+            else "it needs an integer model, and the extra [ethos]"
+        )
+        raise BudgetError(f"Vela cannot tell whether the model fits into {limit:,} bytes: {why}")
+    least = min(
+        e.sram_bytes
+        for e in (footprint.after, footprint.for_size)
+        if e and e.sram_bytes is not None
+    )
+    if least > limit:
+        raise _too_small(limit, f"the least SRAM that Vela takes is {least:,}")
 
 
 def _wants_plan(history: History, model: Model) -> bool:

@@ -17,8 +17,11 @@ from circlepass.targets.target import Target
 _LABELS = {
     "cpu_operators": "operators on the CPU (Vela)",
     "cycles": "NPU cycles (Vela)",
+    "sram_bytes": "SRAM in bytes (Vela)",
     "arena_bytes": "arena in bytes (tflite-micro)",
 }
+_NOTABLE_SRAM = 16 << 10
+"""Below this, a second compilation for the least SRAM is not worth its time."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class Figures:
     """Why the tool gave none."""
     live: list[Live] = field(default_factory=list)
     """The tensors and scratch buffers in the arena, at each operator of the main graph."""
+    sram_bytes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,8 @@ class Footprint:
     configuration: str | None
     before: Figures
     after: Figures
+    for_size: Figures | None = None
+    """Those of the result with Vela's `--optimise Size`."""
 
     def rows(self) -> Iterator[tuple[str, int | None, int | None]]:
         for key, label in _LABELS.items():
@@ -64,6 +70,13 @@ class Footprint:
         was_slower = (old.cpu_operators or 0) > (new.cpu_operators or 0)
         if was_slower and (new.cycles or 0) > (old.cycles or 0):
             yield "Vela counts no cycles for the CPU, so work that moves to the NPU adds to them."
+        small = self.for_size
+        if small and small.sram_bytes and new.sram_bytes and small.sram_bytes < new.sram_bytes:
+            more = (small.cycles or 0) / max(new.cycles or 0, 1) - 1
+            yield (
+                f"With `--optimise Size`, Vela takes {small.sram_bytes:,} bytes of SRAM, which saves "
+                f"{new.sram_bytes - small.sram_bytes:,}. Its cycles change by {more:+.1%}."
+            )
 
 
 def measure(
@@ -78,7 +91,9 @@ def measure(
         progress("Asking Vela")
         with Child("vela") as child:
             found = [_by_vela(child, each, configuration) for each in versions]
-        return Footprint("Vela", configuration, found[0], found[-1])
+            is_large = (found[-1].sram_bytes or 0) >= _NOTABLE_SRAM
+            small = _by_vela(child, versions[-1], configuration, "Size") if is_large else None
+        return Footprint("Vela", configuration, found[0], found[-1], small)
     if target.backend.runtime != "micro":
         return None
     found = [*map(_in_micro, versions)]
@@ -94,21 +109,29 @@ def _in_micro(model: Model) -> Figures:
     return Figures(arena_bytes=arena.enough, live=live)
 
 
-def _by_vela(child: Child, model: Model, configuration: str) -> Figures:
+def _by_vela(
+    child: Child, model: Model, configuration: str, optimise: str = "Performance"
+) -> Figures:
     try:
-        left, cycles = compiled(child, model, configuration)
+        left, cycles, sram = compiled(child, model, configuration, optimise)
     except RunFailure as failure:
         return Figures(error=str(failure))
-    return Figures(len(left), cycles)
+    return Figures(len(left), cycles, sram_bytes=sram)
 
 
-def compiled(child: Child, model: Model, configuration: str) -> tuple[list[Node], int]:
-    """The operators that Vela leaves to the CPU, and the cycles. Raises RunFailure."""
+def compiled(
+    child: Child, model: Model, configuration: str, optimise: str = "Performance"
+) -> tuple[list[Node], int, int]:
+    """The operators that Vela leaves to the CPU, the cycles and the SRAM. Raises RunFailure."""
     with tempfile.TemporaryDirectory(prefix="circlepass-") as folder:  # It outlives a crash.
-        data, cycles = child.request(
-            "compile", [_program(child, model)], configuration=configuration, folder=Path(folder)
+        data, cycles, sram = child.request(
+            "compile",
+            [_program(child, model)],
+            configuration=configuration,
+            optimise=optimise,
+            folder=Path(folder),
         )
-    return [node for node in load(data).nodes() if node.op != "CUSTOM:ethos-u"], cycles
+    return [node for node in load(data).nodes() if node.op != "CUSTOM:ethos-u"], cycles, sram
 
 
 def _program(child: Child, model: Model) -> Program:

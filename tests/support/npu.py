@@ -114,5 +114,5 @@ def _vela():
 def in_vela(data, target="ethos-u55"):
     """The operators that are left to the CPU, and the cycles. Skips the test without Vela."""
     pytest.importorskip("ethosu")
-    left, cycles = compiled(_vela(), load(data), named_target(target).backend.accelerator)
+    left, cycles, _ = compiled(_vela(), load(data), named_target(target).backend.accelerator)
     return [node.kind for node in left], cycles

@@ -7,13 +7,17 @@ from pathlib import Path
 from typing import Any
 
 
-def compile_for_npu(_: str, sources: list[Any], configuration: str, folder: Path) -> Any:
-    """The file that Vela makes of a model, and its estimate of the NPU's cycles."""
+def compile_for_npu(
+    _: str, sources: list[Any], configuration: str, optimise: str, folder: Path
+) -> Any:
+    """The file that Vela makes of a model, its estimate of the NPU's cycles, and the SRAM."""
     from ethosu.vela.vela import main
 
     path, source = folder / "model.tflite", sources[0]  # Vela goes by the suffix.
     path.write_bytes(Path(source).read_bytes() if isinstance(source, str) else source)
-    main([str(path), "--accelerator-config", configuration, "--output-dir", str(folder)])
+    options = "--accelerator-config", configuration, "--optimise", optimise
+    main([str(path), *options, "--output-dir", str(folder)])
     [summary] = folder.glob("model_summary_*.csv")
     [row] = csv.DictReader(summary.read_text().splitlines())
-    return (folder / "model_vela.tflite").read_bytes(), round(float(row["cycles_total"]))
+    cycles, sram = float(row["cycles_total"]), float(row["sram_memory_used"]) * 1024
+    return (folder / "model_vela.tflite").read_bytes(), round(cycles), round(sram)
