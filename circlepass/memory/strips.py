@@ -50,9 +50,10 @@ class Strips:
     @cached_property
     def last_border(self) -> int:
         result = self.stage.results[-1]
-        is_last = self.stage.axes[result] == len(result.dims) - 1
-        rows = self.stage.rows(result)
-        return min(rows // (_LANES if is_last and rows % _LANES == 0 else 1), _MOST_BORDERS)
+        return min(self.stage.rows(result) // self._grain(result), _MOST_BORDERS)
+
+    def _grain(self, result: Value) -> int:
+        return _LANES if self.stage.axes[result] == len(result.dims) - 1 else 1
 
     @cached_property
     def passages(self) -> list[Passage]:
@@ -65,9 +66,9 @@ class Strips:
 
     def share(self, result: Value) -> Rows:
         """The rows that a strip adds to a result of the stage."""
-        rows = self.stage.rows(result)
-        lanes = _LANES if rows % _LANES == 0 and self.last_border * _LANES <= rows else 1
-        borders = np.arange(self.last_border + 1) * (rows // lanes) // self.last_border * lanes
+        rows, grain = self.stage.rows(result), self._grain(result)
+        borders = np.arange(self.last_border + 1) * (rows // grain) // self.last_border * grain
+        borders[-1] = rows
         return Rows(borders, borders)
 
     @cached_property

@@ -74,8 +74,8 @@ class Footprint:
         if small and small.sram_bytes and new.sram_bytes and small.sram_bytes < new.sram_bytes:
             more = (small.cycles or 0) / max(new.cycles or 0, 1) - 1
             yield (
-                f"With `--optimise Size`, Vela takes {small.sram_bytes:,} bytes of SRAM, which saves "
-                f"{new.sram_bytes - small.sram_bytes:,}. Its cycles change by {more:+.1%}."
+                f"With `--optimise Size`, Vela takes {small.sram_bytes:,} bytes of SRAM, which "
+                f"saves {new.sram_bytes - small.sram_bytes:,}. Its cycles change by {more:+.1%}."
             )
 
 
