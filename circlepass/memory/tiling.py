@@ -190,6 +190,8 @@ class _Tiler:
         elif passage.is_padded:
             widths = [(0, 0), *(margins(old) or ()), (0, 0)]
             widths[axis] = overhang
+            if replace(passage.window, pads=overhang).is_same(source.dims[axis]):
+                return node
             padded = tuple(n + sum(more) for n, more in zip(source.dims, widths, strict=True))
             like = Value(source.dtype, padded, None, source.quantization)
             if padded != source.dims:

@@ -16,13 +16,21 @@ from circlepass.rewrite.outcome import Outcome, Rewrite
 from circlepass.runtime.child import Child
 from circlepass.runtime.footprint import Footprint
 from circlepass.runtime.samples import Picked
-from circlepass.targets.micro.arena import Arena, arena_of
+from circlepass.targets.micro.arena import arena_of
+from circlepass.targets.micro.builds import tensor_bytes
 from circlepass.verify.device.fitting import check_fit
 from circlepass.verify.device.memory_plan import prove_plan
 from circlepass.verify.verdict import Verification
 from circlepass.wording import counted
 
-_NAMED_TENSORS = 3
+_PLAN_BYTES = 80
+"""What a plan adds to the file, besides an offset for each tensor."""
+_RECUT = 0.95
+"""A file with a plan may have spent its share of multiply-adds. More have to buy this much."""
+
+
+class ArenaTooSmall(BudgetError):
+    """The model needs more, however it is cut."""
 
 
 def within_arena(
@@ -45,28 +53,43 @@ def within_arena(
         return None
     bare = copy_model(model)
     bare.drop_plan()
+    number = len(outcome.rewrites) + 1
     if is_for_vela:
-        outcome.rewrites.append(Rewrite(len(outcome.rewrites) + 1, PLAN_MEMORY.name, "NoPlan"))
-        changed, compared, joined = bare, model, []
+        fit = Fit(model, arena_of(model))
+        outcome.rewrites.append(Rewrite(number, PLAN_MEMORY.name, "NoPlan"))
+        outcome.notes.append("The memory plan was dropped, since Vela would keep it for its own.")
     else:
         job.progress("Planning the memory" if job.max_arena is None else "Searching for strips")
-        search, own = Search(bare, target), _proved_arena(model, outcome)
-        is_met = own is not None and isinstance(job.max_arena, int) and own <= job.max_arena
-        fit = _best_fit(search, None if is_met else job.max_arena)
-        if own is not None and own <= fit.arena.enough:
+        search = Search(bare, target)
+        if (better := _better_fit(search, model, job.max_arena, outcome)) is None:
             return None
-        if not (fit.joined or fit.model.memory_plan or model.memory_plan):
-            return None
-        prove_plan(fit.model.main)
-        outcome.rewrites += _steps(fit, len(outcome.rewrites) + 1)
+        prove_plan((fit := better).model.main)
+        outcome.rewrites += _steps(fit, number)
         outcome.notes += _cost_of_strips(search.uncut, fit)
-        changed, compared, joined = fit.model, fit.model, [*fit.joined]
     if job.verify:
         job.progress("Checking the memory plan")
-        check_fit(result, child, (bare, compared), joined, given)
+        check_fit(result, child, (bare, fit.model), fit.joined, given)
     else:
         result.status = "skipped"
-    return changed
+    return bare if is_for_vela else fit.model
+
+
+def _better_fit(search: Search, model: Model, limit: Limit | None, outcome: Outcome) -> Fit | None:
+    """None if `model` is as good as it stands, with the plan that it may still have."""
+    size = arena_of(model).enough
+    try:
+        prove_plan(model.main)
+    except MismatchError as error:
+        outcome.notes.append(f"The file's own plan was replaced: {error}.")
+        return _best_fit(search, limit)
+    fit = _best_fit(search, None if isinstance(limit, int) and size <= limit else limit)
+    if model.memory_plan and limit == LEAST and fit.arena.enough > _RECUT * size:
+        fit = search.uncut
+    if came_with_plan(model) and not model.memory_plan:
+        return fit if fit.joined or fit.model.memory_plan else None
+    # Unasked, a plan has to save more RAM than it takes of the flash.
+    price = _PLAN_BYTES + 4 * len(model.main.values) if limit is None else 0
+    return fit if fit.arena.enough + price < size else None
 
 
 def require_sram(footprint: Footprint | None, limit: int) -> None:
@@ -122,18 +145,6 @@ def _without_planning(
     return copy
 
 
-def _proved_arena(model: Model, outcome: Outcome) -> int | None:
-    """The arena under the plan that the model still has, if that is right on every board."""
-    if not model.memory_plan:
-        return None
-    try:
-        prove_plan(model.main)
-    except MismatchError as error:
-        outcome.notes.append(f"The file's own plan was replaced: {error}.")
-        return None
-    return arena_of(model).enough
-
-
 def _best_fit(search: Search, limit: Limit | None) -> Fit:
     if limit is None:
         return search.uncut
@@ -146,29 +157,31 @@ def _best_fit(search: Search, limit: Limit | None) -> Fit:
     text = f"the least is {modest.arena.enough:,}"
     if least is not modest:
         text += f", or {least.arena.enough:,} with {_added(search.uncut, least)} more multiply-adds"
-    raise _too_small(limit, f"{text}. {_what_sets(least.arena)}")
+    raise _too_small(limit, f"{text}. {_what_sets(least)}")
 
 
-def _too_small(limit: int, why: str) -> BudgetError:
-    return BudgetError(f"the model does not fit into an arena of {limit:,} bytes: {why}")
+def _too_small(limit: int, why: str) -> ArenaTooSmall:
+    return ArenaTooSmall(f"the model does not fit into an arena of {limit:,} bytes: {why}")
 
 
 def _added(uncut: Fit, fit: Fit) -> str:
     return f"{fit.multiply_adds / max(uncut.multiply_adds, 1) - 1:.1%}"
 
 
-def _what_sets(arena: Arena) -> str:
-    layout, peak = arena.largest, arena.peak
+def _what_sets(fit: Fit) -> str:
+    layout, peak = fit.arena.largest, fit.arena.peak
     if peak is None or layout.loading > layout.used:
-        return "That much holds tflite-micro's own records of the operators and tensors"
-    names = [f"{value.name!r} ({size:,})" for value, size in peak.tensors[:_NAMED_TENSORS]]
-    names += [f"scratch buffers ({peak.scratch:,})"] * bool(peak.scratch)
+        return "That much holds tflite-micro's own records while it loads the model"
+    place = "".join(f" (operator {origin} of the file)" for origin in peak.node.origins[-1:])
     text = (
-        f"Of these, {layout.persistent:,} are tflite-micro's own records, and {peak.size:,} are "
-        f"alive at a {peak.node.kind}, such as {', '.join(names)}"
+        f"tflite-micro keeps {layout.persistent:,} for its own records, and the peak is "
+        f"{peak.size:,} at a {peak.node.kind}{place}"
     )
-    if any(value.is_input and value.dtype.is_float for value, _ in peak.tensors):
-        text += ". An int8 input takes a quarter: see `--input-type` and `circlepass quantize`"
+    inputs = fit.model.main.inputs
+    if 2 * (size := sum(map(tensor_bytes, inputs))) > peak.size:
+        text += f". The inputs alone take {size:,}"
+        if any(each.dtype.is_float for each in inputs):
+            text += ", and as int8 a quarter: see `--input-type` and `circlepass quantize`"
     return text
 
 

@@ -18,6 +18,7 @@ from circlepass.formats.reader import read_again
 from circlepass.ir import Model
 from circlepass.ir.copying import copy_model
 from circlepass.passes.convert.interface.types import ConvertInterface
+from circlepass.pipeline.arena_limit import require_sram, within_arena
 from circlepass.pipeline.history import History
 from circlepass.pipeline.job import Job
 from circlepass.pipeline.size_limit import Fitted, within_size
@@ -60,8 +61,8 @@ def run_job(source: ModelSource | Model, job: Job) -> tuple[Packed, Report]:
 def _run_bundle(bundle: Bundle, job: Job) -> tuple[Packed, Report]:
     if job.conversion():
         raise UsageError("a bundle's runtime sets the types of its models' inputs and outputs")
-    if job.max_size is not None:
-        raise UsageError("a limit on the size is for one model: set it before they are bundled")
+    if job.max_size is not None or job.max_arena is not None:
+        raise UsageError("a limit in bytes is for one model: set it before they are bundled")
     members = [each for each in bundle.leaves() if each.is_model]
     if len(members) > 1 and (job.inputs is not None or job.input_shapes):
         raise UsageError(
@@ -114,6 +115,9 @@ def _run_model(
         if conversion:
             steps = conversion, outcome, verification
             model, packed = _converted(history, model, given, child, *steps) or (model, packed)
+            given = converted_samples(given, loaded, model)
+        if fitted := within_arena(history, model, given, child, outcome, verification):
+            model, packed = fitted, pack(fitted)
     verification.left_out = [step.pass_name for step, _ in history.failures]
     verification.warnings[:0] = [
         f"{step.pass_name} was left out, since it failed its check: {error}."
@@ -153,7 +157,10 @@ def _run_model(
             report.advice = []
     if job.target is not None:
         versions = [loaded, model] if report.changed else [loaded]
-        report.footprint = measure(versions, target, job.progress, may_compile=job.verify)
+        may_compile = job.verify or job.max_arena is not None
+        report.footprint = measure(versions, target, job.progress, may_compile)
+    if target.backend.accelerator and isinstance(job.max_arena, int):
+        require_sram(report.footprint, job.max_arena)
     return packed, report
 
 

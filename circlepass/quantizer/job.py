@@ -13,6 +13,7 @@ from circlepass.errors import BudgetError, ModelError, UsageError
 from circlepass.formats import Bundle, ModelSource, Packed, load, load_any, pack
 from circlepass.ir import Model, Value
 from circlepass.pipeline import Job, run_job, target_of
+from circlepass.pipeline.arena_limit import ArenaTooSmall
 from circlepass.pipeline.limits import LEAST
 from circlepass.pipeline.size_limit import TooLarge, least_size
 from circlepass.quantizer.calibration import Calibrator
@@ -158,6 +159,14 @@ class _Quantizer:
         )
 
     def result(self) -> tuple[Packed, Report]:
+        try:
+            return self._searched()
+        except ArenaTooSmall:  # Activations of 16 bits take twice the room.
+            if not self._search.keep_to_8_bits():
+                raise
+            return self._searched()
+
+    def _searched(self) -> tuple[Packed, Report]:
         budget = self._budget
         least = DEFAULT_SNR if budget.is_unstated else budget.min_snr
         limit = budget.max_size or math.inf
@@ -186,6 +195,8 @@ class _Quantizer:
         if budget.is_unstated and self._needs_integers:
             return self._reported(best)
         within = "" if limit == math.inf else f" within {limit:,.0f} bytes"
+        if isinstance(self._job.max_arena, int):
+            within += f" in an arena of {self._job.max_arena:,} bytes"
         raise BudgetError(
             f"no file for {self._target.name} reaches {budget.worded(least or 0)}{within}: the "
             f"most faithful reaches {budget.worded(best.score)}, with {best.packed.size:,} bytes"

@@ -70,12 +70,21 @@ class Search:
         self._menu, self._judge, self._progress = menu, judge, progress
         self._needs_integers, self._scores_by_snr = needs_integers, scores_by_snr
         self._tried: dict[object, Tried] = {}
+        self._is_all_narrow = False
         self._unit = self._measured(self._fastest_plan(), Style(needs_integers))
         """The candidate by whose time and size the others are weighed."""
 
     @property
     def seen(self) -> list[Tried]:
         return list(self._tried.values())
+
+    def keep_to_8_bits(self) -> bool:
+        """Rule out wider activations from now on. Tell whether that is news."""
+        if self._is_all_narrow:
+            return False
+        self._menu, self._is_all_narrow = self._narrow(), True
+        self._tried = {key: each for key, each in self._tried.items() if each.style.is_all_narrow}
+        return True
 
     def fastest(self, least: float, max_size: float) -> Tried | None:
         """The fastest that scores `least` and fits, where size counts a little too."""
@@ -183,6 +192,7 @@ class Search:
         measure_noises(menu, lambda plan: self._judge.probed(plan, style), self._progress)
 
     def _measured(self, plan: Plan, style: Style) -> Tried:
+        style = style._replace(is_all_narrow=style.is_all_narrow or self._is_all_narrow)
         is_static = self._needs_integers or any(o.precision.activations for o in plan.values())
         key = (*(plan[layer] for layer in self._menu), is_static and style)
         if key not in self._tried:

@@ -55,7 +55,7 @@ def check_fit(
         result.notes.append(f"In micro, {what} change{'s' * (not joined)} no bit of the outputs.")
     else:
         result.notes.append("The memory plan is proved, and was not run: that needs [micro].")
-    result.add_check(child.runtime, child.kernels[-1:], len(trials))
+    result.add_check(child.runtime, result.kernels or child.kernels[-1:], len(trials))
 
 
 @contextmanager

@@ -22,7 +22,12 @@ class Net:
             return Value(self.dtype, shape)
         is_wide = self.dtype is DType.INT16
         scale, zero = self.random.uniform(0.03, 0.05), self.random.randint(-20, 20)
-        return Value(self.dtype, shape, None, Quantization.of(*((scale / 256, 0) if is_wide else (scale, zero))))
+        return Value(
+            self.dtype,
+            shape,
+            None,
+            Quantization.of(*((scale / 256, 0) if is_wide else (scale, zero))),
+        )
 
     def _layer(self, x, shape, axis):
         """Weights and a bias."""
@@ -33,7 +38,9 @@ class Net:
         others = tuple(n for n in range(len(shape)) if n != axis)
         scales = np.abs(numbers).max(others, keepdims=True) / 127
         zeros, flat = np.zeros(count, np.int64), scales.reshape(-1).astype(np.float32)
-        kernel = self.op.constant((numbers / scales).round(), DType.INT8, Quantization(flat, zeros, axis))
+        kernel = self.op.constant(
+            (numbers / scales).round(), DType.INT8, Quantization(flat, zeros, axis)
+        )
         steps = Quantization(flat * x.quantization.scale, zeros, 0)
         wide = DType.INT64 if self.dtype is DType.INT16 else DType.INT32
         return kernel, self.op.constant(self._numbers.integers(-900, 900, count), wide, steps)
@@ -77,7 +84,12 @@ class Net:
 
     def _pool(self, x):
         (height, width), (down, across), padding = self._window(x)
-        options = {"filter_height": height, "filter_width": width, "stride_h": down, "stride_w": across}
+        options = {
+            "filter_height": height,
+            "filter_width": width,
+            "stride_h": down,
+            "stride_w": across,
+        }
         kind = self.random.choice(["MAX_POOL_2D", "AVERAGE_POOL_2D"])
         return self.op.call(kind, x, padding=padding, like=_like(x), **options)
 
@@ -109,11 +121,15 @@ class Net:
         if min(x.dims[1:]) < 6:
             return x
         begin, step = self.random.randint(0, 2), self.random.choice([1, 1, 2])
-        return self.op.STRIDED_SLICE(x, [0, begin, 1, 2], [0, -1, 0, 0], [1, step, 1, 1], end_mask=13)
+        return self.op.STRIDED_SLICE(
+            x, [0, begin, 1, 2], [0, -1, 0, 0], [1, step, 1, 1], end_mask=13
+        )
 
     def _table(self, x):
         numbers = self._numbers.integers(-40, 40, (1, *x.dims[1:]))
-        table = self.op.constant(numbers / (40 if self.dtype.is_float else 1), x.dtype, x.quantization)
+        table = self.op.constant(
+            numbers / (40 if self.dtype.is_float else 1), x.dtype, x.quantization
+        )
         return self.op.ADD(x, table, like=self.tensor())
 
     def _turned(self, x):
@@ -127,10 +143,14 @@ class Net:
             taps = factor + self.random.randint(0, 3)
             kernel, bias = self._layer(x, (4, taps, taps, x.dims[3]), 0)
             options = {"stride_h": factor, "stride_w": factor, "padding": Padding.SAME}
-            return self.op.TRANSPOSE_CONV([1, *sizes, 4], kernel, x, bias, like=self.tensor(), **options)
+            return self.op.TRANSPOSE_CONV(
+                [1, *sizes, 4], kernel, x, bias, like=self.tensor(), **options
+            )
         is_bilinear = kind == 1 and self.dtype is not DType.INT16
         name = "RESIZE_BILINEAR" if is_bilinear else "RESIZE_NEAREST_NEIGHBOR"
-        return self.op.call(name, x, sizes, half_pixel_centers=self.random.random() < 0.5, like=_like(x))
+        return self.op.call(
+            name, x, sizes, half_pixel_centers=self.random.random() < 0.5, like=_like(x)
+        )
 
 
 def _like(x):
