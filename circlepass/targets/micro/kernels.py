@@ -65,7 +65,7 @@ GATHER: 1:int64 -> with int64 indices
 UNIDIRECTIONAL_SEQUENCE_LSTM: !has:1|has:10|has:16|has:21|!fused_activation_function=4
     -> except as a plain cell with TANH
 PAD PADV2: 1:int64|computed:1 -> without constant int32 sizes
-CAST: out:float16|out:float64|out:int64|out:uint8 -> to this type
+CAST: out:complex64|out:float16|out:float64|out:int64|out:uint8 -> to this type
 STRIDED_SLICE: ellipsis_mask|new_axis_mask -> with an ellipsis or a new axis
 """)
 
