@@ -2,8 +2,10 @@
 
 from circlepass.analysis.detection import DETECTION, detection_shapes
 from circlepass.formats import declared_shape
-from circlepass.ir import Node
+from circlepass.ir import DYNAMIC, Node
+from circlepass.ir.copying import reachable_graphs
 from circlepass.ir.wiring import Wiring
+from circlepass.ops import MEASURES
 from circlepass.targets.cost_model import CostModel
 from circlepass.targets.litert.kernels import CPU_KERNELS
 from circlepass.targets.micro.cmsis_nn import CMSIS_NN
@@ -61,6 +63,7 @@ ARG_MAX ARG_MIN: out:int64 -> to int64
 ARG_MAX ARG_MIN: 1:int64 -> with an int64 axis
 CUSTOM:TFLite_Detection_PostProcess: !0:float32|!1:float32|!2:float32 -> on quantized inputs
 FILL: computed:0 -> without a constant shape
+BROADCAST_TO: computed:1 -> without a constant shape
 GATHER: 1:int64 -> with int64 indices
 UNIDIRECTIONAL_SEQUENCE_LSTM: !has:1|has:10|has:16|has:21|!fused_activation_function=4
     -> except as a plain cell with TANH
@@ -90,6 +93,28 @@ def _rescales(node: Node, _: Wiring) -> bool:
 def _writes_past_its_results(node: Node, _: Wiring) -> bool:
     """The kernel cannot resize them, and does not check."""
     return detection_shapes(node) not in (None, [*map(declared_shape, node.outputs)])
+
+
+@MISCOMPILES.add(["WHILE"], "whose body has a dynamic size that is not 1")
+def _outgrows_body(node: Node, _: Wiring) -> bool:
+    """Converters store 1 for a dynamic size, and the body keeps that when an input is fixed."""
+    pairs = (
+        pair for each in node.subgraphs for pair in zip(node.inputs, each.inputs, strict=False)
+    )
+    return any(v.dims[:1] == (DYNAMIC,) and given.dims[:1] > (1,) for given, v in pairs)
+
+
+@MISCOMPILES.add(["WHILE"], "whose steps compute the sizes of tensors")
+def _resizes_tensors(node: Node, _: Wiring) -> bool:
+    """Each tensor keeps its declared size. The converter writes an RNN's results with slices that
+    grow and shrink, and a list that was a Flex one is broadcast to its items."""
+    inner = [each for graph in reachable_graphs(node.subgraphs) for each in graph.nodes]
+    sources = [each.input(2) for each in inner if each.op == "SLICE"]
+    for value in sources:
+        if value.producer and value.producer.op not in MEASURES:
+            sources += [each for each in value.producer.inputs if each not in sources]
+    is_broadcast = any(each.op == "BROADCAST_TO" and each.input(1).producer for each in inner)
+    return is_broadcast or any(value.is_input for value in sources)
 
 
 PRECISIONS = Slowdowns("""

@@ -24,7 +24,7 @@ from tests.support import (
 from tests.support.models import graph_of
 from tests.support.npu import in_vela
 from tests.support.parity import random_inputs
-from tests.support.runtimes import run_all, run_in
+from tests.support.runtimes import Refused, run_all
 
 UNROLL, FLATTEN = "unroll_while", "replace_if_with_select"
 UNITS = 8
@@ -303,10 +303,20 @@ def test_the_gpu_runs_them_whole_and_right():
             np.testing.assert_allclose(ours, expected, atol=1e-4)
 
 
-def test_tflite_micro_gets_a_long_list_right():
-    data = build(rnn, (12, 1, 4))
-    inputs, after = (
-        random_inputs(data),
-        circlepass.optimize(data, target="micro", avoid=["WHILE"], verify=False).data,
-    )
-    np.testing.assert_allclose(run_in("micro", after, inputs)[0], run(data, inputs)[0], atol=1e-4)
+def wider_than_its_body(op, x):
+    def body(op, i, h):
+        return [op.ADD(i, 1), op.TANH(dense(op, h))]
+
+    result = loop(op, below(2), body, 0, tensor((-1, UNITS)))[1]
+    result.producer.inputs[1], result.shape = x, x.shape
+    return result
+
+
+def test_tflite_micro_gets_changing_sizes_wrong_until_the_loop_is_unrolled():
+    models = [build(rnn, (12, 1, 4)), build(wider_than_its_body, (2, UNITS))]
+    both = [each for data in models for each in (data, run_passes(data, target="micro")[0])]
+    found = run_all("micro", [(each, random_inputs(each)) for each in both])
+    for data, old, new in zip(models, found[::2], found[1::2], strict=True):
+        (expected,) = run(data, random_inputs(data))
+        assert isinstance(old, Refused) or np.abs(old[0] - expected).max() > 0.1
+        np.testing.assert_allclose(new[0], expected, atol=1e-4)
