@@ -58,6 +58,7 @@ PIPELINE = (
     "convolve_before_upsampling", "order_matrix_products",
     # They wait until the rules above have settled.
     "keep_norms_in_float16", "keep_sums_in_float16", "keep_masks_in_float16",
+    "read_variables_first",
     # What only the file says, for the runtimes that go by it.
     "lower_operator_versions", "move_weights_inside", "correct_stored_sizes",
     "store_detection_sizes",
@@ -77,6 +78,7 @@ OPTIONAL = (
     "lower_operator_versions",
     "move_weights_inside",
     "plan_memory",
+    "read_variables_first",
     "remove_exp_from_activations",
     "reorder_attention_projections",
     "store_detection_sizes",

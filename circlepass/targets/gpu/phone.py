@@ -82,7 +82,7 @@ TARGET = Delegate(
     precision=DType.FLOAT16,
     passes=names(
         """correct_stored_sizes keep_masks_in_float16 keep_norms_in_float16 keep_sums_in_float16
-        lower_operator_versions reorder_attention_projections"""
+        lower_operator_versions read_variables_first reorder_attention_projections"""
     ),
     verified_in=(CPU_KERNELS, GPU_FLOAT16),
     secondary_targets=(ANDROID,),
