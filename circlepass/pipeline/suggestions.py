@@ -126,11 +126,14 @@ class _Search:
         try:
             if rewrites:
                 history = History(self._original(), job)
-                model, target = history.start(is_last_use=True), history.settings.target
+                model, target = history.start(), history.settings.target
                 if any(0 in node.output.dims for node in model.main.nodes if node.outputs):
                     return None  # The input is too small for its windows.
                 self._runs += 1
+                history.limit_on_cpu(Placement.settled(model, target))
                 outcome = history.play(model, None)
+                while history.holds_back(model):
+                    outcome = history.play(model := history.start(), None)
             else:
                 model = copy_model(start.placement.model)
             if conversion := job.conversion():
