@@ -142,6 +142,18 @@ GPU_LIMITS = [
 ]
 
 GPU_MISCOMPILES = [
+    (
+        "with a quantized 1x1 kernel, whose stride it ignores",
+        lambda op, x: op.CONV_2D(x, codes(op, 8, 1, 1, 4), weights(8), stride_h=2, stride_w=2),
+        IMAGE,
+    ),
+    (
+        "in groups, with a quantized 1x1 kernel",
+        lambda op, x: op.CONV_2D(
+            x, codes(op, 8, 1, 1, 4, scale=[0.1] * 8), weights(8), stride_h=1, stride_w=1
+        ),
+        (1, 4, 4, 8),
+    ),
     ("with sparse weights, which it reads as dense ones", sparse.read_directly, sparse.SHAPE),
     ("with sparse float16 weights, whose DENSIFY never runs", sparse.behind_densify, sparse.SHAPE),
     ("with a result of dynamic size", lambda op, x: op.SLICE(x, [0, 2], [-1, 1]), (-1, 6)),

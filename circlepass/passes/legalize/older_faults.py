@@ -1,4 +1,4 @@
-"""Spells out what earlier releases work out wrongly."""
+"""Spells out what earlier releases, and in one case the GPU, work out wrongly."""
 
 import numpy as np
 
@@ -36,7 +36,7 @@ class StatedSkips(Workaround):
     def lower(self, op: Patch, node: Node) -> Value | None:
         windows = windows_of(node)
         skipping = [each for each in windows if each.stride > each.span]
-        if node.option("padding") != Padding.SAME or not skipping:
+        if not skipping:
             return None
         x, *stored = node.inputs
         if all(each.taps == 1 for each in skipping):  # One tap has no margin, at any size.
@@ -45,6 +45,8 @@ class StatedSkips(Workaround):
             read = op.STRIDED_SLICE(x, [0] * 4, [0] * 4, [1, *steps, 1], begin_mask=15, end_mask=15)
             inputs = [read, *stored]
             return op.clone(node, inputs, like=node.output, stride_h=down, stride_w=across)
+        if node.option("padding") != Padding.SAME:
+            return None
         if DYNAMIC in (x.declared_shape or ())[1:3]:
             like = Value(x.dtype, (x.dims[0], DYNAMIC, DYNAMIC, x.dims[3]), None, x.quantization)
             x = op.PAD(x, _computed_margins(op, x, windows), like=like)

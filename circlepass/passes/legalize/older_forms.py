@@ -76,7 +76,8 @@ def _cut(op: Patch, constant: Value, count: int) -> list[Value]:
     """Cut into equal parts along the first axis, which are stored as the constant is."""
     if not constant:
         return [constant] * count
-    stored = constant.storage or constant
+    unpacking = constant.made_by("DEQUANTIZE")
+    stored = unpacking.input(0) if unpacking else constant
     numbers, scheme = stored.array, stored.quantization
     if numbers is None or (scheme and (scheme.details or scheme.axis)):
         raise MatchFailure("this is no plain constant", constant)

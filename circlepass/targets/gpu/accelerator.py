@@ -217,6 +217,24 @@ def _reshapes_constant(node: Node, _: Wiring) -> bool:
     return is_unpacked(x) and not is_stored(x) and layout(x) != aligned(x)
 
 
+@MISCOMPILES.add(["CONV_2D"], "with a quantized 1x1 kernel, whose stride it ignores")
+def _ignores_stride(node: Node, _: Wiring) -> bool:
+    kernel, strides = node.input(1), [node.option(f"stride_{axis}") for axis in "hw"]
+    skips = any(
+        step > 1 and n != 1 for step, n in zip(strides, node.input(0).dims[1:], strict=False)
+    )
+    return kernel.is_quantized and kernel.dims[1:3] == (1, 1) and skips
+
+
+@MISCOMPILES.add(["CONV_2D"], "in groups, with a quantized 1x1 kernel")
+def _ignores_groups(node: Node, _: Wiring) -> bool:
+    kernel, depth = node.input(1), node.input(0).dims[-1:]
+    unpacking = kernel.made_by("DEQUANTIZE")
+    is_quantized = (unpacking.input(0) if unpacking else kernel).is_quantized
+    is_grouped = depth not in (kernel.dims[3:], (DYNAMIC,), ())
+    return is_quantized and kernel.dims[1:3] == (1, 1) and is_grouped
+
+
 @MISCOMPILES.add(_SELECTS, "with a condition of lower rank")
 def _misplaces_condition(node: Node, _: Wiring) -> bool:
     return node.input(0).size != 1 and node.input(0).rank != node.output.rank
