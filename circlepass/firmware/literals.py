@@ -58,5 +58,5 @@ def number_rows(array: Array) -> Iterator[str]:
 def number(item: np.generic) -> str:
     """With the digits that give the same number again."""
     text = str(item)
-    suffix = {np.float32: "f", np.uint64: "u"}.get(type(item), "")
+    suffix = {"float32": "f", "uint64": "u"}.get(item.dtype.name, "")
     return _SPECIAL.get(text) or text + suffix

@@ -49,7 +49,9 @@ def within_arena(
         return None
     # Vela makes its own plan, but only for a file that has none.
     is_for_vela = target.backend.accelerator is not None
-    if not (model.memory_plan if is_for_vela else _wants_plan(history, model)):
+    # The greedy planner can do worse on a better graph. A plan then closes its gaps, at any price.
+    has_grown = history.most_arena is not None and arena_of(model).enough > history.most_arena
+    if not (model.memory_plan if is_for_vela else _wants_plan(history, model, has_grown)):
         return None
     bare = copy_model(model)
     bare.drop_plan()
@@ -61,7 +63,7 @@ def within_arena(
     else:
         job.progress("Planning the memory" if job.max_arena is None else "Searching for strips")
         search = Search(bare, target)
-        if (better := _better_fit(search, model, job.max_arena, outcome)) is None:
+        if (better := _better_fit(search, model, job.max_arena, outcome, has_grown)) is None:
             return None
         prove_plan((fit := better).model.main)
         outcome.rewrites += _steps(fit, number)
@@ -74,7 +76,9 @@ def within_arena(
     return bare if is_for_vela else fit.model
 
 
-def _better_fit(search: Search, model: Model, limit: Limit | None, outcome: Outcome) -> Fit | None:
+def _better_fit(
+    search: Search, model: Model, limit: Limit | None, outcome: Outcome, has_grown: bool
+) -> Fit | None:
     """None if `model` is as good as it stands, with the plan that it may still have."""
     size = arena_of(model).enough
     try:
@@ -88,7 +92,7 @@ def _better_fit(search: Search, model: Model, limit: Limit | None, outcome: Outc
     if came_with_plan(model) and not model.memory_plan:
         return fit if fit.joined or fit.model.memory_plan else None
     # Unasked, a plan has to save more RAM than it takes of the flash.
-    price = _PLAN_BYTES + 4 * len(model.main.values) if limit is None else 0
+    price = _PLAN_BYTES + 4 * len(model.main.values) if limit is None and not has_grown else 0
     return fit if fit.arena.enough + price < size else None
 
 
@@ -110,7 +114,7 @@ def require_sram(footprint: Footprint | None, limit: int) -> None:
         raise _too_small(limit, f"the least SRAM that Vela takes is {least:,}")
 
 
-def _wants_plan(history: History, model: Model) -> bool:
+def _wants_plan(history: History, model: Model, has_grown: bool) -> bool:
     job = history.job
     if job.max_arena is not None or (came_with_plan(model) and history.passes):
         return True
@@ -118,31 +122,12 @@ def _wants_plan(history: History, model: Model) -> bool:
     return (
         history.settings.target.backend.runtime == "micro"
         and any(
-            each.name == PLAN_MEMORY.name and (each.is_requested or job.max_size is None)
+            each.name == PLAN_MEMORY.name
+            and (each.is_requested or has_grown or job.max_size is None)
             for each in history.passes
         )
         and job.stop_after is None
     )
-
-
-def _without_planning(
-    history: History, model: Model, outcome: Outcome, result: Verification
-) -> Model | None:
-    limit = history.job.max_arena
-    if model.frozen and isinstance(limit, int) and (size := arena_of(model).enough) > limit:
-        raise BudgetError(
-            f"the model does not fit into an arena of {limit:,} bytes: it takes {size:,}, and "
-            f"cannot be changed, since {model.frozen}"
-        )
-    if model.frozen or not model.memory_plan:
-        return None
-    copy = copy_model(model)
-    for graph in copy.graphs:
-        graph.set_plan({})
-    outcome.rewrites.append(Rewrite(len(outcome.rewrites) + 1, PLAN_MEMORY.name, "DropPlan"))
-    outcome.notes.append("The memory plan was dropped, since Vela would keep it for its own.")
-    result.status = "skipped" if result.status == "unchanged" else result.status
-    return copy
 
 
 def _best_fit(search: Search, limit: Limit | None) -> Fit:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from circlepass.errors import MismatchError
 from circlepass.ir import Model
 from circlepass.ir.change import Change
 from circlepass.ir.copying import copy_model
@@ -14,7 +15,9 @@ from circlepass.rewrite.engine import Settings, rewrite
 from circlepass.rewrite.guards.partitions import count_off_target
 from circlepass.rewrite.outcome import Outcome, Rewrite
 from circlepass.rewrite.registry import select
+from circlepass.targets.micro.arena import arena_of
 from circlepass.verify.blame import WrongRewrite
+from circlepass.verify.device.memory_plan import prove_plan
 from circlepass.verify.rewrites import Verifier
 
 _SHAPE_PASSES = ("fold_shape", "fold_constants")
@@ -31,6 +34,9 @@ class History:
         self._steps: list[Rewrite] = []
         self._most_on_cpu: int | None = None
         self._needs_rewrites = False
+        self._why_none: str | None = None
+        self.most_arena: int | None = None
+        """The input's arena, where the result has to stay within it."""
         target = target_of(job, original)
         named = job.passes
         if named is not None and job.input_shapes:
@@ -68,8 +74,8 @@ class History:
 
         self.job.progress("Rewriting")
         outcome = rewrite(model, self.passes, replace(self.settings, on_rewrite=note))
-        if self.settings.stop_after != self.job.stop_after:
-            outcome.notes.append("No rewrite was made: the result would leave more to the CPU.")
+        if self._why_none:
+            outcome.notes.append(f"No rewrite was made: the result would {self._why_none}.")
         if self.job.input_shapes or self.job.declares_shapes:
             declare_shapes(model)
         return outcome
@@ -88,8 +94,8 @@ class History:
         self.failures.append((step, str(error)))
         return True
 
-    def limit_on_cpu(self, placement: Placement) -> None:
-        """Hold the result to the input's count of operators off the target, given its `placement`.
+    def hold_to(self, placement: Placement) -> None:
+        """Hold the result to the input's arena, and to its count of operators off the target.
 
         An input that does not run has nothing to lose, and a user who names a pass wants it.
         """
@@ -98,6 +104,9 @@ class History:
         if is_judged and placement.runs != "no" and not self.job.avoid:
             self._most_on_cpu = count_off_target(placement.model, placement.target)
             self._needs_rewrites = placement.runs == "wrongly"
+            has_arena = placement.runs == "yes" and placement.target.backend.runtime == "micro"
+            if has_arena and not self.job.conversion():
+                self.most_arena = _proved_arena(placement.model)
 
     def holds_back(self, result: Model) -> bool:
         """If `result` is past that limit, do less from now on. In the end that is nothing."""
@@ -110,10 +119,39 @@ class History:
         if not settings.spares_cpu:
             self.settings = replace(settings, spares_cpu=True)
         elif settings.stop_after is None and not self._needs_rewrites:
-            self.settings = replace(settings, stop_after=0)
+            self._make_none("leave more to the CPU")
         return self.settings is not settings
+
+    def outgrows(self, result: Model) -> bool:
+        """If the rewrites have cost arena, even with a plan, make none from now on."""
+        is_needed = any(step.pass_name in self.settings.target.passes for step in self._steps)
+        if self.most_arena is None or is_needed or not self._steps:
+            return False
+        size = arena_of(result).enough
+        # A file with a plan is finished, so only a gain is a reason to take it apart.
+        if size > self.most_arena or (size == self.most_arena and self.original.memory_plan):
+            self._make_none("need more arena" if size > self.most_arena else "save no arena")
+            return True
+        return False
+
+    @property
+    def fits_as_given(self) -> bool:
+        limit = self.job.max_arena
+        return isinstance(limit, int) and self.most_arena is not None and self.most_arena <= limit
+
+    def _make_none(self, reason: str) -> None:
+        self.settings, self._why_none = replace(self.settings, stop_after=0), reason
 
     def model_after(self, count: int) -> Model:
         model = self.start()
         rewrite(model, self.passes, replace(self.settings, stop_after=count, explain=False))
         return model
+
+
+def _proved_arena(model: Model) -> int | None:
+    """A plan that is wrong on some boards sets no standard."""
+    try:
+        prove_plan(model.main)
+    except MismatchError:
+        return None
+    return arena_of(model).enough

@@ -18,7 +18,7 @@ from circlepass.formats.reader import read_again
 from circlepass.ir import Model
 from circlepass.ir.copying import copy_model
 from circlepass.passes.convert.interface.types import ConvertInterface
-from circlepass.pipeline.arena_limit import require_sram, within_arena
+from circlepass.pipeline.arena_limit import ArenaTooSmall, require_sram, within_arena
 from circlepass.pipeline.history import History
 from circlepass.pipeline.job import Job
 from circlepass.pipeline.size_limit import Fitted, within_size
@@ -96,7 +96,7 @@ def _run_model(
     model = history.start(is_last_use=not is_kept)
     given = picked_samples(job.inputs, model)
     placement = Placement.settled(model, target)
-    history.limit_on_cpu(placement)
+    history.hold_to(placement)
     before = Summary.of(model, size, placement)
     times = estimated_times(model, target) if placement.has_estimate and history.passes else []
     shipped_to = (job.runtime or target.backend.runtime) if job.verify else None
@@ -105,19 +105,25 @@ def _run_model(
         while True:
             try:
                 outcome, packed, verification = _attempt(history, model, given, child, judge)
-                break
+                samples = given
+                if conversion:
+                    steps = child, conversion, outcome, verification
+                    model, packed = _converted(history, model, given, *steps) or (model, packed)
+                    samples = converted_samples(given, loaded, model)
+                if fitted := within_arena(history, model, samples, child, outcome, verification):
+                    model, packed = fitted, pack(fitted)
+                if not history.outgrows(model):
+                    break
             except WrongRewrite as error:
                 if job.strict or not history.leave_out(error):
+                    raise
+            except ArenaTooSmall:
+                # The rewrites may have ended a plan by which the input fitted.
+                if not (history.fits_as_given and history.outgrows(model)):
                     raise
             except _HeldBack:
                 pass
             model = history.start()
-        if conversion:
-            steps = conversion, outcome, verification
-            model, packed = _converted(history, model, given, child, *steps) or (model, packed)
-            given = converted_samples(given, loaded, model)
-        if fitted := within_arena(history, model, given, child, outcome, verification):
-            model, packed = fitted, pack(fitted)
     verification.left_out = [step.pass_name for step, _ in history.failures]
     verification.warnings[:0] = [
         f"{step.pass_name} was left out, since it failed its check: {error}."

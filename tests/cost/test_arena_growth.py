@@ -2,11 +2,12 @@
 
 import numpy as np
 
+import circlepass
 from circlepass.formats import load
 from circlepass.ops import Builder
 from circlepass.targets.micro.arena import arena_of
 from circlepass.targets.micro.growth import arena_growth
-from tests.support import SHARED, build, needs_shared, ops_of, run, run_passes
+from tests.support import SHARED, build, needs_shared, ops_of, run, run_passes, weights
 from tests.support.arena import outputs_within
 
 
@@ -51,6 +52,22 @@ def test_a_needed_lowering_may_raise_it():
     data = build(lambda op, x: op.GELU(x), (64, 64))
     after = run_passes(data, None, "micro")[0]
     assert "GELU" not in ops_of(after) and enough(after) > enough(data)
+
+
+def narrowing(op, x):
+    """Without its RELU, the greedy planner leaves a gap that nothing fills."""
+    x = op.RELU(op.FULLY_CONNECTED(x, weights(128, 192), None))
+    return op.FULLY_CONNECTED(op.FULLY_CONNECTED(x, weights(64, 128), None), weights(256, 64), None)
+
+
+def test_where_the_greedy_planner_does_worse_a_plan_is_made_or_else_no_rewrite():
+    data = build(narrowing, (16, 192))
+    assert enough(run_passes(data, None, "micro")[0]) > enough(data)
+    for options in ({}, {"max_size": "least"}):
+        result = circlepass.optimize(data, target="micro", verify=False, **options)
+        assert "RELU" not in ops_of(result.data) and enough(result.data) < enough(data)
+    result = circlepass.optimize(data, target="micro", verify=False, skip=["plan_memory"])
+    assert result.data == data and "the result would need more arena" in repr(result.report)
 
 
 @needs_shared
