@@ -42,12 +42,12 @@ def moved(node: Node) -> int:
 
 
 def recurrent_time(node: Node, per_product: float) -> float:
-    """Each step calls a kernel for each matrix of weights, and then works out each cell's gates."""
+    """Each step calls two kernels for each matrix of weights, and works out each cell's gates."""
     matrices = [elements(each) for each in node.inputs[1:] if each.rank == 2 and is_stored(each)]
     outer = usual_shape(node.inputs[0])[:-1]
     steps = outer[0 if node.option("time_major") else 1] if len(outer) == 2 else 1
     gates = _PER_GATE * len(matrices) * sum(map(elements, node.outputs))
-    return CALL * steps * len(matrices) + per_product * prod(outer) * sum(matrices) + gates
+    return 2 * CALL * steps * len(matrices) + per_product * prod(outer) * sum(matrices) + gates
 
 
 def cpu_time(node: Node) -> float:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from circlepass.analysis.failure import require
 from circlepass.analysis.views import can_reshape_to
@@ -11,6 +11,8 @@ from circlepass.ops import VIEWS, Builder
 from circlepass.rewrite.patch import Patch
 
 INEXPRESSIBLE = "RESHAPE cannot express this shape: it is empty or too dynamic"
+JOINED_AT_ONCE = 8
+"""Every runtime joins this many tensors."""
 
 
 def reshaped(op: Builder, value: Value, shape: Shape | None) -> Value:
@@ -81,3 +83,11 @@ def sliced(op: Patch, value: Value, axis: int, start: int, count: int) -> Value:
         return cropped(op, value, {axis: (start, start + count)})
     begin = [start if place == axis else 0 for place in range(len(sizes))]
     return op.SLICE(value, begin, sizes)
+
+
+def joined(op: Builder, parts: Sequence[Value], axis: int) -> Value:
+    """The concatenation of any number of `parts`, as a tree."""
+    while len(parts) > 1:
+        groups = [parts[n : n + JOINED_AT_ONCE] for n in range(0, len(parts), JOINED_AT_ONCE)]
+        parts = [op.CONCATENATION(*each, axis=axis) if each[1:] else each[0] for each in groups]
+    return parts[0]

@@ -1,10 +1,8 @@
 """TILE, and a join of many tensors, as joins of few."""
 
+from circlepass.passes.common.views import JOINED_AT_ONCE, joined
 from circlepass.patterns import Node, Patch, Value, require
 from circlepass.rewrite.workaround import Workaround
-
-_AT_ONCE = 8
-"""Every runtime joins this many tensors."""
 
 
 class Copies(Workaround):
@@ -28,18 +26,12 @@ class FewAtOnce(Workaround):
     roots = ("CONCATENATION",)
 
     def lower(self, op: Patch, node: Node) -> Value | None:
-        parts = node.inputs
-        if len(parts) <= _AT_ONCE:
-            return None
-        while len(parts) > _AT_ONCE:
-            groups = [parts[n : n + _AT_ONCE] for n in range(0, len(parts), _AT_ONCE)]
-            axis = node.option("axis")
-            parts = [op.CONCATENATION(*each, axis=axis) if each[1:] else each[0] for each in groups]
-        return op.clone(node, parts, like=node.output)
+        is_long = len(node.inputs) > JOINED_AT_ONCE and not node.activation
+        return joined(op, node.inputs, node.option("axis")) if is_long else None
 
 
 def _repeated(op: Patch, x: Value, axis: int, count: int) -> Value:
-    if count > _AT_ONCE:
+    if count > JOINED_AT_ONCE:
         parts = [_repeated(op, x, axis, count // 4)] * 4 + [x] * (count % 4)
     else:
         parts = [x] * count

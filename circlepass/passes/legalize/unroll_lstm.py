@@ -4,7 +4,7 @@ import numpy as np
 
 from circlepass.ir import ABSENT, Activation, DType
 from circlepass.ops import CLAMPS
-from circlepass.passes.common.views import sliced
+from circlepass.passes.common.views import joined, sliced
 from circlepass.patterns import Expr, Node, Patch, Value, ops, require
 from circlepass.rewrite import Lowering, MatchFailure
 from circlepass.rewrite.weights import stored_like
@@ -25,7 +25,10 @@ _INPUT, _FORGET, _CELL, _OUTPUT = range(4)
 
 
 class _Cell:
-    """Builds the steps. They share the weights, and ABSENT stands for a state of zeros."""
+    """Builds the steps. They share the weights, and ABSENT stands for a state of zeros.
+
+    Each step keeps rank 3, below which Android's GPU delegate takes no SLICE.
+    """
 
     def __init__(self, op: Patch, node: Node) -> None:
         self.op, self.node = op, node
@@ -48,15 +51,18 @@ class _Cell:
     def from_inputs(self, x: Value) -> Value:
         """What the input adds to the gates, for all steps in one product."""
         bias = None if self.is_normalised else self.stacked(_BIASES)
-        return self.op.FULLY_CONNECTED(x, self.stacked(_INPUT_WEIGHTS), bias, keep_num_dims=True)
+        return self._dense(x, self.stacked(_INPUT_WEIGHTS), bias)
+
+    def _dense(self, x: Value, weights: Value, bias: Value | None = None) -> Value:
+        return self.op.FULLY_CONNECTED(x, weights, bias, keep_num_dims=True)
 
     def step(self, sums: Value) -> Value:
         op = self.op
         if self.output:
-            sums = op.ADD(sums, op.FULLY_CONNECTED(self.output, self.state_weights, None))
+            sums = op.ADD(sums, self._dense(self.output, self.state_weights))
         # The GPU confuses the pieces of a SPLIT that meet again.
-        width = sums.dims[1] // len(self.gates)
-        raw = {gate: sliced(op, sums, 1, n * width, width) for n, gate in enumerate(self.gates)}
+        width = sums.dims[2] // len(self.gates)
+        raw = {gate: sliced(op, sums, 2, n * width, width) for n, gate in enumerate(self.gates)}
         forget = op.LOGISTIC(self._gate(_FORGET, raw))
         admit = op.LOGISTIC(self._gate(_INPUT, raw)) if _INPUT in raw else op.SUB(1, forget)
         memory = op.MUL(admit, self._activated(self._gate(_CELL, raw)))
@@ -66,7 +72,7 @@ class _Cell:
         self.output = op.MUL(op.LOGISTIC(self._gate(_OUTPUT, raw)), self._activated(self.memory))
         weights, bias = map(self.node.input, _PROJECTION)
         if weights:
-            self.output = self._clipped(op.FULLY_CONNECTED(self.output, weights, bias), "proj_clip")
+            self.output = self._clipped(self._dense(self.output, weights, bias), "proj_clip")
         return self.output
 
     def _gate(self, gate: int, raw: dict[int, Value]) -> Value:
@@ -75,8 +81,8 @@ class _Cell:
             total = op.ADD(total, op.MUL(self.memory, peephole))
         if not self.is_normalised:
             return total
-        centred = op.SUB(total, op.MEAN(total, [1], keep_dims=True))
-        variance = op.MEAN(op.MUL(centred, centred), [1], keep_dims=True)
+        centred = op.SUB(total, op.MEAN(total, [2], keep_dims=True))
+        variance = op.MEAN(op.MUL(centred, centred), [2], keep_dims=True)
         normal = op.MUL(centred, op.RSQRT(op.ADD(variance, _EPSILON)))
         scale, bias = (self.node.input(each[gate]) for each in (_NORM_WEIGHTS, _BIASES))
         return op.ADD(op.MUL(normal, scale), bias)
@@ -109,9 +115,9 @@ class UnrolledLstm(Lowering):
         op.take_state(node)
         op.stop_at(*node.inputs)
         cell = _Cell(op, node)
-        sums = op.node("UNPACK", [cell.from_inputs(x)], {"num": steps, "axis": axis}).outputs
-        outputs = [cell.step(each) for each in sums]
-        return op.PACK(*outputs, values_count=steps, axis=axis, like=node.output)
+        sums = cell.from_inputs(x)
+        outputs = [cell.step(sliced(op, sums, axis, step, 1)) for step in range(steps)]
+        return joined(op, outputs, axis)
 
     def _check_cell(self, node: Node) -> None:
         # Given no activation, LiteRT's kernel skips the cell state altogether.

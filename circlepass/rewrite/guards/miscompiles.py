@@ -138,10 +138,11 @@ def _loss_in_delegate(
         return None  # The tables count on such a fold. The last of the chain is judged.
     # The target's own lowerings give way only to a delegate that runs most of the model.
     is_lowering = any(map(context.target.leaves_to_cpu, wiring.removed))
+    steps = region.new_nodes if region.patch.root.subgraphs else []  # The CPU does all of them now.
     with at_declared_sizes([*move.before, *move.after]):
         for backend in runtime.backends:
             fault = _failure(backend, move, region)
-            if fault and (may_refuse or (is_lowering and not partitions.takes_most)):
+            if fault and (may_refuse or (is_lowering and not partitions.takes_most(steps))):
                 continue
             fault = fault or _miscompile_in_partition(backend, move, may_refuse)
             if not (fault or may_refuse or is_lowering):

@@ -148,11 +148,11 @@ class Partitions:
         places = map(self.place_of, self._places)
         return sum(each is not _CONSTANT and not _side(each, self._taken)[0] for each in places)
 
-    @property
-    def takes_most(self) -> bool:
+    def takes_most(self, inside_calls: Iterable[Node]) -> bool:
         """Whether it has most of the operators, or of their estimated time."""
         taken = self._members(self._taken)
         left = [node for node in self._places if _side(self.place_of(node), self._taken)[1]]
+        left += inside_calls
         time = self.runtime.cost.total
         return len(taken) > len(left) or time(taken) > time(left)
 

@@ -137,7 +137,23 @@ def branches_after_layers(op, x):
     return guarded_logarithm(op, x)
 
 
+def classifier(op, x):
+    """An LSTM and a head. Android's delegate takes the head now, and one step once unrolled."""
+
+    def body(op, i, h, c, x):
+        sums = op.ADD(dense(op, op.GATHER(x, i, axis=1), 4 * UNITS), dense(op, h, 4 * UNITS, 1))
+        *gates, news = op.node("SPLIT", [1, sums], {"num_splits": 4}).outputs
+        admit, forget, show = map(op.LOGISTIC, gates)
+        c = op.ADD(op.MUL(forget, c), op.MUL(admit, op.TANH(news)))
+        return [op.ADD(i, 1), op.MUL(show, op.TANH(c)), c, x]
+
+    zeros = np.zeros((1, UNITS), np.float32)
+    h = loop(op, below(x.dims[1]), body, 0, zeros, zeros, x)[1]
+    return op.SOFTMAX(dense(op, op.TANH(dense(op, h))), beta=1.0)
+
+
 MODELS = {
+    "classifier": (classifier, (1, 3, 4)),
     "slices": (rnn, (3, 1, 4)),
     "update": (lambda op, x: rnn(op, x, update), (3, 2, 4)),
     "stacked": (lambda op, x: rnn(op, rnn(op, x)), (2, 2, 4)),

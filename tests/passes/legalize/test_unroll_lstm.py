@@ -41,6 +41,7 @@ def lstm(*features, batch=2, steps=3, store=lambda op, numbers: numbers, **optio
 CELLS = {
     "plain": lambda: lstm(),
     "one step": lambda: lstm(steps=1),
+    "one sequence": lambda: lstm(batch=1, steps=9, cell_clip=10.0),
     "time major": lambda: lstm(time_major=True),
     "cell clip": lambda: lstm(cell_clip=0.3),
     "cifg": lambda: lstm("cifg"),
@@ -58,6 +59,13 @@ CELLS = {
 @pytest.mark.parametrize("cell", CELLS)
 def test_the_first_run_is_the_same(cell):
     assert LSTM not in ops_of(assert_fires(CELLS[cell](), "unroll_unidirseqlstm"))
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_it_works_in_the_same_command_as_the_gpu_target(batch):
+    options = {"target": "gpu", "also": ["unroll_unidirseqlstm"], "verify": False}
+    report = circlepass.optimize(lstm(batch=batch, cell_clip=10.0), **options).report
+    assert report.after.runs == "yes"
 
 
 def test_the_steps_share_their_weights():
