@@ -11,6 +11,7 @@ from circlepass.ops import (
     Builder,
     Regrouped,
     Sliding,
+    Upsampled,
     Window,
     axis_sources,
     indexing_map,
@@ -29,6 +30,7 @@ NOT_EVALUATED = [
     ),
     *(case(op, IMAGES, ints(3, 5)) for op in ("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR")),
     *(case(op, IMAGES, block_size=2) for op in ("DEPTH_TO_SPACE", "SPACE_TO_DEPTH")),
+    *(case(op, IMAGES, ints(12, 16)) for op in ("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR")),
     case("L2_NORMALIZATION", X),
     case("CONV_2D", IMAGES, weights(6, 2, 2, 2), weights(6), **WINDOW),
     case("DEPTHWISE_CONV_2D", IMAGES, weights(1, 2, 2, 4), weights(4), **WINDOW),
@@ -93,6 +95,9 @@ def predicted(entry, x, place, shape, axis, index):
             mask[...] = True
         case AxisCut():
             mask.swapaxes(0, entry.axis)[entry.cut][index] = True
+        case Upsampled():
+            middle = index // entry.factor
+            mask.swapaxes(0, axis)[max(middle - entry.reach, 0) : middle + entry.reach + 1] = True
         case Sliding():
             rows = mask[None] if entry.axis is None else mask.swapaxes(0, entry.axis)
             window = entry.windows[place]
@@ -104,7 +109,7 @@ def predicted(entry, x, place, shape, axis, index):
 
 def moves_places(each):
     entries = indexing_map(graph_for(*each.values).nodes[0]) or ()
-    return any(isinstance(entry, AxisCut | Regrouped | Sliding) for entry in entries)
+    return any(isinstance(entry, AxisCut | Regrouped | Sliding | Upsampled) for entry in entries)
 
 
 @pytest.mark.parametrize(
