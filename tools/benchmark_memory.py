@@ -8,9 +8,9 @@ result gives other integers than the original.
 
 import argparse
 import re
+import subprocess
 import sys
 import time
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -20,16 +20,20 @@ from circlepass.formats import load
 from circlepass.memory.costs import multiply_adds
 from circlepass.runtime.child import Child, RunFailure
 from circlepass.runtime.destination import deploy
-from circlepass.runtime.devices import logged
 from circlepass.runtime.inputs import entries
-from circlepass.targets.micro.backend import Micro
 from circlepass.verify.device.shipping import shipped_trials
 from tools.benchmark_npu import integer_models
 
+PRINT_ARENA = """
+import sys
+from tflite_micro.python.tflite_micro.runtime import Interpreter
+Interpreter.from_bytes(sys.stdin.buffer.read(), arena_size=1 << 28).print_allocations()
+"""
+
 
 def arena_in_wheel(data):
-    printed = logged(lambda: Micro(data).interpreter.print_allocations())[1]
-    return int(re.findall(r"Arena allocation total (\d+) bytes", printed)[0])
+    run = subprocess.run([sys.executable, "-c", PRINT_ARENA], input=data, capture_output=True)
+    return int(re.findall(rb"Arena allocation total (\d+) bytes", run.stdout + run.stderr)[0])
 
 
 def products(data):
@@ -56,7 +60,7 @@ def row(micro, path):
         for old, new in zip(olds, news, strict=True)
     )
     sizes = [*map(arena_in_wheel, (original, plain, fitted)), len(original), len(small)]
-    more = products(fitted) / max(products(plain), 1) - 1
+    more = (products(fitted) - products(plain)) / max(products(plain), 1)
     return is_same, [*(f"{size:,}" for size in sizes), f"{more:.1%}", f"{seconds:.1f}"]
 
 

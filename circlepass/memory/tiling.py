@@ -11,6 +11,7 @@ import numpy as np
 
 from circlepass.analysis.failure import require
 from circlepass.ir import Graph, Node, Padding, Value
+from circlepass.ir.node import Lineage
 from circlepass.memory.costs import is_view
 from circlepass.memory.stages import PADS, SLICES, Passage
 from circlepass.memory.strips import Rows, Strips
@@ -54,6 +55,8 @@ class _SharingBuilder(Builder):
     def __init__(self) -> None:
         super().__init__()
         self.made: set[Value] = set()
+        self.lineage: Lineage = ()
+        """The origins of the operator that the next copies serve."""
         self._sizes: dict[tuple[tuple[int, ...], bytes], Value] = {}
 
     def sizes(self, numbers: object) -> Value:
@@ -64,7 +67,7 @@ class _SharingBuilder(Builder):
 
     def shaped(self, op: str, operands: Sequence[Operand], like: Value, **options: object) -> Value:
         result = self.node(op, operands, options, [like]).output
-        result.shape = like.shape
+        result.shape, self.nodes[-1].lineage = like.shape, self.lineage
         self.made.add(result)
         return result
 
@@ -82,6 +85,7 @@ class _Tiler:
         for value in stage.axes:
             if value.producer not in stage.nodes:
                 self._pieces[value] = Piece(value, range(stage.rows(value)))
+        self._op.lineage = strips.passages[0].node.lineage
         # With all its views taken at the start, an operand is freed strip by strip.
         for a, b in pairwise(borders):
             for each, wanted in zip(strips.passages, strips.computed, strict=True):
@@ -91,6 +95,7 @@ class _Tiler:
         parts: dict[Value, list[Value]] = {each: [] for each in stage.results}
         for a, b in pairwise(borders):
             for each, wanted in zip(strips.passages, strips.computed, strict=True):
+                self._op.lineage = each.node.lineage
                 for value, piece in self._computed(each, wanted, a, b):
                     self._keep(value, piece, wanted.between(a, b), a, b)
                     if value in parts:
