@@ -3,7 +3,8 @@
     python -m tools.benchmark_memory FILE_OR_FOLDER...
 
 Models that are not integer, or that the wheel does not run, are passed over. It exits with 1 if a
-result gives other integers than the original.
+result gives other integers than the original. Where tflite-micro miscomputes the original, the
+default result stands in for it.
 """
 
 import argparse
@@ -41,17 +42,19 @@ def products(data):
 
 
 def optimized(path, **limits):
-    return circlepass.optimize(path, target="micro", verify=False, **limits).data
+    return circlepass.optimize(path, target="micro", verify=False, **limits)
 
 
 def row(micro, path):
     """Whether the integers are the same, and the cells. Raises RunFailure."""
     original, model = path.read_bytes(), load(path)
     trials = shipped_trials(entries(model)[0], {})
-    wanted = deploy(micro, model, trials).results
-    plain, start = optimized(path), time.process_time()
-    fitted = optimized(path, max_arena="least")
-    seconds, small = time.process_time() - start, optimized(path, max_size="least")
+    wanted, default = deploy(micro, model, trials).results, optimized(path)
+    plain, start = default.data, time.process_time()
+    fitted = optimized(path, max_arena="least").data
+    seconds, small = time.process_time() - start, optimized(path, max_size="least").data
+    if default.report.before.runs == "wrongly":
+        wanted = deploy(micro, load(plain), trials).results
     found = (deploy(micro, load(each), trials).results for each in (plain, fitted, small))
     is_same = all(
         np.array_equal(old, new)
