@@ -130,7 +130,7 @@ class _Search:
                 if any(0 in node.output.dims for node in model.main.nodes if node.outputs):
                     return None  # The input is too small for its windows.
                 self._runs += 1
-                history.limit_on_cpu(Placement.settled(model, target))
+                history.hold_to(Placement.settled(model, target))
                 outcome = history.play(model, None)
                 while history.holds_back(model):
                     outcome = history.play(model := history.start(), None)
