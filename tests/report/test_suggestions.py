@@ -32,7 +32,7 @@ def fake_quantized(op, x):
 
 
 CASES = {
-    "lossy pass": (lstm(), "onert", "--also unroll_unidirseqlstm", "state starts at zero"),
+    "lossy pass": (lstm(), "gpu", "--also unroll_unidirseqlstm", "state starts at zero"),
     "batch": (build(spread, (-1, 8)), "gpu", "--input-shape x0=1,8", "only those sizes"),
     "sizes": (build(flattened, (-1, -1, 4)), "gpu", "--input-shape x0=1,32,4", "only those sizes"),
     "both": (
