@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from circlepass.errors import BudgetError, MismatchError
 from circlepass.formats.memory_plan import came_with_plan
-from circlepass.ir import Model
+from circlepass.ir import Model, Value
 from circlepass.ir.copying import copy_model
 from circlepass.memory.search import MODEST_WORK, MOST_WORK, Fit, Search
 from circlepass.passes.convert.plan_memory import PLAN_MEMORY
 from circlepass.pipeline.history import History
 from circlepass.pipeline.limits import LEAST, Limit
-from circlepass.rewrite.outcome import Outcome, Rewrite
-from circlepass.runtime.child import Child
 from circlepass.runtime.footprint import Footprint
-from circlepass.runtime.samples import Picked
 from circlepass.targets.micro.arena import arena_of
 from circlepass.targets.micro.builds import tensor_bytes
-from circlepass.verify.device.fitting import check_fit
 from circlepass.verify.device.memory_plan import prove_plan
-from circlepass.verify.verdict import Verification
 from circlepass.wording import counted
 
 _PLAN_BYTES = 80
@@ -33,59 +29,63 @@ class ArenaTooSmall(BudgetError):
     """The model needs more, however it is cut."""
 
 
-def within_arena(
-    history: History,
-    model: Model,
-    given: Picked,
-    child: Child,
-    outcome: Outcome,
-    result: Verification,
-) -> Model | None:
-    """A copy of `model` that is cut and planned as the job asks. None if it stays as it is."""
+@dataclass(frozen=True)
+class ArenaChange:
+    model: Model
+    steps: list[tuple[str, str, str | None]]
+    """For the report: each with its pass, its rule and its tensor."""
+    notes: list[str]
+    compared: tuple[Model, Model]
+    """The first without its plan has to give what the second gives with it."""
+    joined: Sequence[tuple[Value, Value]] = ()
+
+
+def within_arena(history: History, model: Model, most: int | None) -> ArenaChange | None:
+    """Cut and plan a copy of `model` as the job asks. None if it is to stay as it is.
+
+    `most` is the input's arena, where the result has to stay within it.
+    """
     job, target = history.job, history.settings.target
+    limit = job.max_arena
     if model.frozen:
-        if isinstance(job.max_arena, int) and (size := arena_of(model).enough) > job.max_arena:
-            raise _too_small(job.max_arena, f"it takes {size:,}, and {model.frozen}")
+        if isinstance(limit, int) and (size := arena_of(model).enough) > limit:
+            raise _too_small(limit, f"it takes {size:,}, and {model.frozen}")
         return None
-    # Vela makes its own plan, but only for a file that has none.
-    is_for_vela = target.backend.accelerator is not None
+    if target.backend.accelerator:
+        return _without_plan(model) if model.memory_plan else None
     # The greedy planner can do worse on a better graph. A plan then closes its gaps, at any price.
-    has_grown = history.most_arena is not None and arena_of(model).enough > history.most_arena
-    if not (model.memory_plan if is_for_vela else _wants_plan(history, model, has_grown)):
+    has_grown = most is not None and arena_of(model).enough > most
+    if not _wants_plan(history, model, has_grown):
         return None
-    bare = copy_model(model)
-    bare.drop_plan()
-    number = len(outcome.rewrites) + 1
-    if is_for_vela:
-        fit = Fit(model, arena_of(model))
-        outcome.rewrites.append(Rewrite(number, PLAN_MEMORY.name, "NoPlan"))
-        outcome.notes.append("The memory plan was dropped, since Vela would keep it for its own.")
-    else:
-        job.progress("Planning the memory" if job.max_arena is None else "Searching for strips")
-        search = Search(bare, target)
-        if (better := _better_fit(search, model, job.max_arena, outcome, has_grown)) is None:
-            return None
-        prove_plan((fit := better).model.main)
-        outcome.rewrites += _steps(fit, number)
-        outcome.notes += _cost_of_strips(search.uncut, fit)
-    if job.verify:
-        job.progress("Checking the memory plan")
-        check_fit(result, child, (bare, fit.model), fit.joined, given)
-    else:
-        result.status = "skipped"
-    return bare if is_for_vela else fit.model
-
-
-def _better_fit(
-    search: Search, model: Model, limit: Limit | None, outcome: Outcome, has_grown: bool
-) -> Fit | None:
-    """None if `model` is as good as it stands, with the plan that it may still have."""
-    size = arena_of(model).enough
+    job.progress("Planning the memory" if limit is None else "Searching for strips")
+    search, notes = Search(copy_model(model), target), list[str]()
     try:
         prove_plan(model.main)
     except MismatchError as error:
-        outcome.notes.append(f"The file's own plan was replaced: {error}.")
-        return _best_fit(search, limit)
+        notes.append(f"The file's own plan was replaced: {error}.")
+        fit: Fit | None = _best_fit(search, limit)
+    else:
+        fit = _better_fit(search, model, limit, has_grown)
+    if fit is None:
+        return None
+    prove_plan(fit.model.main)
+    results = (cut.division.strips.stage.results[-1] for cut in fit.choice.cuts)
+    steps = [("cut_into_strips", "Strips", each.name) for each in results]
+    steps.append((PLAN_MEMORY.name, "Plan", None))
+    notes += _cost_of_strips(search.uncut, fit)
+    return ArenaChange(fit.model, steps, notes, (search.uncut.model, fit.model), fit.joined)
+
+
+def _without_plan(model: Model) -> ArenaChange:
+    bare = copy_model(model)
+    bare.drop_plan()
+    note = "The memory plan was dropped, since Vela would keep it for its own."
+    return ArenaChange(bare, [(PLAN_MEMORY.name, "NoPlan", None)], [note], (bare, model))
+
+
+def _better_fit(search: Search, model: Model, limit: Limit | None, has_grown: bool) -> Fit | None:
+    """None if `model` is as good as it stands, with the plan that it may still have."""
+    size = arena_of(model).enough
     fit = _best_fit(search, None if isinstance(limit, int) and size <= limit else limit)
     if model.memory_plan and limit == LEAST and fit.arena.enough > _RECUT * size:
         fit = search.uncut
@@ -99,17 +99,10 @@ def _better_fit(
 def require_sram(footprint: Footprint | None, limit: int) -> None:
     """Vela cuts a model into strips itself, so on an Ethos-U the limit is held against its SRAM."""
     if footprint is None or footprint.after.sram_bytes is None:
-        why = (
-            footprint.after.error
-            if footprint
-            else "it needs an integer model, and the extra [ethos]"
-        )
+        why = footprint.after.error if footprint else "it needs integers, and the extra [ethos]"
         raise BudgetError(f"Vela cannot tell whether the model fits into {limit:,} bytes: {why}")
-    least = min(
-        e.sram_bytes
-        for e in (footprint.after, footprint.for_size)
-        if e and e.sram_bytes is not None
-    )
+    small = footprint.for_size and footprint.for_size.sram_bytes
+    least = min(footprint.after.sram_bytes, small or footprint.after.sram_bytes)
     if least > limit:
         raise _too_small(limit, f"the least SRAM that Vela takes is {least:,}")
 
@@ -118,16 +111,11 @@ def _wants_plan(history: History, model: Model, has_grown: bool) -> bool:
     job = history.job
     if job.max_arena is not None or (came_with_plan(model) and history.passes):
         return True
+    if history.settings.target.backend.runtime != "micro" or job.stop_after is not None:
+        return False
     # A plan adds to the file, so it gives way to a limit on the size alone.
-    return (
-        history.settings.target.backend.runtime == "micro"
-        and any(
-            each.name == PLAN_MEMORY.name
-            and (each.is_requested or has_grown or job.max_size is None)
-            for each in history.passes
-        )
-        and job.stop_after is None
-    )
+    is_due = has_grown or job.max_size is None
+    return any(p.name == PLAN_MEMORY.name and (is_due or p.is_requested) for p in history.passes)
 
 
 def _best_fit(search: Search, limit: Limit | None) -> Fit:
@@ -168,13 +156,6 @@ def _what_sets(fit: Fit) -> str:
         if any(each.dtype.is_float for each in inputs):
             text += ", and as int8 a quarter: see `--input-type` and `circlepass quantize`"
     return text
-
-
-def _steps(fit: Fit, first: int) -> Iterator[Rewrite]:
-    for number, cut in enumerate(fit.choice.cuts, first):
-        name = cut.division.strips.stage.results[-1].name
-        yield Rewrite(number, "cut_into_strips", "Strips", tensor=name)
-    yield Rewrite(first + len(fit.choice.cuts), PLAN_MEMORY.name, "Plan")
 
 
 def _cost_of_strips(uncut: Fit, fit: Fit) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 
 from circlepass.errors import CirclepassError, UsageError
@@ -11,40 +12,31 @@ from circlepass.formats import (
     Packed,
     load_any,
     pack,
-    pack_untouched,
     source_size,
 )
 from circlepass.formats.reader import read_again
 from circlepass.ir import Model
 from circlepass.ir.copying import copy_model
-from circlepass.passes.convert.interface.types import ConvertInterface
-from circlepass.pipeline.arena_limit import ArenaTooSmall, require_sram, within_arena
+from circlepass.pipeline.arena_limit import ArenaTooSmall, require_sram
+from circlepass.pipeline.baseline import Baseline
+from circlepass.pipeline.draft import Draft
 from circlepass.pipeline.history import History
 from circlepass.pipeline.job import Job
-from circlepass.pipeline.size_limit import Fitted, within_size
 from circlepass.pipeline.suggestions import suggestions
 from circlepass.report import Report, Summary, make_report
 from circlepass.report.bundles import bundle_report
 from circlepass.report.interface import ports
-from circlepass.report.placement import Placement, fallback_runtime, lost_kernels
+from circlepass.report.placement import Placement, lost_kernels
 from circlepass.report.slowdown import estimated_times, slowdown
-from circlepass.rewrite.outcome import Outcome, Rewrite
-from circlepass.runtime.child import DESTINATIONS, Child, reference_runtime
+from circlepass.runtime.child import reference_runtime
 from circlepass.runtime.footprint import measure
-from circlepass.runtime.samples import Picked, picked_samples
+from circlepass.runtime.samples import picked_samples
 from circlepass.targets import find_target
 from circlepass.targets.target import Target
 from circlepass.verify.blame import WrongRewrite
-from circlepass.verify.device.shipping import Origin, check_shipped, judging_child
-from circlepass.verify.model.conversion import check_conversion, converted_samples
-from circlepass.verify.models import verify_models
+from circlepass.verify.device.shipping import judging_child
 from circlepass.verify.regions.judge import Judge
-from circlepass.verify.rewrites import Verifier
-from circlepass.verify.verdict import Verification, require_proof
-
-
-class _HeldBack(Exception):
-    """The result leaves more to the CPU than the input, so the rewrites are made again."""
+from circlepass.verify.verdict import require_proof
 
 
 def run_job(source: ModelSource | Model, job: Job) -> tuple[Packed, Report]:
@@ -86,6 +78,10 @@ def _run_bundle(bundle: Bundle, job: Job) -> tuple[Packed, Report]:
 def _run_model(
     loaded: Model, job: Job, is_ours: bool, is_alone: bool = True
 ) -> tuple[Packed, Report]:
+    # Only tflite-micro reads a memory plan, so the file has to go on running there.
+    is_planned = loaded.format == "tflite" and loaded.memory_plan and not loaded.frozen
+    if is_planned and job.target is None and job.oldest_runtime is None:
+        job = replace(job, target="micro")
     size = source_size(loaded) or pack(loaded).size
     if conversion := job.conversion():
         conversion.require_quantized(loaded)
@@ -94,45 +90,20 @@ def _run_model(
     # Only a check, a target's figures and limits, or a caller who holds it need the original.
     is_kept = job.verify or job.target is not None or not is_ours
     model = history.start(is_last_use=not is_kept)
-    given = picked_samples(job.inputs, model)
     placement = Placement.settled(model, target)
-    history.hold_to(placement)
     before = Summary.of(model, size, placement)
     times = estimated_times(model, target) if placement.has_estimate and history.passes else []
-    shipped_to = (job.runtime or target.backend.runtime) if job.verify else None
-    with judging_child(loaded, reference_runtime(job.runtime), shipped_to) as child:
-        judge = Judge(child, loaded.format, job.progress)
-        while True:
-            try:
-                outcome, packed, verification = _attempt(history, model, given, child, judge)
-                samples = given
-                if conversion:
-                    steps = child, conversion, outcome, verification
-                    model, packed = _converted(history, model, given, *steps) or (model, packed)
-                    samples = converted_samples(given, loaded, model)
-                if fitted := within_arena(history, model, samples, child, outcome, verification):
-                    model, packed = fitted, pack(fitted)
-                if not history.outgrows(model):
-                    break
-            except WrongRewrite as error:
-                if job.strict or not history.leave_out(error):
-                    raise
-            except ArenaTooSmall:
-                # The rewrites may have ended a plan by which the input fitted.
-                if not (history.fits_as_given and history.outgrows(model)):
-                    raise
-            except _HeldBack:
-                pass
-            model = history.start()
+    draft = _settled(history, Baseline(history, placement), model)
+    placement = Placement.settled(draft.model, target)
+    if job.max_size is not None:
+        draft.fit_size(job.max_size)
+    model, packed, outcome = draft.model, draft.packed, draft.outcome
+    verification = draft.verification
     verification.left_out = [step.pass_name for step, _ in history.failures]
     verification.warnings[:0] = [
         f"{step.pass_name} was left out, since it failed its check: {error}."
         for step, error in history.failures
     ]
-    placement = Placement.settled(model, target)
-    stripped: dict[str, int] = {}
-    if job.max_size is not None:
-        model, packed, stripped = _within_size(model, packed, job, target, verification)
     if job.strict:
         require_proof(verification)
         placement.require_whole()
@@ -147,7 +118,7 @@ def _run_model(
         verification,
         history.resized,
     )
-    report.stripped = stripped
+    report.stripped = draft.stripped
     report.interface = ports(model) if conversion else []
     if times and report.changed and placement.has_estimate:
         pairs = zip(times, estimated_times(model, target), strict=False)
@@ -170,83 +141,28 @@ def _run_model(
     return packed, report
 
 
-def _attempt(
-    history: History, model: Model, given: Picked, child: Child, judge: Judge
-) -> tuple[Outcome, Packed, Verification]:
-    """Rewrite `model` in place, and check it."""
-    job = history.job
-    verifier = Verifier(child, judge, history.original, history.model_after, job.progress)
-    outcome = history.play(model, verifier if job.verify else None)
-    if history.holds_back(model):
-        raise _HeldBack
-    job.progress("Laying out the file")
-    is_changed = bool(outcome.rewrites or history.resized)
-    packed = pack(model) if is_changed else pack_untouched(model)
-    result = Verification("skipped" if is_changed else "unchanged")
-    if job.verify and is_changed:
-        child.remember(model, packed)
-        result = verifier.conclude(model, given, may_narrow=bool(history.resized))
-    if job.verify and (runtime := _destination(job, history.settings.target, model)):
-        is_asked_for = job.runtime is not None
-        origin = Origin(outcome.rewrites, history.model_after)
-        check_shipped(result, child, model, runtime, given, job.progress, is_asked_for, origin)
-    return outcome, packed, result
-
-
-def _converted(
-    history: History,
-    before: Model,
-    given: Picked,
-    child: Child,
-    conversion: ConvertInterface,
-    outcome: Outcome,
-    result: Verification,
-) -> tuple[Model, Packed] | None:
-    """Change the interface. That comes last, so that the checks before it need no conversion."""
-    job, model = history.job, copy_model(before)
-    is_changed = conversion.apply(model)
-    outcome.notes += conversion.notes
-    if not is_changed:
-        return None
-    number, lossy = len(outcome.rewrites) + 1, conversion.lossy
-    outcome.rewrites.append(Rewrite(number, "convert_interface", conversion.title, lossy=lossy))
-    packed = pack(model)
-    if not job.verify:
-        result.status = "skipped"
-        return model, packed
-    job.progress("Checking the new interface")
-    child.remember(model, packed)
-    given = converted_samples(given, before, model)
-    check_conversion(result, child, before, model, given, rounds=bool(lossy))
-    if runtime := _destination(job, history.settings.target, model):
-        result.notes = [each for each in result.notes if not each.startswith(f"In {runtime}")]
-        check_shipped(result, child, model, runtime, given, job.progress, job.runtime is not None)
-        result.notes, result.warnings = map(_distinct, (result.notes, result.warnings))
-    return model, packed
-
-
-def _within_size(
-    model: Model, packed: Packed, job: Job, target: Target, result: Verification
-) -> Fitted:
-    """Strip the file. That comes last, since the checks before it go by the tensors' names."""
-    assert job.max_size is not None
-    fitted = within_size(model, packed, job.max_size)
-    is_first_change = result.status == "unchanged"
-    if fitted.stripped and job.verify:
-        runtime = _destination(job, target, model) if is_first_change else None
-        runtime = runtime or reference_runtime(job.runtime)
-        check = verify_models(model, fitted.model, runtime, progress=job.progress)
-        vars(result).update(vars(check) if is_first_change else {})
-    elif fitted.stripped:
-        result.status = "skipped"
-    return fitted
-
-
-def _distinct(sentences: list[str]) -> list[str]:
-    return list(dict.fromkeys(sentences))
-
-
-def _destination(job: Job, target: Target, model: Model) -> str | None:
-    if job.runtime is not None:
-        return job.runtime if job.runtime in DESTINATIONS else None
-    return None if job.target is None else target.backend.runtime or fallback_runtime(model, target)
+def _settled(history: History, baseline: Baseline, model: Model) -> Draft:
+    """Make drafts, starting with `model`, until one passes its checks and is no worse."""
+    job, original = history.job, history.original
+    given = picked_samples(job.inputs, model)
+    shipped_to = (job.runtime or history.settings.target.backend.runtime) if job.verify else None
+    with judging_child(original, reference_runtime(job.runtime), shipped_to) as child:
+        judge = Judge(child, original.format, job.progress)
+        while True:
+            try:
+                draft = Draft(history, model, given, child, judge)
+                if not baseline.refuses_placement(model):
+                    draft.verify_rewrites()
+                    if conversion := job.conversion():
+                        draft.convert_interface(conversion)
+                    draft.fit_arena(baseline.arena)
+                    if not baseline.refuses_arena(draft.model):
+                        return draft
+            except WrongRewrite as error:
+                if job.strict or not history.leave_out(error):
+                    raise
+            except ArenaTooSmall:
+                # The rewrites may have ended a plan by which the input fitted.
+                if not (baseline.meets_limit and baseline.refuses_arena(model)):
+                    raise
+            model = history.start()

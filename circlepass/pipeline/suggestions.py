@@ -18,6 +18,7 @@ from circlepass.formats import pack
 from circlepass.ir import DYNAMIC, Model, Node
 from circlepass.ir.copying import copy_model
 from circlepass.ops import ShapeError
+from circlepass.pipeline.baseline import Baseline
 from circlepass.pipeline.history import History
 from circlepass.pipeline.job import Job
 from circlepass.report.placement import RUNS, Placement
@@ -130,9 +131,9 @@ class _Search:
                 if any(0 in node.output.dims for node in model.main.nodes if node.outputs):
                     return None  # The input is too small for its windows.
                 self._runs += 1
-                history.hold_to(Placement.settled(model, target))
+                baseline = Baseline(history, Placement.settled(model, target))
                 outcome = history.play(model, None)
-                while history.holds_back(model):
+                while baseline.refuses_placement(model):
                     outcome = history.play(model := history.start(), None)
             else:
                 model = copy_model(start.placement.model)
