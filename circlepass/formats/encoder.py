@@ -66,11 +66,7 @@ class Encoder:
         self.head[4:8] = identifier
         self.point(0, self._table(name, record))
         for table, child, positions in self._children.values():
-            usual = self._schema.table(table).defaults
-            fields = {
-                key: item for key, item in child.items() if key not in usual or item != usual[key]
-            }
-            start = self._table(table, fields)
+            start = self._table(table, child)
             for position in positions:
                 self.point(position, start)
         for key in [key for key in self._leaves if key[0] == 4 and len(key[1]) <= _FILLER_BYTES]:
@@ -181,16 +177,18 @@ class Encoder:
         return self._tags[field.target][name]
 
     def _child(self, position: int, name: str, record: Record) -> None:
-        contents = [
-            item.tobytes() if isinstance(item, np.ndarray) else repr(item)
-            for _, item in sorted(record.items())
-            if isinstance(item, np.ndarray) or _is_short(item)
-        ]
-        if self._shares and len(contents) == len(record):
-            key = name, *sorted(record), *contents
-            self._children.setdefault(key, (name, record, []))[2].append(position)
-        else:
+        layout = self._schema.table(name)
+        is_flat = all(_is_plain(layout.fields.get(key), item) for key, item in record.items())
+        if not (self._shares and is_flat):
             self.point(position, self._table(name, record))
+            return
+        usual = layout.defaults
+        fields = {
+            key: item for key, item in record.items() if key not in usual or item != usual[key]
+        }
+        # With the stored bytes as the key, a file that is read and written again stays the same.
+        key = name, *((key, _stored(layout.fields[key], fields[key])) for key in sorted(fields))
+        self._children.setdefault(key, (name, fields, []))[2].append(position)
 
     def _list(self, field: Field, item: Any) -> int:
         start = self._pad(4)
@@ -222,10 +220,16 @@ class Encoder:
         self._leaves.setdefault((alignment, data, owner), []).append(position)
 
 
-def _is_short(item: Any) -> bool:
+def _stored(field: Field, item: Any) -> bytes | str:
+    return item if isinstance(item, str | bytes) else np.asarray(item, DTYPES[field.code]).tobytes()
+
+
+def _is_plain(field: Field | None, item: Any) -> bool:
     """Whether it is a number, or a string or a list of numbers that any number may share."""
+    if field is None or field.kind not in (Kind.SCALAR, Kind.VECTOR, Kind.STRING):
+        return False
     if isinstance(item, tuple | list):
         return 4 * len(item) <= SHAREABLE_BYTES and all(isinstance(n, int | float) for n in item)
     if isinstance(item, str | bytes):
         return 4 * len(item) <= SHAREABLE_BYTES
-    return isinstance(item, int | float | np.generic)
+    return isinstance(item, int | float | np.generic | np.ndarray)

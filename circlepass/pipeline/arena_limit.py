@@ -111,7 +111,10 @@ def _wants_plan(history: History, model: Model, has_grown: bool) -> bool:
     job = history.job
     if job.max_arena is not None or (came_with_plan(model) and history.passes):
         return True
-    if history.settings.target.backend.runtime != "micro" or job.stop_after is not None:
+    target = history.settings.target
+    if target.backend.runtime != "micro" or job.stop_after is not None:
+        return False
+    if any(map(target.stops_at, model.nodes())):
         return False
     # A plan adds to the file, so it gives way to a limit on the size alone.
     is_due = has_grown or job.max_size is None

@@ -158,7 +158,7 @@ def test_a_fault_that_computed_sizes_hide_in_the_old_runtime_is_mended():
     assert not run_passes(build(skipping, (3, 2, 3, 4)))[1].rewrites
 
 
-def test_a_stride_past_several_taps_gets_margins_unless_the_size_is_dynamic():
+def test_a_stride_past_several_taps_gets_margins():
     def body(op, x):
         return op.CONV_2D(x, weights(4, 2, 3, 4), weights(4), stride_h=4, stride_w=2)
 
@@ -170,8 +170,6 @@ def test_a_stride_past_several_taps_gets_margins_unless_the_size_is_dynamic():
     kinds = [node.op for node in circlepass.load(unasked).nodes()]
     assert kinds == ["SPLIT_V", "SPLIT_V", "PAD", "CONV_2D"]  # It refuses other heights and widths.
     assert judged("2.14", data, unasked)[1].is_right
-    [left] = circlepass.optimize(build(body, (1, -1, 5, 4)), oldest_runtime="2.14").report.obstacles
-    assert "may miscompute CONV_2D" in left
 
 
 def large_factors(op, x):

@@ -70,6 +70,7 @@ def computed(op, x, numbers):
 
 GPU_LIMITS = [
     ("above rank 4", lambda op, x: op.TRANSPOSE(x, [4, 3, 2, 1, 0]), (2, 2, 3, 2, 2)),
+    ("on complex numbers", lambda op, x: op.REAL(op.CAST(x, out_data_type=DType.COMPLEX64)), IMAGE),
     ("with 64-bit numbers", lambda op, x: op.CAST(x, out_data_type=DType.INT64), IMAGE),
     ("on computed float16", lambda op, x: op.DEQUANTIZE(x), tensor(IMAGE, DType.FLOAT16)),
     ("with indices of another rank than 1", lambda op, x: op.GATHER(x, [[0, 1], [1, 0]]), ROWS),
