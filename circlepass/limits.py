@@ -21,3 +21,5 @@ MAX_RUN_SECONDS = 300
 """For one model to load and run all its trials."""
 MAX_RUN_MEMORY = 0.75
 """The interpreter's share of the machine's memory."""
+MAX_PLANNED_BYTES = 256 << 20
+"""No microcontroller has a larger arena, and the proof of a plan takes several times as much."""

@@ -24,11 +24,14 @@ def came_with_plan(model: Model) -> bool:
 
 
 def read_offsets(buffer: Buffer, graphs: list[Graph], tensors: list[list[Value]]) -> None:
-    """Raises ValueError or IndexError if the plan is not for these tensors."""
+    """Raises ValueError or IndexError if it is no plan.
+
+    One for another number of tensors is stale: a tool changed the file, and it says nothing now.
+    """
     words = np.frombuffer(buffer.raw[: len(buffer) // 4 * 4].tobytes(), "<i4").tolist()
     values = list(chain(*tensors))
-    if words[_HEADER - 1] != len(values):
-        raise ValueError("the plan is for another number of tensors")
+    if len(values) != words[_HEADER - 1] == len(words) - _HEADER:
+        return
     offsets = dict(zip(values, words[_HEADER : _HEADER + len(values)], strict=True))
     for graph, own in zip(graphs, tensors, strict=True):
         graph.offsets = {value: offsets[value] for value in own if offsets[value] != _UNPLANNED}

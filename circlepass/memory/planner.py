@@ -12,6 +12,7 @@ from typing import NamedTuple
 from circlepass.formats import written_sizes
 from circlepass.formats.memory_plan import came_with_plan
 from circlepass.ir import Graph, Model, Node, Shape, Value
+from circlepass.limits import MAX_PLANNED_BYTES
 from circlepass.memory.packing import Figure, packed
 from circlepass.memory.sharing import Group, Overlay, Sharing, overlays
 from circlepass.ops import ShapeError, inferred_shapes
@@ -21,8 +22,6 @@ from circlepass.targets.micro.greedy import Block, bytes_in_use
 
 _CEILINGS = 4
 _CLOSE_ENOUGH = 1.003
-_LARGEST_ARENA = 1 << 28
-"""No microcontroller has more, and the proof of a plan takes several times as much."""
 
 
 class _Puzzle(NamedTuple):
@@ -69,7 +68,7 @@ class Planner:
         `moves` bounds each attempt of the search for a packing.
         """
         graph, old = self._model.main, self._unplanned
-        if self._least > _LARGEST_ARENA or not _has_true_sizes(graph, self._shapes):
+        if self._least > MAX_PLANNED_BYTES // 2 or not _has_true_sizes(graph, self._shapes):
             return old
         graph.set_plan(self._offsets(moves))
         new = arena_of(self._model)

@@ -116,8 +116,9 @@ def _wants_plan(history: History, model: Model, has_grown: bool) -> bool:
         return False
     if any(map(target.stops_at, model.nodes())):
         return False
-    # A plan adds to the file, so it gives way to a limit on the size alone.
-    is_due = has_grown or job.max_size is None
+    # A plan adds to the file. A float model may yet meet a quantizer, which would keep its plan.
+    is_integer = any(value.is_quantized for node in model.nodes() for value in node.outputs)
+    is_due = has_grown or (is_integer and job.max_size is None)
     return any(p.name == PLAN_MEMORY.name and (is_due or p.is_requested) for p in history.passes)
 
 

@@ -26,7 +26,8 @@ from circlepass.pipeline.suggestions import suggestions
 from circlepass.report import Report, Summary, make_report
 from circlepass.report.bundles import bundle_report
 from circlepass.report.interface import ports
-from circlepass.report.placement import Placement, lost_kernels
+from circlepass.report.older_delegates import new_failures, start_failures
+from circlepass.report.placement import Placement
 from circlepass.report.slowdown import estimated_times, slowdown
 from circlepass.runtime.child import reference_runtime
 from circlepass.runtime.footprint import measure
@@ -93,6 +94,7 @@ def _run_model(
     placement = Placement.settled(model, target)
     before = Summary.of(model, size, placement)
     times = estimated_times(model, target) if placement.has_estimate and history.passes else []
+    failures = start_failures(model, target)
     draft = _settled(history, Baseline(history, placement), model)
     placement = Placement.settled(draft.model, target)
     if job.max_size is not None:
@@ -126,7 +128,7 @@ def _run_model(
     requested = {each.name for each in history.passes if each.is_requested}
     fired = [name for name in report.rewrites_by_pass if name in requested]
     report.notes[:0] = slowdown(report.estimated_speedups, target, fired)
-    report.notes += lost_kernels(before.operators.keys() - after.operators.keys(), target)
+    report.notes += new_failures(failures, start_failures(model, target)) if report.changed else ()
     if job.suggests and job.passes is None and job.stop_after is None:
         original = partial(read_again if is_ours else copy_model, loaded)
         report.suggestions = suggestions(job, outcome, placement, original, is_alone)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import filterfalse, groupby
 from typing import Literal, NamedTuple, TypeAlias
 
 from circlepass.errors import MismatchError
-from circlepass.ir import CUSTOM, DYNAMIC, Model, Node
+from circlepass.ir import DYNAMIC, Model, Node
 from circlepass.ops import ShapeError, inferred_shapes, settle_shapes
 from circlepass.rewrite import Pass, Rule
 from circlepass.rewrite.assumed_sizes import RESIZABLE
@@ -153,16 +153,6 @@ class Placement:
             yield "Your app must register each custom operator, or link the Flex delegate for Flex."
         if not all(node.is_custom for node in left):
             yield "Where no option helps, replace the operator in the source model and export it."
-
-
-def lost_kernels(gone: Collection[str], target: Target) -> Iterator[str]:
-    """A sentence for each secondary target that runs some custom operators which are `gone`."""
-    for other in target.secondary_targets:
-        if kinds := ", ".join(sorted(kind for kind in gone if other.has(CUSTOM + kind))):
-            yield (
-                f"{other.name} runs {kinds} itself, and may not start with the builtins in their "
-                "place. For an app that uses MediaPipe, name no target."
-            )
 
 
 def fallback_runtime(model: Model, target: Target) -> str | None:

@@ -3,6 +3,7 @@
 import re
 from functools import cache
 
+import numpy as np
 import pytest
 
 import circlepass
@@ -13,7 +14,7 @@ from circlepass.memory import search, tiling
 from circlepass.memory.costs import multiply_adds
 from circlepass.pipeline.limits import read_limit
 from circlepass.targets.micro.arena import arena_of
-from tests.support import SHARED, needs_shared, ops_of, raw
+from tests.support import SHARED, needs_shared, ops_of, raw, samples
 from tests.support.command import refusal
 from tests.support.fitting import bits_in_micro
 from tests.support.quantizing import drawn
@@ -125,6 +126,20 @@ def test_the_plan_can_be_skipped():
     options = {"target": "micro", "verify": False}
     assert load(circlepass.optimize(data, **options).data).memory_plan
     assert not load(circlepass.optimize(data, skip=["plan_memory"], **options).data).metadata
+
+
+def test_a_float_model_gets_no_plan_unasked():
+    data = network(chain, (1, 4096), DType.FLOAT32)
+    assert not load(circlepass.optimize(data, target="micro", verify=False).data).metadata
+    assert load(fitted(data).data).memory_plan
+
+
+def test_a_plan_that_another_tool_left_behind_is_replaced():
+    stale = samples.with_metadata(MODEL, **{PLAN: np.int32([0, 1, 2, 0, 64]).tobytes()})
+    with pytest.raises(RuntimeError):
+        bits_in_micro(stale)
+    result = circlepass.optimize(stale, target="micro", verify=False)
+    assert bits_in_micro(result.data) == bits_in_micro(MODEL)
 
 
 def test_a_plan_that_overlaps_a_convolution_is_replaced():

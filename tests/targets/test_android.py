@@ -5,6 +5,7 @@ from functools import cache
 import numpy as np
 import pytest
 
+import circlepass
 from circlepass.formats import load
 from circlepass.ir import DType, Quantization
 from circlepass.passes.common.low_rank import cast
@@ -12,7 +13,7 @@ from circlepass.targets.gpu.android import ANDROID, OPENGL
 from tests.support import build, tensor, weights
 from tests.support.elsewhere import standing
 from tests.support.parity import random_inputs
-from tests.support.runtimes import run_all
+from tests.support.runtimes import Refused, run_all
 
 IMAGE, PIXEL, ROWS = (1, 3, 5, 6), (1, 1, 1, 6), (1, 5, 6)
 VALID = {"padding": 1, "stride_h": 1, "stride_w": 1}
@@ -218,3 +219,17 @@ def test_forms_next_to_the_faults_are_whole_and_right():
         ANDROID.unsupported(n) or OPENGL.failures.of(n) or OPENGL.miscompiles.of(n) for n in nodes
     )
     assert all(not is_refused and error < 1e-5 for is_refused, error in run(files))
+
+
+def test_the_report_warns_when_the_accelerators_needs_stop_opengl():
+    def shuffled(op, x):
+        groups = op.TRANSPOSE(op.RESHAPE(op.TANH(x), [1, 2, 2, 3, 4]), [0, 2, 1, 4, 3])
+        return op.RESHAPE(op.MUL(op.LOGISTIC(groups), groups), [1, 4, 3, 4])
+
+    data = build(shuffled, (1, 4, 3, 4))
+    result = circlepass.optimize(data, target="gpu", verify=False)
+    assert any("on OpenGL started with the input" in each for each in result.report.notes)
+    before, after = run_all(
+        "android", [(each, random_inputs(data)) for each in (data, result.data)]
+    )
+    assert (isinstance(before, Refused), isinstance(after, Refused)) == (False, True)

@@ -115,7 +115,7 @@ class Partitions:
         self._by_position: list[tuple[int, int, Node]] = []
         self._numbers = count()
         self._proposed: dict[Node, _Place | None] = {}
-        self._fails: defaultdict[Kernels, dict[Node, bool]] = defaultdict(dict)
+        self._fails: defaultdict[Kernels, dict[Node, str | None]] = defaultdict(dict)
         nodes, wiring = context.graph.nodes, Wiring()
         with at_declared_sizes(nodes):
             accepted = [not runtime.unsupported(node) for node in nodes]
@@ -157,15 +157,18 @@ class Partitions:
         return len(taken) > len(left) or time(taken) > time(left)
 
     def can_run(self, backend: Kernels) -> bool:
-        """Whether nothing that is delegated today is sure to fail there."""
+        return self.failure(backend) is None
+
+    def failure(self, backend: Kernels) -> str | None:
+        """The first form that is delegated today and is sure to fail there."""
         fails = self._fails[backend]
         for node in self._members(self._taken):
             if node not in fails:
                 with at_declared_sizes([node]):
-                    fails[node] = bool(backend.failures.of(node))
-            if fails[node]:
-                return False
-        return True
+                    fails[node] = next(iter(backend.failures.of(node)), None)
+            if (form := fails[node]) is not None:
+                return f"{node.kind} {form}".strip()
+        return None
 
     def after(self, region: Region, near: Iterable[Node], folding: Collection[Node]) -> Move:
         """`near` are the nodes that stay, and whose form the patch may change."""

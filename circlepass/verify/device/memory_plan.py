@@ -14,6 +14,7 @@ import numpy as np
 from circlepass.errors import MismatchError
 from circlepass.formats import written_sizes
 from circlepass.ir import Array, Graph, Node, Value
+from circlepass.limits import MAX_PLANNED_BYTES
 from circlepass.ops import VIEWS, data_inputs, entry_of
 from circlepass.targets.micro.builds import ALIGNMENT, width
 from circlepass.targets.micro.in_place import IN_PLACE
@@ -39,6 +40,8 @@ class _Proof:
         for value, place in self._bytes.items():
             if place.start < 0 or place.start % ALIGNMENT:
                 raise MismatchError(f"the memory plan does not align {value.name!r}")
+            if place.stop > MAX_PLANNED_BYTES:
+                raise MismatchError("the memory plan is too large to be proved")
         readers = {value: len(value.users) + value.is_output for value in self._bytes}
         needed = [value for value in self._bytes if value.is_variable]
         for value in dict.fromkeys(self._graph.inputs):
