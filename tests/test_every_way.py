@@ -12,11 +12,14 @@ from tests.support.command import invoke
 
 STATEFUL = samples.stateful_model()
 INPUTS = [np.linspace(-1, 2, 16, dtype=np.float32).reshape(samples.SHAPE)]
-WAYS = [["--pass", "fuse_gelu"], *(["--target", name] for name in target_names())]
+NPUS = [name for name in target_names() if name.startswith("ethos")]
+WAYS = [["--pass", "fuse_gelu"], *(["--target", n] for n in target_names() if n not in NPUS)]
 
 
 def run_every_way(path, out):
-    for way in WAYS:
+    # The NPUs share their code, so each file meets one of them.
+    npu = NPUS[len(path.read_bytes()) // 16 % len(NPUS)]
+    for way in (*WAYS, ["--target", npu]):
         invoke("run", path, "-o", out, *way, "--no-verify")
         yield out.read_bytes()
     invoke("circle2circle", *(f"--{name}" for name in O1), "--disable_validation", path, out)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -72,6 +72,14 @@ def formulas(curve: Curve, most: float) -> list[Formula]:
             if fewest <= most:
                 found += fit(curve)
     return [each for each in found if len(each.steps) <= most]
+
+
+@lru_cache(32)
+def sampled_formulas(curve: Curve, most: float) -> list[tuple[Formula, Array]]:
+    """The candidates, with their results at the samples. An unrolled loop repeats its curves."""
+    return [
+        (each, np.clip(each.at(curve.x), *curve.result.range)) for each in formulas(curve, most)
+    ]
 
 
 def _inside(curve: Curve) -> Array:

@@ -24,7 +24,7 @@ _MAX_PARTS = 64
 _SAMPLES = 512
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Curve:
     """A function from one quantized tensor to another, as samples without rounding."""
 
@@ -36,6 +36,16 @@ class Curve:
     @cached_property
     def weights(self) -> Array:
         return likelihoods(self.source, self.x)
+
+    @cached_property
+    def _key(self) -> Hashable:
+        return self.source, self.result, self.x.tobytes(), self.y.tobytes()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Curve) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
 
 
 def samples(params: QuantParams) -> Array:

@@ -16,10 +16,10 @@ from circlepass.analysis.work import products
 from circlepass.ir import Array, Node, Value
 from circlepass.memory.stages import Passage, Stage
 from circlepass.memory.strips import Rows, Strips
-from circlepass.ops import VIEWS
+from circlepass.ops import LAYERS, VIEWS
 from circlepass.targets.micro.builds import ALIGNMENT, WHEEL, dims, elements, width
 from circlepass.targets.micro.in_place import IN_PLACE
-from circlepass.targets.micro.persistent import persistent_bytes, tensor_record
+from circlepass.targets.micro.persistent import persistent_bytes, prepared_bytes, tensor_record
 
 MOST_STRIPS = 32
 _CALL = 500
@@ -188,8 +188,8 @@ class _Estimate:
         cut = [each for place in passage.sources if (each := node.inputs[place]).buffer]
         own = persistent_bytes(node, WHEEL) + _TENSOR * (len(node.outputs) + len(cut))
         # A layer that is cut along its channels has its multipliers only once.
-        tables = own - persistent_bytes(Node(node.op, [], []), WHEEL) - _TENSOR * 3 if cut else 0
-        once = Price(own - max(tables, 0), 0, _CALL)
+        tables = sum(prepared_bytes(node, WHEEL)) if cut and node.op in LAYERS else 0
+        once = Price(own - tables, 0, _CALL)
         self._pay(given, for_each_row, once)
         self._whole += np.multiply(for_each_row, rows) + once
         if passage.factor > 1:

@@ -13,6 +13,9 @@ from circlepass.targets.micro.greedy import Block
 Figure: TypeAlias = Sequence[Block]
 """Blocks that move together. Their offsets count from the figure's start."""
 
+_EFFORT_OF_A_MOVE = 1200
+"""A usual move looks at so many neighbours. Where moves take more, there are fewer of them."""
+
 
 def _extent(figure: Figure) -> int:
     return max((each.offset or 0) + each.size for each in figure)
@@ -23,7 +26,7 @@ def packed(figures: Sequence[Figure], ceiling: int, moves: int) -> tuple[int, li
     packing = _Packing(figures, ceiling)
     best = packing.height(), [*packing.starts]
     for _ in range(moves):
-        if best[0] <= ceiling:
+        if best[0] <= ceiling or packing.effort > moves * _EFFORT_OF_A_MOVE:
             break
         packing.try_a_move()
         if (height := packing.height()) < best[0]:
@@ -46,7 +49,7 @@ class _Packing:
         # A tensor that is filled or freed row by row has its longest-lived rows against the end.
         self._is_high = [*map(_is_top_heavy, figures)]
         self.starts = [0] * len(figures)
-        self.ceiling = ceiling
+        self.ceiling, self.effort = ceiling, 0
         for _, number in sorted(self._turns):
             self.starts[number] = self._gap(number)
 
@@ -100,6 +103,7 @@ class _Packing:
 
     def _gap(self, number: int) -> int:
         starts, turns, turn = self.starts, self._turns, self._turns[number]
+        self.effort += len(self._forbidden[number])
         taken = [
             (starts[other] + low, starts[other] + high)
             for other, low, high in self._forbidden[number]

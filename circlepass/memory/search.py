@@ -139,7 +139,7 @@ class Search:
     def _descent(
         self, ceiling: float, most: float, effort: Callable[[Price], int]
     ) -> Iterator[list[Choice]]:
-        while choices := self._under(ceiling, most, effort):
+        while ceiling > 0 and (choices := self._under(ceiling, most, effort)):
             yield choices
             ceiling = min(ceiling, max(each.peak for each in choices)) * _CEILING_STEP - 1
 

@@ -29,7 +29,8 @@ from circlepass.rewrite.patch import Context
 from circlepass.rewrite.region import Region
 from circlepass.rewrite.registry import builtin_passes, select
 
-_MOST_RUNS = 6
+_MOST_RUNS, _MOST_OPERATORS = 6, 1500
+"""After the first, trials go on only until they have rewritten so many operators together."""
 _TRIAL_SIZES = (32, 256, 16384)
 """The first of these that the model takes stands for each dynamic size but the batch."""
 _NOTICEABLE_GROWTH = 1.05
@@ -119,7 +120,8 @@ class _Search:
 
     def _run(self, start: _Result, option: _Option, rewrites: bool = True) -> _Result | None:
         """None if the job then fails. The interface changes last, so that needs no `rewrites`."""
-        if rewrites and self._runs == _MOST_RUNS:
+        spent = self._runs * sum(map(len, start.placement.model.graphs))
+        if rewrites and (self._runs == _MOST_RUNS or spent >= _MOST_OPERATORS):
             return None
         job = replace(start.job, **option.fields, progress=lambda _: None)
         start.job.progress(f"Trying {' '.join(option.words)}")

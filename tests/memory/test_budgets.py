@@ -80,6 +80,11 @@ def test_a_budget_that_cannot_be_met_names_one_that_can(tmp_path):
     assert arena(fitted(limit=arena(least())).data) <= arena(least())
 
 
+def test_a_model_without_operators_has_nothing_to_cut():
+    data = network(lambda _, x: x, (1, 64))
+    assert fitted(data).data == data
+
+
 def test_a_second_run_changes_nothing():
     assert fitted(least()).data == least()
     assert circlepass.optimize(least(), verify=False).data == least()

@@ -14,7 +14,7 @@ import numpy as np
 from circlepass.analysis import simulation
 from circlepass.analysis.accuracy import CLOSE, NO_WORSE, Bound
 from circlepass.analysis.failure import MatchFailure
-from circlepass.analysis.formulas import Formula, formulas
+from circlepass.analysis.formulas import Formula, sampled_formulas
 from circlepass.analysis.functions import Curve, Function, functions_ending_at, goes_on, parts_of
 from circlepass.ir import Array, DType, Node, Value
 from circlepass.ops import names
@@ -94,8 +94,8 @@ class Search:
         widths = dict.fromkeys([curve.source.is_wide, curve.source.is_wide or widens])
         builds = [
             partial(_by_formula, formula, is_wide)
-            for formula in formulas(curve, most)
-            if fits(np.clip(formula.at(curve.x), *curve.result.range))
+            for formula, numbers in sampled_formulas(curve, most)
+            if fits(numbers)
             for is_wide in widths
         ]
         offers = filter(None, (self._in_a_type_that_runs(build, part) for build in builds))
