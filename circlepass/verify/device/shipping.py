@@ -23,6 +23,7 @@ from circlepass.verify.metrics.comparable import as_stored
 from circlepass.verify.model.detectors import before_detection, is_detector
 from circlepass.verify.quantized.float_reference import integer_values
 from circlepass.verify.verdict import Verification
+from circlepass.wording import counted
 
 _TRIALS = 2
 
@@ -188,7 +189,7 @@ def _checked(bench: Bench, model: Model, entry: Entry, given: Picked) -> str:
             )
     if note:
         return f"the integer outputs are {note}; the others are within {error:.2g} of the CPU's"
-    left = f"; {run.left_to_cpu:,} operators are left to the CPU" if run.left_to_cpu else ""
+    left = f"; the CPU keeps {counted(run.left_to_cpu, 'operator')}" if run.left_to_cpu else ""
     return f"the outputs are within {error:.2g} of the CPU's{left}"
 
 

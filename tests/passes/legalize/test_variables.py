@@ -59,4 +59,4 @@ def test_the_gpu_then_takes_all_the_arithmetic(monkeypatch):
     check = circlepass.optimize(streaming("a", "b", "c"), target="gpu").report.verification
     assert (check.status, check.runtime) == ("verified", "gpu")
     # These are the CALL_ONCE, and each variable's handle, read and write.
-    assert "; 10 operators are left to the CPU" in " ".join(check.notes)
+    assert "; the CPU keeps 10 operators" in " ".join(check.notes)
