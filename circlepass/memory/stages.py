@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from circlepass.analysis.dynamic_range import quantized_weights
 from circlepass.analysis.views import can_reshape_to
 from circlepass.ir import DYNAMIC, Array, Node, Value
 from circlepass.ops import (
@@ -102,6 +103,8 @@ def passage(node: Node, axis: int) -> Passage | None:
     """None if the operator cannot be cut along that axis of its results."""
     entries = indexing_map(node) if node.is_pure and not node.subgraphs else None
     if not entries or node.intermediates or not all(map(_is_plain, node.outputs)):
+        return None
+    if quantized_weights(node):  # It rounds its operand by the range of the whole.
         return None
     found = None
     match entry := entries[axis]:

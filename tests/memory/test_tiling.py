@@ -1,5 +1,6 @@
 """Strips of every style give the bits of the whole, in the tflite-micro wheel."""
 
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -11,7 +12,7 @@ from circlepass.memory.costs import divisions, multiply_adds
 from circlepass.memory.stages import stage_of
 from circlepass.memory.strips import Strips, Style
 from circlepass.memory.tiling import tile
-from tests.support import ops_of, run
+from tests.support import build, layers, ops_of, run
 from tests.support.fitting import bits_in_micro, cut_anywhere, drawn_inputs, planned
 from tests.support.random_graphs.convnets import network, random_network
 
@@ -93,6 +94,12 @@ def test_the_estimate_of_added_products_is_exact():
 )
 def test_an_axis_that_does_not_pass_is_not_cut(body, shape, axis):
     assert stage_of(load(network(body, shape)).main.nodes, axis) is None
+
+
+def test_a_dynamic_range_layer_is_not_cut():
+    for store in (layers.plain, layers.int8):
+        nodes = load(build(partial(layers.conv, store=store), (1, 8, 8, 4))).main.nodes
+        assert (stage_of(nodes, 1) is None) == (store is layers.int8)
 
 
 @pytest.mark.parametrize("seed", range(12))
