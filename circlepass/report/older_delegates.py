@@ -18,7 +18,7 @@ def start_failures(model: Model, target: Target) -> dict[str, str | None]:
     """For each backend of the older delegates, what stops it on `model`, if anything does."""
     if not isinstance(target, Delegate) or model.frozen or not len(model.main):
         return {}
-    found = {}
+    found: dict[str, str | None] = {}
     for runtime in target.secondary_targets:
         if isinstance(runtime, Delegate):
             partitions = Partitions(Context(model, model.main, target), runtime)
