@@ -102,8 +102,10 @@ class Search:
                 break
         fits, budget = [self.uncut], _BUILT_OPERATORS
         for choice in sorted(dict.fromkeys(found), key=attrgetter("bytes")):
-            best = min(each.arena.enough for each in fits)
-            if budget < 0 or self._persistent + choice.bytes > best * (1 + _ESTIMATE_ERROR):
+            best = min(fits, key=lambda each: each.arena.enough)
+            # Where the estimate of the best was too high, those of its rivals are too.
+            to_beat = max(best.arena.enough, self._persistent + best.choice.bytes)
+            if budget < 0 or self._persistent + choice.bytes > to_beat * (1 + _ESTIMATE_ERROR):
                 break
             fit = self._built(choice)
             budget -= max(len(fit.model.main), _BUILT_OPERATORS // _MOST_BUILT)

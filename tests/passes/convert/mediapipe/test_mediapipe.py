@@ -210,7 +210,7 @@ def test_they_stay_without_a_target():
 
 def test_the_report_says_what_android_loses():
     report = circlepass.optimize(build(crop_matrix, (1, 7, 3)), target="gpu", verify=False).report
-    assert any("runs Landmarks2TransformMatrix itself" in note for note in report.notes)
+    assert any("on OpenGL started with the input, and will fail" in note for note in report.notes)
 
 
 def test_half_a_pair_is_never_lowered():
