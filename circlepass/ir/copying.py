@@ -84,6 +84,12 @@ def copy_model(model: Model) -> Model:
     )
 
 
+def as_tflite(model: Model) -> Model:
+    """`model` for a runtime that reads no Circle files. The graphs are shared, not copied."""
+    is_circle = model.format == "circle"
+    return replace(model, format="tflite", spare=[], metadata=[]) if is_circle else model
+
+
 def reachable_graphs(roots: Iterable[Graph]) -> list[Graph]:
     """`roots`, then every graph that they call, at any depth."""
     found = list(dict.fromkeys(roots))

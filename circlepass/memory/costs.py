@@ -17,7 +17,7 @@ from circlepass.ir import Array, Node, Value
 from circlepass.memory.stages import Passage, Stage
 from circlepass.memory.strips import Rows, Strips
 from circlepass.ops import LAYERS, VIEWS
-from circlepass.targets.micro.builds import ALIGNMENT, WHEEL, dims, elements, width
+from circlepass.targets.micro.builds import ALIGNMENT, WHEEL, data_bytes, dims, elements
 from circlepass.targets.micro.in_place import IN_PLACE
 from circlepass.targets.micro.persistent import persistent_bytes, prepared_bytes, tensor_record
 
@@ -66,7 +66,7 @@ def is_view(stage: Stage, value: Value) -> bool:
 
 
 def _row_bytes(stage: Stage, value: Value) -> int:
-    return elements(value) * width(value) // stage.rows(value)
+    return data_bytes(value) // stage.rows(value)
 
 
 def divisions(strips: Strips, held: int, scratch: Mapping[Node, int]) -> Iterator[Division]:
@@ -118,11 +118,11 @@ class _Estimate:
         ):
             self._add_operator(step, passage, wanted, scratch.get(passage.node, 0))
         # Results that are no views are copied at the end, beside their strips.
-        joined = [(2 - is_view(self._stage, v)) * self._bytes(v) for v in self._stage.results]
+        joined = [(2 - is_view(self._stage, v)) * data_bytes(v) for v in self._stage.results]
         spent = [
             v for v in self._stage.axes if v.producer not in self._stage.nodes and self._is_spent(v)
         ]
-        self.floor = held - sum(map(self._bytes, spent)) + sum(joined)
+        self.floor = held - sum(map(data_bytes, spent)) + sum(joined)
 
     def peaks(self) -> Array:
         starts, stops = self._live
@@ -134,9 +134,6 @@ class _Estimate:
         starts, stops = self._price
         total = starts[:, borders[:-1]].sum(1) + stops[:, borders[1:]].sum(1) - self._whole
         return Price(*np.maximum(total, 0).astype(int).tolist())
-
-    def _bytes(self, value: Value) -> int:
-        return elements(value) * width(value)
 
     def _is_spent(self, operand: Value) -> bool:
         """Whether nothing needs it after the stage, and nothing in the stage needs it whole."""
@@ -220,15 +217,13 @@ class _Estimate:
         wider = 1 + (node.inputs[1].dims[2] - 1) / dims(value)[2]
         self._hold(now, value, under.starts * wider, under.stops * wider)
         if self._last[value] == step and value not in self._stage.results:
-            gone = min(1, self._bytes(node.output) / self._bytes(value))
+            gone = min(1, data_bytes(node.output) / data_bytes(value))
             self._hold(now, value, -read.starts * gone, -read.stops * gone)
 
     def _can_overwrite(self, step: int, operand: Value, result: Value) -> bool:
         is_inner = operand.producer in self._stage.nodes and operand not in self._stage.results
         is_free = is_inner or not is_view(self._stage, operand)
-        return (
-            is_free and self._last[operand] == step and self._bytes(operand) == self._bytes(result)
-        )
+        return is_free and self._last[operand] == step and data_bytes(operand) == data_bytes(result)
 
     def _add_result(self, step: int, value: Value, wanted: Rows, given: Rows) -> None:
         strips, needed = self._strips, self._strips.needed[value]

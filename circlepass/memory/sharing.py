@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 from circlepass.ir import Node, Shape, Value
 from circlepass.ops import VIEWS, axis_cuts, data, worked_axes
+from circlepass.passes.slice.selections import SLICES
 from circlepass.targets.micro.builds import ALIGNMENT, width
 from circlepass.targets.micro.greedy import Block
 from circlepass.targets.micro.in_place import IN_PLACE
@@ -46,7 +47,7 @@ def _views(node: Node, shapes: Mapping[Value, Shape]) -> Iterator[Overlay]:
     source = data(node)
     if node.op in VIEWS:
         yield Overlay(node, source, node.output)
-    elif node.op in ("SLICE", "STRIDED_SLICE"):
+    elif node.op in SLICES:
         if (start := _start_of_run(node, shapes[source])) is not None:
             yield Overlay(node, source, node.output, start * width(source))
     elif node.op in ("CONCATENATION", "SPLIT", "SPLIT_V") and not node.activation:

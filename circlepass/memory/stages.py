@@ -23,9 +23,8 @@ from circlepass.ops import (
     indexing_map,
     margins,
 )
+from circlepass.passes.slice.selections import SLICES
 
-SLICES = ("SLICE", "STRIDED_SLICE")
-PADS = ("PAD", "PADV2")
 _SINGLE = Window()
 
 

@@ -13,11 +13,12 @@ from circlepass.analysis.failure import require
 from circlepass.ir import Graph, Node, Padding, Value
 from circlepass.ir.node import Lineage
 from circlepass.memory.costs import is_view
-from circlepass.memory.stages import PADS, SLICES, Passage
+from circlepass.memory.stages import Passage
 from circlepass.memory.strips import Rows, Strips
 from circlepass.ops import RESIZES, VIEWS, Builder, Margin, Operand, axis_cuts, margins, pad_widths
 from circlepass.ops.shapes import with_size
 from circlepass.passes.slice.parts import Part
+from circlepass.passes.slice.selections import SLICES
 from circlepass.passes.slice.taking import can_cut_constant, cut_constant
 
 _MOST_JOINED = 10
@@ -184,7 +185,7 @@ class _Tiler:
             return Node(
                 "STRIDED_SLICE", operands, node.outputs, {"end_mask": to_end}, lineage=node.lineage
             )
-        if node.op in PADS:
+        if node.op in ("PAD", "PADV2"):
             widths = pad_widths(old) or []
             widths[axis] = overhang
             node.inputs[1] = op.sizes(widths)

@@ -22,6 +22,7 @@ from circlepass.pipeline.baseline import Baseline
 from circlepass.pipeline.history import History
 from circlepass.pipeline.job import Job
 from circlepass.report.placement import RUNS, Placement
+from circlepass.report.report import NOTICEABLE_GROWTH
 from circlepass.report.suggestion import Suggestion
 from circlepass.rewrite import ModelPass, Pass, Patch, Rule
 from circlepass.rewrite.outcome import Outcome
@@ -33,7 +34,6 @@ _MOST_RUNS, _MOST_OPERATORS = 6, 1500
 """After the first, trials go on only until they have rewritten so many operators together."""
 _TRIAL_SIZES = (32, 256, 16384)
 """The first of these that the model takes stands for each dynamic size but the batch."""
-_NOTICEABLE_GROWTH = 1.05
 _MOST_NEIGHBOURS = 4
 
 
@@ -159,7 +159,7 @@ def _described(result: _Result, first: _Result) -> Suggestion:
     costs = [f"{name} is lossy: {loss}." for name, loss in losses if (name, loss) not in known]
     costs += result.costs
     size, old_size = (pack(each.placement.model).size for each in (result, first))
-    if size >= _NOTICEABLE_GROWTH * old_size:
+    if size >= NOTICEABLE_GROWTH * old_size:
         costs.append(f"The file grows to {size:,} bytes.")
     placement = result.placement
     return Suggestion([*result.options], placement.runs, len(placement.faulty), costs)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from itertools import groupby
 from typing import TypeAlias
 
@@ -13,7 +12,7 @@ import numpy as np
 from circlepass.errors import UsageError
 from circlepass.ir import Array, Model, Value
 from circlepass.ir.constants import dequantized
-from circlepass.ir.copying import copy_model
+from circlepass.ir.copying import as_tflite, copy_model
 from circlepass.ops.quantization import quant_params
 from circlepass.quantizer.layers import FILL
 from circlepass.runtime.child import Child
@@ -57,8 +56,8 @@ def deployed_outputs(child: Child, model: Model, samples: Sequence[Given]) -> Ou
     inputs = [fed_inputs(entry, sample) for sample in samples]
     for shapes, trials in groupby(inputs, lambda arrays: [each.shape for each in arrays]):
         sized = copy_model(model) if entry.is_dynamic else model
-        if model.format == "circle" and child.runtime != "onert":
-            sized = replace(sized, format="tflite", spare=[], metadata=[])
+        if child.runtime != "onert":
+            sized = as_tflite(sized)
         if entry.is_dynamic:
             fix_sizes(sized.main, shapes)
         found += [_named(model, entry, each) for each in deploy(child, sized, [*trials]).results]

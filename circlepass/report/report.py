@@ -28,7 +28,7 @@ from circlepass.runtime.footprint import Footprint
 from circlepass.verify.verdict import Verification
 
 FORMAT_VERSION = 1
-_NOTICEABLE_GROWTH = 1.05
+NOTICEABLE_GROWTH = 1.05
 
 
 @dataclass(frozen=True)
@@ -186,7 +186,7 @@ def _growth(rewrites: Sequence[Rewrite], before: Summary, after: Summary) -> lis
     """What it cost to store weights in a way that the target takes."""
     causes = dict.fromkeys(each.pass_name for each in rewrites if each.widens_weights)
     growth, factor = after.bytes - before.bytes, after.bytes / before.bytes
-    if not causes or factor < _NOTICEABLE_GROWTH:
+    if not causes or factor < NOTICEABLE_GROWTH:
         return []
     amount = f"by {growth:,} bytes, to {factor:.1f} times its size"
     return [f"With {' and '.join(causes)}, the file grew {amount}."]

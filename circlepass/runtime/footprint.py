@@ -5,12 +5,13 @@ from __future__ import annotations
 import importlib.util
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from circlepass.formats import load
 from circlepass.ir import Model, Node
-from circlepass.runtime.child import Child, Program, RunFailure
+from circlepass.ir.copying import as_tflite
+from circlepass.runtime.child import Child, RunFailure
 from circlepass.targets.micro.arena import arena_of
 from circlepass.targets.target import Target
 
@@ -126,15 +127,9 @@ def compiled(
     with tempfile.TemporaryDirectory(prefix="circlepass-") as folder:  # It outlives a crash.
         data, cycles, sram = child.request(
             "compile",
-            [_program(child, model)],
+            [child.program(as_tflite(model))],
             configuration=configuration,
             optimise=optimise,
             folder=Path(folder),
         )
     return [node for node in load(data).nodes() if node.op != "CUSTOM:ethos-u"], cycles, sram
-
-
-def _program(child: Child, model: Model) -> Program:
-    if model.format == "circle":
-        model = replace(model, format="tflite", spare=[], metadata=[])
-    return child.program(model)

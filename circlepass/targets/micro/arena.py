@@ -14,8 +14,7 @@ from functools import cached_property
 
 from circlepass.analysis.liveness import Liveness, Span
 from circlepass.errors import ModelError
-from circlepass.formats.reader import declared_shape
-from circlepass.formats.writer import stored_sizes, tensor_numbers
+from circlepass.formats.writer import tensor_numbers, written_sizes
 from circlepass.ir import Graph, Model, Node, Value
 from circlepass.ops import names
 from circlepass.targets.micro import persistent
@@ -149,12 +148,9 @@ def _variable_name(handle: Node) -> object:
     return handle.options.get("container") or "", handle.options.get("shared_name")
 
 
-def _stand_ins(graph: Graph, values: list[Value]) -> Iterator[tuple[Value, Value]]:
+def _stand_ins(graph: Graph) -> Iterator[tuple[Value, Value]]:
     """Copies of the tensors whose written sizes, which alone count here, are not their shapes."""
-    shapes = {value: declared_shape(value) for value in values}
-    if any(shape is None or min(shape, default=0) < 0 for shape in shapes.values()):
-        shapes |= stored_sizes(graph)
-    for value, shape in shapes.items():
+    for value, shape in written_sizes(graph).items():
         if shape != value.declared_shape:
             yield value, replace(value, shape=shape)
 
@@ -167,9 +163,8 @@ class _Allocator:
         self._values: list[Value] = []
         self._sized: dict[Value, Value] = {}
         for graph in model.graphs:
-            values = [value for value in tensor_numbers(graph) if value]
-            self._values += values
-            self._sized.update(_stand_ins(graph, values))
+            self._values += filter(None, tensor_numbers(graph))
+            self._sized.update(_stand_ins(graph))
         self._nodes = {node: self._with_sizes(node) for node in model.nodes()}
         plan = model.memory_plan
         self._tensors = {

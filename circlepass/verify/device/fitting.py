@@ -10,7 +10,7 @@ import numpy as np
 
 from circlepass.errors import MismatchError
 from circlepass.ir import Array, Model, Value
-from circlepass.ir.copying import copy_model
+from circlepass.ir.copying import as_tflite, copy_model
 from circlepass.runtime.child import Child, RunFailure
 from circlepass.runtime.destination import Unavailable, deploy, destination
 from circlepass.runtime.inputs import entries
@@ -82,8 +82,7 @@ def _showing(model: Model, values: list[Value]) -> Model:
 
 
 def _outputs(child: Child, model: Model, trials: list[list[Array]]) -> list[list[Array]]:
-    if model.format == "circle":
-        model = replace(model, format="tflite", spare=[], metadata=[])
+    model = as_tflite(model)
     if child.runtime == "micro":
         return deploy(child, model, trials).results
     model = replace(model, signatures=[])

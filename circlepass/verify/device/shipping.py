@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 
 from circlepass.errors import MismatchError, UsageError
 from circlepass.ir import Array, Model, Shape, Value
-from circlepass.ir.copying import copy_model, model_of
+from circlepass.ir.copying import as_tflite, copy_model, model_of
 from circlepass.runtime.child import Child, OutOfTime, RunFailure
 from circlepass.runtime.destination import Unavailable, deploy, destination, fix_sizes
 from circlepass.runtime.inputs import Entry, entries, generated
@@ -150,8 +150,8 @@ def _checked(bench: Bench, model: Model, entry: Entry, given: Picked) -> str:
     inputs = entry.graph.inputs
     if any(array.shape != _stored_shape(v) for v, array in zip(inputs, trials[0], strict=True)):
         shipped = _at_sizes(shipped, (array.shape for array in trials[0]))
-    if model.format == "circle" and bench.destination.runtime != "onert":
-        shipped = replace(shipped, format="tflite", spare=[], metadata=[])
+    if bench.destination.runtime != "onert":
+        shipped = as_tflite(shipped)
     try:
         run = deploy(bench.destination, shipped, trials)
     except OutOfTime:
